@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(reckv VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "A tiered KV cache and runtime for HSTU recommendation models")
+
+option(RECKV_BUILD_PROGRAMS "Build reckv and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(RECKV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(RECKV_WERROR "Treat warnings as errors" OFF)
+set(RECKV_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()
+
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(base)
+add_subdirectory(storage)
+
+if(RECKV_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,13 @@
+reckv_library(base
+  SOURCES hash.cc log.cc machine.cc
+  LINK absl::str_format absl::strings PkgConfig::xxhash Threads::Threads)
+
+# Only some builds of libxxhash choose their vector width at run time.
+include(CheckCXXSymbolExists)
+block()
+  set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
+  check_cxx_symbol_exists(XXH3_128bits_dispatch xxh_x86dispatch.h RECKV_XXHASH_DISPATCH)
+endblock()
+if(RECKV_XXHASH_DISPATCH)
+  target_compile_definitions(reckv_base PRIVATE RECKV_XXHASH_DISPATCH)
+endif()

@@ -1,0 +1,28 @@
+# The settings that every target of this project shares. None of them reaches a user's targets.
+function(reckv_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${target}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  set(flags -Wall -Wextra -Wno-missing-field-initializers
+      $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety> $<$<BOOL:${RECKV_WERROR}>:-Werror>
+      # Only the kernels decide where a multiply and an add fuse; bit-identical logits rely on it.
+      -ffp-contract=off)
+  if(RECKV_SANITIZE)
+    list(APPEND flags -fsanitize=${RECKV_SANITIZE} -fno-sanitize-recover=all
+         -fno-omit-frame-pointer)
+    target_link_options(${target} PUBLIC -fsanitize=${RECKV_SANITIZE})
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+endfunction()
+
+# reckv_library(<name> SOURCES ... [LINK ...]) makes the static library reckv_<name>, which may
+# include the project's internal headers.
+function(reckv_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
+  add_library(reckv_${name} STATIC ${arg_SOURCES})
+  add_library(reckv::${name} ALIAS reckv_${name})
+  reckv_configure(reckv_${name})
+  target_include_directories(reckv_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(reckv_${name} PRIVATE ${arg_LINK})
+endfunction()

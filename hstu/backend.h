@@ -1,0 +1,85 @@
+// The seam between the forward pass, which is written once, and the kernels of each device.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "reckv/kv_cache.h"
+#include "reckv/status.h"
+
+namespace reckv {
+
+// What one row of the pass starts from.
+struct RowInput {
+  int64_t table_row;     // -1 for an id that the table does not list: the zero vector.
+  int32_t table;         // Index into Weights::embeddings.
+  int32_t position_row;  // Row of Weights::positions, if the model has them.
+};
+
+// Neighbouring rows of one request: a range of its history, or its candidates.
+//
+// History row first_row + i is the token at first_position + i. Its K and V go to that position's
+// page, and it attends to positions up to its own. For candidates, first_position is the length of
+// the history; each attends to all of it, then to its own K and V, which go to no page.
+struct RowRun {
+  int32_t first_row;
+  int32_t rows;
+  int32_t first_position;
+  int32_t first_page;  // The request's pages start at PassPlan::pages[first_page].
+  bool candidates;
+};
+
+// The tokens that one pass computes. Every history row comes before every candidate row, so the
+// last layer, which needs only K and V of the history, finishes one contiguous span.
+struct PassPlan {
+  std::vector<RowInput> inputs;  // One for each row; never empty.
+  int32_t history_rows = 0;
+  std::vector<RowRun> runs;  // In row order, none empty.
+  std::vector<int32_t> pages;
+
+  int32_t rows() const { return static_cast<int32_t>(inputs.size()); }
+  int32_t candidate_rows() const { return rows() - history_rows; }
+};
+
+// The workspace and stream of one forward pass at a time, used by one thread. The stages may run on
+// after they return. Destroying a pass hands its workspace back to the backend.
+class Pass {
+ public:
+  virtual ~Pass() = default;
+
+  // Where the stages run. It stays valid as long as the backend.
+  virtual Stream stream() = 0;
+
+  // Private pages for a pass without a cache. The layer stride is 0: layers take turns in them.
+  virtual Result<PagePool> ScratchPool(int32_t pages, int32_t page_size) = 0;
+
+  // Makes room for `plan`, which must outlive its stages. A replan calls this again.
+  virtual Status Prepare(const PassPlan& plan, const PagePool& pool) = 0;
+
+  // The stages, in order: Embed, then Project and Mix for each layer, then Head.
+  virtual Status Embed() = 0;
+  // Input norm and the uvqk linear. Writes the history rows' K and V, and reads no page.
+  virtual Status Project(int layer) = 0;
+  // Attention over the pages, output norm, gate, projection and residual.
+  virtual Status Mix(int layer) = 0;
+  virtual Status Head() = 0;
+
+  // Runs `stages`, which calls only the four above, and always the same ones for one `id`.
+  // A backend may record them once and replay the record.
+  virtual Status Replayable(int /*id*/, absl::FunctionRef<Status()> stages) { return stages(); }
+
+  // Waits for the stages and delivers [candidate rows][outputs].
+  virtual Status ReadLogits(std::span<float> logits) = 0;
+};
+
+// A model's weights on one device. Any thread may start a pass.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual Result<std::unique_ptr<Pass>> StartPass() = 0;
+};
+
+}  // namespace reckv

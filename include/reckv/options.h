@@ -1,0 +1,79 @@
+// The one table of options behind the C++ API, the command-line flags and config files.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "reckv/status.h"
+
+namespace reckv {
+
+enum class IoEngineKind : uint8_t { kAuto, kIoUring, kThreads };
+enum class Restore : uint8_t { kLoad };
+enum class SsdAdmission : uint8_t { kAll, kReturning };
+
+// Pass the same Options to Model::Load and KvCache::Open; both check them.
+struct Options {
+  // "cpu", "cuda", "cuda:0,1", or "auto": a usable GPU, else the CPU.
+  std::string device = "auto";
+  // CPU compute threads. 0 takes the cores that this process may use.
+  int threads = 0;
+  // Replays recorded CUDA graphs in place of single launches. No effect on the CPU.
+  bool cuda_graphs = true;
+
+  // Tier sizes in GiB, all reserved at open. gpu_cache_gb is per device, and a history that does
+  // not fit in it runs uncached. With cpu_cache_gb 0 the host keeps only staging space for the SSD.
+  double gpu_cache_gb = 0.5;
+  double cpu_cache_gb = 1;
+  // The SSD tier is off unless its size is above 0. Folders are separated by ';' and share the
+  // size.
+  double ssd_cache_gb = 0;
+  std::string ssd_cache_dir;
+
+  // Tokens in a block. Larger blocks move faster but leave more of a history's tail to recompute.
+  int page_size = 32;
+  // Histories, and matches, shorter than this are recomputed. 0 turns the floor off.
+  int prefix_cache_min_tokens = 128;
+  // Both go into every key. A version spares hashing the model, and must change with its weights.
+  std::string model_version;
+  std::string cache_namespace;
+
+  IoEngineKind io_engine = IoEngineKind::kAuto;
+  // A load that makes no progress for this long is recomputed.
+  int load_timeout_ms = 2000;
+  Restore restore = Restore::kLoad;
+
+  // GiB written to the SSD tier in a day, at most. 0 is unlimited.
+  double ssd_write_gb_per_day = 0;
+  // Who may spend a scarce write budget: anyone, or first of all users who have come back.
+  SsdAdmission ssd_admission = SsdAdmission::kReturning;
+
+  // Sets the field called `name` from text, as a flag or a config file spells it.
+  Status Set(std::string_view name, std::string_view text);
+  // Checks the range of every field, and the fields against each other.
+  Status Validate() const;
+};
+
+struct OptionInfo {
+  std::string_view name;  // The field and config key. The flag has '-' for '_'.
+  std::string_view help;
+  std::variant<bool, int64_t, double, std::string> value;  // An enum appears as its word.
+};
+
+// Every option, with its value in `options`.
+std::vector<OptionInfo> DescribeOptions(const Options& options);
+
+struct Setting {
+  std::string name;
+  std::string text;
+};
+
+// Reads a YAML or JSON config file, RecKV's or FlexKV's, and gives the options that it sets, each
+// one acceptable to Options::Set. FlexKV keys that have no effect here are logged.
+Result<std::vector<Setting>> ReadConfigFile(const std::filesystem::path& path);
+
+}  // namespace reckv

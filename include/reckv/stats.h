@@ -1,0 +1,69 @@
+// What a cache has done since it was opened, and what it holds now.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace reckv {
+
+// History tokens, by where their K and V came from.
+struct TokenCounts {
+  uint64_t gpu = 0;
+  uint64_t cpu = 0;
+  uint64_t ssd = 0;
+  uint64_t remote = 0;
+  uint64_t computed = 0;
+
+  TokenCounts& operator+=(const TokenCounts& other);
+  bool operator==(const TokenCounts&) const = default;
+};
+
+struct BlockCounts {
+  uint64_t gpu = 0;
+  uint64_t cpu = 0;
+  uint64_t ssd = 0;
+};
+
+// docs/operations.md explains each counter, and what to do when it rises.
+struct CacheStats {
+  std::string device;     // "cpu", or "cuda:" and the ordinals.
+  std::string io_engine;  // "io_uring", "threads", or "none" without an SSD tier.
+  bool direct_io = false;
+  bool registered_buffers = false;
+
+  TokenCounts tokens;
+  BlockCounts blocks;
+  BlockCounts capacity_blocks;
+  BlockCounts evicted_blocks;
+
+  uint64_t requests = 0;
+  uint64_t uncached_requests = 0;
+  uint64_t leased_blocks = 0;
+  uint64_t misses_short_prefix = 0;
+  uint64_t misses_short_lcp = 0;
+  uint64_t skipped_short_on_load = 0;
+  uint64_t bytes_loaded = 0;
+  uint64_t stall_us = 0;
+  uint64_t replans = 0;
+  uint64_t load_timeouts = 0;
+  uint64_t corrupt_blocks = 0;
+  uint64_t io_errors = 0;
+  uint64_t device_errors = 0;
+  uint64_t peer_blocks = 0;
+  uint64_t skipped_write_backs = 0;
+  uint64_t ssd_blocks_refused = 0;
+  uint64_t ssd_bytes_read = 0;
+  uint64_t ssd_bytes_written = 0;
+  uint64_t ssd_folders_down = 0;
+
+  struct Counter {
+    std::string_view name;
+    uint64_t value;
+  };
+  // The plain numbers above, from `requests` on, under their field names.
+  std::vector<Counter> Counters() const;
+};
+
+}  // namespace reckv

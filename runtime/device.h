@@ -1,0 +1,82 @@
+// The seam between the runtime and the hardware that holds the gpu tier.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "reckv/kv_cache.h"
+#include "reckv/status.h"
+
+namespace reckv {
+
+// A point in a device's work. Any thread may use it; it must not outlive its device.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  // Whether the work before the fence has finished. Never blocks. After an error that work no
+  // longer touches memory, and what it wrote is not to be trusted.
+  virtual Result<bool> Reached() = 0;
+  // Orders later work on `stream` after the fence, without blocking the host.
+  virtual Status Precede(Stream stream) = 0;
+};
+
+// Null stands for work that has already finished.
+using FencePtr = std::shared_ptr<Fence>;
+
+struct PoolShape {
+  KvLayout layout;
+  int32_t page_size = 0;
+  int32_t pages = 0;
+
+  // K and V of one page in one layer.
+  size_t page_layer_bytes() const {
+    return size_t{2} * page_size * layout.num_heads * layout.head_dim * ElementBytes(layout.dtype);
+  }
+  size_t layer_stride_bytes() const { return page_layer_bytes() * pages; }
+  size_t pool_bytes() const { return layer_stride_bytes() * layout.num_layers; }
+};
+
+// One layer of one page, and its place in memory given to Device::PinHost.
+struct HostCopy {
+  int32_t page;
+  int32_t layer;
+  std::byte* host;
+};
+
+// One layer of one page, between the pools of two devices.
+struct PeerCopy {
+  int32_t from_page;
+  int32_t to_page;
+  int32_t layer;
+};
+
+// Owns one page pool. The three kinds of copy are called from one thread and may run on after they
+// return; copies of one kind finish in the order of the calls. A call that fails leaves nothing
+// running. The destructor waits for all work.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const PagePool& pool() const = 0;
+
+  // Makes `memory` fit for copies by every device of the cache, until this device is destroyed.
+  virtual Status PinHost(std::span<std::byte> memory) = 0;
+
+  virtual Result<FencePtr> Upload(std::span<const HostCopy> copies) = 0;
+  virtual Result<FencePtr> Download(std::span<const HostCopy> copies) = 0;
+
+  // Whether CopyFromPeer is worth trying. Any thread may ask.
+  virtual bool ReachesPeers() const = 0;
+  // `peer` came from the same OpenDevices call. The fence is reached, or fails, in bounded time.
+  virtual Result<FencePtr> CopyFromPeer(Device& peer, std::span<const PeerCopy> copies) = 0;
+
+  // A fence after the work queued on `stream` so far. Any thread may call it.
+  virtual Result<FencePtr> Mark(Stream stream) = 0;
+};
+
+using Devices = std::vector<std::unique_ptr<Device>>;
+
+}  // namespace reckv

@@ -1,0 +1,3 @@
+reckv_library(storage
+  SOURCES arena.cc
+  LINK reckv::base absl::str_format)

@@ -1,0 +1,58 @@
+#include "storage/arena.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/units.h"
+
+namespace reckv {
+namespace {
+
+constexpr size_t kHugePageBytes = 2 * kMiB;
+// Asking what is available costs several file reads, which a small arena is not worth.
+constexpr size_t kUncheckedBytes = 16 * kMiB;
+
+size_t PageBytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+}  // namespace
+
+Result<Arena> Arena::Map(size_t size_bytes) {
+  if (size_bytes == 0) return Arena();
+  if (size_bytes > kUncheckedBytes) {
+    if (const uint64_t available = AvailableMemoryBytes(); size_bytes > available) {
+      return ResourceExhausted("needs %.2f GiB of memory, but %.2f GiB is available",
+                               ToGiB(size_bytes), ToGiB(available));
+    }
+  }
+
+  // Huge pages need an aligned address: map a huge page too much, and trim both ends.
+  const size_t kept_bytes = RoundUp(size_bytes, PageBytes());
+  void* const mapping = mmap(nullptr, kept_bytes + kHugePageBytes, PROT_READ | PROT_WRITE,
+                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) {
+    return ResourceExhausted("cannot map %.2f GiB of memory (%s)", ToGiB(size_bytes),
+                             ErrnoText(errno));
+  }
+  const auto address = reinterpret_cast<uintptr_t>(mapping);
+  const size_t head_bytes = RoundUp(address, uintptr_t{kHugePageBytes}) - address;
+  std::byte* const start = static_cast<std::byte*>(mapping) + head_bytes;
+  if (head_bytes > 0) munmap(mapping, head_bytes);
+  munmap(start + kept_bytes, kHugePageBytes - head_bytes);
+
+  madvise(start, kept_bytes, MADV_HUGEPAGE);
+  if (madvise(start, kept_bytes, MADV_POPULATE_WRITE) != 0) {  // Linux before 5.14.
+    for (size_t offset = 0; offset < kept_bytes; offset += PageBytes()) start[offset] = {};
+  }
+  return Arena({start, size_bytes});
+}
+
+Arena::~Arena() {
+  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+}
+
+}  // namespace reckv

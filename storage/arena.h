@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <utility>
+
+#include "reckv/status.h"
+
+namespace reckv {
+
+// Zeroed anonymous memory, page-aligned, and backed by huge pages where the kernel grants them.
+// It is touched when mapped, so that no request pays for a page fault.
+class Arena {
+ public:
+  // Fails with kResourceExhausted, before touching anything, if the memory is not there.
+  static Result<Arena> Map(size_t size_bytes);
+
+  Arena() = default;
+  Arena(Arena&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Arena& operator=(Arena&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Arena();
+
+  std::byte* data() const { return bytes_.data(); }
+  size_t size() const { return bytes_.size(); }
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  explicit Arena(std::span<std::byte> bytes) : bytes_(bytes) {}
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace reckv

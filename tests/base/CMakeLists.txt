@@ -1,0 +1,1 @@
+reckv_test(base_test SOURCES float16_test.cc)
