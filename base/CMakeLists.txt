@@ -1,6 +1,7 @@
 reckv_library(base
-  SOURCES hash.cc log.cc machine.cc
-  LINK absl::str_format absl::strings PkgConfig::xxhash Threads::Threads)
+  SOURCES config_file.cc hash.cc log.cc machine.cc nearest_name.cc option_table.cc options.cc
+          quote.cc text_file.cc yaml_tree.cc
+  LINK absl::str_format absl::strings PkgConfig::xxhash Threads::Threads yaml-cpp)
 
 # Only some builds of libxxhash choose their vector width at run time.
 include(CheckCXXSymbolExists)

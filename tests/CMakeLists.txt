@@ -27,3 +27,4 @@ function(reckv_test name)
 endfunction()
 
 add_subdirectory(base)
+add_subdirectory(options)

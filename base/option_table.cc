@@ -1,0 +1,74 @@
+// To add an option, give it a field in reckv/options.h, a row here and a row in docs/options.md.
+#include "base/option_table.h"
+
+#include <type_traits>
+#include <utility>
+
+namespace reckv {
+namespace {
+
+using Switch = OptionRow::Switch;
+using Whole = OptionRow::Whole;
+using Amount = OptionRow::Amount;
+using Text = OptionRow::Text;
+
+// `words` follow the order of the enumerators.
+template <auto kField>
+OptionRow::Choice OneOf(std::vector<std::string_view> words) {
+  return {[](const Options& options) { return static_cast<size_t>(options.*kField); },
+          [](Options& options, size_t index) {
+            auto& field = options.*kField;
+            field = static_cast<std::remove_reference_t<decltype(field)>>(index);
+          },
+          std::move(words)};
+}
+
+// A pebibyte: beyond any machine, and below a size that was meant as bytes.
+constexpr double kMaxGiB = 1 << 20;
+constexpr int kDayMs = 24 * 60 * 60 * 1000;
+
+}  // namespace
+
+std::span<const OptionRow> OptionTable() {
+  static const auto* const table = new std::vector<OptionRow>{
+      {"device", Text{&Options::device},
+       "cpu, cuda, cuda:0,1, or auto: a usable GPU, else the CPU"},
+      {"threads", Whole{&Options::threads, 0, 1024},
+       "CPU compute threads; 0 takes the usable cores"},
+      {"cuda_graphs", Switch{&Options::cuda_graphs}, "Replay CUDA graphs; no effect on the CPU"},
+      {"gpu_cache_gb", Amount{&Options::gpu_cache_gb, "GiB", kMaxGiB},
+       "GiB of the gpu tier, on each device"},
+      {"cpu_cache_gb", Amount{&Options::cpu_cache_gb, "GiB", kMaxGiB},
+       "GiB of the host tier; 0 keeps only staging space"},
+      {"ssd_cache_gb", Amount{&Options::ssd_cache_gb, "GiB", kMaxGiB},
+       "GiB of the SSD tier; 0 turns it off"},
+      {"ssd_cache_dir", Text{&Options::ssd_cache_dir}, "Folders of the SSD tier, separated by ';'"},
+      {"page_size", Whole{&Options::page_size, 1, 1 << 16}, "Tokens in a block"},
+      {"prefix_cache_min_tokens", Whole{&Options::prefix_cache_min_tokens, 0, 1 << 30},
+       "Shorter histories and matches are recomputed; 0 turns the floor off"},
+      {"model_version", Text{&Options::model_version},
+       "Names the weights in every key, in place of a hash of the model"},
+      {"cache_namespace", Text{&Options::cache_namespace},
+       "Goes into every key, to keep tenants' blocks apart"},
+      {"io_engine", OneOf<&Options::io_engine>({"auto", "io_uring", "threads"}),
+       "How the SSD is driven: auto, io_uring or threads"},
+      {"load_timeout_ms", Whole{&Options::load_timeout_ms, 0, kDayMs},
+       "A load that makes no progress for this long is recomputed"},
+      {"restore", OneOf<&Options::restore>({"load"}),
+       "How a cached block comes back: load always loads it"},
+      {"ssd_write_gb_per_day", Amount{&Options::ssd_write_gb_per_day, "GiB", kMaxGiB},
+       "Most GiB written to the SSD tier in a day; 0 is unlimited"},
+      {"ssd_admission", OneOf<&Options::ssd_admission>({"all", "returning"}),
+       "Who spends a scarce write budget: all, or returning users first"},
+  };
+  return *table;
+}
+
+const OptionRow* FindOption(std::string_view name) {
+  for (const OptionRow& row : OptionTable()) {
+    if (row.name == name) return &row;
+  }
+  return nullptr;
+}
+
+}  // namespace reckv
