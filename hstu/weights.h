@@ -5,10 +5,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "base/float16.h"
+#include "hstu/id_table.h"
+#include "hstu/mapped_file.h"
 #include "reckv/kv_cache.h"
 
 namespace reckv {
@@ -35,6 +38,13 @@ struct ModelConfig {
   std::vector<double> action_values;
 
   int attention_width() const { return num_heads * head_dim; }
+  // The names of the tables, in the order of Weights::embeddings.
+  std::vector<std::string> tables() const {
+    std::vector<std::string> names = context_tables;
+    names.push_back(item_table);
+    if (action_table) names.push_back(*action_table);
+    return names;
+  }
 };
 
 // A borrowed row-major matrix, not necessarily aligned. A vector has one row.
@@ -47,6 +57,7 @@ struct Tensor {
   bool present() const { return data != nullptr; }
   size_t row_bytes() const { return columns * ElementBytes(dtype); }
   const std::byte* row(int64_t index) const { return data + index * row_bytes(); }
+  std::span<const std::byte> bytes() const { return {data, rows * row_bytes()}; }
   float at(int64_t row_index, int64_t column) const {
     return LoadElement(dtype, row(row_index), column);
   }
@@ -68,10 +79,17 @@ struct LayerWeights {
 struct Weights {
   ModelConfig config;
   std::vector<Tensor> embeddings;  // The context tables, the item table, then any action table.
+  std::vector<IdTable> id_tables;  // One for each of `embeddings`.
   Tensor positions;
   std::vector<LayerWeights> layers;
   std::vector<Affine> head;
   std::shared_ptr<const void> storage;  // Keeps every tensor's bytes alive.
+  const MappedFile* file = nullptr;     // The storage, if it is a file.
+
+  // Says that a backend has its own copy of `tensor`, which therefore need not stay resident.
+  void Release(const Tensor& tensor) const {
+    if (file != nullptr) file->Release(tensor.bytes());
+  }
 };
 
 }  // namespace reckv

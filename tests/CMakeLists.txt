@@ -28,3 +28,4 @@ endfunction()
 
 add_subdirectory(base)
 add_subdirectory(options)
+add_subdirectory(hstu)
