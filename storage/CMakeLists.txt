@@ -1,3 +1,5 @@
 reckv_library(storage
-  SOURCES arena.cc
-  LINK reckv::base absl::str_format)
+  SOURCES arena.cc block_image.cc block_store.cc doorbell.cc file.cc io_engine.cc io_queue.cc
+          ssd_files.cc ssd_folder.cc ssd_format.cc thread_engine.cc uring_engine.cc
+  LINK reckv::base absl::flat_hash_map absl::flat_hash_set absl::str_format absl::strings
+       PkgConfig::liburing Threads::Threads)

@@ -1,0 +1,33 @@
+#include "storage/doorbell.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/status.h"
+
+namespace reckv {
+
+Result<std::shared_ptr<Doorbell>> Doorbell::Create() {
+  const int fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (fd < 0) {
+    return Unavailable("cannot create an eventfd: %s; raise the limit on open files",
+                       ErrnoText(errno));
+  }
+  return std::make_shared<Doorbell>(fd);
+}
+
+Doorbell::~Doorbell() { close(fd_); }
+
+void Doorbell::Ring() const { eventfd_write(fd_, 1); }
+
+void Doorbell::Wait(std::chrono::nanoseconds timeout) const {
+  const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(timeout);
+  const timespec wait = {.tv_sec = seconds.count(), .tv_nsec = (timeout - seconds).count()};
+  pollfd bell = {.fd = fd_, .events = POLLIN, .revents = 0};
+  if (eventfd_t rings = 0; ppoll(&bell, 1, &wait, nullptr) > 0) eventfd_read(fd_, &rings);
+}
+
+}  // namespace reckv

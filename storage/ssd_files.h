@@ -1,0 +1,57 @@
+// The files of an SSD cache folder, and the blocking work on them that precedes serving.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "reckv/status.h"
+#include "storage/file.h"
+#include "storage/ssd_format.h"
+
+namespace reckv {
+
+// Keeps every other cache, in this process or another, out of `folder` while the File is open.
+Result<File> LockFolder(const std::filesystem::path& folder);
+
+class SsdFiles {
+ public:
+  // Locks `folder` and brings it to `slots` slots: creates it, repairs it or resizes it. Refuses a
+  // folder of another geometry or a newer format without changing it.
+  static Result<SsdFiles> Open(const std::filesystem::path& folder, const Geometry& geometry,
+                               uint32_t slots);
+  // Takes no lock and changes nothing; the geometry is the folder's own.
+  static Result<SsdFiles> OpenToInspect(const std::filesystem::path& folder);
+
+  const SlotFormat& format() const { return format_; }
+  const File& index() const { return index_; }
+  const File& data() const { return data_; }
+  bool direct_io() const { return direct_io_; }
+  // Slots that either file has a trace of.
+  uint32_t Slots() const;
+
+  // Visits every slot in order. Reads only the index, except where that is damaged: the slot's own
+  // header then stands in for its record, and `intact` is false.
+  using Visitor = absl::FunctionRef<void(SlotId, const SlotRecord&, bool intact)>;
+  Status Scan(Visitor visit) const;
+
+ private:
+  SsdFiles(Geometry geometry, File lock, File index, File data);
+
+  SlotRecord RecordFromImage(SlotId slot, std::span<std::byte> buffer) const;
+  Status WriteRecord(SlotId slot, const SlotRecord& record);
+  Status CheckSpace(uint32_t slots) const;
+  Status Repair();
+  Status MoveBlocksBelow(uint32_t slots);
+  Status Resize(uint32_t slots);
+
+  SlotFormat format_;
+  File lock_;
+  File index_;
+  File data_;
+  bool direct_io_ = false;
+};
+
+}  // namespace reckv
