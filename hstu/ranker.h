@@ -1,8 +1,11 @@
 // What a Model wraps: weights, a backend for each device, and the forward pass over them.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,6 +13,7 @@
 #include "hstu/backend.h"
 #include "hstu/weights.h"
 #include "reckv/hstu.h"
+#include "runtime/device_choice.h"
 
 namespace reckv {
 
@@ -36,7 +40,31 @@ class Ranker {
   }
 
  private:
-  Weights weights_;
+  friend class Model;
+  using Duration = std::chrono::steady_clock::duration;
+
+  Ranker(Weights weights, const Options& options, DeviceChoice devices);
+
+  const KvLayout& kv_layout();
+  // `cache` may be null.
+  Result<std::vector<Answer>> Forward(std::span<const Request> batch, KvCache* cache);
+  Status CheckCache(KvCache& cache);
+  Status RunUncached(std::span<const Request> batch, std::span<Answer> answers);
+  // `waited` is the time that the whole batch has lost in waiting for pages.
+  Status RunCached(std::span<const Request> batch, std::span<Answer> answers, KvCache& cache,
+                   Duration& waited);
+  Result<Step> Begin(std::span<const Request> batch, KvCache& cache, Duration& waited) const;
+  Status RunStep(std::span<const Request> batch, std::span<Answer> answers, Step& step);
+
+  const Weights weights_;
+  const DeviceChoice devices_;
+  const std::string device_name_;
+  const std::chrono::milliseconds max_wait_;
+  std::vector<std::unique_ptr<Backend>> backends_;  // One for each device.
+  std::atomic<size_t> uncached_batches_ = 0;        // They go to the devices in turn.
+
+  std::once_flag version_known_;
+  KvLayout layout_;
 };
 
 }  // namespace reckv

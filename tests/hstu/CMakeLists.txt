@@ -1,1 +1,13 @@
-reckv_test(hstu_test SOURCES model_files_test.cc LINK reckv::hstu)
+# The JSON parser is slow to compile, so tests share one copy of what reads the goldens.
+add_library(reckv_test_goldens STATIC ${PROJECT_SOURCE_DIR}/tests/support/hstu_goldens.cc)
+reckv_configure(reckv_test_goldens)
+target_include_directories(reckv_test_goldens PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(reckv_test_goldens PRIVATE -O0)
+target_compile_definitions(reckv_test_goldens PRIVATE
+  RECKV_TEST_DATA_DIR="${PROJECT_SOURCE_DIR}/tests/data"
+  RECKV_EXTRA_DATA_DIR="${RECKV_EXTRA_DATA_DIR}")
+target_link_libraries(reckv_test_goldens PRIVATE nlohmann_json::nlohmann_json)
+
+reckv_test(hstu_test
+  SOURCES cpu_kernels_test.cc model_files_test.cc
+  LINK reckv::hstu reckv_test_goldens)

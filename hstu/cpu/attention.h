@@ -1,0 +1,63 @@
+// One layer's attention over the pages, cut into tasks for all threads.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "hstu/backend.h"
+#include "hstu/cpu/kernels.h"
+#include "hstu/cpu/thread_pool.h"
+#include "hstu/weights.h"
+
+namespace reckv::cpu {
+
+// Candidates are few and their history is long, so its keys are shared out in up to this many
+// parts. How many depends on the history's length alone, because it sets the order of a sum.
+inline constexpr int kMaxKeyParts = 4;
+// 0 for an empty history.
+int KeyParts(int history_tokens);
+
+struct AttentionBuffers {
+  Matrix queries;  // A row for each row of the plan.
+  Matrix output;   // Likewise, but only history rows are written.
+  Matrix parts;    // Part p of candidate c, counted through the plan, is row p · candidates + c.
+  float* scratch = nullptr;
+};
+
+// The tasks of one plan. The arguments must outlive it.
+class Attention {
+ public:
+  Attention(const ModelConfig& config, const PassPlan& plan, const PagePool& pages, int threads);
+
+  size_t part_rows() const { return part_rows_; }
+  size_t scratch_floats() const { return seat_floats_ * threads_; }
+  PagedKv KvOf(const RowRun& run, int layer) const;
+
+  // The sums leave out a candidate's own K and V, and the division by scaling_seqlen.
+  void Run(const Kernels& kernels, ThreadPool& pool, int layer, bool with_history,
+           const AttentionBuffers& buffers) const;
+
+ private:
+  // Some rows of a run against some of its keys: one task for each head.
+  struct Piece {
+    const RowRun* run;
+    int offset;  // Within the run.
+    int rows;
+    int part;
+    int key_begin;
+    int key_end;
+  };
+
+  void CutPieces(int most_rows);
+
+  const ModelConfig& config_;
+  const PassPlan& plan_;
+  PagePool pages_;
+  int threads_;
+  std::vector<Piece> pieces_;  // The candidates' first, then the history's from its end.
+  size_t candidate_pieces_ = 0;
+  size_t part_rows_ = 0;
+  size_t seat_floats_ = 0;
+};
+
+}  // namespace reckv::cpu

@@ -1,0 +1,129 @@
+// The CPU kernels, compiled once for each SIMD target. Each call runs on the calling thread.
+//
+// Logits must not depend on how work is cut up, so every sum has one order. A matrix product adds
+// its terms one by one within a lane, and never across lanes; attention adds keys in blocks that
+// start at fixed positions. Which rows share a tile, a task or a thread then changes nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/units.h"
+#include "reckv/kv_cache.h"
+
+namespace reckv::cpu {
+
+inline constexpr size_t kCacheLineBytes = 64;
+inline constexpr int kMaxPanelColumns = 32;
+// Attention sums this many keys in registers, then adds that to its result.
+inline constexpr int kKeyBlock = 128;
+
+// Borrowed rows of floats.
+struct Matrix {
+  float* data = nullptr;
+  size_t stride = 0;
+
+  // Leaves room to write whole panels, and keeps the rows of a tile in different L1 sets.
+  static constexpr size_t StrideFor(size_t columns) {
+    return RoundUp<size_t>(columns, kMaxPanelColumns) + kCacheLineBytes / sizeof(float);
+  }
+
+  float* row(size_t index) const { return data + index * stride; }
+  // The part below and to the right of an element.
+  Matrix From(size_t row_index, size_t column = 0) const {
+    return {row(row_index) + column, stride};
+  }
+};
+
+// A linear layer's weights, in their own type, as panels of [inputs][Kernels::panel_columns].
+// In a bf16 panel the two halves of a line are interleaved, so that a shift and a mask widen them.
+struct PackedLinear {
+  const std::byte* panels = nullptr;
+  const float* bias = nullptr;  // Like the panels, padded with zeros.
+  // The end of the weights that follow these in order of use, which are worth prefetching.
+  const std::byte* prefetch_end = nullptr;
+  DType dtype = DType::kFp32;
+  int inputs = 0;
+  int outputs = 0;
+};
+
+// What becomes of input · weightsᵀ + bias.
+enum class Finish : uint8_t {
+  kStore,       // It goes to `output`.
+  kAdd,         // It is added to `output`.
+  kSilu,        // Its SiLU goes to `output`.
+  kSiluNarrow,  // Its SiLU is rounded to `narrow_dtype` and goes to `narrow_rows`.
+};
+
+struct LinearJob {
+  const PackedLinear* weights = nullptr;
+  Matrix input;
+  Finish finish = Finish::kStore;
+  Matrix output;  // With a stride from Matrix::StrideFor.
+  DType narrow_dtype = DType::kFp32;
+  std::byte* const* narrow_rows = nullptr;
+};
+
+// One layer of one request's K and V, in pages of [K, V][page_size][heads][head_dim].
+struct PagedKv {
+  std::byte* layer = nullptr;
+  const int32_t* pages = nullptr;
+  int page_size = 0;
+  DType dtype = DType::kFp32;
+  size_t token_bytes = 0;  // Of K alone.
+
+  // From a token's K to its V.
+  size_t value_offset() const { return page_size * token_bytes; }
+  std::byte* key(int position) const {
+    return layer + size_t{2} * pages[position / page_size] * value_offset() +
+           position % page_size * token_bytes;
+  }
+};
+
+// output[i] = Σ SiLU(queries[i] · K[j] / √head_dim) V[j] for one head, over the positions j from
+// key_begin up to key_end that are at most first_position + i. No other slot of a page is read.
+struct AttentionTask {
+  PagedKv kv;
+  int head = 0;
+  int head_dim = 0;
+  Matrix queries;  // This head's columns, as in `output`.
+  Matrix output;
+  int rows = 0;
+  int first_position = 0;
+  int key_begin = 0;  // A multiple of kKeyBlock, below key_end and at most first_position.
+  int key_end = 0;
+
+  static constexpr size_t ScratchFloats(size_t rows, size_t head_dim) {
+    return (head_dim + kKeyBlock) * kMaxPanelColumns + rows * Matrix::StrideFor(kKeyBlock);
+  }
+};
+
+struct NormWeights {
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  int size = 0;
+  float epsilon = 0;
+};
+
+struct Kernels {
+  const char* target;  // Highway's name for it.
+  int panel_columns;
+
+  // Computes the columns of one panel for rows [first_row, first_row + rows).
+  void (*linear)(const LinearJob& job, int panel, int first_row, int rows);
+  // `scratch` starts on a cache line.
+  void (*attend)(const AttentionTask& task, float* scratch);
+
+  // output = LayerNorm(input · factor), times `gate` unless that is null. It may work in place.
+  void (*layer_norm)(const NormWeights& norm, const float* input, float factor, const float* gate,
+                     float* output);
+  // sum += factor · row
+  void (*add_scaled)(DType dtype, const std::byte* row, float factor, int size, float* sum);
+  float (*dot)(DType dtype, const std::byte* row, const float* other, int size);
+};
+
+// The targets that this machine can run, best first.
+std::span<const Kernels* const> SupportedKernels();
+
+}  // namespace reckv::cpu

@@ -1,0 +1,27 @@
+// Linear layers on all threads: packing their weights, and cutting their work into tasks.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "hstu/cpu/kernels.h"
+#include "hstu/cpu/thread_pool.h"
+#include "hstu/weights.h"
+#include "storage/arena.h"
+
+namespace reckv::cpu {
+
+struct PackedLinears {
+  std::vector<PackedLinear> linears;
+  Arena memory;
+};
+
+// Give `layers` in their order of use: while one runs, the start of the next is prefetched.
+Result<PackedLinears> PackLinears(const Kernels& kernels, ThreadPool& pool,
+                                  std::span<const Affine> layers);
+
+// Runs `jobs`, whose weights have one shape, on rows [first_row, first_row + rows).
+void RunLinears(const Kernels& kernels, ThreadPool& pool, std::span<const LinearJob> jobs,
+                int first_row, int rows);
+
+}  // namespace reckv::cpu

@@ -1,0 +1,129 @@
+// The register tile behind every matrix product: the linear layers, Q·Kᵀ and scores·V.
+#if defined(RECKV_CPU_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef RECKV_CPU_TILE_INL_H_
+#undef RECKV_CPU_TILE_INL_H_
+#else
+#define RECKV_CPU_TILE_INL_H_
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <array>
+#include <utility>
+
+#include "hstu/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace reckv::cpu::HWY_NAMESPACE {
+
+// A tile is two vectors wide, and its sums fill three quarters of the registers.
+inline constexpr int kPanelColumns = 2 * kLanes;
+inline constexpr int kTileRows = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 12 : 6;
+static_assert(kPanelColumns <= kMaxPanelColumns);
+
+struct Tile {
+  alignas(kCacheLineBytes) float rows[kTileRows][kPanelColumns];
+};
+
+// Memory that is needed next. Tiles fetch it a little at a time, so that it arrives as they work.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  // `piece_bytes` at `offset` from each of `pieces`.
+  Lookahead(std::span<const std::byte* const> pieces, size_t offset, size_t piece_bytes)
+      : pieces_(pieces), offset_(offset), piece_bytes_(piece_bytes) {}
+
+  HWY_INLINE void Advance() {
+    if (next_ >= end_) {
+      if (pieces_.empty()) return;
+      next_ = reinterpret_cast<uintptr_t>(pieces_.front()) + offset_;
+      end_ = next_ + piece_bytes_;
+      pieces_ = pieces_.subspan(1);
+    }
+    for (size_t line = 0; line < kLinesPerStep; ++line) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the last step may pass the end of a piece.
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + line * kCacheLineBytes), 0, 2);
+    }
+    next_ += kLinesPerStep * kCacheLineBytes;
+  }
+
+  // One step for each kDepthPerStep lines of a panel keeps pace with a panel of 16-bit numbers.
+  static constexpr int kDepthPerStep = 4;
+
+ private:
+  static constexpr size_t kLinesPerStep =
+      DivCeil<size_t>(kDepthPerStep * kPanelColumns * 2, kCacheLineBytes);
+
+  uintptr_t next_ = 0;
+  uintptr_t end_ = 0;
+  std::span<const std::byte* const> pieces_;
+  size_t offset_ = 0;
+  size_t piece_bytes_ = 0;
+};
+
+template <DType kType, int kRows>
+HWY_INLINE void AddOuterProduct(Matrix left, const std::byte* panel, size_t k,
+                                Vector (&sums)[kRows][2]) {
+  Vector first;
+  Vector second;
+  if constexpr (kType == DType::kBf16) {
+    const Vector pairs = LoadWide<DType::kFp32>(panel, k * kLanes);
+    first = WidenFirst(pairs);
+    second = WidenSecond(pairs);
+  } else {
+    first = LoadWide<kType>(panel, k * kPanelColumns);
+    second = LoadWide<kType>(panel, k * kPanelColumns + kLanes);
+  }
+  RECKV_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Vector factor = hn::Set(kFloats, left.row(row)[k]);
+    sums[row][0] = hn::MulAdd(factor, first, sums[row][0]);
+    sums[row][1] = hn::MulAdd(factor, second, sums[row][1]);
+  }
+}
+
+template <DType kType, int kRows>
+HWY_NOINLINE void MultiplyRows(Matrix left, const std::byte* panel, size_t depth, Lookahead& ahead,
+                               Tile& tile) {
+  Vector sums[kRows][2];
+  RECKV_UNROLL
+  for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = hn::Zero(kFloats);
+  size_t k = 0;
+  for (; k + Lookahead::kDepthPerStep <= depth; k += Lookahead::kDepthPerStep) {
+    ahead.Advance();
+    RECKV_UNROLL
+    for (int i = 0; i < Lookahead::kDepthPerStep; ++i) {
+      AddOuterProduct<kType>(left, panel, k + i, sums);
+    }
+  }
+  _Pragma("GCC unroll 1") for (; k < depth; ++k) AddOuterProduct<kType>(left, panel, k, sums);
+  RECKV_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    hn::Store(sums[row][0], kFloats, tile.rows[row]);
+    hn::Store(sums[row][1], kFloats, tile.rows[row] + kLanes);
+  }
+}
+
+template <DType kType, int... kIndex>
+constexpr auto MakeRowTable(std::integer_sequence<int, kIndex...>) {
+  return std::array{&MultiplyRows<kType, kIndex + 1>...};
+}
+
+// tile = left[rows][depth] · panel[depth][kPanelColumns], each sum taken in order of depth.
+template <DType kType>
+HWY_INLINE void MultiplyTile(Matrix left, int rows, const void* panel, int depth, Lookahead& ahead,
+                             Tile& tile) {
+  static constexpr auto kByRows = MakeRowTable<kType>(std::make_integer_sequence<int, kTileRows>());
+  kByRows[rows - 1](left, static_cast<const std::byte*>(panel), depth, ahead, tile);
+}
+
+// The height of the next tile. The last two share their rows: a thin tile would idle the pipes.
+constexpr int NextTileRows(int rows_left) {
+  if (rows_left <= kTileRows) return rows_left;
+  return rows_left < 2 * kTileRows ? rows_left / 2 : kTileRows;
+}
+
+}  // namespace reckv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,69 @@
+#include "hstu/request.h"
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+
+namespace reckv {
+namespace {
+
+Status CheckId(const IdTable& table, const char* field, size_t index, int64_t id) {
+  if (table.Accepts(id)) return {};
+  return InvalidArgument("%s[%d] is %d, out of range for table \"%s\"; use an id from 0 to %d",
+                         field, index, id, table.name(), table.rows() - 1);
+}
+
+Status CheckIds(const IdTable& table, const char* field, std::span<const int64_t> ids) {
+  for (size_t index = 0; index < ids.size(); ++index) {
+    if (!table.Accepts(ids[index])) return CheckId(table, field, index, ids[index]);
+  }
+  return {};
+}
+
+Status CheckLengths(const ModelConfig& config, const Request& request) {
+  if (request.context.size() != config.context_tables.size()) {
+    if (config.context_tables.empty()) {
+      return InvalidArgument("context has %d ids, but the model has no context table; leave it out",
+                             request.context.size());
+    }
+    return InvalidArgument("context has %d ids; give one for each of the model's tables: %s",
+                           request.context.size(), absl::StrJoin(config.context_tables, ", "));
+  }
+  if (config.action_table && request.actions.size() != request.items.size()) {
+    return InvalidArgument("actions has %d ids and items has %d; give one action for each item",
+                           request.actions.size(), request.items.size());
+  }
+  if (!config.action_table && !request.actions.empty()) {
+    return InvalidArgument("actions has %d ids, but the model has no action table; leave it out",
+                           request.actions.size());
+  }
+  const size_t history = request.context.size() + request.items.size() + request.actions.size();
+  if (history + request.candidates.size() > static_cast<size_t>(config.max_seq_len)) {
+    return InvalidArgument(
+        "%d history tokens and %d candidates exceed the model's max_seq_len of %d; send fewer",
+        history, request.candidates.size(), config.max_seq_len);
+  }
+  return {};
+}
+
+}  // namespace
+
+Status CheckRequest(const Weights& weights, const Request& request) {
+  RECKV_RETURN_IF_ERROR(CheckLengths(weights.config, request));
+  for (size_t i = 0; i < request.context.size(); ++i) {
+    RECKV_RETURN_IF_ERROR(CheckId(weights.id_tables[i], "context", i, request.context[i]));
+  }
+  const IdTable& items = weights.id_tables[ItemTable(request)];
+  RECKV_RETURN_IF_ERROR(CheckIds(items, "items", request.items));
+  RECKV_RETURN_IF_ERROR(CheckIds(weights.id_tables.back(), "actions", request.actions));
+  return CheckIds(items, "candidates", request.candidates);
+}
+
+std::vector<uint64_t> CacheTokens(const Request& request) {
+  std::vector<uint64_t> tokens(HistoryTokens(request));
+  for (int32_t position = 0; position < std::ssize(tokens); ++position) {
+    tokens[position] = static_cast<uint64_t>(TokenAt(request, position).id);
+  }
+  return tokens;
+}
+
+}  // namespace reckv

@@ -1,0 +1,42 @@
+// A request's history as tokens: its context, then each item followed by its action.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "hstu/weights.h"
+#include "reckv/hstu.h"
+
+namespace reckv {
+
+// Everything below takes only requests that have passed this.
+Status CheckRequest(const Weights& weights, const Request& request);
+
+inline int32_t HistoryTokens(const Request& request) {
+  return static_cast<int32_t>(request.context.size() + request.items.size() +
+                              request.actions.size());
+}
+
+struct Token {
+  int32_t table;  // Index into Weights::embeddings.
+  int64_t id;
+};
+
+inline int32_t ItemTable(const Request& request) {
+  return static_cast<int32_t>(request.context.size());
+}
+
+inline Token TokenAt(const Request& request, int32_t position) {
+  const int32_t item_table = ItemTable(request);
+  if (position < item_table) return {position, request.context[position]};
+  const int32_t index = position - item_table;
+  if (request.actions.empty()) return {item_table, request.items[index]};
+  if (index % 2 == 0) return {item_table, request.items[index / 2]};
+  return {item_table + 1, request.actions[index / 2]};
+}
+
+// The history as the cache sees it. A position implies its table, so the bare ids are unambiguous.
+std::vector<uint64_t> CacheTokens(const Request& request);
+
+}  // namespace reckv

@@ -1,0 +1,82 @@
+// Models and requests for tests, and ways to compare logits.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "hstu/default_model.h"
+#include "reckv/hstu.h"
+
+namespace reckv {
+
+// The default model at a size that runs in a millisecond. Give it to RandomWeights.
+inline ModelConfig SmallModelConfig(DType dtype, int hidden_size, int num_heads, int head_dim) {
+  ModelConfig config = DefaultModelConfig();
+  config.dtype = dtype;
+  config.hidden_size = hidden_size;
+  config.num_layers = 2;
+  config.num_heads = num_heads;
+  config.head_dim = head_dim;
+  config.scaling_seqlen = 16;
+  config.head_sizes = {9, 2};
+  return config;
+}
+
+inline int64_t RandomId(const IdTable& table, std::mt19937_64& random) {
+  return table.IdOfRow(static_cast<int64_t>(random() % table.rows()));
+}
+
+inline void AppendEvents(const Weights& weights, int events, std::mt19937_64& random,
+                         Request& request) {
+  const IdTable& items = weights.id_tables[weights.config.context_tables.size()];
+  for (int event = 0; event < events; ++event) {
+    request.items.push_back(RandomId(items, random));
+    if (!weights.config.action_table) continue;
+    request.actions.push_back(RandomId(weights.id_tables.back(), random));
+  }
+}
+
+inline Request RandomRequest(const Weights& weights, int events, int candidates,
+                             std::mt19937_64& random) {
+  Request request{.user = static_cast<UserId>(random() >> 1)};
+  const size_t items = weights.config.context_tables.size();
+  for (size_t table = 0; table < items; ++table) {
+    request.context.push_back(RandomId(weights.id_tables[table], random));
+  }
+  AppendEvents(weights, events, random, request);
+  for (int i = 0; i < candidates; ++i) {
+    request.candidates.push_back(RandomId(weights.id_tables[items], random));
+  }
+  return request;
+}
+
+// How far the CPU's logits may be from float64's. Rounding K and V sets it.
+constexpr double CpuTolerance(DType dtype) {
+  if (dtype == DType::kFp32) return 2e-4;
+  return dtype == DType::kFp16 ? 0.005 : 0.03;
+}
+
+template <typename Expected>
+testing::AssertionResult LogitsNear(const std::vector<float>& logits,
+                                    const std::vector<Expected>& expected, double tolerance) {
+  if (logits.size() != expected.size()) {
+    return testing::AssertionFailure() << logits.size() << " logits, not " << expected.size();
+  }
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (std::abs(logits[i] - expected[i]) <= tolerance) continue;
+    return testing::AssertionFailure()
+           << "logit " << i << " is " << logits[i] << ", off by " << logits[i] - expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+// A NaN is identical to nothing.
+inline testing::AssertionResult LogitsIdentical(const std::vector<float>& logits,
+                                                const std::vector<float>& expected) {
+  return LogitsNear(logits, expected, 0);
+}
+
+}  // namespace reckv
