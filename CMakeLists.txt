@@ -20,6 +20,7 @@ include(cmake/Targets.cmake)
 
 add_subdirectory(base)
 add_subdirectory(storage)
+add_subdirectory(runtime)
 add_subdirectory(hstu)
 
 if(RECKV_BUILD_TESTS)

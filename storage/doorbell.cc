@@ -23,11 +23,12 @@ Doorbell::~Doorbell() { close(fd_); }
 
 void Doorbell::Ring() const { eventfd_write(fd_, 1); }
 
-void Doorbell::Wait(std::chrono::nanoseconds timeout) const {
+bool Doorbell::Wait(std::chrono::nanoseconds timeout) const {
   const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(timeout);
   const timespec wait = {.tv_sec = seconds.count(), .tv_nsec = (timeout - seconds).count()};
   pollfd bell = {.fd = fd_, .events = POLLIN, .revents = 0};
-  if (eventfd_t rings = 0; ppoll(&bell, 1, &wait, nullptr) > 0) eventfd_read(fd_, &rings);
+  eventfd_t rings = 0;
+  return ppoll(&bell, 1, &wait, nullptr) > 0 && eventfd_read(fd_, &rings) == 0;
 }
 
 }  // namespace reckv

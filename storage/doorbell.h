@@ -19,8 +19,8 @@ class Doorbell {
 
   int fd() const { return fd_; }
   void Ring() const;
-  // Returns once the bell has rung since the last return, after `timeout`, or on a signal.
-  void Wait(std::chrono::nanoseconds timeout) const;
+  // True once the bell has rung since the last return. False after `timeout`, or on a signal.
+  bool Wait(std::chrono::nanoseconds timeout) const;
 
  private:
   int fd_;

@@ -166,13 +166,13 @@ Status SsdFiles::CheckSpace(uint32_t slots) const {
       format_.ImageOffset(SlotId{slots}) + SlotFormat::RecordOffset(SlotId{slots});
   const uint64_t held = data_.Size() + index_.Size();
   std::error_code error;
-  const fs::space_info space = fs::space(lock_.path(), error);
+  const fs::space_info space = fs::space(folder(), error);
   // A file system that does not know its size reports a capacity of 0.
   if (error || space.capacity == 0 || wanted <= held + space.available) return {};
   return InvalidArgument(
       "%s needs %.2f GiB, but its disk has room for %.2f GiB; lower ssd_cache_gb or free some "
       "space",
-      FolderName(lock_.path()), ToGiB(wanted), ToGiB(held + space.available));
+      FolderName(folder()), ToGiB(wanted), ToGiB(held + space.available));
 }
 
 Status SsdFiles::Repair() {
@@ -189,8 +189,7 @@ Status SsdFiles::Repair() {
     ++repaired;
   }));
   if (repaired > 0) {
-    LogWarning("%s was damaged; rebuilt the records of %d slots", FolderName(lock_.path()),
-               repaired);
+    LogWarning("%s was damaged; rebuilt the records of %d slots", FolderName(folder()), repaired);
   }
   return written;
 }

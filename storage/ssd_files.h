@@ -25,6 +25,7 @@ class SsdFiles {
   // Takes no lock and changes nothing; the geometry is the folder's own.
   static Result<SsdFiles> OpenToInspect(const std::filesystem::path& folder);
 
+  const std::filesystem::path& folder() const { return lock_.path(); }
   const SlotFormat& format() const { return format_; }
   const File& index() const { return index_; }
   const File& data() const { return data_; }

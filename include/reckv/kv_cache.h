@@ -92,7 +92,18 @@ struct LayerPages {
   std::byte* pages = nullptr;
 };
 
+// What the caller's kernels take, through all layers. Restore::kAuto weighs loads against it.
+struct ComputeCost {
+  // The history token at position p takes seconds_per_token + p * seconds_per_token_pair.
+  double seconds_per_token = 0;
+  double seconds_per_token_pair = 0;
+  // The batch's work on anything but history tokens, such as its candidates.
+  double other_seconds = 0;
+};
+
 struct BeginOptions {
+  // Without it, every cached block is loaded.
+  std::optional<ComputeCost> cost;
   // Uses only an unbroken run of cached blocks from position 0, for kernels that need a prefix.
   bool prefix_only = false;
   // How long to wait for room in the pool. The default is Options::load_timeout_ms.
@@ -141,6 +152,10 @@ class KvCache {
   // fails with kResourceExhausted: at once if the batch could never fit, else after max_wait.
   Result<Step> Begin(std::span<const History> batch, const BeginOptions& options = {});
 
+  // Starts bringing a history's blocks from the SSD to host memory, and returns at once. Loads for
+  // steps go first, and a step that begins midway takes these loads over.
+  void Prefetch(const History& history);
+
   // Drops one tier's copies of the blocks that `user` wrote, or everyone's. Write-backs that are
   // already queued finish first, and steps under way keep their pages.
   Status Evict(Tier tier, std::optional<UserId> user = std::nullopt);
@@ -150,6 +165,7 @@ class KvCache {
   Status Forget(UserId user);
 
   // Writes every resident block to the tiers below it, as far as admission allows, and syncs them.
+  // Also waits for prefetches.
   Status Flush();
 
   CacheStats Stats() const;

@@ -13,7 +13,8 @@
 namespace reckv {
 
 enum class IoEngineKind : uint8_t { kAuto, kIoUring, kThreads };
-enum class Restore : uint8_t { kLoad };
+enum class Restore : uint8_t { kAuto, kLoad };
+enum class Eviction : uint8_t { kLru, kWeighted };
 enum class SsdAdmission : uint8_t { kAll, kReturning };
 
 // Pass the same Options to Model::Load and KvCache::Open; both check them.
@@ -45,8 +46,14 @@ struct Options {
   IoEngineKind io_engine = IoEngineKind::kAuto;
   // A load that makes no progress for this long is recomputed.
   int load_timeout_ms = 2000;
-  Restore restore = Restore::kLoad;
+  // kLoad brings back every cached block. kAuto recomputes some while the rest load, where the
+  // measured costs say that this is sooner.
+  Restore restore = Restore::kAuto;
+  // kWeighted keeps a block longer if it has been reused or is costly to recompute.
+  Eviction eviction = Eviction::kLru;
 
+  // MiB read from the SSD tier in a second, at most. 0 is unlimited.
+  double ssd_read_mb_per_s = 0;
   // GiB written to the SSD tier in a day, at most. 0 is unlimited.
   double ssd_write_gb_per_day = 0;
   // Who may spend a scarce write budget: anyone, or first of all users who have come back.

@@ -41,6 +41,7 @@ struct CacheStats {
   uint64_t requests = 0;
   uint64_t uncached_requests = 0;
   uint64_t leased_blocks = 0;
+  uint64_t pinned_blocks = 0;
   uint64_t misses_short_prefix = 0;
   uint64_t misses_short_lcp = 0;
   uint64_t skipped_short_on_load = 0;
@@ -48,6 +49,9 @@ struct CacheStats {
   uint64_t stall_us = 0;
   uint64_t replans = 0;
   uint64_t load_timeouts = 0;
+  uint64_t late_loads = 0;
+  uint64_t blocks_recomputed_by_choice = 0;
+  uint64_t prefetched_blocks = 0;
   uint64_t corrupt_blocks = 0;
   uint64_t io_errors = 0;
   uint64_t device_errors = 0;

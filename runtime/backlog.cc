@@ -1,0 +1,61 @@
+#include "runtime/backlog.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace reckv {
+
+Backlog::Backlog(TierIndex& tier, uint64_t& skipped)
+    : tier_(tier),
+      skipped_(skipped),
+      lease_limit_(std::max(tier.capacity() / 2, 1U)),
+      offered_(tier.capacity()) {}
+
+void Backlog::Offer(SlotId slot) {
+  const uint64_t key = tier_.info(slot).key.low;
+  const uint64_t earlier = std::exchange(offered_[Index(slot)], key);
+  if (earlier == 0) {
+    unleased_.push_back({slot, ledger_.Open()});
+  } else if (earlier != key) {
+    ++skipped_;  // The slot's earlier block was evicted, and this one inherits its turn.
+  }
+  LeaseHead(stalled_ ? 0 : lease_limit_);
+}
+
+std::optional<Backlog::Job> Backlog::Take() {
+  LeaseHead(stalled_ ? 1 : lease_limit_);
+  stalled_ &= !unleased_.empty();
+  if (leased_.empty()) return std::nullopt;
+  Job job = std::move(leased_.front());
+  leased_.pop_front();
+  return job;
+}
+
+void Backlog::Stall() {
+  stalled_ = true;
+  for (; !leased_.empty(); leased_.pop_back()) {
+    unleased_.push_front({leased_.back().source.slot(), leased_.back().serial});
+  }
+}
+
+void Backlog::Done(Job job) {
+  offered_[Index(job.source.slot())] = 0;
+  ledger_.Close(job.serial);
+}
+
+void Backlog::LeaseHead(size_t blocks) {
+  while (!unleased_.empty() && leased_.size() < blocks &&
+         ledger_.open_jobs() - unleased_.size() < lease_limit_) {
+    const auto [slot, serial] = unleased_.front();
+    unleased_.pop_front();
+    if (tier_.listed(slot) && tier_.info(slot).key.low == offered_[Index(slot)]) {
+      leased_.push_back({tier_.Acquire(slot), serial});
+    } else {
+      ++skipped_;
+      offered_[Index(slot)] = 0;
+      ledger_.Close(serial);
+    }
+  }
+}
+
+}  // namespace reckv

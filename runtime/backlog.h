@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "runtime/ledger.h"
+#include "runtime/tier_index.h"
+
+namespace reckv {
+
+// The blocks of one tier that wait to be written to the next. Only the head of the queue is leased,
+// half the tier at most; a block behind it is skipped if it is evicted before its turn. So the
+// queue never outgrows the tier, and never keeps requests from its other half.
+class Backlog {
+ public:
+  struct Job {
+    Lease source;
+    uint64_t serial;
+  };
+
+  // Adds the blocks that it skips to `skipped`.
+  Backlog(TierIndex& tier, uint64_t& skipped);
+
+  const Ledger& ledger() const { return ledger_; }
+  bool has_waiting() const { return !leased_.empty() || !unleased_.empty(); }
+  // Whether so many more blocks would all be leased, and so certain of their turn.
+  bool HasRoomFor(size_t blocks) const { return ledger_.open_jobs() + blocks <= lease_limit_; }
+
+  // Queues a listed block, unless it is queued or being written already.
+  void Offer(SlotId slot);
+  // The next block, if the limit on leases allows one. Give it back through Done.
+  std::optional<Job> Take();
+  // The next tier is stuck, and this one must not be: ends the leases of the blocks that wait, and
+  // takes no more in advance until the queue has drained.
+  void Stall();
+  void Done(Job job);
+
+ private:
+  struct Waiting {
+    SlotId slot;
+    uint64_t serial;
+  };
+
+  void LeaseHead(size_t blocks);
+
+  TierIndex& tier_;
+  uint64_t& skipped_;
+  const size_t lease_limit_;
+  std::deque<Job> leased_;
+  std::deque<Waiting> unleased_;
+  std::vector<uint64_t> offered_;  // By slot: key.low of the block offered, or 0.
+  Ledger ledger_;
+  bool stalled_ = false;
+};
+
+}  // namespace reckv

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "runtime/device.h"
+
+namespace reckv {
+
+// Polls fences during one sweep. Neighbours share a fence, and each poll is a call to the driver.
+class FenceMemo {
+ public:
+  const Result<bool>& Reached(const FencePtr& fence) {
+    if (fence != last_) {
+      last_ = fence;
+      reached_ = fence ? fence->Reached() : true;
+    }
+    return reached_;
+  }
+  // Reached or failed: either way its work has stopped touching memory.
+  bool Over(const FencePtr& fence) { return !Reached(fence).ok() || *reached_; }
+
+ private:
+  FencePtr last_;
+  Result<bool> reached_ = true;
+};
+
+}  // namespace reckv

@@ -1,0 +1,58 @@
+#include "runtime/link_meter.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/units.h"
+
+namespace reckv {
+namespace {
+
+constexpr Duration kWindow = std::chrono::milliseconds(10);
+// A sample this large says more about speed than about latency, even if it took little time.
+constexpr double kTellingBytes = 4 * kMiB;
+
+// Averaging logarithms follows a thousandfold change in a few samples, and as fast up as down.
+double Blend(double estimate, double sample, double weight) {
+  return estimate * std::pow(sample / estimate, weight);
+}
+
+}  // namespace
+
+void LinkMeter::Started(uint64_t bytes, Time now) {
+  if (bytes_in_flight_ == 0) {
+    window_start_ = last_heard_ = now;
+    window_from_idle_ = true;
+  }
+  bytes_in_flight_ += bytes;
+}
+
+void LinkMeter::Ended(uint64_t bytes, Time now) {
+  bytes_in_flight_ -= bytes;
+  window_bytes_ += bytes;
+  last_heard_ = now;
+  if (bytes_in_flight_ == 0 || now - window_start_ >= kWindow) Sample(now);
+}
+
+void LinkMeter::Sample(Time now) {
+  const double seconds = std::max(ToSeconds(now - window_start_), 1e-7);
+  const auto bytes = static_cast<double>(window_bytes_);
+  const double size = std::min(std::max(bytes / kTellingBytes, seconds / ToSeconds(kWindow)), 1.0);
+
+  // A window that began on an idle link paid the latency once. A small one mostly measures that,
+  // and a large one the speed; each estimate takes what the other leaves unexplained.
+  const double latency = window_from_idle_ ? latency_seconds_ : 0;
+  const double moving = bytes * seconds_per_byte_;
+  seconds_per_byte_ = Blend(seconds_per_byte_, std::max(seconds - latency, seconds / 8) / bytes,
+                            (last_sample_ ? 0.5 : 1) * size);
+  if (window_from_idle_) {
+    latency_seconds_ =
+        Blend(latency_seconds_, std::max(seconds - moving, seconds / 8), 0.25 * (1 - size));
+  }
+
+  last_sample_ = window_start_ = now;
+  window_bytes_ = 0;
+  window_from_idle_ = false;
+}
+
+}  // namespace reckv

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "reckv/options.h"
+#include "runtime/device.h"
+#include "runtime/scheduler.h"
+#include "storage/io_engine.h"
+
+namespace reckv {
+
+// Everything outside the runtime that a cache runs on. Tests replace parts to inject faults.
+struct Platform {
+  // The real thing, as `options` ask for it.
+  static Result<Platform> For(const Options& options);
+
+  std::string device_name;
+  std::function<Result<Devices>(const PoolShape&)> open_devices;
+  std::function<Result<std::unique_ptr<IoEngine>>(const IoEngineSetup&)> open_io_engine;
+  std::shared_ptr<Scheduler> scheduler;
+};
+
+}  // namespace reckv

@@ -1,0 +1,42 @@
+#include "reckv/stats.h"
+
+namespace reckv {
+
+TokenCounts& TokenCounts::operator+=(const TokenCounts& other) {
+  gpu += other.gpu;
+  cpu += other.cpu;
+  ssd += other.ssd;
+  remote += other.remote;
+  computed += other.computed;
+  return *this;
+}
+
+std::vector<CacheStats::Counter> CacheStats::Counters() const {
+  return {
+      {"requests", requests},
+      {"uncached_requests", uncached_requests},
+      {"leased_blocks", leased_blocks},
+      {"pinned_blocks", pinned_blocks},
+      {"misses_short_prefix", misses_short_prefix},
+      {"misses_short_lcp", misses_short_lcp},
+      {"skipped_short_on_load", skipped_short_on_load},
+      {"bytes_loaded", bytes_loaded},
+      {"stall_us", stall_us},
+      {"replans", replans},
+      {"load_timeouts", load_timeouts},
+      {"late_loads", late_loads},
+      {"blocks_recomputed_by_choice", blocks_recomputed_by_choice},
+      {"prefetched_blocks", prefetched_blocks},
+      {"corrupt_blocks", corrupt_blocks},
+      {"io_errors", io_errors},
+      {"device_errors", device_errors},
+      {"peer_blocks", peer_blocks},
+      {"skipped_write_backs", skipped_write_backs},
+      {"ssd_blocks_refused", ssd_blocks_refused},
+      {"ssd_bytes_read", ssd_bytes_read},
+      {"ssd_bytes_written", ssd_bytes_written},
+      {"ssd_folders_down", ssd_folders_down},
+  };
+}
+
+}  // namespace reckv
