@@ -45,7 +45,7 @@ struct PassPlan {
 };
 
 // The workspace and stream of one forward pass at a time, used by one thread. The stages may run on
-// after they return. Destroying a pass hands its workspace back to the backend.
+// after they return. Destroying a pass waits for them, and hands its workspace back to the backend.
 class Pass {
  public:
   virtual ~Pass() = default;

@@ -19,7 +19,7 @@ namespace reckv::cpu::HWY_NAMESPACE {
 struct KeyBlock {
   KeyBlock(const AttentionTask& task, int first_position)
       : position(first_position), size(std::clamp(task.key_end - first_position, 0, kKeyBlock)) {
-    const size_t head_offset = task.head * task.head_dim * ElementBytes(task.kv.dtype);
+    const size_t head_offset = task.first_head * task.head_dim * ElementBytes(task.kv.dtype);
     for (int index = 0; index < size;) {
       const int in_page = task.kv.page_size - (position + index) % task.kv.page_size;
       const std::byte* const first = task.kv.key(position + index) + head_offset;
@@ -35,12 +35,13 @@ struct KeyBlock {
 
   int position;
   int size;
-  const std::byte* keys[kKeyBlock];  // Where the head's K starts, for each token.
+  const std::byte* keys[kKeyBlock];  // Where the first head's K starts, for each token.
 };
 
-// panel[d][j] = keys[j][d]
+// panel[d][j] = element d at `offset` from keys[j].
 template <DType kType>
-HWY_NOINLINE void WidenKeys(const std::byte* const* keys, int head_dim, float* panel) {
+HWY_NOINLINE void WidenKeys(const std::byte* const* keys, size_t offset, int head_dim,
+                            float* panel) {
   // bf16 is transposed in pairs, before it is widened, which halves the shuffles.
   constexpr bool kPairs = kType == DType::kBf16;
   constexpr int kStep = kPairs ? 2 * kLanes : kLanes;
@@ -50,7 +51,7 @@ HWY_NOINLINE void WidenKeys(const std::byte* const* keys, int head_dim, float* p
       Vector square[kLanes];
       RECKV_UNROLL
       for (int j = 0; j < kLanes; ++j) {
-        const std::byte* const key = keys[half + j];
+        const std::byte* const key = keys[half + j] + offset;
         square[j] = kPairs ? LoadWide<DType::kFp32>(key, d / 2) : LoadWide<kType>(key, d);
       }
       Transpose(square);
@@ -67,7 +68,7 @@ HWY_NOINLINE void WidenKeys(const std::byte* const* keys, int head_dim, float* p
     }
     for (; d < head_dim; ++d) {
       for (int j = half; j < half + kLanes; ++j) {
-        panel[d * kPanelColumns + j] = LoadElement(kType, keys[j], d);
+        panel[d * kPanelColumns + j] = LoadElement(kType, keys[j] + offset, d);
       }
     }
   }
@@ -89,17 +90,19 @@ HWY_NOINLINE void WidenValues(const KeyBlock& block, size_t offset, int columns,
 }
 
 // scores[i][j] = SiLU(queries[i] · K[j] / √head_dim), for each panel of keys that row i can see.
-inline void ScoreBlock(const AttentionTask& task, const KeyBlock& block, Lookahead ahead,
+inline void ScoreBlock(const AttentionTask& task, const KeyBlock& block, int head, Lookahead& ahead,
                        float* panel, Matrix scores) {
   const Vector scale = hn::Set(kFloats, 1 / std::sqrt(static_cast<float>(task.head_dim)));
+  const Matrix queries = task.queries.From(0, head * task.head_dim);
+  const size_t offset = head * task.head_dim * ElementBytes(task.kv.dtype);
   Tile tile;
   for (int key = 0; key < block.size; key += kPanelColumns) {
     WithType(task.kv.dtype, [&](auto type) HWY_ATTR {
-      WidenKeys<type()>(block.keys + key, task.head_dim, panel);
+      WidenKeys<type()>(block.keys + key, offset, task.head_dim, panel);
     });
     for (int row = std::max(0, block.position + key - task.first_position); row < task.rows;) {
       const int height = NextTileRows(task.rows - row);
-      MultiplyTile<DType::kFp32>(task.queries.From(row), height, panel, task.head_dim, ahead, tile);
+      MultiplyTile<DType::kFp32>(queries.From(row), height, panel, task.head_dim, ahead, tile);
       for (int i = 0; i < height; ++i, ++row) {
         for (int lane = 0; lane < kPanelColumns; lane += kLanes) {
           const Vector product = hn::Mul(hn::Load(kFloats, tile.rows[i] + lane), scale);
@@ -112,14 +115,15 @@ inline void ScoreBlock(const AttentionTask& task, const KeyBlock& block, Lookahe
 
 // output[i] gains scores[i] · V. On the diagonal a tile stops at its first row's last key, and each
 // row then goes on alone. Multiplying by a mask of zeros would let a later token's NaN in.
-inline void SumBlock(const AttentionTask& task, const KeyBlock& block, Lookahead ahead,
+inline void SumBlock(const AttentionTask& task, const KeyBlock& block, int head, Lookahead& ahead,
                      float* panel, Matrix scores) {
   const int lead = task.first_position - block.position;
   const auto visible = [&](int row) { return std::min(block.size, lead + row + 1); };
   const bool first_block = block.position == task.key_begin;
+  const int end_column = (head + 1) * task.head_dim;
   Tile tile;
-  for (int column = 0; column < task.head_dim; column += kPanelColumns) {
-    const int columns = std::min(kPanelColumns, task.head_dim - column);
+  for (int column = head * task.head_dim; column < end_column; column += kPanelColumns) {
+    const int columns = std::min(kPanelColumns, end_column - column);
     const size_t offset = task.kv.value_offset() + column * ElementBytes(task.kv.dtype);
     WithType(task.kv.dtype,
              [&](auto type) HWY_ATTR { WidenValues<type()>(block, offset, columns, panel); });
@@ -157,12 +161,18 @@ inline void SumBlock(const AttentionTask& task, const KeyBlock& block, Lookahead
 
 inline void Attend(const AttentionTask& task, float* scratch) {
   const Matrix scores{scratch, Matrix::StrideFor(kKeyBlock)};
-  float* const panel = scores.row(task.rows);
-  const size_t head_bytes = task.head_dim * ElementBytes(task.kv.dtype);
+  float* const panel = scores.row(task.rows * task.heads);
+  const size_t heads_bytes = task.heads * task.head_dim * ElementBytes(task.kv.dtype);
   for (KeyBlock block(task, task.key_begin); block.size > 0;) {
     const KeyBlock next(task, block.position + kKeyBlock);
-    ScoreBlock(task, block, {block.pieces(), task.kv.value_offset(), head_bytes}, panel, scores);
-    SumBlock(task, block, {next.pieces(), 0, head_bytes}, panel, scores);
+    Lookahead values(block.pieces(), task.kv.value_offset(), heads_bytes);
+    Lookahead next_keys(next.pieces(), 0, heads_bytes);
+    for (int head = 0; head < task.heads; ++head) {
+      ScoreBlock(task, block, head, values, panel, scores.From(head * task.rows));
+    }
+    for (int head = 0; head < task.heads; ++head) {
+      SumBlock(task, block, head, next_keys, panel, scores.From(head * task.rows));
+    }
     block = next;
   }
 }

@@ -6,9 +6,11 @@ namespace reckv::cpu {
 namespace {
 
 // More rows in a task share the cost of widening K and V; fewer give idle threads something to do.
-constexpr int kMaxTaskRows = 256;
+constexpr int kMaxScoreRows = 256;
 constexpr int kMinTaskRows = 32;
-constexpr size_t kTasksPerThread = 4;
+constexpr size_t kTasksPerThread = 2;
+// Of one token's K in a task, so that a block of K and one of V fit in L2 together.
+constexpr int kMaxTokenBytes = 2 * kKiB;
 // Reading and widening a key costs about as much as this many more rows.
 constexpr int kKeyCostRows = 8;
 
@@ -21,35 +23,48 @@ int KeyParts(int history_tokens) {
 Attention::Attention(const ModelConfig& config, const PassPlan& plan, const PagePool& pages,
                      int threads)
     : config_(config), plan_(plan), pages_(pages), threads_(threads) {
-  int most_rows = kMaxTaskRows;
-  CutPieces(most_rows);
-  while (threads > 1 && most_rows > kMinTaskRows &&
-         pieces_.size() * config.num_heads < kTasksPerThread * threads) {
-    CutPieces(most_rows /= 2);
+  int score_rows = kMaxScoreRows;
+  CutTasks(score_rows);
+  while (threads > 1 && score_rows > 1 && all_tasks_.size() < kTasksPerThread * threads) {
+    CutTasks(score_rows /= 2);
   }
-  seat_floats_ = AttentionTask::ScratchFloats(most_rows, config.head_dim);
+  seat_floats_ = AttentionTask::ScratchFloats(std::max(score_rows, kMinTaskRows), config.head_dim);
+
+  // A thread starts on a stretch of the list. Sorting by head gives each the same mix of tasks, and
+  // within a head the long ones stay first, so that threads finish together.
+  std::ranges::stable_sort(all_tasks_, {}, &Task::first_head);
+  std::ranges::copy_if(all_tasks_, std::back_inserter(candidate_tasks_),
+                       [](const Task& task) { return task.run->candidates; });
 }
 
-void Attention::CutPieces(int most_rows) {
-  pieces_.clear();
+void Attention::CutTasks(int score_rows) {
+  all_tasks_.clear();
+  // Few rows wait on memory. They take several heads, whose K and V lie side by side.
+  const int head_bytes = config_.head_dim * static_cast<int>(ElementBytes(config_.dtype));
+  const auto add_heads = [&](Task task) {
+    const int heads = std::max(1, std::min(score_rows / task.rows, kMaxTokenBytes / head_bytes));
+    for (; task.first_head < config_.num_heads; task.first_head += heads) {
+      task.heads = std::min(heads, config_.num_heads - task.first_head);
+      all_tasks_.push_back(task);
+    }
+  };
   for (size_t index = plan_.runs.size(); index-- > 0;) {
     const RowRun& run = plan_.runs[index];
-    const int64_t cuts = DivCeil(run.rows, most_rows);
+    const int64_t cuts = DivCeil(run.rows, std::max(score_rows, kMinTaskRows));
     for (int64_t cut = cuts; cut-- > 0;) {
       const auto begin = static_cast<int>(run.rows * cut / cuts);
       const auto end = static_cast<int>(run.rows * (cut + 1) / cuts);
       if (!run.candidates) {
-        pieces_.push_back({&run, begin, end - begin, 0, 0, run.first_position + end});
+        add_heads({&run, begin, end - begin, 0, 0, run.first_position + end});
         continue;
       }
       const int keys = run.first_position;
       const int parts = KeyParts(keys);
       const int blocks = DivCeil(keys, kKeyBlock);
       for (int part = 0; part < parts; ++part) {
-        pieces_.push_back({&run, begin, end - begin, part, blocks * part / parts * kKeyBlock,
-                           std::min(keys, blocks * (part + 1) / parts * kKeyBlock)});
+        add_heads({&run, begin, end - begin, part, blocks * part / parts * kKeyBlock,
+                   std::min(keys, blocks * (part + 1) / parts * kKeyBlock)});
       }
-      candidate_pieces_ = pieces_.size();
       part_rows_ = std::max(part_rows_, static_cast<size_t>(parts) * plan_.candidate_rows());
     }
   }
@@ -65,33 +80,32 @@ PagedKv Attention::KvOf(const RowRun& run, int layer) const {
 
 void Attention::Run(const Kernels& kernels, ThreadPool& pool, int layer, bool with_history,
                     const AttentionBuffers& buffers) const {
-  const std::span pieces(pieces_.data(), with_history ? pieces_.size() : candidate_pieces_);
-  double pairs = 0;
-  for (const Piece& piece : pieces) {
-    pairs += 1.0 * (piece.rows + kKeyCostRows) * (piece.key_end - piece.key_begin);
+  const std::vector<Task>& tasks = with_history ? all_tasks_ : candidate_tasks_;
+  double scores = 0;
+  for (const Task& task : tasks) {
+    scores += 1.0 * task.heads * (task.rows + kKeyCostRows) * (task.key_end - task.key_begin);
   }
 
-  const auto attend = [&](int64_t task, int seat) {
-    const Piece& piece = pieces[task % pieces.size()];
-    const auto head = static_cast<int>(task / pieces.size());
-    const RowRun& run = *piece.run;
-    const size_t row = run.first_row + piece.offset;
-    const size_t column = head * config_.head_dim;
+  pool.For(std::ssize(tasks), 2 * scores * config_.head_dim, [&](int64_t index, int seat) {
+    const Task& task = tasks[index];
+    const RowRun& run = *task.run;
+    const size_t row = run.first_row + task.offset;
+    const size_t column = task.first_head * config_.head_dim;
     const size_t part_row =
-        static_cast<size_t>(piece.part) * plan_.candidate_rows() + row - plan_.history_rows;
+        static_cast<size_t>(task.part) * plan_.candidate_rows() + row - plan_.history_rows;
     kernels.attend({.kv = KvOf(run, layer),
-                    .head = head,
+                    .first_head = task.first_head,
+                    .heads = task.heads,
                     .head_dim = config_.head_dim,
                     .queries = buffers.queries.From(row, column),
                     .output = run.candidates ? buffers.parts.From(part_row, column)
                                              : buffers.output.From(row, column),
-                    .rows = piece.rows,
-                    .first_position = run.first_position + (run.candidates ? 0 : piece.offset),
-                    .key_begin = piece.key_begin,
-                    .key_end = piece.key_end},
+                    .rows = task.rows,
+                    .first_position = run.first_position + (run.candidates ? 0 : task.offset),
+                    .key_begin = task.key_begin,
+                    .key_end = task.key_end},
                    buffers.scratch + seat * seat_floats_);
-  };
-  pool.For(std::ssize(pieces) * config_.num_heads, 2 * pairs * config_.attention_width(), attend);
+  });
 }
 
 }  // namespace reckv::cpu

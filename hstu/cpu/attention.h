@@ -38,24 +38,27 @@ class Attention {
            const AttentionBuffers& buffers) const;
 
  private:
-  // Some rows of a run against some of its keys: one task for each head.
-  struct Piece {
+  // Some rows of a run against some of its keys, for some heads.
+  struct Task {
     const RowRun* run;
     int offset;  // Within the run.
     int rows;
     int part;
     int key_begin;
     int key_end;
+    int first_head = 0;
+    int heads = 0;
   };
 
-  void CutPieces(int most_rows);
+  // A task has at most `score_rows` rows times heads.
+  void CutTasks(int score_rows);
 
   const ModelConfig& config_;
   const PassPlan& plan_;
   PagePool pages_;
   int threads_;
-  std::vector<Piece> pieces_;  // The candidates' first, then the history's from its end.
-  size_t candidate_pieces_ = 0;
+  std::vector<Task> candidate_tasks_;
+  std::vector<Task> all_tasks_;
   size_t part_rows_ = 0;
   size_t seat_floats_ = 0;
 };

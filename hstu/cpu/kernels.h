@@ -81,21 +81,23 @@ struct PagedKv {
   }
 };
 
-// output[i] = Σ SiLU(queries[i] · K[j] / √head_dim) V[j] for one head, over the positions j from
+// output[i] = Σ SiLU(queries[i] · K[j] / √head_dim) V[j] for some heads, over the positions j from
 // key_begin up to key_end that are at most first_position + i. No other slot of a page is read.
 struct AttentionTask {
   PagedKv kv;
-  int head = 0;
+  int first_head = 0;
+  int heads = 1;
   int head_dim = 0;
-  Matrix queries;  // This head's columns, as in `output`.
+  Matrix queries;  // From the first head's columns on, as in `output`.
   Matrix output;
   int rows = 0;
   int first_position = 0;
   int key_begin = 0;  // A multiple of kKeyBlock, below key_end and at most first_position.
   int key_end = 0;
 
-  static constexpr size_t ScratchFloats(size_t rows, size_t head_dim) {
-    return (head_dim + kKeyBlock) * kMaxPanelColumns + rows * Matrix::StrideFor(kKeyBlock);
+  // `score_rows` is rows · heads.
+  static constexpr size_t ScratchFloats(size_t score_rows, size_t head_dim) {
+    return (head_dim + kKeyBlock) * kMaxPanelColumns + score_rows * Matrix::StrideFor(kKeyBlock);
   }
 };
 

@@ -6,8 +6,6 @@
 #define RECKV_CPU_TILE_INL_H_
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <array>
 #include <utility>
 
@@ -28,7 +26,6 @@ struct Tile {
 // Memory that is needed next. Tiles fetch it a little at a time, so that it arrives as they work.
 class Lookahead {
  public:
-  Lookahead() = default;
   // `piece_bytes` at `offset` from each of `pieces`.
   Lookahead(std::span<const std::byte* const> pieces, size_t offset, size_t piece_bytes)
       : pieces_(pieces), offset_(offset), piece_bytes_(piece_bytes) {}
@@ -47,10 +44,11 @@ class Lookahead {
     next_ += kLinesPerStep * kCacheLineBytes;
   }
 
-  // One step for each kDepthPerStep lines of a panel keeps pace with a panel of 16-bit numbers.
-  static constexpr int kDepthPerStep = 4;
+  // A tile takes one step for this many lines of its panel; AVX2 gets through four too quickly.
+  static constexpr int kDepthPerStep = kLanes == 8 ? 8 : 4;
 
  private:
+  // Keeps pace with a single tile over 16-bit numbers.
   static constexpr size_t kLinesPerStep =
       DivCeil<size_t>(kDepthPerStep * kPanelColumns * 2, kCacheLineBytes);
 
