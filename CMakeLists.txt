@@ -23,6 +23,10 @@ add_subdirectory(storage)
 add_subdirectory(runtime)
 add_subdirectory(hstu)
 
+if(RECKV_BUILD_PROGRAMS)
+  add_subdirectory(benchmarks/micro)
+endif()
+
 if(RECKV_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
