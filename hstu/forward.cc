@@ -83,7 +83,7 @@ Result<PassEnd> RunPass(const Weights& weights, std::span<const RequestWork> bat
 }
 
 Status ForwardUncached(const Weights& weights, Backend& backend, std::span<const Request> batch,
-                       std::span<Answer> answers) {
+                       std::span<Answer> answers, uint64_t max_pass_bytes) {
   std::vector<TokenRange> histories(batch.size());
   std::vector<RequestWork> works;
   for (size_t i = 0; i < batch.size(); ++i) {
@@ -94,7 +94,7 @@ Status ForwardUncached(const Weights& weights, Backend& backend, std::span<const
   }
 
   for (std::span<RequestWork> rest = works; !rest.empty();) {
-    size_t count = RequestsInNextPass(weights.config, rest);
+    size_t count = RequestsInNextPass(weights.config, rest, max_pass_bytes);
     Status status = RunInScratchPages(weights, backend, rest.first(count));
     while (status.code() == StatusCode::kResourceExhausted && count > 1) {
       status = RunInScratchPages(weights, backend, rest.first(count /= 2));

@@ -25,6 +25,6 @@ Result<PassEnd> RunPass(const Weights& weights, std::span<const RequestWork> bat
 
 // Computes every token, in pages of the pass's own.
 Status ForwardUncached(const Weights& weights, Backend& backend, std::span<const Request> batch,
-                       std::span<Answer> answers);
+                       std::span<Answer> answers, uint64_t max_pass_bytes = kMaxPassBytes);
 
 }  // namespace reckv

@@ -48,12 +48,13 @@ uint64_t RowBytes(const ModelConfig& config) {
   return (hidden + std::max(hidden, width) + 4 * width) * sizeof(float) + 512;
 }
 
-size_t RequestsInNextPass(const ModelConfig& config, std::span<const RequestWork> batch) {
+size_t RequestsInNextPass(const ModelConfig& config, std::span<const RequestWork> batch,
+                          uint64_t max_pass_bytes) {
   uint64_t rows = 0;
   for (size_t count = 0; count < batch.size(); ++count) {
     rows += batch[count].request->candidates.size();
     for (const TokenRange& range : batch[count].compute) rows += range.end - range.begin;
-    if (count > 0 && rows * RowBytes(config) > kMaxPassBytes) return count;
+    if (count > 0 && rows * RowBytes(config) > max_pass_bytes) return count;
   }
   return batch.size();
 }

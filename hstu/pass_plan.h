@@ -28,6 +28,7 @@ PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> batch
 uint64_t RowBytes(const ModelConfig& config);
 
 // How many requests from the front of `batch` the next pass takes: at least one.
-size_t RequestsInNextPass(const ModelConfig& config, std::span<const RequestWork> batch);
+size_t RequestsInNextPass(const ModelConfig& config, std::span<const RequestWork> batch,
+                          uint64_t max_pass_bytes);
 
 }  // namespace reckv

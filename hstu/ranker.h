@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "hstu/backend.h"
+#include "hstu/pass_plan.h"
 #include "hstu/weights.h"
 #include "reckv/hstu.h"
 #include "runtime/device_choice.h"
@@ -20,7 +21,8 @@ namespace reckv {
 class Ranker {
  public:
   // Model::Load, for weights that are already in memory.
-  static Result<Model> MakeModel(Weights weights, const Options& options);
+  static Result<Model> MakeModel(Weights weights, const Options& options,
+                                 uint64_t max_pass_bytes = kMaxPassBytes);
   static const Ranker& Of(const Model& model) { return *model.ranker_; }
 
   // About how much memory a batch takes besides weights and cache tiers, when it computes `rows`
@@ -43,7 +45,7 @@ class Ranker {
   friend class Model;
   using Duration = std::chrono::steady_clock::duration;
 
-  Ranker(Weights weights, const Options& options, DeviceChoice devices);
+  Ranker(Weights weights, const Options& options, DeviceChoice devices, uint64_t max_pass_bytes);
 
   const KvLayout& kv_layout();
   // `cache` may be null.
@@ -60,6 +62,7 @@ class Ranker {
   const DeviceChoice devices_;
   const std::string device_name_;
   const std::chrono::milliseconds max_wait_;
+  const uint64_t max_pass_bytes_;
   std::vector<std::unique_ptr<Backend>> backends_;  // One for each device.
   std::atomic<size_t> uncached_batches_ = 0;        // They go to the devices in turn.
 
