@@ -24,6 +24,8 @@ add_subdirectory(runtime)
 add_subdirectory(hstu)
 
 if(RECKV_BUILD_PROGRAMS)
+  add_subdirectory(cli)
+  add_subdirectory(tools)
   add_subdirectory(benchmarks/micro)
 endif()
 

@@ -1,0 +1,12 @@
+find_package(CLI11 REQUIRED)
+
+# Glue that the programs share. It knows the cache and the model only through the installed headers,
+# and borrows nothing from base/ but its helpers for text.
+reckv_library(cli
+  SOURCES files.cc flags.cc json.cc option_flags.cc program.cc temporary_folder.cc wording.cc
+  LINK reckv::base reckv::runtime CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+target_include_directories(reckv_cli PUBLIC include)
+set_source_files_properties(flags.cc PROPERTIES
+  COMPILE_DEFINITIONS RECKV_VERSION="${PROJECT_VERSION}")
+# Nothing here is hot, and optimising CLI11 would double the time that it takes to compile.
+set_source_files_properties(flags.cc json.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,145 @@
+#include "cli/flags.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdint>
+#include <type_traits>
+
+#include "cli/files.h"
+#include "cli/wording.h"
+
+namespace reckv::cli {
+namespace {
+
+// In CLI11's order, which is backwards. It would give `--name=` the next argument as its value.
+std::vector<std::string> PrepareArguments(Arguments arguments) {
+  std::vector<std::string> prepared;
+  for (const std::string& argument : arguments) {
+    if (argument.starts_with("--") && argument.find('=') == argument.size() - 1) {
+      prepared.insert(prepared.end(), {argument.substr(0, argument.size() - 1), ""});
+    } else {
+      prepared.push_back(argument);
+    }
+  }
+  return {prepared.rbegin(), prepared.rend()};
+}
+
+CLI::Option* Declare(CLI::App& app, const Flag& flag) {
+  CLI::Option* option = flag.value_name.empty()
+                            ? app.add_flag(flag.names)
+                            : app.add_option(flag.names)->type_name(flag.value_name);
+  return option->description(flag.help)->group(flag.group)->take_last();
+}
+
+Status RefuseExtra(const CLI::App& app, const std::string& extra) {
+  if (!extra.starts_with('-')) {
+    return BadInput("unexpected argument " + Quote(extra) +
+                    "; separate a list with commas, and see " + app.get_name() + " --help");
+  }
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+  }
+  return UnknownName("flag", extra.substr(0, extra.find('=')),
+                     std::vector<std::string_view>(names.begin(), names.end()));
+}
+
+Status LacksValue(const CLI::Option& option) {
+  return BadInput(option.get_name() + " has no value; give one after it");
+}
+
+Result<bool> Answer(const std::string& text) {
+  if (Status status = WriteOutput(kStandardStream, text); !status.ok()) return status;
+  return false;
+}
+
+}  // namespace
+
+Result<bool> ParseFlags(const Command& command, Arguments arguments) {
+  constexpr size_t kHelpColumn = 38;
+  CLI::App app(command.summary, command.name);
+  app.option_defaults()->group("Flags");
+  app.set_help_flag("-h,--help", "Print this help");
+  app.set_version_flag("--version", "", "Print the version");
+  app.get_formatter()->column_width(kHelpColumn);
+  app.allow_extras();
+  std::vector<const CLI::Option*> options;
+  options.reserve(command.flags.size());
+  for (const Flag& flag : command.flags) options.push_back(Declare(app, flag));
+
+  try {
+    app.parse(PrepareArguments(arguments));
+  } catch (const CLI::CallForHelp&) {
+    return Answer(app.help());
+  } catch (const CLI::CallForVersion&) {
+    return Answer(VersionLine());
+  } catch (const CLI::ParseError& error) {
+    const CLI::Option* last = app.get_option_no_throw(arguments.back());
+    if (last != nullptr && last->get_expected_min() > 0) return LacksValue(*last);
+    return BadInput(std::string(error.what()) + "; see " + command.name + " --help");
+  }
+
+  // A flag without its value has swallowed the next flag, whose own value is then left over.
+  for (const CLI::Option* option : options) {
+    for (const std::string& text : option->results()) {
+      if (option->nonpositional() && text.starts_with("--")) return LacksValue(*option);
+    }
+  }
+  for (const std::string& extra : app.remaining()) {
+    if (extra != "--") return RefuseExtra(app, extra);
+  }
+  for (size_t i = 0; i < options.size(); ++i) {
+    if (options[i]->empty()) continue;
+    const Status status = command.flags[i].set(options[i]->results().back());
+    if (!status.ok()) return status.At(options[i]->get_name());
+  }
+  return true;
+}
+
+std::string VersionLine() { return "reckv " RECKV_VERSION "\n"; }
+
+Setter StoreText(std::string& target) {
+  return [&target](const std::string& text) {
+    target = text;
+    return text.empty() ? BadInput("the value is empty; give one, or leave it out") : Status();
+  };
+}
+
+Setter StoreSwitch(bool& target) {
+  return [&target](const std::string& text) {
+    const std::string word = CLI::detail::to_lower(text);
+    target = word == "true" || word == "1";
+    if (target || word == "false" || word == "0") return Status();
+    return BadInput("the value is " + Quote(text) + "; give true, false or no value");
+  };
+}
+
+template <typename Number>
+Setter StoreNumber(Number& target, Number min, Number max) {
+  return [&target, min, max](const std::string& text) {
+    const char* const end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, target);
+    if (error == std::errc() && stop == end && target >= min && target <= max) return Status();
+    std::ostringstream message;
+    message << "the value is " << Quote(text) << "; give a "
+            << (std::is_integral_v<Number> ? "whole " : "") << "number from " << min << " to "
+            << max;
+    return BadInput(message.str());
+  };
+}
+template Setter StoreNumber(int&, int, int);
+template Setter StoreNumber(uint64_t&, uint64_t, uint64_t);
+template Setter StoreNumber(double&, double, double);
+
+Result<std::vector<std::string>> SplitList(const std::string& text) {
+  std::vector<std::string> words = CLI::detail::split(text + ',', ',');
+  for (std::string& word : words) {
+    if (CLI::detail::trim(word).empty()) {
+      return BadInput("the list " + Quote(text) +
+                      " has an empty item; put one comma between items");
+    }
+  }
+  return words;
+}
+
+}  // namespace reckv::cli

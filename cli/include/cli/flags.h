@@ -1,0 +1,67 @@
+// A command line. CLI11 parses it, and is slow to compile, so only flags.cc includes it.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cli/program.h"
+#include "reckv/status.h"
+
+namespace reckv::cli {
+
+// Takes a flag's text. An error's message is put after the flag's name.
+using Setter = std::function<Status(const std::string& text)>;
+
+struct Flag {
+  // "--name"; several separated by commas; or "NAME" for a positional argument.
+  std::string names;
+  // How the help calls the value. Empty for a switch, whose text is then "true" or what follows
+  // '='.
+  std::string value_name;
+  std::string help;
+  Setter set;
+  std::string group = "Flags";
+};
+
+struct Command {
+  std::string name;  // As typed: "reckv score".
+  std::string summary;
+  std::vector<Flag> flags;
+};
+
+// Calls the setter of each flag that was given, with its last value. Gives false if it has answered
+// --help or --version, and there is nothing more to do.
+Result<bool> ParseFlags(const Command& command, Arguments arguments);
+
+// "reckv 1.2.3\n".
+std::string VersionLine();
+
+// Setters that store into a variable, which must outlive them.
+Setter StoreText(std::string& target);
+Setter StoreSwitch(bool& target);
+// Defined for int, uint64_t and double.
+template <typename Number>
+Setter StoreNumber(Number& target, Number min, Number max);
+
+// Splits at commas and trims; refuses an empty list or item.
+Result<std::vector<std::string>> SplitList(const std::string& text);
+
+// A list without repeats. `store` makes the setter of one item from a variable.
+template <typename Item, typename Store>
+Setter StoreList(std::vector<Item>& target, Store store) {
+  return [&target, store](const std::string& text) -> Status {
+    const Result<std::vector<std::string>> words = SplitList(text);
+    if (!words.ok()) return words.status();
+    target.clear();
+    for (const std::string& word : *words) {
+      Item item{};
+      if (Status status = store(item)(word); !status.ok()) return status;
+      if (std::find(target.begin(), target.end(), item) == target.end()) target.push_back(item);
+    }
+    return {};
+  };
+}
+
+}  // namespace reckv::cli

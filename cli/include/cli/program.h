@@ -1,0 +1,29 @@
+// How every program starts, logs and ends.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "reckv/options.h"
+#include "reckv/status.h"
+
+namespace reckv::cli {
+
+using Arguments = std::span<const std::string>;
+
+// Runs `body` on the arguments after the program's name, and gives the exit status: 0; 1 for
+// kUnavailable; 2 for bad input or a size that cannot fit. An error becomes one line on stderr.
+// SIGINT and SIGTERM remove every TemporaryFolder and end the process, whatever `body` is doing.
+int Main(std::string_view name, int argc, char** argv, Status (*body)(Arguments));
+
+// Log lines are held back at first, so that a refusal is the only line on stderr. Call this when
+// the input has passed its checks; it prints them, and all later ones as they come.
+void StartLog();
+// The same, after a line with the effective options.
+void StartLog(const Options& options);
+
+// Logs one line, under the program's name.
+void Log(std::string_view line);
+
+}  // namespace reckv::cli

@@ -1,0 +1,69 @@
+#include "cli/option_flags.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <sstream>
+
+namespace reckv::cli {
+namespace {
+
+constexpr const char* kConfigVariable = "RECSYS_FLEXKV_CONFIG_PATH";
+constexpr const char* kGroup = "Cache options";
+
+std::string HelpFor(const OptionInfo& option) {
+  std::ostringstream initial;
+  std::visit([&](const auto& value) { initial << std::boolalpha << value; }, option.value);
+  return std::string(option.help) + (initial.str().empty() ? "" : " [" + initial.str() + "]");
+}
+
+}  // namespace
+
+void OptionFlags::AddTo(Command& command) {
+  const auto set_path = [this](const std::string& path) {
+    config_path_ = path;
+    return Status();
+  };
+  command.flags.push_back({"--flexkv-config-path,--config", "FILE",
+                           std::string("YAML or JSON; flags beat it [$") + kConfigVariable + "]",
+                           set_path, kGroup});
+  // In the order of OptionInfo::value's types.
+  constexpr std::array kValueNames = {"BOOL", "N", "X", "TEXT"};
+  for (const OptionInfo& option : DescribeOptions({})) {
+    std::string flag = "--" + std::string(option.name);
+    std::replace(flag.begin(), flag.end(), '_', '-');
+    if (std::none_of(command.flags.begin(), command.flags.end(),
+                     [&](const Flag& own) { return own.names == flag; })) {
+      command.flags.push_back(
+          {flag, kValueNames.at(option.value.index()), HelpFor(option),
+           [this, name = option.name](const std::string& text) { return Set(name, text); },
+           kGroup});
+    }
+  }
+}
+
+Status OptionFlags::Set(std::string_view name, const std::string& text) {
+  settings_.push_back({std::string(name), text});
+  return Options().Set(name, text);
+}
+
+Result<ChosenOptions> OptionFlags::Resolve() const {
+  const char* const variable = std::getenv(kConfigVariable);
+  const std::string path = config_path_.value_or(variable == nullptr ? "" : variable);
+  std::vector<Setting> settings;
+  if (!path.empty()) {
+    Result<std::vector<Setting>> file = ReadConfigFile(path);
+    if (!file.ok()) return config_path_ ? file.status() : file.status().At(kConfigVariable);
+    settings = *std::move(file);
+  }
+  settings.insert(settings.end(), settings_.begin(), settings_.end());
+
+  ChosenOptions chosen;
+  for (const auto& [name, text] : settings) {
+    if (Status status = chosen.options.Set(name, text); !status.ok()) return status;
+    chosen.given.insert(name);
+  }
+  return chosen;
+}
+
+}  // namespace reckv::cli

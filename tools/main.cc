@@ -1,0 +1,49 @@
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "cli/files.h"
+#include "cli/flags.h"
+#include "cli/program.h"
+#include "cli/wording.h"
+#include "subcommands.h"
+
+namespace reckv::tools {
+namespace {
+
+struct Subcommand {
+  std::string_view name;
+  std::string_view summary;
+  Status (*run)(cli::Arguments);
+};
+
+constexpr std::array kSubcommands = {
+    Subcommand{"score", "Score requests from JSON Lines with a model and a cache", Score},
+};
+
+std::string Help() {
+  constexpr size_t kSummaryColumn = 12;
+  std::string help = "Usage: reckv SUBCOMMAND [FLAGS]\n\n";
+  for (const Subcommand& subcommand : kSubcommands) {
+    std::string name = "  " + std::string(subcommand.name);
+    name.resize(kSummaryColumn, ' ');
+    help += name + std::string(subcommand.summary) + '\n';
+  }
+  return help + "\n`reckv SUBCOMMAND --help` lists its flags.\n";
+}
+
+Status Dispatch(cli::Arguments arguments) {
+  if (arguments.empty()) return cli::BadInput("no subcommand; reckv --help lists them");
+  const std::string& word = arguments.front();
+  if (word == "--help" || word == "-h") return cli::WriteOutput(cli::kStandardStream, Help());
+  if (word == "--version") return cli::WriteOutput(cli::kStandardStream, cli::VersionLine());
+  const auto subcommand = cli::FindByName("subcommand", word, kSubcommands);
+  return subcommand.ok() ? (*subcommand)->run(arguments.subspan(1)) : subcommand.status();
+}
+
+}  // namespace
+}  // namespace reckv::tools
+
+int main(int argc, char** argv) {
+  return reckv::cli::Main("reckv", argc, argv, reckv::tools::Dispatch);
+}

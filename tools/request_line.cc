@@ -1,0 +1,192 @@
+#include "request_line.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <nlohmann/json.hpp>
+
+#include "cli/wording.h"
+
+namespace reckv::tools {
+namespace {
+
+using Json = nlohmann::json;
+
+struct Key {
+  enum class Kind : uint8_t { kUser, kIds, kOp, kTier };
+
+  std::string_view name;
+  Kind kind;
+  std::vector<int64_t> Request::*ids = nullptr;
+};
+
+constexpr std::array kKeys = {
+    Key{"user", Key::Kind::kUser},
+    Key{"context", Key::Kind::kIds, &Request::context},
+    Key{"items", Key::Kind::kIds, &Request::items},
+    Key{"actions", Key::Kind::kIds, &Request::actions},
+    Key{"candidates", Key::Kind::kIds, &Request::candidates},
+    Key{"op", Key::Kind::kOp},
+    Key{"tier", Key::Kind::kTier},
+};
+
+// Receives nlohmann/json's SAX events; returning false stops the parser.
+class LineBuilder {
+ public:
+  explicit LineBuilder(std::string_view text) : text_(text) {}
+
+  Result<RequestLine> Finish() && {
+    if (!error_.ok()) return error_;
+    return std::move(line_);
+  }
+
+  bool number_integer(int64_t value) { return Integer(value); }
+  bool number_unsigned(uint64_t value) { return Integer(value); }
+  // Also an integer beyond 64 bits. Even 5.0 is refused: whatever wrote it rounds large ids.
+  bool number_float(double /*value*/, const std::string& text) {
+    return Misplaced(cli::Quote(text));
+  }
+  bool null() { return Misplaced("null"); }
+  bool boolean(bool value) { return Misplaced(value ? "true" : "false"); }
+  bool binary(const Json::binary_t& /*bytes*/) { return Misplaced("binary"); }
+
+  bool string(std::string& text) {
+    if (Expects(Key::Kind::kOp)) {
+      line_.op = std::move(text);
+    } else if (Expects(Key::Kind::kTier)) {
+      line_.tier = std::move(text);
+    } else {
+      return Misplaced("the string " + cli::Quote(text));
+    }
+    return true;
+  }
+
+  bool start_array(size_t /*size*/) {
+    if (Expects(Key::Kind::kIds)) {
+      ids_ = &(line_.requests.back().*key_->ids);
+    } else if (key_ == nullptr && !line_.is_batch) {
+      line_.is_batch = true;
+    } else {
+      return Misplaced("a list");
+    }
+    return true;
+  }
+  bool end_array() {
+    ids_ = nullptr;
+    return true;
+  }
+
+  bool start_object(size_t /*size*/) {
+    if (key_ != nullptr) return Misplaced("an object");
+    if (line_.requests.size() == kMaxBatchRequests) {
+      return Refuse(cli::BadInput("the batch is over the limit of " +
+                                  std::to_string(kMaxBatchRequests) + " requests; split it"));
+    }
+    line_.requests.emplace_back();
+    line_.users.emplace_back();
+    line_.keys.clear();
+    return true;
+  }
+  bool key(const std::string& name) {
+    const Result<const Key*> found = cli::FindByName("key", name, kKeys);
+    if (!found.ok()) return Refuse(found.status());
+    if (Has(name)) return Refuse(cli::BadInput(cli::Quote(name) + " appears twice; keep one"));
+    key_ = *found;
+    line_.keys.push_back(key_->name);
+    return true;
+  }
+  bool end_object() {
+    if (line_.op && line_.is_batch) {
+      return Refuse(cli::BadInput("a batch holds only requests; give an op a line of its own"));
+    }
+    if (!line_.op && Has("tier")) {
+      return Refuse(cli::BadInput(R"(a request takes no "tier"; remove it, or add an "op")"));
+    }
+    if (!line_.op && !Has("user")) {
+      return Refuse(cli::BadInput(R"(the request has no "user"; add the user's id)"));
+    }
+    key_ = nullptr;
+    ++finished_requests_;
+    return true;
+  }
+
+  // The library's own message repeats the last token, however long it is.
+  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) {
+    constexpr size_t kShownBytes = 24;
+    const size_t end = std::min(position, text_.size());
+    const size_t shown = std::min(end, kShownBytes);
+    std::string cause = "not valid JSON";
+    if (std::string_view(error.what()).find("ill-formed UTF-8") != std::string_view::npos) {
+      cause = "not valid UTF-8";
+    } else if (position > text_.size()) {
+      cause = "the JSON is cut short";
+    }
+    error_ = cli::BadInput(cause + " at byte " + std::to_string(end) + ", the end of " +
+                           cli::Quote(text_.substr(end - shown, shown)) +
+                           "; write one whole JSON object or list on each line");
+    return false;
+  }
+
+ private:
+  template <typename Number>
+  bool Integer(Number value) {
+    if (ids_ != nullptr) {
+      ids_->push_back(static_cast<int64_t>(value));
+    } else if (Expects(Key::Kind::kUser)) {
+      line_.requests.back().user = static_cast<UserId>(value);
+      line_.users.back() = std::to_string(value);
+    } else {
+      return Misplaced(std::to_string(value));
+    }
+    return true;
+  }
+
+  bool Expects(Key::Kind kind) const {
+    return ids_ == nullptr && key_ != nullptr && key_->kind == kind;
+  }
+  bool Has(std::string_view name) const {
+    return std::find(line_.keys.begin(), line_.keys.end(), name) != line_.keys.end();
+  }
+
+  // Refuses a value, shown as `seen`, that is not what its place takes.
+  bool Misplaced(const std::string& seen) {
+    std::string place = line_.is_batch ? "it" : "the line";
+    std::string wanted = R"(an object such as {"user": 7, "items": [1], "candidates": [2]})";
+    if (key_ != nullptr) {
+      place = key_->name;
+      if (ids_ != nullptr) place += '[' + std::to_string(ids_->size()) + ']';
+      if (ids_ != nullptr || Expects(Key::Kind::kUser)) {
+        wanted = "an integer of at most 64 bits, in plain digits";
+      } else {
+        wanted = Expects(Key::Kind::kIds) ? "a list of ids" : "a string";
+      }
+    }
+    return Refuse(cli::BadInput(place + " is " + seen + "; give " + wanted));
+  }
+
+  bool Refuse(const Status& error) {
+    error_ = line_.is_batch ? error.At("request " + std::to_string(finished_requests_)) : error;
+    return false;
+  }
+
+  std::string_view text_;
+  RequestLine line_;
+  Status error_;
+  size_t finished_requests_ = 0;
+  const Key* key_ = nullptr;             // The latest key of the open object, if one is open.
+  std::vector<int64_t>* ids_ = nullptr;  // The open list of ids, if any.
+};
+
+}  // namespace
+
+Result<RequestLine> ParseRequestLine(std::string_view text) {
+  // The parser would take a zero byte for the end, and ignore what follows.
+  if (const size_t zero = text.find('\0'); zero != std::string_view::npos) {
+    return cli::BadInput("byte " + std::to_string(zero + 1) + " is zero; save the input as text");
+  }
+  LineBuilder builder(text);
+  Json::sax_parse(text.data(), text.data() + text.size(), &builder);
+  return std::move(builder).Finish();
+}
+
+}  // namespace reckv::tools
