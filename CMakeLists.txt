@@ -26,7 +26,7 @@ add_subdirectory(hstu)
 if(RECKV_BUILD_PROGRAMS)
   add_subdirectory(cli)
   add_subdirectory(tools)
-  add_subdirectory(benchmarks/micro)
+  add_subdirectory(benchmarks)
 endif()
 
 if(RECKV_BUILD_TESTS)

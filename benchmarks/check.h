@@ -1,0 +1,25 @@
+// What makes a sample count: the right tier served it, and its logits are right.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "benchmarks/requests.h"
+#include "reckv/hstu.h"
+
+namespace reckv::bench {
+
+// Kernels on a GPU sum in an order that depends on the shape of the work.
+inline constexpr double kCudaTolerance = 0.1;
+
+// Fails unless `tier` gave each user exactly the point's cached tokens, and the rest were computed.
+// So it also fails if appended events were found in the cache. Under Restore::kAuto, any part of
+// what a lower tier holds may be computed too.
+Status CheckSources(std::span<const Answer> answers, std::optional<Tier> tier, const Point& point,
+                    Restore restore);
+
+// The largest difference from `reference`. Fails if it is over `tolerance`, or not a number.
+Result<double> CheckLogits(std::span<const Answer> answers, std::span<const Answer> reference,
+                           double tolerance);
+
+}  // namespace reckv::bench

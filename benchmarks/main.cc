@@ -1,0 +1,84 @@
+#include <algorithm>
+#include <cstdio>
+
+#include "base/status.h"
+#include "benchmarks/report.h"
+#include "benchmarks/requests.h"
+#include "benchmarks/settings.h"
+#include "benchmarks/sweep.h"
+#include "cli/files.h"
+#include "cli/program.h"
+#include "hstu/default_model.h"
+#include "hstu/model_config.h"
+#include "hstu/model_files.h"
+#include "hstu/ranker.h"
+
+namespace reckv::bench {
+namespace {
+
+Status CheckLength(const Settings& settings, const ModelConfig& config) {
+  const int64_t tokens = LongestRequestTokens(settings, config) + settings.num_candidates;
+  if (tokens <= config.max_seq_len) return {};
+  return InvalidArgument(
+      "--history-len %d, --append-history-len %d and --num-candidates %d make a request of %d "
+      "tokens, but the model's max_seq_len is %d; lower one of them",
+      std::ranges::max(settings.history_lens), settings.append_history_len, settings.num_candidates,
+      tokens, config.max_seq_len);
+}
+
+Result<Weights> DefaultWeights(const Settings& settings) {
+  ModelConfig config = DefaultModelConfig();
+  config.max_seq_len = static_cast<int>(
+      std::clamp<int64_t>(LongestRequestTokens(settings, config) + settings.num_candidates,
+                          config.max_seq_len, kMaxSeqLen));
+  return RandomWeights(config, settings.seed);
+}
+
+Result<Model> OpenModel(const Settings& settings) {
+  RECKV_ASSIGN_OR_RETURN(Weights weights, settings.model_dir.empty()
+                                              ? DefaultWeights(settings)
+                                              : LoadWeights(settings.model_dir));
+  RECKV_RETURN_IF_ERROR(CheckLength(settings, weights.config));
+  // A temporary SSD tier has no folder yet, and the model has no use for one.
+  Options options = settings.chosen.options;
+  options.ssd_cache_gb = 0;
+  return Ranker::MakeModel(std::move(weights), options);
+}
+
+std::string DescribeModel(const Settings& settings, const ModelConfig& config) {
+  return absl::StrFormat("%s: %d layers, hidden size %d, %d heads of %d",
+                         settings.model_dir.empty() ? "default" : settings.model_dir,
+                         config.num_layers, config.hidden_size, config.num_heads, config.head_dim);
+}
+
+// One output that fails does not cost the others.
+Status Publish(const Report& report) {
+  const std::vector<Output>& outputs = report.settings.outputs;
+  Status status;
+  if (std::ranges::count(outputs, cli::kStandardStream, &Output::path) > 0) {
+    std::fputs(FormatTable(report).c_str(), stderr);
+  } else {
+    status = cli::WriteOutput(cli::kStandardStream, FormatTable(report));
+  }
+  for (const Output& output : outputs) {
+    const Status written = cli::WriteOutput(output.path, output.format(report));
+    if (status.ok()) status = written.At(output.flag);
+  }
+  return status;
+}
+
+Status Run(cli::Arguments arguments) {
+  RECKV_ASSIGN_OR_RETURN(const std::optional<Settings> settings, ParseSettings(arguments));
+  if (!settings) return {};
+  RECKV_ASSIGN_OR_RETURN(const Model model, OpenModel(*settings));
+  RECKV_ASSIGN_OR_RETURN(Report report, RunSweep(*settings, model));
+  report.model = DescribeModel(*settings, Ranker::Of(model).config());
+  return Publish(report);
+}
+
+}  // namespace
+}  // namespace reckv::bench
+
+int main(int argc, char** argv) {
+  return reckv::cli::Main("flexkv_bench", argc, argv, reckv::bench::Run);
+}

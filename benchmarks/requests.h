@@ -1,0 +1,34 @@
+// The points of a sweep, and seeded requests for them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "benchmarks/settings.h"
+#include "hstu/ranker.h"
+
+namespace reckv::bench {
+
+// One history length at one batch size. Tokens are counted for one user, without candidates.
+struct Point {
+  int history_len = 0;
+  int batch_size = 0;
+  int64_t request_tokens = 0;  // The history and the appended events.
+  int64_t cached_tokens = 0;   // What a hit reuses: the history's whole pages, if over the floor.
+  std::string why_uncached;    // Set if that is nothing.
+
+  bool operator==(const Point&) const = default;
+};
+
+std::vector<Point> SweepPoints(const Settings& settings, const ModelConfig& config);
+
+// The history tokens of the run's longest request.
+int64_t LongestRequestTokens(const Settings& settings, const ModelConfig& config);
+
+// The request of the `index`th user, whose id is left 0. Fewer events give a prefix of the same
+// history. Users' first tokens differ as far as the model has ids, so they share no block.
+Request MakeRequest(const Ranker& ranker, uint64_t seed, uint32_t index, int events,
+                    int candidates);
+
+}  // namespace reckv::bench

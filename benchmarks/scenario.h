@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "reckv/kv_cache.h"
+
+namespace reckv::bench {
+
+struct Scenario {
+  std::string_view name;
+  std::optional<Tier> tier;  // Where the history waits. None: no cache is opened.
+
+  bool operator==(const Scenario&) const = default;
+};
+
+inline constexpr auto kScenarios = std::to_array<Scenario>({{"no_cache", std::nullopt},
+                                                            {"gpu_hit", Tier::kGpu},
+                                                            {"cpu_hit", Tier::kCpu},
+                                                            {"ssd_hit", Tier::kSsd}});
+
+struct TierInfo {
+  Tier tier;
+  std::string_view size_option;
+  double Options::*size_gb;
+  uint64_t BlockCounts::*blocks;
+  uint64_t TokenCounts::*tokens;
+};
+
+// From the top down, which is the order of Tier.
+inline constexpr auto kTiers = std::to_array<TierInfo>(
+    {{Tier::kGpu, "gpu_cache_gb", &Options::gpu_cache_gb, &BlockCounts::gpu, &TokenCounts::gpu},
+     {Tier::kCpu, "cpu_cache_gb", &Options::cpu_cache_gb, &BlockCounts::cpu, &TokenCounts::cpu},
+     {Tier::kSsd, "ssd_cache_gb", &Options::ssd_cache_gb, &BlockCounts::ssd, &TokenCounts::ssd}});
+
+constexpr const TierInfo& InfoOf(Tier tier) { return kTiers[static_cast<size_t>(tier)]; }
+
+struct TokenSource {
+  std::string_view name;
+  uint64_t TokenCounts::*tokens;
+};
+
+inline constexpr auto kTokenSources =
+    std::to_array<TokenSource>({{"gpu", &TokenCounts::gpu},
+                                {"cpu", &TokenCounts::cpu},
+                                {"ssd", &TokenCounts::ssd},
+                                {"remote", &TokenCounts::remote},
+                                {"computed", &TokenCounts::computed}});
+
+}  // namespace reckv::bench

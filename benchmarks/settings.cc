@@ -1,0 +1,161 @@
+#include "benchmarks/settings.h"
+
+#include <filesystem>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "benchmarks/report.h"
+#include "cli/files.h"
+#include "cli/flags.h"
+#include "cli/wording.h"
+
+namespace reckv::bench {
+namespace {
+
+// Far above what fits in memory, and low enough that no count of tokens overflows.
+constexpr int kMaxEvents = 100'000'000;
+constexpr int kMaxCount = 1'000'000;
+constexpr double kMaxSleepSeconds = 3600;
+
+cli::Setter StoreEvents(int& target) { return cli::StoreNumber(target, 0, kMaxEvents); }
+cli::Setter StoreCount(int& target) { return cli::StoreNumber(target, 1, kMaxCount); }
+
+cli::Setter StoreScenario(Scenario& target) {
+  return [&target](const std::string& name) -> Status {
+    RECKV_ASSIGN_OR_RETURN(const Scenario* scenario, cli::FindByName("scenario", name, kScenarios));
+    target = *scenario;
+    return {};
+  };
+}
+
+cli::Setter StoreRestore(std::string& target) {
+  return [&target](const std::string& word) {
+    target = absl::AsciiStrToLower(word);
+    return Options().Set("restore", word);
+  };
+}
+
+Status CheckAblation(const std::string& text) {
+  if (text == "baseline") return {};
+  return InvalidArgument("the value is %s; give baseline, the only one", cli::Quote(text));
+}
+
+cli::Flag OutputFlag(Output output, std::string help, std::vector<Output>& outputs) {
+  const auto add = [output, &outputs](const std::string& path) {
+    return cli::StoreText(outputs.emplace_back(output).path)(path);
+  };
+  return {std::move(output.flag), "FILE", std::move(help), add};
+}
+
+Status CheckOutputs(const std::vector<Output>& outputs) {
+  const auto place = [](const std::string& path) {
+    std::error_code ignored;
+    return std::filesystem::absolute(path, ignored).lexically_normal();
+  };
+  RECKV_RETURN_IF_ERROR(cli::CheckOutput(cli::kStandardStream));
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    RECKV_RETURN_IF_ERROR(cli::CheckOutput(output->path).At(output->flag));
+    for (auto other = outputs.begin(); other != output; ++other) {
+      if (place(other->path) == place(output->path) && output->path != "/dev/null") {
+        return InvalidArgument("%s and %s both write to %s; give each its own file", other->flag,
+                               output->flag, cli::Quote(output->path));
+      }
+    }
+  }
+  return {};
+}
+
+Status CheckSsd(const Settings& settings) {
+  const cli::ChosenOptions& chosen = settings.chosen;
+  if (!settings.Measures(Tier::kSsd)) return chosen.options.Validate();
+  if (chosen.given.contains("ssd_cache_gb") && chosen.options.ssd_cache_gb == 0) {
+    return InvalidArgument(
+        "ssd_hit needs an SSD tier, but ssd_cache_gb is set to 0; leave it unset for a temporary "
+        "tier, or leave ssd_hit out of --scenarios");
+  }
+  return settings.SsdIsConfigured() ? chosen.options.Validate() : Status();
+}
+
+// Applies the defaults that are the benchmark's own.
+void Complete(Settings& settings) {
+  Options& options = settings.chosen.options;
+  if (options.threads == 0) options.threads = UsableCores();
+  if (!settings.Measures(Tier::kSsd)) settings.pressure_users = 0;
+  if (!settings.chosen.given.contains("restore")) options.restore = Restore::kLoad;
+  // Any other policy is built to keep a reused history through just such a crowd.
+  if (settings.pressure_users > 0 && !settings.chosen.given.contains("eviction")) {
+    options.eviction = Eviction::kLru;
+  }
+  if (!settings.restores.empty()) return;
+  for (const OptionInfo& option : DescribeOptions(options)) {
+    if (option.name == "restore") settings.restores = {std::get<std::string>(option.value)};
+  }
+}
+
+}  // namespace
+
+Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
+  Settings settings;
+  bool only_onboard = false;
+  bool disable_graphs = false;
+  const char* const pressure = "SSD pressure";
+  cli::Command command{
+      "flexkv_bench",
+      "Times an HSTU request with no cache, and with its history in each tier. It fails if "
+      "another\n"
+      "tier serves a sample, or if the logits differ from no_cache. Tiers left unset fit the "
+      "run.\n",
+      {{"--scenarios", "LIST", "Any of no_cache, gpu_hit, cpu_hit and ssd_hit [all four]",
+        cli::StoreList(settings.scenarios, StoreScenario)},
+       {"--history-len", "LIST", "Events already cached; a list sweeps [1024]",
+        cli::StoreList(settings.history_lens, StoreEvents)},
+       {"--append-history-len", "N", "New events in the timed request [1024]",
+        StoreEvents(settings.append_history_len)},
+       {"--only-onboard", "", "Append nothing", cli::StoreSwitch(only_onboard)},
+       {"--num-candidates", "N", "Candidates for each user [256]",
+        StoreCount(settings.num_candidates)},
+       {"--batch-size", "LIST", "Users in a request; a list sweeps [1]",
+        cli::StoreList(settings.batch_sizes, StoreCount)},
+       {"--timed-iters", "N", "Samples in each row [10]", StoreCount(settings.timed_iters)},
+       {"--warmup-iters", "N", "Untimed requests before them [1]",
+        cli::StoreNumber(settings.warmup_iters, 0, kMaxCount)},
+       {"--seed", "N", "Of the requests and the default model's weights [fixed]",
+        cli::StoreNumber<uint64_t>(settings.seed, 0, std::numeric_limits<uint64_t>::max())},
+       {"--model-dir", "DIR", "A model folder [NVIDIA's benchmark shape, with random weights]",
+        cli::StoreText(settings.model_dir)},
+       {"--restore", "LIST", "load or auto; a list gives a row each [load]",
+        cli::StoreList(settings.restores, StoreRestore)},
+       {"--disable-cudagraph", "", "The same as --cuda-graphs false",
+        cli::StoreSwitch(disable_graphs)},
+       {"--ablation", "baseline", "No effect; NVIDIA's script takes it", CheckAblation},
+       OutputFlag({.flag = "--json", .format = FormatJson},
+                  "Write the results as JSON; with - to stdout, and the table to stderr",
+                  settings.outputs),
+       OutputFlag({.flag = "--csv", .format = FormatCsv}, "The same, as CSV", settings.outputs),
+       {"--ssd-pressure-users", "N",
+        "In ssd_hit, this many other users push the history out of memory [0: evict it]",
+        cli::StoreNumber(settings.pressure_users, 0, kMaxCount), pressure},
+       {"--ssd-pressure-batch-size", "N", "New users between pauses; 0 never pauses [8]",
+        cli::StoreNumber(settings.pressure_batch_size, 0, kMaxCount), pressure},
+       {"--ssd-pressure-batch-sleep-s", "X", "Seconds in such a pause [0]",
+        cli::StoreNumber(settings.pressure_sleep_s, 0.0, kMaxSleepSeconds), pressure}}};
+  cli::OptionFlags option_flags;
+  option_flags.AddTo(command);
+  RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
+  if (!go_on) return {std::nullopt};
+
+  if (only_onboard) settings.append_history_len = 0;
+  if (disable_graphs) RECKV_RETURN_IF_ERROR(option_flags.Set("cuda_graphs", "false"));
+  if (!settings.restores.empty()) {
+    RECKV_RETURN_IF_ERROR(option_flags.Set("restore", settings.restores.front()));
+  }
+  RECKV_ASSIGN_OR_RETURN(settings.chosen, option_flags.Resolve());
+  Complete(settings);
+  RECKV_RETURN_IF_ERROR(CheckSsd(settings));
+  RECKV_RETURN_IF_ERROR(CheckOutputs(settings.outputs));
+  return {std::move(settings)};
+}
+
+}  // namespace reckv::bench

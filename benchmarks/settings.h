@@ -1,0 +1,60 @@
+// What the command line asks of a run.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "benchmarks/scenario.h"
+#include "cli/option_flags.h"
+#include "cli/program.h"
+
+namespace reckv::bench {
+
+struct Report;
+
+struct Output {
+  std::string flag;
+  std::string path;  // "-" is stdout.
+  std::string (*format)(const Report&);
+};
+
+struct Settings {
+  std::vector<Scenario> scenarios{kScenarios.begin(), kScenarios.end()};
+  std::vector<std::string>
+      restores;  // Words of Options::restore. A cached scenario runs with each.
+  std::vector<int> history_lens = {1024};
+  std::vector<int> batch_sizes = {1};
+  int append_history_len = 1024;
+  int num_candidates = 256;
+  int timed_iters = 10;
+  int warmup_iters = 1;
+  uint64_t seed = 20240229;
+  std::string model_dir;  // Empty for the default model.
+
+  int pressure_users = 0;  // 0 unless ssd_hit runs.
+  int pressure_batch_size = 8;
+  double pressure_sleep_s = 0;
+
+  std::vector<Output> outputs;
+  cli::ChosenOptions chosen;
+
+  bool Measures(std::optional<Tier> tier) const {
+    return std::any_of(scenarios.begin(), scenarios.end(),
+                       [&](const Scenario& scenario) { return scenario.tier == tier; });
+  }
+  int LongestRequestEvents() const {
+    return *std::max_element(history_lens.begin(), history_lens.end()) + append_history_len;
+  }
+  // Otherwise ssd_hit makes a temporary tier, which no other scenario uses.
+  bool SsdIsConfigured() const {
+    return chosen.options.ssd_cache_gb > 0 && !chosen.options.ssd_cache_dir.empty();
+  }
+};
+
+// Refuses all that can be refused without the model. Gives nothing after --help or --version.
+Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments);
+
+}  // namespace reckv::bench

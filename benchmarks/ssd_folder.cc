@@ -1,0 +1,69 @@
+#include "benchmarks/ssd_folder.h"
+
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "base/units.h"
+
+namespace reckv::bench {
+namespace {
+
+namespace fs = std::filesystem;
+
+// /tmp is often memory, where ssd_hit would measure no disk at all.
+Result<std::string> FindDisk(double size_gb) {
+  std::optional<std::string> in_memory;
+  for (const char* place : std::initializer_list<const char*>{std::getenv("TMPDIR"), "/var/tmp",
+                                                              "/tmp", ".", std::getenv("HOME")}) {
+    struct statfs disk {};
+    if (place == nullptr || std::string_view(place).find(';') != std::string_view::npos ||
+        access(place, W_OK | X_OK) != 0 || statfs(place, &disk) != 0 ||
+        ToGiB(disk.f_bavail * disk.f_bsize) < size_gb) {
+      continue;
+    }
+    if (disk.f_type != TMPFS_MAGIC && disk.f_type != RAMFS_MAGIC) return std::string(place);
+    if (!in_memory) in_memory = place;
+  }
+  if (!in_memory) {
+    return InvalidArgument(
+        "ssd_hit needs %g GiB (ssd_cache_gb), which none of $TMPDIR, /var/tmp, /tmp, . and $HOME "
+        "can take; name a folder with --ssd-cache-dir, or ask for less",
+        size_gb);
+  }
+  LogWarning("found no disk, so ssd_hit reads memory, in %s; name a disk with --ssd-cache-dir",
+             *in_memory);
+  return *in_memory;
+}
+
+}  // namespace
+
+Result<std::vector<cli::TemporaryFolder>> MakeTemporarySsd(Options& options) {
+  std::vector<std::string> parents =
+      absl::StrSplit(options.ssd_cache_dir, ';', absl::SkipWhitespace());
+  if (parents.empty()) {
+    RECKV_ASSIGN_OR_RETURN(parents.emplace_back(), FindDisk(options.ssd_cache_gb));
+  }
+  std::vector<cli::TemporaryFolder> folders;
+  std::vector<std::string> names;
+  for (const std::string& parent : parents) {
+    std::error_code reported_below;
+    fs::create_directories(parent, reported_below);
+    Result<cli::TemporaryFolder> folder = cli::TemporaryFolder::Create(parent, "flexkv_bench");
+    if (!folder.ok()) return folder.status().At("ssd_cache_dir");
+    names.push_back(folder->path());
+    folders.push_back(*std::move(folder));
+  }
+  options.ssd_cache_dir = absl::StrJoin(names, ";");
+  return folders;
+}
+
+}  // namespace reckv::bench

@@ -1,0 +1,120 @@
+// The parts of the programs that a command line cannot reach.
+#include <bit>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+#include <random>
+
+#include "benchmarks/check.h"
+#include "benchmarks/report.h"
+#include "tests/support/status.h"
+#include "tools/request_line.h"
+#include "tools/scorer.h"
+
+namespace reckv {
+namespace {
+
+using testing::ElementsAre;
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+TEST(RequestLineTest, IdsHaveAll64BitsInEitherSpelling) {
+  const tools::RequestLine line = Must(tools::ParseRequestLine(
+      R"([{"user": 18446744073709551615, "items": [9223372036854775808, 9007199254740993]},)"
+      R"( {"user": -1, "items": [-9223372036854775808]}])"));
+  EXPECT_THAT(line.users, ElementsAre("18446744073709551615", "-1"));
+  EXPECT_EQ(line.requests[0].user, line.requests[1].user);
+  EXPECT_THAT(line.requests[0].items, ElementsAre(INT64_MIN, 9007199254740993));
+  EXPECT_THAT(line.requests[1].items, ElementsAre(INT64_MIN));
+}
+
+TEST(RequestLineTest, RefusalNamesPlaceAndValue) {
+  std::string huge_batch = "[";
+  for (size_t i = 0; i <= tools::kMaxBatchRequests; ++i) huge_batch += R"({"user":1},)";
+  const std::pair<std::string, std::string> kCases[] = {
+      {R"({"user": 1, "itmes": []})", R"(unknown key "itmes"; did you mean items?)"},
+      {R"({"user": 1, "items": [], "items": [2]})", R"("items" appears twice)"},
+      {R"({"user": "1"})", R"(user is the string "1"; give an integer)"},
+      {R"({"user": 1, "items": [1, 2.5]})", R"(items[1] is "2.5")"},
+      {R"({"user": 1, "items": [18446744073709551616]})", "at most 64 bits"},
+      {R"({"user": 1, "items": [-9223372036854775809]})", "at most 64 bits"},
+      {R"({"user": 1, "items": [[1]]})", "items[0] is a list"},
+      {R"({"user": 1, "items": 3})", "items is 3; give a list"},
+      {R"({"user": 1, "actions": null})", "actions is null"},
+      {R"({"user": {}})", "user is an object"},
+      {R"({"items": [1]})", R"(no "user")"},
+      {R"({"user": 1, "tier": "gpu"})", R"(takes no "tier")"},
+      {R"({"op": true})", "op is true; give a string"},
+      {R"([{"user": 1}, 5])", "request 1: it is 5"},
+      {R"([{"op": "flush"}])", "a line of its own"},
+      {"7", "the line is 7"},
+      {R"({"user": 1)", "cut short"},
+      {R"({"user": 1} {"user": 2})", "not valid JSON at byte 13"},
+      {"{\"op\": \"\xC3\x28\"}", "not valid UTF-8"},
+      {std::string("{\"user\": 1}\0x", 13), "byte 12 is zero"},
+      {std::string(1000000, '['), "request 0: it is a list"},
+      {huge_batch, "over the limit of 65536 requests"}};
+  for (const auto& [text, message] : kCases) {
+    EXPECT_TRUE(Fails(tools::ParseRequestLine(text), StatusCode::kInvalidArgument, message));
+  }
+}
+
+TEST(LogitsJsonTest, ReadsBackToTheSameBits) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 20000; ++i) {
+    const auto bits = static_cast<uint32_t>(random());
+    const auto logit = std::bit_cast<float>(bits);
+    if (!std::isfinite(logit)) continue;
+    const std::string json = tools::LogitsJson({&logit, 1}, 1);
+    ASSERT_EQ(std::bit_cast<uint32_t>(static_cast<float>(std::strtod(&json[2], nullptr))), bits);
+  }
+}
+
+TEST(LogitsJsonTest, IsAlwaysJson) {
+  const std::vector<float> logits = {-0.0F, 2, 0.1F, kNan, INFINITY, -1e30F};
+  EXPECT_EQ(tools::LogitsJson(logits, 2), "[[-0.0,2.0],[0.1,null],[null,-1e+30]]");
+  EXPECT_EQ(tools::LogitsJson({}, 2), "[]");
+}
+
+TEST(BenchCheckTest, OneBlockFromAnywhereElseFailsTheSample) {
+  const bench::Point point{.request_tokens = 300, .cached_tokens = 128};
+  const auto check = [&](TokenCounts tokens, Restore restore = Restore::kLoad) {
+    const std::vector<Answer> answers = {{.tokens = {.cpu = 128, .computed = 172}},
+                                         {.tokens = tokens}};
+    return bench::CheckSources(answers, Tier::kCpu, point, restore);
+  };
+  EXPECT_OK(check({.cpu = 128, .computed = 172}));
+  for (const TokenCounts tokens :
+       {TokenCounts{.gpu = 32, .cpu = 96, .computed = 172}, TokenCounts{.cpu = 96, .computed = 204},
+        TokenCounts{.cpu = 160, .computed = 140}}) {
+    EXPECT_TRUE(Fails(check(tokens), StatusCode::kUnavailable, "another tier served it"));
+  }
+  EXPECT_OK(check({.cpu = 96, .computed = 204}, Restore::kAuto));
+  EXPECT_FALSE(check({.gpu = 32, .cpu = 96, .computed = 172}, Restore::kAuto).ok());
+  EXPECT_FALSE(check({.cpu = 160, .computed = 140}, Restore::kAuto).ok());
+}
+
+TEST(BenchCheckTest, OneBitOfOneLogitFailsTheSample) {
+  const auto check = [](std::vector<float> logits, double tolerance) {
+    return bench::CheckLogits(std::vector<Answer>{{{3}}, {std::move(logits)}},
+                              std::vector<Answer>{{{3}}, {{1, 2}}}, tolerance);
+  };
+  constexpr StatusCode kFailed = StatusCode::kUnavailable;
+  EXPECT_EQ(Must(check({1, 2}, 0)), 0);
+  EXPECT_TRUE(Fails(check({1, std::nextafter(2.0F, 3.0F)}, 0), kFailed, "logit 1 of request 1"));
+  EXPECT_EQ(Must(check({1.0625, 2}, bench::kCudaTolerance)), 0.0625);
+  EXPECT_TRUE(Fails(check({1.5, 2}, bench::kCudaTolerance), kFailed, "differ"));
+  EXPECT_TRUE(Fails(check({1, kNan}, bench::kCudaTolerance), kFailed, "differ"));
+  EXPECT_TRUE(Fails(check({1}, 0), kFailed, "number of logits"));
+}
+
+TEST(BenchSummaryTest, PercentilesInterpolate) {
+  const bench::Summary summary = bench::Summarize({110, 2, 10, 4});
+  EXPECT_EQ(summary.mean_ms, 31.5);
+  EXPECT_EQ(summary.min_ms, 2);
+  EXPECT_EQ(summary.p50_ms, 7);
+  EXPECT_NEAR(summary.p99_ms, 107, 1e-9);
+  EXPECT_EQ(summary.max_ms, 110);
+}
+
+}  // namespace
+}  // namespace reckv

@@ -1,0 +1,213 @@
+#include <gmock/gmock.h>
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "tests/programs/process.h"
+#include "tests/support/utf16.h"
+
+namespace reckv {
+namespace {
+
+using Json = nlohmann::json;
+using testing::HasSubstr;
+
+const std::string kModels = RECKV_TEST_DATA_DIR "/models/";
+const std::string kSsd = " --ssd-cache-gb 0.01 --ssd-cache-dir ssd ";
+
+// For the items-only model: 200 tokens, of which 192 fill whole pages.
+std::string RequestOf(int user) {
+  Json request = {{"user", user}, {"candidates", {5, 6}}};
+  for (int i = 0; i < 200; ++i) request["items"].push_back((user + i * i) % 50);
+  return request.dump();
+}
+
+Json Tokens(int gpu, int cpu, int ssd, int computed) {
+  return {{"gpu", gpu}, {"cpu", cpu}, {"ssd", ssd}, {"remote", 0}, {"computed", computed}};
+}
+
+class ScoreTest : public testing::Test {
+ protected:
+  static std::string Command(const std::string& flags, const std::string& model = "items-only") {
+    return Quoted(RECKV_PROGRAM) + " score --model-dir " + Quoted(kModels + model) +
+           " --device cpu --restore load --gpu-cache-gb 0.01 --cpu-cache-gb 0.01 " + flags;
+  }
+  Outcome Run(const std::string& command) { return Process(folder_, command).Finish(); }
+  Outcome Score(const std::string& flags, const std::string& input) {
+    folder_.Write("in.jsonl", input);
+    return Run(Command(flags + " < in.jsonl"));
+  }
+  static Json Ask(const Process& process, const std::string& line) {
+    process.Send(line + '\n');
+    return Json::parse(process.ReceiveLine());
+  }
+
+  TempFolder folder_;
+};
+
+TEST_F(ScoreTest, MatchesTheGoldensSinglyAndAsABatch) {
+  Json golden;
+  Json batch;
+  std::string input;
+  for (const std::string& line : Lines(ReadWholeFile(kModels + "context/golden.jsonl"))) {
+    golden.push_back(Json::parse(line));
+    batch.push_back(golden.back()["request"]);
+    input += batch.back().dump() + '\n';
+  }
+  folder_.Write("in.jsonl", input + batch.dump() + "\n[]");
+  const Outcome outcome = Run(Command("in.jsonl", "context"));
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const std::vector<std::string> lines = Lines(outcome.out);
+  ASSERT_EQ(lines.size(), golden.size() + 2);
+  const Json batched = Json::parse(lines[golden.size()]);
+  for (size_t i = 0; i < golden.size(); ++i) {
+    const Json answer = Json::parse(lines[i]);
+    EXPECT_EQ(answer["user"], batch[i]["user"]);
+    EXPECT_EQ(answer["logits"], batched[i]["logits"]);
+    const Json got = answer["logits"].flatten();
+    const Json wanted = golden[i]["logits"].flatten();
+    ASSERT_EQ(got.size(), wanted.size());
+    for (const auto& logit : wanted.items()) {
+      EXPECT_NEAR(got[logit.key()].get<double>(), logit.value().get<double>(), 2e-4);
+    }
+  }
+  EXPECT_EQ(lines.back(), "[]");
+}
+
+TEST_F(ScoreTest, OpsMoveAHistoryThroughTheTiersAndNeverChangeItsLogits) {
+  const Json logits = Json::parse(Score("--no-cache", RequestOf(7)).out)["logits"];
+  Process process(folder_, Command(kSsd));
+  const auto expect_after = [&](std::initializer_list<const char*> ops, const Json& tokens) {
+    for (const char* op : ops) EXPECT_EQ(Ask(process, op), Json({{"ok", true}})) << op;
+    const Json answer = Ask(process, RequestOf(7));
+    EXPECT_EQ(answer["tokens"], tokens);
+    EXPECT_EQ(answer["logits"], logits);
+  };
+  expect_after({}, Tokens(0, 0, 0, 200));
+  expect_after({R"({"op": "flush"})", R"({"op": "evict", "tier": "gpu", "user": 8})"},
+               Tokens(192, 0, 0, 8));
+  expect_after({R"({"op": "evict", "tier": "gpu", "user": 7})"}, Tokens(0, 192, 0, 8));
+  expect_after({R"({"op": "evict", "tier": "gpu"})", R"({"tier": "cpu", "op": "evict"})"},
+               Tokens(0, 0, 192, 8));
+  expect_after({R"({"op": "forget", "user": 7})"}, Tokens(0, 0, 0, 200));
+
+  const Json stats = Ask(process, R"({"op": "stats"})");
+  EXPECT_EQ(stats["requests"], 5);
+  EXPECT_EQ(stats["tokens"], Tokens(192, 192, 192, 424));
+  EXPECT_EQ(stats["blocks"]["gpu"], 6);
+  for (const char* key :
+       {"leased_blocks", "misses_short_prefix", "misses_short_lcp", "skipped_short_on_load",
+        "corrupt_blocks", "io_errors", "ssd_bytes_written", "io_engine", "direct_io"}) {
+    EXPECT_TRUE(stats.contains(key)) << key;
+  }
+  EXPECT_EQ(process.Finish().status, 0);
+}
+
+TEST_F(ScoreTest, FlushesAtTheEndOfInput) {
+  ASSERT_EQ(Score(kSsd, RequestOf(7)).status, 0);
+  EXPECT_EQ(Json::parse(Score(kSsd, RequestOf(7)).out)["tokens"], Tokens(0, 0, 192, 8));
+}
+
+TEST_F(ScoreTest, OpsAnswerWithoutACache) {
+  Process process(folder_, Command("--no-cache" + kSsd));
+  EXPECT_EQ(Ask(process, R"({"user": 1, "items": [1, 2], "candidates": []})")["logits"],
+            Json::array());
+  EXPECT_EQ(Ask(process, R"({"op": "evict", "tier": "ssd"})")["ok"], true);
+  EXPECT_EQ(Ask(process, R"({"op": "stats"})")["tokens"], Tokens(0, 0, 0, 2));
+  EXPECT_EQ(process.Finish().status, 0);
+  EXPECT_TRUE(std::filesystem::is_empty(folder_.path()));
+}
+
+TEST_F(ScoreTest, BadLinesGetErrorsAndTheStreamGoesOn) {
+  const std::pair<std::string, std::string> kCases[] = {
+      {R"({"user": 1, "items": [123456789]})", "123456789"},
+      {Json{{"user", 1}, {"items", std::vector<int>(5000)}}.dump(), "max_seq_len"},
+      {R"({"op": "flsh"})", "did you mean flush?"},
+      {R"({"op": "evict"})", R"(evict needs "tier")"},
+      {R"({"op": "evict", "tier": "disk"})", "use gpu, cpu or ssd"},
+      {R"({"op": "flush", "user": 1})", R"(flush takes no "user")"},
+      {"\xFF\xFF", "not valid JSON"},
+      {std::string((32 << 20) + 100000, ' ') + "x", "over the limit of 32 MiB"}};
+  std::string input;
+  for (const auto& [line, message] : kCases) input += line + '\n';
+  const Outcome outcome = Score("", input + R"({"user": 18446744073709551615, "candidates": [1]})");
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("8 lines got errors"));
+  const std::vector<std::string> lines = Lines(outcome.out);
+  ASSERT_EQ(lines.size(), std::size(kCases) + 1);
+  for (size_t i = 0; i < std::size(kCases); ++i) {
+    const std::string error = Json::parse(lines[i])["error"];
+    EXPECT_THAT(error, testing::StartsWith("line " + std::to_string(i + 1) + ": "));
+    EXPECT_THAT(error, HasSubstr(kCases[i].second));
+  }
+  EXPECT_THAT(lines.back(), HasSubstr(R"("user":18446744073709551615,"logits":[[)"));
+}
+
+TEST_F(ScoreTest, EveryWayOfSavingGivesTheSameAnswers) {
+  const std::string clean = Score("", RequestOf(1) + '\n' + RequestOf(2) + '\n').out;
+  ASSERT_EQ(Lines(clean).size(), 2);
+  const std::string windows = RequestOf(1) + "\r\n \r\n\r\n" + RequestOf(2);
+  for (const std::string& saved : {"\xEF\xBB\xBF" + windows, "\xFF\xFE" + AsciiToUtf16(windows)}) {
+    const Outcome outcome = Score("", saved);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_EQ(outcome.out, clean);
+  }
+}
+
+TEST_F(ScoreTest, AFlagBeatsTheFileAndZeroIsAValue) {
+  folder_.Write("a.yml", "page_size: 16\nprefix_cache_min_tokens: 64\ncache_namespace: a\n");
+  folder_.Write("b.json", R"({"page_size": 8})");
+  const std::string variable = "RECSYS_FLEXKV_CONFIG_PATH=a.yml ";
+  const std::string log =
+      Run(variable + Command("--cache-namespace= --prefix-cache-min-tokens 0")).err;
+  EXPECT_THAT(log, HasSubstr(" page_size=16 prefix_cache_min_tokens=0 "));
+  EXPECT_THAT(log, HasSubstr(R"( cache_namespace="" )"));
+  for (const std::string flag : {"--config b.json", "--flexkv-config-path b.json"}) {
+    EXPECT_THAT(Run(variable + Command(flag)).err,
+                HasSubstr(" page_size=8 prefix_cache_min_tokens=128 "));
+  }
+}
+
+TEST_F(ScoreTest, BadUsageIsOneLine) {
+  const std::string reckv = Quoted(RECKV_PROGRAM);
+  folder_.Write("noisy.yml", "redis_host: cache\n");  // Its warning must not add a line.
+  folder_.Write("config.json", "{");
+  const std::pair<std::string, std::string> kCases[] = {
+      {reckv, "no subcommand"},
+      {reckv + " scor", "did you mean score?"},
+      {reckv + " score", "--model-dir is missing"},
+      {reckv + " score --model-dir .", "config.json"},
+      {Command("--cpu_cache_gb=1"), "did you mean --cpu-cache-gb?"},
+      {Command("--page-size 0"), R"(--page-size: page_size is "0")"},
+      {Command("--page-size"), "--page-size has no value"},
+      {Command("--model-version --threads 1"), "--model-version has no value"},
+      {Command("--device gpu"), "gpu"},
+      {Command("--config noisy.yml --ssd-cache-gb 1"), "ssd_cache_dir"},
+      {Command("--config noisy.yml --cpu-cache-gb 1000000"), "cpu_cache_gb"},
+      {Command("'no\nsuch'"), "cannot read no such"},
+      {Command("."), "Is a directory"},
+      {Command("a b"), R"(unexpected argument "b")"},
+      {Command(">&-"), "stdout is closed"},
+      {"RECSYS_FLEXKV_CONFIG_PATH=gone " + Command(""), "RECSYS_FLEXKV_CONFIG_PATH: cannot read"}};
+  for (const auto& [command, message] : kCases) EXPECT_TRUE(Refused(Run(command), message));
+}
+
+TEST_F(ScoreTest, AReaderThatStopsIsAClearFailure) {
+  Process process(folder_, Command(""));
+  process.StopReading();
+  process.Send(RequestOf(1) + '\n');
+  const Outcome outcome = process.Finish();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("cannot write to stdout"));
+}
+
+TEST_F(ScoreTest, SignalsStopItWhileItWaitsForInput) {
+  for (const int signal : {SIGINT, SIGTERM}) {
+    Process process(folder_, Command(kSsd));
+    EXPECT_EQ(Ask(process, RequestOf(1))["user"], 1);
+    EXPECT_EQ(process.Kill(signal).status, -signal);
+  }
+}
+
+}  // namespace
+}  // namespace reckv
