@@ -1,5 +1,6 @@
 #include "storage/block_image.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -38,14 +39,17 @@ ImageLayout::ImageLayout(uint32_t layers, uint64_t layer_bytes, uint32_t codec)
       layer_stride_(RoundUp(layer_bytes, kLayerAlignment)),
       image_bytes_(RoundUp(header_bytes_ + layers * layer_stride_, kSectorBytes)) {}
 
-uint64_t ImageLayout::HeaderEnd() const { return RoundUp(header_bytes_, kSectorBytes); }
-
 uint64_t ImageLayout::ReadEnd(int layers) const {
   return layers == 0 ? 0 : RoundUp(LayerOffset(layers), kSectorBytes);
 }
 
 void ImageLayout::Seal(const BlockInfo& info, std::byte* image) const {
+  // A read that went astray may have left someone else's bytes in the gaps.
+  std::fill(image, image + header_bytes_, std::byte{0});
+  std::fill(image + LayerOffset(layers()), image + image_bytes_, std::byte{0});
   for (int layer = 0; layer < layers(); ++layer) {
+    std::fill_n(image + LayerOffset(layer) + layer_bytes_, layer_stride_ - layer_bytes_,
+                std::byte{0});
     const uint64_t checksum = LayerChecksum(image, info.key, layer);
     std::memcpy(image + ChecksumOffset(layer), &checksum, sizeof(checksum));
   }
@@ -56,11 +60,13 @@ void ImageLayout::Seal(const BlockInfo& info, std::byte* image) const {
   std::memcpy(image, &checksum, sizeof(checksum));
 }
 
-std::optional<BlockInfo> ImageLayout::ReadHeader(const std::byte* image) const {
+std::optional<BlockInfo> ImageLayout::Identify(const std::byte* image) const {
   ImageHeader header{};
   std::memcpy(&header, image, sizeof(header));
-  const bool intact = header.checksum == HeaderChecksum(image) && header.layers == layers_ &&
-                      header.codec == codec_ && header.layer_bytes == layer_bytes_;
+  bool intact = header.checksum == HeaderChecksum(image) && header.layers == layers_ &&
+                header.codec == codec_ && header.layer_bytes == layer_bytes_;
+  for (int layer = 0; intact && layer < layers(); ++layer)
+    intact = Verify(image, header.info.key, layer);
   return intact ? std::optional(header.info) : std::nullopt;
 }
 

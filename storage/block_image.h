@@ -36,18 +36,16 @@ class ImageLayout {
   int layers() const { return static_cast<int>(layers_); }
   uint64_t layer_bytes() const { return layer_bytes_; }
   uint32_t codec() const { return codec_; }
-  // Whole sectors, as are the next two.
+  // Whole sectors, as is the next.
   uint64_t image_bytes() const { return image_bytes_; }
-  // How much of an image must be read to have its header.
-  uint64_t HeaderEnd() const;
   // How much must be read to have the header and the first `layers` layers; 0 for none.
   uint64_t ReadEnd(int layers) const;
   uint64_t LayerOffset(int layer) const { return header_bytes_ + layer * layer_stride_; }
 
-  // Writes the header of an image whose layers are in place.
+  // Writes the header and the padding of an image whose layers are in place.
   void Seal(const BlockInfo& info, std::byte* image) const;
-  // The block that `image` holds, if its header is intact.
-  std::optional<BlockInfo> ReadHeader(const std::byte* image) const;
+  // The block that `image` holds, if its header and all its layers are intact.
+  std::optional<BlockInfo> Identify(const std::byte* image) const;
   // Whether the image holds `layer` of the block `key`, bit for bit.
   bool Verify(const std::byte* image, const BlockKey& key, int layer) const;
 

@@ -123,7 +123,7 @@ uint32_t SsdFiles::Slots() const {
 }
 
 Status SsdFiles::Scan(Visitor visit) const {
-  RECKV_ASSIGN_OR_RETURN(const Arena header, Arena::Map(format_.image().HeaderEnd()));
+  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::Map(format_.image().image_bytes()));
   const uint64_t data_end = data_.Size();
   const uint32_t slots = Slots();
   std::vector<RecordBytes> chunk(kRecordsPerChunk);
@@ -135,7 +135,7 @@ Status SsdFiles::Scan(Visitor visit) const {
       std::ranges::fill(chunk, RecordBytes{});  // Unreadable records count as damaged ones.
     }
     const std::optional<SlotRecord> stored = format_.Decode(slot, chunk[i % kRecordsPerChunk]);
-    SlotRecord record = stored ? *stored : RecordFromImage(slot, header.bytes());
+    SlotRecord record = stored ? *stored : RecordFromImage(slot, image.bytes());
     if (format_.ImageOffset(slot) >= data_end) {
       record = {};
     } else if (format_.ImageOffset(SlotId{i + 1}) > data_end && record.state == SlotState::kBlock) {
@@ -146,13 +146,16 @@ Status SsdFiles::Scan(Visitor visit) const {
   return {};
 }
 
+std::optional<BlockInfo> SsdFiles::Identify(SlotId slot, std::span<std::byte> buffer) const {
+  if (!data_.Read(format_.ImageOffset(slot), buffer).ok()) return std::nullopt;
+  return format_.image().Identify(buffer.data());
+}
+
+// The header alone will not do: behind it could lie the rest of another user's block.
 SlotRecord SsdFiles::RecordFromImage(SlotId slot, std::span<std::byte> buffer) const {
-  const uint64_t offset = format_.ImageOffset(slot);
-  if (data_.IsHole(offset, format_.image().image_bytes())) return {};
-  if (data_.Read(offset, buffer).ok()) {
-    if (const std::optional<BlockInfo> info = format_.image().ReadHeader(buffer.data())) {
-      return {.state = SlotState::kBlock, .info = *info};
-    }
+  if (data_.IsHole(format_.ImageOffset(slot), buffer.size())) return {};
+  if (const std::optional<BlockInfo> info = Identify(slot, buffer)) {
+    return {.state = SlotState::kBlock, .info = *info};
   }
   return {.state = SlotState::kMixed};
 }

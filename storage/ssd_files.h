@@ -34,9 +34,11 @@ class SsdFiles {
   uint32_t Slots() const;
 
   // Visits every slot in order. Reads only the index, except where that is damaged: the slot's own
-  // header then stands in for its record, and `intact` is false.
+  // content then stands in for its record, and `intact` is false.
   using Visitor = absl::FunctionRef<void(SlotId, const SlotRecord&, bool intact)>;
   Status Scan(Visitor visit) const;
+  // Reads a slot into `buffer`, which is one aligned image, and says what intact block it holds.
+  std::optional<BlockInfo> Identify(SlotId slot, std::span<std::byte> buffer) const;
 
  private:
   SsdFiles(Geometry geometry, File lock, File index, File data);

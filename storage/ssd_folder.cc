@@ -6,18 +6,6 @@
 #include "storage/ssd_files.h"
 
 namespace reckv {
-namespace {
-
-bool HoldsBlock(const SsdFiles& files, SlotId slot, const BlockKey& key, const Arena& image) {
-  if (!files.data().Read(files.format().ImageOffset(slot), image.bytes()).ok()) return false;
-  const ImageLayout& layout = files.format().image();
-  for (int layer = 0; layer < layout.layers(); ++layer) {
-    if (!layout.Verify(image.data(), key, layer)) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 Result<SsdFolderReport> InspectSsdFolder(const std::filesystem::path& folder, bool verify) {
   RECKV_ASSIGN_OR_RETURN(const SsdFiles files, SsdFiles::OpenToInspect(folder));
@@ -32,7 +20,7 @@ Result<SsdFolderReport> InspectSsdFolder(const std::filesystem::path& folder, bo
     if (record.state == SlotState::kBlock) {
       ++report.blocks;
       users.insert(record.info.owner);
-      if (verify && !HoldsBlock(files, slot, record.info.key, image)) ++report.corrupt_blocks;
+      if (verify && files.Identify(slot, image.bytes()) != record.info) ++report.corrupt_blocks;
     } else if (record.state != SlotState::kEmpty) {
       ++report.stale_slots;
     }

@@ -27,6 +27,7 @@ function(reckv_test name)
 endfunction()
 
 add_subdirectory(base)
+add_subdirectory(runtime)
 add_subdirectory(options)
 add_subdirectory(hstu)
 if(RECKV_BUILD_PROGRAMS)

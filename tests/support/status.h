@@ -42,6 +42,10 @@ T Must(Result<T> result) {
   return *std::move(result);
 }
 
+inline void Must(const Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.message());
+}
+
 }  // namespace reckv
 
 #define ASSERT_OK(outcome) ASSERT_TRUE(::reckv::IsOk(outcome))

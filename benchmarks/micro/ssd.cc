@@ -1,0 +1,176 @@
+// The SSD tier through the public API, and the raw reads that its layout was chosen by.
+#include <fcntl.h>
+#include <malloc.h>
+
+#include <algorithm>
+#include <fstream>
+#include <random>
+
+#include "benchmarks/micro/cache_rig.h"
+#include "runtime/block_geometry.h"
+#include "storage/arena.h"
+#include "storage/io_queue.h"
+#include "storage/ssd_files.h"
+
+namespace reckv::micro {
+namespace {
+
+constexpr uint64_t kFileBytes = kGiB;
+
+Options SsdOptions(const cli::TemporaryFolder& folder, double ssd_gib) {
+  Options options = CpuOptions(0.25, 0.25);
+  options.ssd_cache_gb = ssd_gib;
+  options.ssd_cache_dir = folder.path();
+  return options;
+}
+
+// Pages that were never written would all be zeros, which a disk may store and serve faster.
+void FillPool(KvCache& cache) {
+  const Step step = OrExit(cache.Begin({}));
+  std::mt19937_64 random(1);
+  auto* const words = reinterpret_cast<uint64_t*>(step.pool().data);
+  std::generate_n(words, 8 * step.pool().layer_stride_bytes / sizeof(uint64_t), random);
+}
+
+void Write(benchmark::State& state) {
+  const cli::TemporaryFolder folder = DiskFolder();
+  KvCache cache = OrExit(KvCache::Open(SsdOptions(folder, 1), LayoutOf(state.range(0) * kKiB)));
+  FillPool(cache);
+  UserId user = 0;
+  for (auto _ : state) {
+    Serve(cache, user, TokensOf(user));
+    OrExit(cache.Flush());
+    ++user;
+  }
+  state.SetBytesProcessed(static_cast<int64_t>(cache.Stats().ssd_bytes_written));
+}
+BENCHMARK(Write)
+    ->Name("ssd/write_and_flush")
+    ->ArgName("layer_kib")
+    ->Arg(128)
+    ->Arg(8)
+    ->UseRealTime()
+    ->Unit(benchmark::kMillisecond);
+
+// Read, verified and copied into the pool. The users grew a block at a time, in random order, so
+// the neighbours of a block on disk are other users'.
+void VerifiedRead(benchmark::State& state) {
+  constexpr int kUsers = 12;
+  const cli::TemporaryFolder folder = DiskFolder();
+  const int64_t layer_bytes = state.range(0) * kKiB;
+  Options options = SsdOptions(folder, ToGiB(kUsers * kHistoryBlocks * (8 * layer_bytes + 4096)));
+  options.gpu_cache_gb = ToGiB(kUsers * kHistoryBlocks * 8 * layer_bytes);
+  options.prefix_cache_min_tokens = 0;
+  KvCache cache = OrExit(KvCache::Open(options, LayoutOf(layer_bytes)));
+  FillPool(cache);
+  std::vector<UserId> turns(size_t{kUsers} * kHistoryBlocks);
+  for (size_t i = 0; i < turns.size(); ++i) turns[i] = static_cast<UserId>(i % kUsers);
+  std::ranges::shuffle(turns, std::mt19937(1));
+  std::vector<int> blocks(kUsers);
+  for (size_t i = 0; i < turns.size(); ++i) {
+    Serve(cache, turns[i], TokensOf(turns[i], ++blocks[turns[i]]));
+    if (i % 32 == 31) OrExit(cache.Flush());
+  }
+
+  UserId user = 0;
+  for (auto _ : state) {
+    state.PauseTiming();
+    OrExit(cache.Evict(Tier::kGpu));
+    OrExit(cache.Evict(Tier::kCpu));
+    user = (user + 1) % kUsers;
+    const std::vector<uint64_t> tokens = TokensOf(user);
+    state.ResumeTiming();
+    Require(Serve(cache, user, tokens).ssd == tokens.size(), "the SSD tier missed");
+  }
+  state.SetBytesProcessed(state.iterations() * kHistoryBlocks * 8 * layer_bytes);
+}
+BENCHMARK(VerifiedRead)
+    ->Name("ssd/verified_read")
+    ->ArgName("layer_kib")
+    ->Arg(128)
+    ->Arg(8)
+    ->Iterations(48)
+    ->UseRealTime()
+    ->Unit(benchmark::kMillisecond);
+
+// The bare engine, 64 deep, at random offsets. A layout matters only through the size of its reads:
+// one layer of a one-block slot is 128 or 8 KiB; one layer of a whole 8-block extent, like all the
+// layers of a slot, is 1024 or 64.
+void RawRead(benchmark::State& state) {
+  constexpr size_t kDepth = 64;
+  const uint64_t read_bytes = state.range(0) * kKiB;
+  const cli::TemporaryFolder folder = DiskFolder();
+  const Arena memory = OrExit(Arena::Map(kDepth * kMiB));
+  std::mt19937_64 random(1);
+  std::generate_n(reinterpret_cast<uint64_t*>(memory.data()), memory.size() / 8, random);
+  File file = OrExit(File::Open(folder.path() / "data", O_RDWR | O_CREAT));
+  Require(file.TryDirectIo(), "this folder does not take O_DIRECT");
+  for (uint64_t at = 0; at < kFileBytes; at += memory.size())
+    OrExit(file.Write(at, memory.bytes()));
+
+  const IoEngineSetup setup = {OrExit(Doorbell::Create()), {memory.bytes()}};
+  IoQueue io(OrExit(OpenIoEngine(IoEngineKind::kAuto, setup)));
+  uint64_t reads = 0;
+  for (auto _ : state) {
+    for (const uint64_t goal = reads + 256 * kMiB / read_bytes; reads < goal || io.pending() > 0;) {
+      for (; reads < goal && io.pending() < kDepth; ++reads) {
+        io.Add({.fd = file.fd(),
+                .offset = random() % (kFileBytes / read_bytes) * read_bytes,
+                .bytes = memory.bytes().subspan(reads % kDepth * read_bytes, read_bytes)},
+               [](int error) { Require(error == 0, "a read failed"); });
+      }
+      io.Submit();
+      while (!io.Poll()) setup.doorbell->Wait(std::chrono::seconds(1));
+    }
+  }
+  state.SetBytesProcessed(static_cast<int64_t>(reads * read_bytes));
+}
+BENCHMARK(RawRead)
+    ->Name("ssd/raw_read")
+    ->ArgName("kib")
+    ->Arg(8)
+    ->Arg(64)
+    ->Arg(128)
+    ->Arg(1024)
+    ->Iterations(8)
+    ->UseRealTime()
+    ->Unit(benchmark::kMillisecond);
+
+double HeapBytes() { return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd); }
+
+// Opening reads no slot, so only their records are written here, and dropped from the page cache.
+void Reopen(benchmark::State& state) {
+  constexpr uint32_t kBlocks = 1'000'000;
+  const cli::TemporaryFolder folder = DiskFolder();
+  Options options = SsdOptions(folder, ToGiB(uint64_t{kBlocks} * kSectorBytes));
+  options.gpu_cache_gb = options.cpu_cache_gb = ToGiB(kMiB);
+  const KvLayout layout = LayoutOf(256);
+  OrExit(KvCache::Open(options, layout));
+
+  const SlotFormat format(GeometryOf(OrExit(ShapeOf(options, layout))));
+  std::vector<RecordBytes> records(kBlocks);
+  std::mt19937_64 random(1);
+  for (uint32_t slot = 0; slot < kBlocks; ++slot) {
+    const BlockInfo info = {.key = {random(), random()}, .history_length = 2048};
+    records[slot] = format.Encode(SlotId{slot}, {SlotState::kBlock, info, random() >> 8});
+  }
+  File index = OrExit(File::Open(folder.path() / kIndexFileName, O_RDWR));
+  OrExit(index.Write(kFileHeaderBytes, std::as_bytes(std::span(records))));
+  OrExit(index.Sync());
+
+  for (auto _ : state) {
+    posix_fadvise(index.fd(), 0, 0, POSIX_FADV_DONTNEED);
+    const double before = HeapBytes();
+    const KvCache cache = OrExit(KvCache::Open(options, layout));
+    Require(cache.Stats().blocks.ssd == kBlocks, "blocks were lost");
+    state.counters["bytes_per_block"] = (HeapBytes() - before) / kBlocks;
+  }
+}
+BENCHMARK(Reopen)
+    ->Name("ssd/reopen_million_blocks")
+    ->Iterations(2)
+    ->UseRealTime()
+    ->Unit(benchmark::kMillisecond);
+
+}  // namespace
+}  // namespace reckv::micro

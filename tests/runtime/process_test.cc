@@ -1,0 +1,165 @@
+// The cache in a child process that is killed, or confined as a container would confine it.
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "tests/support/cache_test.h"
+
+namespace reckv {
+namespace {
+
+class ProcessTest : public CacheTest {
+ protected:
+  // No cache may be open here: a child would have its memory but not its threads.
+  pid_t Spawn(const std::function<void()>& body) {
+    const pid_t child = fork();
+    if (child != 0) return child;
+    try {
+      body();
+      Close();
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << error.what();
+    }
+    std::fflush(nullptr);
+    std::_Exit(HasFailure() ? 1 : 0);
+  }
+  static int Reap(pid_t child) {
+    int status = 0;
+    waitpid(child, &status, 0);
+    return status;
+  }
+
+  // From now on `call` fails with `error`, if its third argument has all of `flags`.
+  static void Deny(int call, int error, uint32_t flags = 0) {
+    std::array<sock_filter, 7> program = {{
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<uint32_t>(call), 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | static_cast<uint32_t>(error)),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    }};
+    const sock_fprog filter = {program.size(), program.data()};
+    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
+  }
+
+  void ExpectSsdHit() {
+    Place(HistoryOf(1, 320), Tier::kSsd);
+    EXPECT_EQ(Serve(HistoryOf(1, 320)), (TokenCounts{.ssd = 320}));
+  }
+};
+
+TEST_F(ProcessTest, BlockedIoUringFallsBackToThreadsAndSaysSo) {
+  for (const int call : {SYS_io_uring_setup, SYS_io_uring_enter}) {
+    EXPECT_EQ(Reap(Spawn([&] {
+                Deny(call, EPERM);
+                options.io_engine = IoEngineKind::kIoUring;
+                EXPECT_TRUE(Fails(TryOpen(), StatusCode::kInvalidArgument, "io_engine to auto"));
+                options.io_engine = IoEngineKind::kAuto;
+                ExpectSsdHit();
+                EXPECT_EQ(stats().io_engine, "threads");
+                EXPECT_THAT(log, testing::HasSubstr("using a thread pool"));
+              })),
+              0);
+  }
+}
+
+TEST_F(ProcessTest, RefusedDirectIoFallsBackAndSaysSo) {
+  EXPECT_EQ(Reap(Spawn([&] {
+              Deny(SYS_fcntl, EINVAL, O_DIRECT);
+              ExpectSsdHit();
+              EXPECT_FALSE(stats().direct_io);
+              EXPECT_THAT(log, testing::HasSubstr("O_DIRECT"));
+            })),
+            0);
+}
+
+TEST_F(ProcessTest, UnprivilegedUserWithLittleMemlockDoesWithoutRegisteredBuffers) {
+  EXPECT_EQ(Reap(Spawn([&] {
+              constexpr uid_t kNobody = 65534;
+              const rlimit memlock = {256 * kKiB, 256 * kKiB};
+              setrlimit(RLIMIT_MEMLOCK, &memlock);  // Fails only if the limit is lower already.
+              // By a relative path, since the folders above may be closed to that user.
+              std::filesystem::current_path(folder.path());
+              options.ssd_cache_dir = ".";
+              if (geteuid() == 0) {
+                ASSERT_EQ(chown(".", kNobody, kNobody), 0);
+                ASSERT_EQ(setuid(kNobody), 0);
+              }
+              ExpectSsdHit();
+              EXPECT_FALSE(stats().registered_buffers);
+            })),
+            0);
+}
+
+// RECKV_KILL_ROUNDS asks for more than the everyday few.
+TEST_F(ProcessTest, KillAtAnyMomentKeepsWhatWasFlushedAndServesNothingWrong) {
+  const char* const asked = std::getenv("RECKV_KILL_ROUNDS");
+  const int rounds = asked != nullptr ? std::stoi(asked) : 6;
+  constexpr size_t kTokens = 256;
+  constexpr int kUsersThatFit = 24;
+  Size(32, 32, kUsersThatFit * 8);
+  struct Progress {
+    std::atomic<UserId> begun;      // Users up to this one may have been written,
+    std::atomic<UserId> flushed;    // and up to this one have been.
+    std::atomic<UserId> forgotten;  // The last one that Forget returned for.
+  };
+  void* const memory =
+      mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  Progress& progress = *new (memory) Progress{};
+  std::mt19937 random(1);
+  const auto gets_forgotten = [](UserId user) { return user % 7 == 0; };
+
+  for (int round = 0; round < rounds; ++round) {
+    const UserId first = progress.begun + 1;
+    const pid_t child = Spawn([&] {
+      while (true) {
+        const UserId user = ++progress.begun;
+        Serve(HistoryOf(user, kTokens));
+        if (user % 3 == 0 && cache().Flush().ok()) progress.flushed = user;
+        if (gets_forgotten(user) && cache().Forget(user).ok()) progress.forgotten = user;
+      }
+    });
+    // One round in four is killed while it opens the folder.
+    while (round % 4 != 0 && progress.flushed < first && waitpid(child, nullptr, WNOHANG) == 0) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % (round % 4 ? 40'000 : 3'000)));
+    kill(child, SIGKILL);
+    ASSERT_TRUE(WIFSIGNALED(Reap(child)));
+
+    cache();
+    if (progress.forgotten > 0) {
+      EXPECT_FALSE(HasBytesOf(folder.path(), progress.forgotten));
+    }
+    for (UserId user = std::max<UserId>(progress.begun - kUsersThatFit, 1); user <= progress.begun;
+         ++user) {
+      // Checks every byte, and commits nothing, which would push flushed blocks out.
+      ToyPass pass = Begin({HistoryOf(user, kTokens)});
+      while (!pass.ran_all_layers()) ASSERT_OK(pass.RunLayer());
+      if (user >= first && user <= progress.flushed && user > progress.begun - kUsersThatFit / 2 &&
+          !gets_forgotten(user)) {
+        EXPECT_EQ(pass.tokens(), (TokenCounts{.ssd = kTokens})) << "round " << round;
+      }
+    }
+    EXPECT_EQ(stats().io_errors, 0);
+    Close();
+  }
+  EXPECT_GT(progress.flushed, 0);
+  munmap(memory, sizeof(Progress));
+}
+
+}  // namespace
+}  // namespace reckv

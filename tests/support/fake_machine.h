@@ -1,0 +1,76 @@
+// A clock, a disk and devices that finish work when a seeded generator says so, and fail on demand.
+// The real runtime runs over them on the test's own thread, so every run can be replayed.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "runtime/platform.h"
+#include "tests/support/toy_model.h"
+
+namespace reckv {
+
+// What the fake disk does with one request. It works on the real files, through the page cache.
+struct DiskFault {
+  enum Kind : uint8_t {
+    kNone,
+    kError,      // Fails with `error`; a write may have been done in part.
+    kShort,      // Moves only some of the bytes, and says so.
+    kTorn,       // A write moves only some of the bytes, and claims them all.
+    kMisdirect,  // A read comes from elsewhere in the file.
+    kRepeat,     // Reports its completion twice.
+    kHang,       // Waits for FakeMachine::Unhang.
+  };
+  Kind kind = kNone;
+  int error = 0;
+};
+
+class FakeMachine {
+ public:
+  explicit FakeMachine(uint64_t seed, int gpus = 1);
+  ~FakeMachine();
+
+  // For CacheCore::Open. The machine must outlive the cache.
+  Platform platform();
+
+  std::mt19937_64& random() { return random_; }
+  bool Chance(double probability) { return std::bernoulli_distribution(probability)(random_); }
+  Time now() const { return now_; }
+  FakeStream* NewStream();
+
+  // Lets time pass, during which the devices, the disk and the transfer thread work.
+  void Run(Duration duration);
+  void Unhang();
+  // Like kill -9: requests in flight are done in part or not at all, and no later one reaches a
+  // file. Close the cache, then call Reboot.
+  void Crash();
+  void Reboot();
+
+  // Decides the fate of each disk request as it is submitted. `folder` counts engines opened.
+  std::function<DiskFault(int folder, const IoRequest&)> disk_fault;
+  double disk_bytes_per_second = 1e9;
+  double device_failure_chance = 0;  // Of each call that starts a copy.
+  double peer_failure_chance = 0;    // Of each peer copy, after it has started.
+  std::vector<size_t> pinned_bytes;  // Each piece given to PinHost.
+
+ private:
+  class Clock;
+  class Disk;
+  class Gpu;
+
+  // Does a little of everything that is pending, or else jumps to the next event or `limit`.
+  void Tick(Time limit);
+
+  std::mt19937_64 random_;
+  const int gpu_count_;
+  Time now_{std::chrono::hours(1)};
+  std::shared_ptr<Clock> clock_;
+  std::vector<Disk*> disks_;
+  std::vector<Gpu*> gpus_;
+  std::vector<std::unique_ptr<FakeStream>> streams_;
+  bool crashed_ = false;
+};
+
+}  // namespace reckv
