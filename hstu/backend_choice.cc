@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "hstu/cpu/backend.h"
+#include "hstu/cuda/cuda_backend.h"
 
 namespace reckv {
 
@@ -17,8 +18,11 @@ Result<std::vector<std::unique_ptr<Backend>>> OpenBackends(const DeviceChoice& c
                            cpu::CpuBackend::Create(weights, threads, best));
     return backends;
   }
-  return InvalidArgument("device is %s, but this build has no CUDA kernels; use device cpu",
-                         choice.name());
+  for (const int ordinal : choice.cuda_ordinals) {
+    RECKV_ASSIGN_OR_RETURN(backends.emplace_back(),
+                           cuda::OpenBackend(weights, ordinal, {.graphs = options.cuda_graphs}));
+  }
+  return backends;
 }
 
 }  // namespace reckv

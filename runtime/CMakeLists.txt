@@ -6,3 +6,6 @@ reckv_library(runtime
           tier_index.cc tiers.cc uploader.cc write_admission.cc
   LINK reckv::storage reckv::base absl::btree absl::fixed_array absl::flat_hash_map
        absl::flat_hash_set absl::inlined_vector absl::str_format absl::strings Threads::Threads)
+
+add_subdirectory(cuda)
+reckv_link_cuda(reckv_runtime reckv::cuda_device)

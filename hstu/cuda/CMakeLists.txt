@@ -1,0 +1,17 @@
+set(sources attention.cu attention_check.cc attention_schedule.cc cuda_backend.cc device_model.cc
+            graph_cache.cc linears.cc pass_layout.cc row_kernels.cu workspace.cc)
+# The simulator compiles the same files.
+set_property(DIRECTORY PROPERTY RECKV_CUDA_SOURCES ${sources})
+
+if(NOT RECKV_CUDA)
+  reckv_library(cuda_backend SOURCES without_cuda.cc LINK reckv::cuda_device absl::function_ref)
+  return()
+endif()
+
+reckv_library(cuda_backend
+  SOURCES ${sources}
+  LINK reckv::base reckv::cuda_device CUDA::cudart_static absl::function_ref absl::str_format)
+target_include_directories(reckv_cuda_backend SYSTEM PRIVATE ${RECKV_CUBLASLT_INCLUDE_DIR})
+# CMake 3.25.1 does not know that nvcc has C++20.
+set(flags -std=c++20 -lineinfo $<$<BOOL:${RECKV_WERROR}>:--Werror=all-warnings>)
+target_compile_options(reckv_cuda_backend PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

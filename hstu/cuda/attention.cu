@@ -1,0 +1,294 @@
+// HSTU attention over pages: the sum over keys of SiLU(q.k / sqrt(d)) v. A block takes one head of
+// one AttentionTile and writes its partial sums.
+#include "hstu/cuda/kernel_tools.cuh"
+
+namespace reckv::cuda {
+namespace {
+
+// The fused kernel. Each of four warps owns 16 queries, and keeps their scores and sums in
+// registers. Q, one tile of K and one of V sit in shared memory; V is fetched while the scores are
+// computed, and the next K while they are applied.
+
+constexpr int kWarpQueries = 16;
+constexpr int kThreads = kTileQueries / kWarpQueries * kWarp;
+constexpr int kChunk = 8;  // Elements in the 16 bytes that cp.async and ldmatrix deal in.
+static_assert(kTileQueries == kTileKeys, "Q, K and V share one tile type");
+
+template <typename T, int D>
+struct SharedTile {
+  // The spare chunk puts the eight rows of an ldmatrix in different banks.
+  T at[kTileKeys][D + kChunk];
+};
+
+template <typename T, int D>
+struct SharedTiles {
+  SharedTile<T, D> q, k, v;
+};
+static_assert(sizeof(SharedTiles<Bf16, 256>) <= 99 * 1024, "the limit of sm_86, sm_89 and sm_120");
+
+// The rows of a tile that this thread helps to fetch. Neighbouring threads share a row, so that a
+// warp reads whole 128-byte lines.
+template <int D>
+struct Fetch {
+  static constexpr int kThreadsPerRow = D / kChunk < 8 ? D / kChunk : 8;
+  static constexpr int kRowsAtOnce = kThreads / kThreadsPerRow;
+  static constexpr int kRows = kTileKeys / kRowsAtOnce;
+
+  static __device__ int TileRow(int i) { return i * kRowsAtOnce + threadIdx.x / kThreadsPerRow; }
+
+  static __device__ Fetch Queries(const AttentionTile& tile) {
+    Fetch fetch = {};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      fetch.places[i] = TileRow(i) < tile.rows ? tile.first_row + TileRow(i) : -1;
+    }
+    return fetch;
+  }
+
+  // Free of branches, so that the loads from the page table overlap.
+  static __device__ Fetch Keys(const AttentionArgs& args, const AttentionTile& tile,
+                               int first_key) {
+    const uint32_t page_size = args.pages.page_size;
+    Fetch fetch;
+    fetch.page_rows = 2 * page_size;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int key = first_key + TileRow(i);
+      const uint32_t real_key = min(key, tile.key_end - 1);
+      fetch.pages[i] = args.page_table[tile.first_page + real_key / page_size];
+      fetch.places[i] = key < tile.key_end ? static_cast<int32_t>(real_key % page_size) : -1;
+    }
+    return fetch;
+  }
+
+  // Absent rows become zeros, which add nothing. Left as they were, they might hold a NaN.
+  template <typename T>
+  __device__ void Start(SharedTile<T, D>& to, const T* source, int source_stride) const {
+    const int first_column = threadIdx.x % kThreadsPerRow * kChunk;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const bool present = places[i] >= 0;
+      const int64_t row = present ? pages[i] * page_rows + places[i] : 0;
+      const T* from = source + row * source_stride + first_column;
+#pragma unroll
+      for (int column = 0; column < D; column += kThreadsPerRow * kChunk) {
+        CopyAsync(&to.at[TileRow(i)][first_column + column], from + column, present);
+      }
+    }
+  }
+
+  int32_t page_rows;
+  int32_t pages[kRows];
+  int32_t places[kRows];  // In the page, or -1 past the end.
+};
+
+// The warp's 16 queries by 8 * kGroups columns, as mma spreads them: element i of a group is in row
+// lane / 4 + 8 * (i / 2) and column lane % 4 * 2 + i % 2.
+template <int kGroups>
+struct Accumulators {
+  float at[kGroups][4];
+};
+using Scores = Accumulators<kTileKeys / 8>;
+
+template <typename T, int D>
+__device__ void Score(const SharedTiles<T, D>& shared, int first_query, int lane, Scores& scores) {
+#pragma unroll
+  for (int dim = 0; dim < D; dim += 16) {
+    uint32_t q[4];
+    LoadMatrices(q, &shared.q.at[first_query + lane % 16][dim + lane / 16 * 8]);
+#pragma unroll
+    for (int key = 0; key < kTileKeys; key += 16) {
+      uint32_t k[4];
+      LoadMatrices(k, &shared.k.at[key + lane % 8 + lane / 16 * 8][dim + lane / 8 % 2 * 8]);
+      Mma(T{}, scores.at[key / 8], q, k[0], k[1]);
+      Mma(T{}, scores.at[key / 8 + 1], q, k[2], k[3]);
+    }
+  }
+}
+
+// Turns scores into weights and adds their share of V. The warp's first query sees the tile's keys
+// up to `last_visible`, and each later query one more.
+template <typename T, int D>
+__device__ void AddValues(const SharedTile<T, D>& values, const Scores& scores, int last_visible,
+                          int lane, Accumulators<D / 8>& sums) {
+  const float scale = rsqrtf(D);
+  const int lane_reach = last_visible + lane / 4 - lane % 4 * 2;
+  const auto weight = [&](int group, int i) {
+    const bool visible = group * 8 + i % 2 - i / 2 * 8 <= lane_reach;
+    const float unmasked = Silu(scores.at[group][i] * scale);
+    return visible ? unmasked : 0.0F;
+  };
+#pragma unroll
+  for (int key = 0; key < kTileKeys; key += 16) {
+    // Two groups of scores are already laid out as the A operand of the next product.
+    uint32_t weights[4];
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const int group = key / 8 + pair / 2;
+      weights[pair] = PackPair(T{}, weight(group, pair % 2 * 2), weight(group, pair % 2 * 2 + 1));
+    }
+#pragma unroll
+    for (int dim = 0; dim < D; dim += 16) {
+      uint32_t v[4];
+      LoadMatricesTransposed(v, &values.at[key + lane % 16][dim + lane / 16 * 8]);
+      Mma(T{}, sums.at[dim / 8], weights, v[0], v[1]);
+      Mma(T{}, sums.at[dim / 8 + 1], weights, v[2], v[3]);
+    }
+  }
+}
+
+__device__ float* PartialSum(const AttentionArgs& args, const AttentionTile& tile, int query) {
+  return args.partials + (tile.first_partial + int64_t{query} * tile.splits) * args.dims.width;
+}
+
+template <typename T, int D>
+__global__ void __launch_bounds__(kThreads) FusedAttentionKernel(const AttentionArgs args) {
+  const AttentionTile tile = args.tiles[blockIdx.x / args.dims.heads];
+  if (tile.rows == 0) return;
+  auto& shared = *reinterpret_cast<SharedTiles<T, D>*>(SharedMemory());
+  const int width = args.dims.width;
+  const int head_begin = blockIdx.x % args.dims.heads * D;
+  const int lane = threadIdx.x % kWarp;
+  const int first_query = threadIdx.x / kWarp * kWarpQueries;
+  const bool has_queries = first_query < tile.rows;  // A warp without any still fetches.
+  const T* queries =
+      static_cast<const T*>(args.uvqk) + PartOffset(args.dims, 0, kPartQ) + head_begin;
+  const T* keys = static_cast<const T*>(args.pages.data) + head_begin;
+  const T* values = keys + int64_t{args.pages.page_size} * width;
+
+  Fetch<D>::Queries(tile).Start(shared.q, queries, kParts * width);
+  Fetch<D> fetch = Fetch<D>::Keys(args, tile, tile.key_begin);
+  fetch.Start(shared.k, keys, width);
+
+  Accumulators<D / 8> sums = {};
+  for (int key = tile.key_begin; key < tile.key_end; key += kTileKeys) {
+    WaitForCopies();  // K
+    __syncthreads();  // K is whole, and nobody still reads the last V.
+    fetch.Start(shared.v, values, width);
+    fetch = Fetch<D>::Keys(args, tile, key + kTileKeys);
+    Scores scores = {};
+    if (has_queries) Score(shared, first_query, lane, scores);
+
+    WaitForCopies();  // V
+    __syncthreads();  // V is whole, and nobody still reads K.
+    if (key + kTileKeys < tile.key_end) fetch.Start(shared.k, keys, width);
+    const int last_visible = tile.first_position + first_query - key;
+    if (has_queries) AddValues(shared.v, scores, last_visible, lane, sums);
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = first_query + lane / 4 + half * 8;
+    if (query >= tile.rows) continue;
+    float* out = PartialSum(args, tile, query) + head_begin + lane % 4 * 2;
+#pragma unroll
+    for (int group = 0; group < D / 8; ++group) {
+      Store(Floats<2>{{sums.at[group][half * 2], sums.at[group][half * 2 + 1]}}, out + group * 8);
+    }
+  }
+}
+
+// The simple kernel: a warp for each query. Its lanes score 32 keys, one each, and then share out
+// the columns of V.
+
+constexpr int kSimpleWarps = 4;
+
+struct ScoredKeys {
+  float weights[kWarp];
+  int32_t slots[kWarp];
+};
+
+template <typename T>
+__global__ void SimpleAttentionKernel(const AttentionArgs args) {
+  const AttentionTile tile = args.tiles[blockIdx.x / args.dims.heads];
+  const int query = blockIdx.y * kSimpleWarps + threadIdx.x / kWarp;
+  if (query >= tile.rows) return;
+  ScoredKeys& scored = reinterpret_cast<ScoredKeys*>(SharedMemory())[threadIdx.x / kWarp];
+  const int lane = threadIdx.x % kWarp;
+  const int head_dim = args.dims.head_dim;
+  const int head_begin = blockIdx.x % args.dims.heads * head_dim;
+  const int64_t width = args.dims.width;
+  const T* q = static_cast<const T*>(args.uvqk) +
+               PartOffset(args.dims, tile.first_row + query, kPartQ) + head_begin;
+  const T* keys = static_cast<const T*>(args.pages.data) + head_begin;
+  const T* values = keys + args.pages.page_size * width;
+  float* out = PartialSum(args, tile, query) + head_begin;
+  const int key_end = min(tile.key_end, tile.first_position + query + 1);
+
+  for (int dim = lane; dim < head_dim; dim += kWarp) out[dim] = 0;
+  for (int first_key = tile.key_begin; first_key < key_end; first_key += kWarp) {
+    const int count = min(kWarp, key_end - first_key);
+    if (lane < count) {
+      const int32_t slot =
+          KeySlot(args.page_table + tile.first_page, args.pages.page_size, first_key + lane);
+      float score = 0;
+      for (int dim = 0; dim < head_dim; ++dim) {
+        score += Widen(q[dim]) * Widen(keys[slot * width + dim]);
+      }
+      scored.weights[lane] = Silu(score * rsqrtf(head_dim));
+      scored.slots[lane] = slot;
+    }
+    __syncwarp();
+    for (int dim = lane; dim < head_dim; dim += kWarp) {
+      float sum = 0;
+      for (int i = 0; i < count; ++i) {
+        sum += scored.weights[i] * Widen(values[scored.slots[i] * width + dim]);
+      }
+      out[dim] += sum;
+    }
+    __syncwarp();
+  }
+}
+
+struct FusedKernel {
+  void (*function)(AttentionArgs) = nullptr;
+  int shared_bytes = 0;
+};
+
+template <typename T>
+FusedKernel FindFusedKernel(int head_dim) {
+  switch (head_dim) {
+    case 32:
+      return {FusedAttentionKernel<T, 32>, sizeof(SharedTiles<T, 32>)};
+    case 64:
+      return {FusedAttentionKernel<T, 64>, sizeof(SharedTiles<T, 64>)};
+    case 128:
+      return {FusedAttentionKernel<T, 128>, sizeof(SharedTiles<T, 128>)};
+    case 256:
+      return {FusedAttentionKernel<T, 256>, sizeof(SharedTiles<T, 256>)};
+    default:
+      return {};
+  }
+}
+
+FusedKernel FindFusedKernel(const Dimensions& dims) {
+  if (dims.dtype == DType::kFp32) return {};
+  return dims.dtype == DType::kBf16 ? FindFusedKernel<Bf16>(dims.head_dim)
+                                    : FindFusedKernel<Fp16>(dims.head_dim);
+}
+
+}  // namespace
+
+bool HasFusedAttention(const Dimensions& dims) { return FindFusedKernel(dims).function != nullptr; }
+
+cudaError_t PrepareFusedAttention(const Dimensions& dims) {
+  const FusedKernel kernel = FindFusedKernel(dims);
+  return cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              kernel.shared_bytes);
+}
+
+cudaError_t LaunchFusedAttention(const AttentionArgs& args, int tiles, cudaStream_t stream) {
+  const FusedKernel kernel = FindFusedKernel(args.dims);
+  return Launch(kernel.function, tiles * args.dims.heads, kThreads, kernel.shared_bytes, stream,
+                args);
+}
+
+cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int tiles, cudaStream_t stream) {
+  const dim3 grid(tiles * args.dims.heads, kTileQueries / kSimpleWarps);
+  return WithElement(args.dims.dtype, [&](auto element) {
+    return Launch(SimpleAttentionKernel<decltype(element)>, grid, kSimpleWarps * kWarp,
+                  kSimpleWarps * sizeof(ScoredKeys), stream, args);
+  });
+}
+
+}  // namespace reckv::cuda

@@ -1,0 +1,36 @@
+// The check at open that the fused attention kernel works on the GPU at hand.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "hstu/backend.h"
+#include "hstu/cuda/kernels.h"
+
+namespace reckv::cuda {
+
+// The inputs of one layer's attention, in host memory.
+struct AttentionCase {
+  // Seeded values in [-1, 1] for one request, in pages that run backwards through the pool: the
+  // last `new_tokens` of `history_tokens`, and then the candidates. What no kernel may read is NaN.
+  AttentionCase(const Dimensions& dimensions, int tokens_in_page, int history_tokens,
+                int new_tokens, int candidates);
+
+  // Runs the fused kernel or the simple one, and gives [rows][W].
+  Result<std::vector<float>> Run(bool fused, int multiprocessors, int ordinal,
+                                 cudaStream_t stream) const;
+
+  Dimensions dims;
+  int32_t page_size;
+  int32_t rows;
+  std::vector<RowRun> runs;
+  std::vector<int32_t> page_table;
+  std::vector<std::byte> uvqk;
+  std::vector<std::byte> pages;
+};
+
+// Prepares the fused kernel for `dims`, and fails unless it agrees with the simple one.
+Status CheckFusedAttention(const Dimensions& dims, int ordinal, cudaStream_t stream);
+
+}  // namespace reckv::cuda

@@ -1,0 +1,109 @@
+// Lends each pass a workspace, and makes the right GPU current for whichever thread runs it.
+#include "hstu/cuda/cuda_backend.h"
+
+#include <utility>
+#include <vector>
+
+#include "base/mutex.h"
+#include "hstu/cuda/device_model.h"
+#include "hstu/cuda/workspace.h"
+
+namespace reckv::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(std::unique_ptr<DeviceModel> model, bool graphs)
+      : model_(std::move(model)), graphs_(graphs) {}
+
+  ~CudaBackend() override {
+    const GpuScope scope(ordinal());
+    idle_.clear();
+  }
+
+  int ordinal() const { return model_->gpu.ordinal; }
+
+  Result<std::unique_ptr<Pass>> StartPass() override;
+
+  void Return(std::unique_ptr<Workspace> workspace) {
+    const MutexLock lock(mutex_);
+    idle_.push_back(std::move(workspace));
+  }
+
+ private:
+  // The one returned last, which is the likeliest to have the memory and graphs that are needed.
+  Result<std::unique_ptr<Workspace>> Take() {
+    {
+      const MutexLock lock(mutex_);
+      if (!idle_.empty()) {
+        std::unique_ptr<Workspace> workspace = std::move(idle_.back());
+        idle_.pop_back();
+        return workspace;
+      }
+    }
+    RECKV_ON_GPU(ordinal());
+    return Workspace::Open(*model_, graphs_);
+  }
+
+  const std::unique_ptr<DeviceModel> model_;
+  const bool graphs_;
+  Mutex mutex_;
+  std::vector<std::unique_ptr<Workspace>> idle_ ABSL_GUARDED_BY(mutex_);
+};
+
+class CudaPass final : public Pass {
+ public:
+  CudaPass(CudaBackend& backend, std::unique_ptr<Workspace> workspace)
+      : backend_(backend), workspace_(std::move(workspace)) {}
+  ~CudaPass() override { backend_.Return(std::move(workspace_)); }
+
+  Stream stream() override { return workspace_->stream(); }
+
+  Result<PagePool> ScratchPool(int32_t pages, int32_t page_size) override {
+    return Run("reckv scratch pool", &Workspace::ScratchPool, pages, page_size);
+  }
+  Status Prepare(const PassPlan& plan, const PagePool& pool) override {
+    return Run("reckv prepare", &Workspace::Prepare, plan, pool);
+  }
+  Status Embed() override { return Run("reckv embed", &Workspace::Embed); }
+  Status Project(int layer) override { return Run("reckv project", &Workspace::Project, layer); }
+  Status Mix(int layer) override { return Run("reckv mix", &Workspace::Mix, layer); }
+  Status Head() override { return Run("reckv head", &Workspace::Head); }
+  Status Replayable(int id, absl::FunctionRef<Status()> stages) override {
+    return Run("reckv stages", &Workspace::Replayable, id, stages);
+  }
+  Status ReadLogits(std::span<float> logits) override {
+    return Run("reckv read logits", &Workspace::ReadLogits, logits);
+  }
+
+ private:
+  template <typename Outcome, typename... Parameters, typename... Args>
+  Outcome Run(const char* name, Outcome (Workspace::*stage)(Parameters...), const Args&... args) {
+    const TraceRange range(name);
+    RECKV_ON_GPU(backend_.ordinal());
+    return (*workspace_.*stage)(args...);
+  }
+
+  CudaBackend& backend_;
+  std::unique_ptr<Workspace> workspace_;
+};
+
+Result<std::unique_ptr<Pass>> CudaBackend::StartPass() {
+  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, Take());
+  return std::unique_ptr<Pass>(std::make_unique<CudaPass>(*this, std::move(workspace)));
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Backend>> OpenBackend(const Weights& weights, int ordinal,
+                                             const BackendOptions& options) {
+  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<DeviceModel> model,
+                         DeviceModel::Load(weights, ordinal, options));
+  std::unique_ptr<Backend> backend =
+      std::make_unique<CudaBackend>(std::move(model), options.graphs);
+  // Makes the first workspace, so that a broken cuBLASLt is found now and not by a request.
+  RECKV_RETURN_IF_ERROR(backend->StartPass().status());
+  return backend;
+}
+
+}  // namespace reckv::cuda

@@ -1,0 +1,24 @@
+// What the model asks of CUDA. As with runtime/cuda/gpus.h, the linker chooses what is behind it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+#include "hstu/backend.h"
+#include "hstu/weights.h"
+
+namespace reckv::cuda {
+
+struct BackendOptions {
+  bool graphs = true;
+  // Embedding tables move to the GPU, smallest first, while they fit in this. The others stay in
+  // host memory. The default is a quarter of the GPU's free memory, which leaves most to the cache.
+  std::optional<size_t> table_budget_bytes;
+};
+
+// Copies the model to GPU `ordinal`. The bytes of `weights` must outlive the backend.
+Result<std::unique_ptr<Backend>> OpenBackend(const Weights& weights, int ordinal,
+                                             const BackendOptions& options);
+
+}  // namespace reckv::cuda

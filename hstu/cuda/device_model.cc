@@ -1,0 +1,170 @@
+#include "hstu/cuda/device_model.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+#include <span>
+#include <utility>
+
+#include "base/log.h"
+#include "base/units.h"
+#include "hstu/cuda/attention_check.h"
+
+namespace reckv::cuda {
+namespace {
+
+// Where the files, which have u, v, q, k, keep each Part.
+constexpr std::array<int, kParts> kPartInFile = {0, 2, 3, 1};
+
+std::vector<std::byte> Convert(const Tensor& tensor, DType dtype) {
+  if (tensor.dtype == dtype) return {tensor.bytes().begin(), tensor.bytes().end()};
+  const size_t count = tensor.rows * tensor.columns;
+  std::vector<std::byte> converted(count * ElementBytes(dtype));
+  for (size_t i = 0; i < count; ++i) {
+    StoreElement(dtype, LoadElement(tensor.dtype, tensor.data, i), converted.data(), i);
+  }
+  return converted;
+}
+
+std::vector<std::byte> ToFloats(const Tensor& tensor, size_t count, float if_absent) {
+  if (tensor.present()) return Convert(tensor, DType::kFp32);
+  const std::vector<float> filled(count, if_absent);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(filled));
+  return {bytes.begin(), bytes.end()};
+}
+
+std::vector<std::byte> InPartOrder(const std::vector<std::byte>& uvqk) {
+  const size_t part_bytes = uvqk.size() / kParts;
+  std::vector<std::byte> reordered(uvqk.size());
+  for (int part = 0; part < kParts; ++part) {
+    std::memcpy(&reordered[part * part_bytes], &uvqk[kPartInFile[part] * part_bytes], part_bytes);
+  }
+  return reordered;
+}
+
+class Loader {
+ public:
+  Loader(DeviceModel& model, cudaStream_t stream) : model_(model), stream_(stream) {}
+
+  Status AddLayer(const LayerWeights& weights) {
+    const Dimensions& dims = model_.dims;
+    DeviceModel::Layer& layer = model_.layers.emplace_back();
+    RECKV_RETURN_IF_ERROR(PutNorm(weights.input_norm, dims.hidden, layer.input_norm));
+    RECKV_RETURN_IF_ERROR(Put(InPartOrder(Convert(weights.uvqk.weight, dims.dtype)), layer.uvqk));
+    RECKV_RETURN_IF_ERROR(
+        Put(InPartOrder(ToFloats(weights.uvqk.bias, kParts * dims.width, 0)), layer.uvqk_bias));
+    RECKV_RETURN_IF_ERROR(PutNorm(weights.output_norm, dims.width, layer.output_norm));
+    return Put(Convert(weights.proj, dims.dtype), layer.proj);
+  }
+
+  Status AddHeadLayer(const Affine& weights) {
+    DeviceModel::HeadLayer& layer = model_.head.emplace_back();
+    layer.inputs = static_cast<int32_t>(weights.weight.columns);
+    layer.outputs = static_cast<int32_t>(weights.weight.rows);
+    RECKV_RETURN_IF_ERROR(Put(Convert(weights.weight, DType::kFp32), layer.weight));
+    return Put(ToFloats(weights.bias, layer.outputs, 0), layer.bias);
+  }
+
+  Status AddPositions(const Tensor& positions) {
+    return positions.present() ? Put(Convert(positions, DType::kFp32), model_.positions) : Status();
+  }
+
+  Status AddTables(std::span<const Tensor> tables, size_t budget_bytes) {
+    std::vector<size_t> by_size(tables.size());
+    std::iota(by_size.begin(), by_size.end(), 0);
+    std::sort(by_size.begin(), by_size.end(), [&](size_t a, size_t b) {
+      return tables[a].bytes().size() < tables[b].bytes().size();
+    });
+    model_.tables.resize(tables.size());
+    for (const size_t index : by_size) {
+      DeviceModel::Table& table = model_.tables[index];
+      table.host = tables[index];
+      const size_t bytes = table.host.bytes().size();
+      if (bytes > budget_bytes) {
+        LogInfo("an embedding table of %.3g GiB stays in host memory, where its rows are gathered",
+                ToGiB(bytes));
+        continue;
+      }
+      budget_bytes -= bytes;
+      RECKV_RETURN_IF_ERROR(Put(table.host.bytes(), table.device));
+    }
+    return {};
+  }
+
+ private:
+  template <typename T>
+  Status Put(std::span<const std::byte> bytes, const T*& place) {
+    RECKV_ASSIGN_OR_RETURN(DeviceMemory memory, CopyToDevice(model_.gpu.ordinal, bytes, stream_));
+    place = reinterpret_cast<const T*>(memory.get());
+    model_.memory.push_back(std::move(memory));
+    return {};
+  }
+
+  Status PutNorm(const Affine& weights, int width, NormWeights& norm) {
+    norm.epsilon = model_.config.layernorm_epsilon;
+    RECKV_RETURN_IF_ERROR(Put(ToFloats(weights.weight, width, 1), norm.scale));
+    return Put(ToFloats(weights.bias, width, 0), norm.shift);
+  }
+
+  DeviceModel& model_;
+  cudaStream_t stream_;
+};
+
+bool CanUseFusedAttention(const DeviceModel& model, cudaStream_t stream) {
+  if (!HasFusedAttention(model.dims)) {
+    LogInfo(
+        "attention uses the simple CUDA kernel; the fused one needs bf16 or fp16 and a head_dim of "
+        "32, 64, 128 or 256");
+    return false;
+  }
+  const Status status = CheckFusedAttention(model.dims, model.gpu.ordinal, stream);
+  if (!status.ok()) {
+    LogWarning(
+        "the fused attention kernel failed its check on GPU %d (%s); using the simple one, "
+        "which is much slower",
+        model.gpu.ordinal, status.message());
+  }
+  return status.ok();
+}
+
+}  // namespace
+
+Result<std::unique_ptr<DeviceModel>> DeviceModel::Load(const Weights& weights, int ordinal,
+                                                       const BackendOptions& options) {
+  const ModelConfig& config = weights.config;
+  if (std::max(config.hidden_size, config.attention_width()) > kMaxRowWidth) {
+    return InvalidArgument(
+        "hidden_size is %d and num_heads x head_dim is %d, but on a GPU neither may exceed %d; set "
+        "device to cpu",
+        config.hidden_size, config.attention_width(), kMaxRowWidth);
+  }
+  RECKV_ON_GPU(ordinal);
+  auto model = std::make_unique<DeviceModel>();
+  RECKV_ASSIGN_OR_RETURN(model->gpu, ReadTraits(ordinal));
+  model->config = config;
+  model->dims = {config.dtype, config.hidden_size, config.num_heads, config.head_dim,
+                 config.attention_width()};
+
+  RECKV_ASSIGN_OR_RETURN(const OwnedStream stream, MakeStream(ordinal));
+  Loader loader(*model, stream.get());
+  for (const LayerWeights& layer : weights.layers) {
+    RECKV_RETURN_IF_ERROR(loader.AddLayer(layer));
+    weights.Release(layer.uvqk.weight);
+    weights.Release(layer.proj);
+  }
+  for (const Affine& layer : weights.head) RECKV_RETURN_IF_ERROR(loader.AddHeadLayer(layer));
+  RECKV_RETURN_IF_ERROR(loader.AddPositions(weights.positions));
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+  RECKV_RETURN_IF_ERROR(
+      loader.AddTables(weights.embeddings, options.table_budget_bytes.value_or(free_bytes / 4)));
+  for (const Table& table : model->tables) {
+    if (table.device != nullptr) weights.Release(table.host);
+  }
+  model->fused_attention = CanUseFusedAttention(*model, stream.get());
+  return model;
+}
+
+}  // namespace reckv::cuda

@@ -1,0 +1,51 @@
+// A model's weights on one GPU, in the forms that its kernels read.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "hstu/cuda/cuda_backend.h"
+#include "hstu/cuda/kernels.h"
+#include "hstu/weights.h"
+#include "runtime/cuda/api.h"
+
+namespace reckv::cuda {
+
+// Unchanged after Load, so any number of passes may read it. The two large linears of a layer are
+// in the model's dtype; everything small is float, with ones or zeros for what the model lacks.
+struct DeviceModel {
+  struct Table {
+    Tensor host;
+    const std::byte* device = nullptr;  // Null if the table stays on the host.
+  };
+  struct Layer {
+    NormWeights input_norm;
+    const std::byte* uvqk;   // [4W][E], in the order of Part.
+    const float* uvqk_bias;  // Likewise.
+    NormWeights output_norm;
+    const std::byte* proj;  // [E][W]
+  };
+  struct HeadLayer {
+    int32_t inputs;
+    int32_t outputs;
+    const float* weight;
+    const float* bias;
+  };
+
+  static Result<std::unique_ptr<DeviceModel>> Load(const Weights& weights, int ordinal,
+                                                   const BackendOptions& options);
+
+  GpuTraits gpu;
+  ModelConfig config;
+  Dimensions dims;
+  bool fused_attention = false;
+
+  std::vector<Table> tables;
+  const float* positions = nullptr;
+  std::vector<Layer> layers;
+  std::vector<HeadLayer> head;
+
+  std::vector<DeviceMemory> memory;
+};
+
+}  // namespace reckv::cuda

@@ -1,0 +1,171 @@
+// The kernels of a forward pass. Each takes a plain view by value and runs on the current GPU.
+// Pointers are to device memory. A `void*` holds elements of the model's dtype.
+//
+// No argument depends on more than the bucketed shape of a pass. What differs between two passes of
+// one shape is read from device memory, so that a recorded graph serves them both.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "reckv/kv_cache.h"
+
+namespace reckv::cuda {
+
+// The widest row, E or W, that the norms can keep in shared memory.
+inline constexpr int kMaxRowWidth = 8192;
+// Attention works on tiles of this many queries by this many keys.
+inline constexpr int kTileQueries = 64;
+inline constexpr int kTileKeys = 64;
+
+// A row of `uvqk` holds these parts, each W wide. K and V come last, and side by side, because they
+// are all that the last layer needs of the history.
+enum Part : int { kPartU, kPartQ, kPartK, kPartV, kParts };
+
+struct Dimensions {
+  DType dtype;
+  int32_t hidden;  // E
+  int32_t heads;
+  int32_t head_dim;
+  int32_t width;  // W
+};
+
+// One layer of a PagePool, seen as slots of W elements. A token's V is page_size slots after its K.
+struct PageSlots {
+  void* data;
+  int32_t page_size;
+};
+
+// The slot of the K at `position` of the request whose pages start at `page_table`.
+__host__ __device__ inline int32_t KeySlot(const int32_t* page_table, int32_t page_size,
+                                           int32_t position) {
+  return page_table[position / page_size] * 2 * page_size + position % page_size;
+}
+
+// The defaults describe a row that only pads its pass to a bucket.
+struct RowSource {
+  const std::byte* embedding = nullptr;  // Null for the zero vector.
+  int32_t position_row = -1;             // -1 for none.
+  int32_t key_slot = -1;                 // -1 if the row's K and V go to no page.
+  DType embedding_dtype = DType::kFp32;
+};
+
+// The work of one block, for each head: up to kTileQueries neighbouring rows of one request against
+// a range of its keys. With no softmax, the results for several ranges simply add.
+struct AttentionTile {
+  int32_t first_row = 0;
+  int32_t rows = 0;            // 0 in a tile that only pads.
+  int32_t first_position = 0;  // Row i sees keys up to first_position + i.
+  int32_t first_page = 0;      // Where the request starts in the page table.
+  int32_t key_begin = 0;
+  int32_t key_end = 0;
+  int32_t first_partial = 0;  // Row i writes partial sum first_partial + i * splits.
+  int32_t splits = 0;
+};
+
+// The partial sums whose total is one row's attention over the pages.
+struct RowPartials {
+  int32_t first = 0;
+  int32_t count = 0;
+};
+
+struct NormWeights {
+  const float* scale;
+  const float* shift;
+  float epsilon;
+};
+
+// Moves a pass's inputs and logits between pinned host memory and the GPU. A copy engine could
+// leave them waiting behind whole histories that the cache has queued.
+struct TransferArgs {
+  void* to;
+  const void* from;
+  size_t bytes;  // A multiple of 16, to which both are aligned.
+};
+cudaError_t LaunchTransfer(const TransferArgs& args, cudaStream_t stream);
+
+struct EmbedArgs {
+  Dimensions dims;
+  const RowSource* sources;
+  const float* positions;  // [P][E]
+  float scale;
+  float* x;  // [rows][E]
+};
+cudaError_t LaunchEmbed(const EmbedArgs& args, int rows, cudaStream_t stream);
+
+struct NormArgs {
+  Dimensions dims;
+  const float* x;  // [rows][E]
+  NormWeights norm;
+  void* normed;  // [rows][E]
+};
+cudaError_t LaunchNorm(const NormArgs& args, int rows, cudaStream_t stream);
+
+// Bias and SiLU for Q, K and V, fused with the page append. Q stays in place. So does a candidate's
+// V, and the weight with which it attends to itself is noted for LaunchGate.
+struct ActivateArgs {
+  Dimensions dims;
+  int32_t rows;
+  int32_t first_query_row;  // Earlier rows have no Q.
+  int32_t first_candidate_row;
+  const RowSource* sources;
+  const float* bias;  // [4W]
+  void* uvqk;         // [rows][4W]
+  PageSlots pages;
+  float* own_weights;  // [rows][heads]
+};
+cudaError_t LaunchActivate(const ActivateArgs& args, cudaStream_t stream);
+
+struct AttentionArgs {
+  Dimensions dims;
+  const AttentionTile* tiles;
+  const int32_t* page_table;
+  const void* uvqk;
+  PageSlots pages;
+  float* partials;  // [partial sums][W], not yet divided by scaling_seqlen.
+};
+// Any dtype and shape, in float arithmetic.
+cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int tiles, cudaStream_t stream);
+// On tensor cores. PrepareFusedAttention must have succeeded on this GPU.
+cudaError_t LaunchFusedAttention(const AttentionArgs& args, int tiles, cudaStream_t stream);
+bool HasFusedAttention(const Dimensions& dims);
+cudaError_t PrepareFusedAttention(const Dimensions& dims);
+
+// gated = SiLU(u + bias) * LayerNorm(attention), for rows from first_row on.
+struct GateArgs {
+  Dimensions dims;
+  int32_t first_row;
+  int32_t first_candidate_row;
+  const RowPartials* row_partials;
+  const float* partials;
+  const float* own_weights;
+  float attention_scale;
+  const void* uvqk;
+  const float* bias;  // [4W]
+  NormWeights norm;
+  void* gated;  // [rows][W]
+};
+cudaError_t LaunchGate(const GateArgs& args, int rows, cudaStream_t stream);
+
+// Divides each row by its length, as the head wants it.
+struct UnitRowsArgs {
+  int32_t width;
+  const float* x;
+  float* unit;
+};
+cudaError_t LaunchUnitRows(const UnitRowsArgs& args, int rows, cudaStream_t stream);
+
+enum class Nonlinearity : uint8_t { kNone, kRelu, kGelu };
+
+// What follows each linear layer of the head, in place.
+struct BiasArgs {
+  int32_t width;
+  const float* bias;
+  Nonlinearity nonlinearity;
+  float* values;
+};
+cudaError_t LaunchBias(const BiasArgs& args, int rows, cudaStream_t stream);
+
+}  // namespace reckv::cuda

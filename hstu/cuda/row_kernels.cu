@@ -1,0 +1,276 @@
+// The kernels that treat each row on its own. A thread takes N neighbouring columns at a time: 4
+// where the shape allows aligned vectors, else 1.
+#include <algorithm>
+#include <type_traits>
+
+#include "hstu/cuda/kernel_tools.cuh"
+
+namespace reckv::cuda {
+namespace {
+
+constexpr int kMaxThreads = 256;
+// Shared memory holds one sum for each warp, then the row.
+constexpr int kSumSlots = kMaxThreads / kWarp;
+
+__device__ float* SharedRow() { return reinterpret_cast<float*>(SharedMemory()) + kSumSlots; }
+
+// Every thread of the block must call this, and each gets the total.
+__device__ float BlockSum(float value) {
+  auto* sums = reinterpret_cast<float*>(SharedMemory());
+  value = WarpSum(value);
+  if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  float total = 0;
+  for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp) total += sums[warp];
+  __syncthreads();
+  return total;
+}
+
+// Normalises the row that `read(column)` gives and hands it to `write(column, values)`. Between the
+// passes each thread keeps its own columns in shared memory.
+template <int N, typename Read, typename Write>
+__device__ void LayerNorm(int width, const NormWeights& norm, Read read, Write write) {
+  float* row = SharedRow();
+  const int first = threadIdx.x * N;
+  const int step = blockDim.x * N;
+  float sum = 0;
+  for (int column = first; column < width; column += step) {
+    const Floats<N> values = read(column);
+    Store(values, row + column);
+    for (const float value : values.at) sum += value;
+  }
+  const float mean = BlockSum(sum) / width;
+  float squares = 0;
+  for (int column = first; column < width; column += step) {
+    const Floats<N> values = Load<N>(row + column);
+    for (const float value : values.at) squares += (value - mean) * (value - mean);
+  }
+  const float inverse_deviation = rsqrtf(BlockSum(squares) / width + norm.epsilon);
+  for (int column = first; column < width; column += step) {
+    Floats<N> values = Load<N>(row + column);
+    const Floats<N> scale = Load<N>(norm.scale + column);
+    const Floats<N> shift = Load<N>(norm.shift + column);
+    for (int i = 0; i < N; ++i) {
+      values.at[i] = (values.at[i] - mean) * inverse_deviation * scale.at[i] + shift.at[i];
+    }
+    write(column, values);
+  }
+}
+
+// SiLU(linear + bias) for N columns of one part of a row of uvqk.
+template <typename T, int N>
+__device__ Floats<N> Activated(const Dimensions& dims, const void* uvqk, const float* bias,
+                               int64_t row, Part part, int column) {
+  Floats<N> values = Load<N>(static_cast<const T*>(uvqk) + PartOffset(dims, row, part) + column);
+  const Floats<N> shift = Load<N>(bias + PartOffset(dims, 0, part) + column);
+  for (int i = 0; i < N; ++i) values.at[i] = Silu(values.at[i] + shift.at[i]);
+  return values;
+}
+
+template <typename T>
+__device__ float Rounded(float value) {
+  T narrow;
+  Narrow(value, narrow);
+  return Widen(narrow);
+}
+
+template <int N>
+__device__ Floats<N> LoadEmbedding(const RowSource& source, int column) {
+  if (source.embedding == nullptr) return {};
+  if (source.embedding_dtype == DType::kBf16) {
+    return Load<N>(reinterpret_cast<const Bf16*>(source.embedding) + column);
+  }
+  if (source.embedding_dtype == DType::kFp16) {
+    return Load<N>(reinterpret_cast<const Fp16*>(source.embedding) + column);
+  }
+  return Load<N>(reinterpret_cast<const float*>(source.embedding) + column);
+}
+
+using Chunk = Packed<uint32_t, 4>;
+
+__global__ void TransferKernel(const TransferArgs args) {
+  const size_t index = size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index >= args.bytes / sizeof(Chunk)) return;
+  static_cast<Chunk*>(args.to)[index] = static_cast<const Chunk*>(args.from)[index];
+}
+
+template <int N>
+__global__ void EmbedKernel(const EmbedArgs args) {
+  const int64_t width = args.dims.hidden;
+  const RowSource source = args.sources[blockIdx.x];
+  for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
+    Floats<N> x = LoadEmbedding<N>(source, column);
+    if (source.position_row >= 0) {
+      const Floats<N> position = Load<N>(args.positions + source.position_row * width + column);
+      for (int i = 0; i < N; ++i) x.at[i] = x.at[i] * args.scale + position.at[i];
+    }
+    Store(x, args.x + blockIdx.x * width + column);
+  }
+}
+
+template <typename T, int N>
+__global__ void NormKernel(const NormArgs args) {
+  const int64_t start = int64_t{blockIdx.x} * args.dims.hidden;
+  LayerNorm<N>(
+      args.dims.hidden, args.norm, [&](int column) { return Load<N>(args.x + start + column); },
+      [&](int column, const Floats<N>& values) {
+        Store(values, static_cast<T*>(args.normed) + start + column);
+      });
+}
+
+// One warp for each head of each row.
+template <typename T, int N>
+__global__ void ActivateKernel(const ActivateArgs args) {
+  const Dimensions& dims = args.dims;
+  const int64_t task = int64_t{blockIdx.x} * (blockDim.x / kWarp) + threadIdx.x / kWarp;
+  const int64_t row = task / dims.heads;
+  if (row >= args.rows) return;
+  const int lane = threadIdx.x % kWarp;
+  const int head_begin = static_cast<int>(task % dims.heads) * dims.head_dim;
+  const int64_t key_slot = args.sources[row].key_slot;
+  const bool candidate = row >= args.first_candidate_row;
+  T* uvqk = static_cast<T*>(args.uvqk);
+  T* pages = static_cast<T*>(args.pages.data);
+
+  float own_score = 0;
+  for (int column = head_begin + lane * N; column < head_begin + dims.head_dim;
+       column += kWarp * N) {
+    const Floats<N> k = Activated<T, N>(dims, uvqk, args.bias, row, kPartK, column);
+    const Floats<N> v = Activated<T, N>(dims, uvqk, args.bias, row, kPartV, column);
+    if (row >= args.first_query_row) {
+      const Floats<N> q = Activated<T, N>(dims, uvqk, args.bias, row, kPartQ, column);
+      Store(q, uvqk + PartOffset(dims, row, kPartQ) + column);
+      for (int i = 0; i < N; ++i) own_score += q.at[i] * Rounded<T>(k.at[i]);
+    }
+    if (candidate) {
+      Store(v, uvqk + PartOffset(dims, row, kPartV) + column);
+    } else if (key_slot >= 0) {
+      Store(k, pages + key_slot * dims.width + column);
+      Store(v, pages + (key_slot + args.pages.page_size) * dims.width + column);
+    }
+  }
+  if (!candidate) return;
+  own_score = WarpSum(own_score) * rsqrtf(dims.head_dim);
+  if (lane == 0) args.own_weights[task] = Silu(own_score);
+}
+
+template <typename T, int N>
+__global__ void GateKernel(const GateArgs args) {
+  const Dimensions& dims = args.dims;
+  const int64_t row = args.first_row + int64_t{blockIdx.x};
+  const RowPartials partials = args.row_partials[row];
+  const auto attention = [&](int column) {
+    Floats<N> sum = {};
+    if (row >= args.first_candidate_row) {
+      sum = Load<N>(static_cast<const T*>(args.uvqk) + PartOffset(dims, row, kPartV) + column);
+      const float weight = args.own_weights[row * dims.heads + column / dims.head_dim];
+      for (float& value : sum.at) value *= weight;
+    }
+    const float* first = args.partials + int64_t{partials.first} * dims.width + column;
+#pragma unroll 8
+    for (int split = 0; split < partials.count; ++split) {
+      const Floats<N> partial = Load<N>(first + int64_t{split} * dims.width);
+      for (int i = 0; i < N; ++i) sum.at[i] += partial.at[i];
+    }
+    for (float& value : sum.at) value *= args.attention_scale;
+    return sum;
+  };
+  LayerNorm<N>(dims.width, args.norm, attention, [&](int column, const Floats<N>& normed) {
+    Floats<N> gated = Activated<T, N>(dims, args.uvqk, args.bias, row, kPartU, column);
+    for (int i = 0; i < N; ++i) gated.at[i] *= normed.at[i];
+    Store(gated, static_cast<T*>(args.gated) + row * dims.width + column);
+  });
+}
+
+__global__ void UnitRowsKernel(const UnitRowsArgs args) {
+  const float* x = args.x + int64_t{blockIdx.x} * args.width;
+  float* unit = args.unit + int64_t{blockIdx.x} * args.width;
+  float squares = 0;
+  for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
+    squares += x[column] * x[column];
+  }
+  const float scale = 1.0F / fmaxf(sqrtf(BlockSum(squares)), 1e-6F);
+  for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
+    unit[column] = x[column] * scale;
+  }
+}
+
+__global__ void BiasKernel(const BiasArgs args) {
+  float* row = args.values + int64_t{blockIdx.x} * args.width;
+  for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
+    float value = row[column] + args.bias[column];
+    // Not fmaxf, which would turn a NaN into a plausible score.
+    if (args.nonlinearity == Nonlinearity::kRelu && value < 0) value = 0;
+    if (args.nonlinearity == Nonlinearity::kGelu) value *= 0.5F + 0.5F * erff(value * 0.70710678F);
+    row[column] = value;
+  }
+}
+
+// Whole warps, enough to take `columns` in one step if a block can.
+int ThreadsFor(int columns) { return std::min(kMaxThreads, (columns + kWarp - 1) / kWarp * kWarp); }
+
+size_t SharedBytes(int row_width) { return (kSumSlots + row_width) * sizeof(float); }
+
+// Calls `use` with the N for vectors that must not straddle a multiple of `columns`.
+template <typename Use>
+cudaError_t WithVector(int columns, Use use) {
+  return columns % 4 == 0 ? use(std::integral_constant<int, 4>{})
+                          : use(std::integral_constant<int, 1>{});
+}
+
+template <typename Use>
+cudaError_t WithElementAndVector(DType dtype, int columns, Use use) {
+  return WithElement(dtype, [&](auto element) {
+    return WithVector(columns, [&](auto n) { return use(element, n); });
+  });
+}
+
+}  // namespace
+
+cudaError_t LaunchTransfer(const TransferArgs& args, cudaStream_t stream) {
+  const size_t blocks = (args.bytes / sizeof(Chunk) + kMaxThreads - 1) / kMaxThreads;
+  return Launch(TransferKernel, static_cast<unsigned>(blocks), kMaxThreads, 0, stream, args);
+}
+
+cudaError_t LaunchEmbed(const EmbedArgs& args, int rows, cudaStream_t stream) {
+  return WithVector(args.dims.hidden, [&](auto n) {
+    return Launch(EmbedKernel<decltype(n)::value>, rows, ThreadsFor(args.dims.hidden / n), 0,
+                  stream, args);
+  });
+}
+
+cudaError_t LaunchNorm(const NormArgs& args, int rows, cudaStream_t stream) {
+  const int width = args.dims.hidden;
+  return WithElementAndVector(args.dims.dtype, width, [&](auto element, auto n) {
+    return Launch(NormKernel<decltype(element), decltype(n)::value>, rows, ThreadsFor(width / n),
+                  SharedBytes(width), stream, args);
+  });
+}
+
+cudaError_t LaunchActivate(const ActivateArgs& args, cudaStream_t stream) {
+  constexpr int kWarps = 4;
+  const auto blocks =
+      static_cast<int>((int64_t{args.rows} * args.dims.heads + kWarps - 1) / kWarps);
+  return WithElementAndVector(args.dims.dtype, args.dims.head_dim, [&](auto element, auto n) {
+    return Launch(ActivateKernel<decltype(element), decltype(n)::value>, blocks, kWarps * kWarp, 0,
+                  stream, args);
+  });
+}
+
+cudaError_t LaunchGate(const GateArgs& args, int rows, cudaStream_t stream) {
+  const int width = args.dims.width;
+  return WithElementAndVector(args.dims.dtype, args.dims.head_dim, [&](auto element, auto n) {
+    return Launch(GateKernel<decltype(element), decltype(n)::value>, rows, ThreadsFor(width / n),
+                  SharedBytes(width), stream, args);
+  });
+}
+
+cudaError_t LaunchUnitRows(const UnitRowsArgs& args, int rows, cudaStream_t stream) {
+  return Launch(UnitRowsKernel, rows, ThreadsFor(args.width), SharedBytes(0), stream, args);
+}
+
+cudaError_t LaunchBias(const BiasArgs& args, int rows, cudaStream_t stream) {
+  return Launch(BiasKernel, rows, ThreadsFor(args.width), 0, stream, args);
+}
+
+}  // namespace reckv::cuda

@@ -1,0 +1,12 @@
+// cuda_backend.h in a build without CUDA.
+#include "hstu/cuda/cuda_backend.h"
+#include "runtime/cuda/gpus.h"
+
+namespace reckv::cuda {
+
+Result<std::unique_ptr<Backend>> OpenBackend(const Weights& /*weights*/, int /*ordinal*/,
+                                             const BackendOptions& /*options*/) {
+  return CountGpus().status();
+}
+
+}  // namespace reckv::cuda

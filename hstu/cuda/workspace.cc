@@ -1,0 +1,260 @@
+#include "hstu/cuda/workspace.h"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "base/units.h"
+
+namespace reckv::cuda {
+namespace {
+
+// Below this many history rows, a second launch costs more than the last layer's unused U and Q.
+constexpr int32_t kRowsWorthALaunch = 128;
+
+}  // namespace
+
+Result<std::unique_ptr<Workspace>> Workspace::Open(const DeviceModel& model, bool graphs) {
+  RECKV_ASSIGN_OR_RETURN(OwnedStream stream, MakeStream(model.gpu.ordinal));
+  RECKV_ASSIGN_OR_RETURN(OwnedEvent inputs_sent, MakeEvent(model.gpu.ordinal));
+  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Linears> linears, Linears::Open(model.gpu));
+  return std::make_unique<Workspace>(model, graphs, std::move(stream), std::move(inputs_sent),
+                                     std::move(linears));
+}
+
+Workspace::Workspace(const DeviceModel& model, bool graphs, OwnedStream stream,
+                     OwnedEvent inputs_sent, std::unique_ptr<Linears> linears)
+    : model_(model),
+      dims_(model.dims),
+      use_graphs_(graphs),
+      stream_(std::move(stream)),
+      inputs_sent_(std::move(inputs_sent)),
+      linears_(std::move(linears)),
+      launch_stream_(stream_.get()),
+      graphs_(model.gpu.ordinal, stream_.get()),
+      layout_(model) {}
+
+Workspace::~Workspace() { WarnIfFailed(cudaStreamSynchronize(stream()), "cudaStreamSynchronize"); }
+
+template <typename Memory>
+Status Workspace::Reserve(Buffer<Memory>& buffer, size_t bytes,
+                          Result<Memory> (*allocate)(int, size_t)) {
+  if (bytes <= buffer.bytes) return {};
+  RECKV_CUDA_TRY(cudaStreamSynchronize(stream()));  // An abandoned pass may still be running.
+  graphs_.Clear();
+  buffer = {};
+  // With room to spare if there is any, because histories grow a little with every request.
+  size_t capacity = bytes + bytes / 2;
+  Result<Memory> memory = allocate(model_.gpu.ordinal, capacity);
+  if (memory.status().code() == StatusCode::kResourceExhausted) {
+    capacity = bytes;
+    memory = allocate(model_.gpu.ordinal, capacity);
+  }
+  if (memory.status().code() == StatusCode::kResourceExhausted) {
+    return ResourceExhausted("no room for this batch: %s; send a smaller one or lower gpu_cache_gb",
+                             memory.status().message());
+  }
+  RECKV_ASSIGN_OR_RETURN(buffer.memory, std::move(memory));
+  buffer.bytes = capacity;
+  return {};
+}
+
+Result<PagePool> Workspace::ScratchPool(int32_t pages, int32_t page_size) {
+  const size_t bytes = size_t{2} * pages * page_size * dims_.width * ElementBytes(dims_.dtype);
+  RECKV_RETURN_IF_ERROR(Reserve(scratch_pages_, bytes, AllocateDevice));
+  return PagePool{.data = scratch_pages_.memory.get(),
+                  .pages = pages,
+                  .page_size = page_size,
+                  .cuda_device = model_.gpu.ordinal};
+}
+
+Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
+  if (pool.cuda_device != model_.gpu.ordinal) {
+    return InvalidArgument(
+        "the model is on GPU %d but the cache is not; open both with the same device option",
+        model_.gpu.ordinal);
+  }
+  if (int64_t{2} * pool.pages * pool.page_size > std::numeric_limits<int32_t>::max()) {
+    return InvalidArgument("the gpu tier holds over 2^30 tokens; lower gpu_cache_gb");
+  }
+  pool_ = pool;
+  layout_.Plan(plan);
+  const size_t input_bytes = layout_.PlaceInputs(nullptr).bytes;
+  const size_t logit_bytes = sizeof(float) * layout_.candidate_rows() * model_.head.back().outputs;
+  RECKV_RETURN_IF_ERROR(Reserve(host_inputs_, input_bytes, AllocatePinned));
+  RECKV_RETURN_IF_ERROR(Reserve(host_logits_, logit_bytes, AllocatePinned));
+  RECKV_RETURN_IF_ERROR(Reserve(device_inputs_, input_bytes, AllocateDevice));
+  RECKV_RETURN_IF_ERROR(
+      Reserve(device_activations_, layout_.PlaceActivations(nullptr).bytes, AllocateDevice));
+  inputs_ = layout_.PlaceInputs(device_inputs_.memory.get());
+  activations_ = layout_.PlaceActivations(device_activations_.memory.get());
+
+  RECKV_CUDA_TRY(cudaEventSynchronize(inputs_sent_.get()));  // Waits only after a replan.
+  layout_.Write(pool.page_size, layout_.PlaceInputs(host_inputs_.memory.get()), inputs_);
+  const TransferArgs send{device_inputs_.memory.get(), host_inputs_.memory.get(), input_bytes};
+  RECKV_CUDA_TRY(LaunchTransfer(send, stream()));
+  RECKV_CUDA_TRY(cudaEventRecord(inputs_sent_.get(), stream()));
+  return {};
+}
+
+Status Workspace::Embed() {
+  const EmbedArgs embed{.dims = dims_,
+                        .sources = inputs_.sources,
+                        .positions = model_.positions,
+                        .scale = std::sqrt(static_cast<float>(dims_.hidden)),
+                        .x = activations_.x};
+  RECKV_CUDA_TRY(LaunchEmbed(embed, layout_.rows(), launch_stream_));
+  return {};
+}
+
+Status Workspace::Project(int layer) {
+  const DeviceModel::Layer& weights = model_.layers[layer];
+  const NormArgs norm{dims_, activations_.x, weights.input_norm, activations_.normed};
+  RECKV_CUDA_TRY(LaunchNorm(norm, layout_.rows(), launch_stream_));
+
+  const int32_t first_query_row = FirstAttendingRow(layer);
+  const int32_t kv_only_rows = first_query_row >= kRowsWorthALaunch ? first_query_row : 0;
+  RECKV_RETURN_IF_ERROR(RunUvqk(layer, 0, kv_only_rows, kPartK));
+  RECKV_RETURN_IF_ERROR(RunUvqk(layer, kv_only_rows, layout_.rows() - kv_only_rows, kPartU));
+
+  const ActivateArgs activate{.dims = dims_,
+                              .rows = layout_.rows(),
+                              .first_query_row = first_query_row,
+                              .first_candidate_row = layout_.history_rows(),
+                              .sources = inputs_.sources,
+                              .bias = weights.uvqk_bias,
+                              .uvqk = activations_.uvqk,
+                              .pages = {pool_.layer(layer), pool_.page_size},
+                              .own_weights = activations_.own_weights};
+  RECKV_CUDA_TRY(LaunchActivate(activate, launch_stream_));
+  return {};
+}
+
+Status Workspace::RunUvqk(int layer, int32_t first_row, int32_t rows, Part first_part) {
+  if (rows == 0) return {};
+  const size_t input_bytes = dims_.hidden * ElementBytes(dims_.dtype);
+  const size_t part_bytes = dims_.width * ElementBytes(dims_.dtype);
+  return linears_->Run(
+      {.input_type = dims_.dtype,
+       .output_type = dims_.dtype,
+       .rows = rows,
+       .inputs = dims_.hidden,
+       .outputs = (kParts - first_part) * dims_.width,
+       .output_stride = kParts * dims_.width,
+       .x = activations_.normed + first_row * input_bytes,
+       .weight = model_.layers[layer].uvqk + first_part * dims_.width * input_bytes,
+       .y = activations_.uvqk + (int64_t{first_row} * kParts + first_part) * part_bytes},
+      launch_stream_);
+}
+
+Status Workspace::Mix(int layer) {
+  const DeviceModel::Layer& weights = model_.layers[layer];
+  const int32_t first_row = FirstAttendingRow(layer);
+  const int32_t rows = layout_.rows() - first_row;
+  if (rows == 0) return {};
+  const PassInputs::Attention& schedule =
+      IsLast(layer) ? inputs_.last_layer_attention : inputs_.attention;
+
+  const AttentionArgs attention{.dims = dims_,
+                                .tiles = schedule.tiles,
+                                .page_table = inputs_.page_table,
+                                .uvqk = activations_.uvqk,
+                                .pages = {pool_.layer(layer), pool_.page_size},
+                                .partials = activations_.partials};
+  const int32_t tiles = layout_.tiles(IsLast(layer));
+  if (tiles > 0 && model_.fused_attention) {
+    RECKV_CUDA_TRY(LaunchFusedAttention(attention, tiles, launch_stream_));
+  } else if (tiles > 0) {
+    RECKV_CUDA_TRY(LaunchSimpleAttention(attention, tiles, launch_stream_));
+  }
+
+  const GateArgs gate{.dims = dims_,
+                      .first_row = first_row,
+                      .first_candidate_row = layout_.history_rows(),
+                      .row_partials = schedule.row_partials,
+                      .partials = activations_.partials,
+                      .own_weights = activations_.own_weights,
+                      .attention_scale = 1 / model_.config.scaling_seqlen,
+                      .uvqk = activations_.uvqk,
+                      .bias = weights.uvqk_bias,
+                      .norm = weights.output_norm,
+                      .gated = activations_.gated};
+  RECKV_CUDA_TRY(LaunchGate(gate, rows, launch_stream_));
+
+  return linears_->Run(
+      {.input_type = dims_.dtype,
+       .output_type = DType::kFp32,
+       .rows = rows,
+       .inputs = dims_.width,
+       .outputs = dims_.hidden,
+       .output_stride = dims_.hidden,
+       .x = activations_.gated + int64_t{first_row} * dims_.width * ElementBytes(dims_.dtype),
+       .weight = weights.proj,
+       .y = activations_.x + int64_t{first_row} * dims_.hidden,
+       .accumulate = model_.config.residual},
+      launch_stream_);
+}
+
+Status Workspace::Head() {
+  const int32_t rows = layout_.candidate_rows();
+  if (rows == 0) return {};
+  const UnitRowsArgs unit{dims_.hidden,
+                          activations_.x + int64_t{layout_.history_rows()} * dims_.hidden,
+                          activations_.head[0]};
+  RECKV_CUDA_TRY(LaunchUnitRows(unit, rows, launch_stream_));
+
+  const Nonlinearity between = model_.config.head_activation == Activation::kGelu
+                                   ? Nonlinearity::kGelu
+                                   : Nonlinearity::kRelu;
+  for (size_t i = 0; i < model_.head.size(); ++i) {
+    const DeviceModel::HeadLayer& layer = model_.head[i];
+    float* output = activations_.head[(i + 1) % 2];
+    RECKV_RETURN_IF_ERROR(linears_->Run({.input_type = DType::kFp32,
+                                         .output_type = DType::kFp32,
+                                         .rows = rows,
+                                         .inputs = layer.inputs,
+                                         .outputs = layer.outputs,
+                                         .output_stride = layer.outputs,
+                                         .x = activations_.head[i % 2],
+                                         .weight = layer.weight,
+                                         .y = output},
+                                        launch_stream_));
+    const BiasArgs bias{layer.outputs, layer.bias,
+                        i + 1 < model_.head.size() ? between : Nonlinearity::kNone, output};
+    RECKV_CUDA_TRY(LaunchBias(bias, rows, launch_stream_));
+  }
+  return {};
+}
+
+Status Workspace::Replayable(int id, absl::FunctionRef<Status()> stages) {
+  if (!use_graphs_) return stages();
+  const auto launches = [&](cudaStream_t target) {
+    launch_stream_ = target;
+    Status status = stages();
+    launch_stream_ = stream();
+    return status;
+  };
+  return graphs_.Run({.stages = id,
+                      .history_rows = layout_.history_rows(),
+                      .candidate_rows = layout_.candidate_rows(),
+                      .tiles = layout_.tiles(false),
+                      .last_layer_tiles = layout_.tiles(true),
+                      .pool = reinterpret_cast<uintptr_t>(pool_.data),
+                      .layer_stride_bytes = pool_.layer_stride_bytes,
+                      .page_size = pool_.page_size},
+                     launches);
+}
+
+Status Workspace::ReadLogits(std::span<float> logits) {
+  if (!logits.empty()) {
+    const TransferArgs fetch{host_logits_.memory.get(), activations_.head[model_.head.size() % 2],
+                             RoundUp<size_t>(logits.size_bytes(), 16)};
+    RECKV_CUDA_TRY(LaunchTransfer(fetch, stream()));
+  }
+  RECKV_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream()), "the forward pass on the GPU"));
+  if (!logits.empty()) std::memcpy(logits.data(), host_logits_.memory.get(), logits.size_bytes());
+  return {};
+}
+
+}  // namespace reckv::cuda

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "hstu/backend.h"
+#include "hstu/cuda/device_model.h"
+#include "hstu/cuda/graph_cache.h"
+#include "hstu/cuda/linears.h"
+#include "hstu/cuda/pass_layout.h"
+
+namespace reckv::cuda {
+
+// The stream, memory and graphs of one pass at a time, and its stages; see Pass for their contract.
+// Memory only grows, so once the largest batch has been seen a pass allocates nothing on the GPU.
+// The model's GPU must be current in every call.
+class Workspace {
+ public:
+  static Result<std::unique_ptr<Workspace>> Open(const DeviceModel& model, bool graphs);
+
+  Workspace(const DeviceModel& model, bool graphs, OwnedStream stream, OwnedEvent inputs_sent,
+            std::unique_ptr<Linears> linears);
+  ~Workspace();
+
+  cudaStream_t stream() const { return stream_.get(); }
+
+  Result<PagePool> ScratchPool(int32_t pages, int32_t page_size);
+  Status Prepare(const PassPlan& plan, const PagePool& pool);
+  Status Embed();
+  Status Project(int layer);
+  Status Mix(int layer);
+  Status Head();
+  Status Replayable(int id, absl::FunctionRef<Status()> stages);
+  Status ReadLogits(std::span<float> logits);
+
+ private:
+  template <typename Memory>
+  struct Buffer {
+    Memory memory;
+    size_t bytes = 0;
+  };
+
+  template <typename Memory>
+  Status Reserve(Buffer<Memory>& buffer, size_t bytes, Result<Memory> (*allocate)(int, size_t));
+
+  // The uvqk linear for some rows, and the parts from `first_part` on.
+  Status RunUvqk(int layer, int32_t first_row, int32_t rows, Part first_part);
+  // The last layer serves the history only by writing its K and V.
+  int32_t FirstAttendingRow(int layer) const { return IsLast(layer) ? layout_.history_rows() : 0; }
+  bool IsLast(int layer) const { return layer + 1 == model_.config.num_layers; }
+
+  const DeviceModel& model_;
+  const Dimensions dims_;
+  const bool use_graphs_;
+  const OwnedStream stream_;
+  const OwnedEvent inputs_sent_;  // After which host_inputs_ may be rewritten.
+  const std::unique_ptr<Linears> linears_;
+  cudaStream_t launch_stream_;  // stream(), except while a graph is recorded.
+  GraphCache graphs_;
+
+  Buffer<PinnedMemory> host_inputs_;
+  Buffer<PinnedMemory> host_logits_;
+  Buffer<DeviceMemory> device_inputs_;
+  Buffer<DeviceMemory> device_activations_;
+  Buffer<DeviceMemory> scratch_pages_;
+
+  // Of the pass under way.
+  PassLayout layout_;
+  PagePool pool_;
+  PassInputs inputs_ = {};
+  Activations activations_ = {};
+};
+
+}  // namespace reckv::cuda

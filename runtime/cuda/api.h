@@ -1,0 +1,94 @@
+// The CUDA runtime in this project's terms: results as Status, handles with owners.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+#include "base/status.h"
+
+namespace reckv::cuda {
+
+// `call` is the source text of the call; the message keeps what precedes its arguments.
+Status Check(cudaError_t result, std::string_view call);
+
+// For destructors, which have nobody to return a failure to.
+void WarnIfFailed(cudaError_t result, std::string_view call);
+
+// Makes a GPU the calling thread's current one, and then puts the caller's own choice back. Every
+// entry into the CUDA code holds one, because any thread may call and none belongs to us.
+class GpuScope {
+ public:
+  explicit GpuScope(int ordinal);
+  ~GpuScope();
+  GpuScope(const GpuScope&) = delete;
+  GpuScope& operator=(const GpuScope&) = delete;
+
+  const Status& status() const { return status_; }
+
+ private:
+  int restore_ = -1;
+  Status status_;
+};
+
+// A named range in Nsight's timeline. Costs nothing measurable without a profiler.
+class TraceRange {
+ public:
+  explicit TraceRange(const char* name);
+  ~TraceRange();
+  TraceRange(const TraceRange&) = delete;
+  TraceRange& operator=(const TraceRange&) = delete;
+};
+
+template <auto kDestroy>
+struct ReleaseOnGpu {
+  int ordinal = 0;
+
+  template <typename T>
+  void operator()(T* handle) const {
+    const GpuScope scope(ordinal);
+    WarnIfFailed(kDestroy(handle), "releasing a CUDA resource");
+  }
+};
+
+template <typename Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, ReleaseOnGpu<kDestroy>>;
+
+using DeviceMemory = Owned<std::byte*, cudaFree>;
+using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
+using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+
+// These fail with kResourceExhausted if the memory is not there. It is not cleared.
+Result<DeviceMemory> AllocateDevice(int ordinal, size_t bytes);
+Result<PinnedMemory> AllocatePinned(int ordinal, size_t bytes);
+
+// A stream that does not synchronise with the default stream.
+Result<OwnedStream> MakeStream(int ordinal);
+Result<OwnedEvent> MakeEvent(int ordinal);
+
+// New device memory that holds `bytes`, complete on return. Not for the request path.
+Result<DeviceMemory> CopyToDevice(int ordinal, std::span<const std::byte> bytes,
+                                  cudaStream_t stream);
+
+struct GpuTraits {
+  int ordinal = 0;
+  int major = 0;  // Compute capability.
+  int minor = 0;
+  int multiprocessors = 0;
+};
+
+Result<GpuTraits> ReadTraits(int ordinal);
+
+}  // namespace reckv::cuda
+
+#define RECKV_CUDA_TRY(call) RECKV_RETURN_IF_ERROR(::reckv::cuda::Check((call), #call))
+
+// Runs the rest of the enclosing block on GPU `ordinal`.
+#define RECKV_ON_GPU(ordinal)                             \
+  const ::reckv::cuda::GpuScope reckv_gpu_scope(ordinal); \
+  RECKV_RETURN_IF_ERROR(reckv_gpu_scope.status())
