@@ -1,0 +1,197 @@
+// What only a simulated GPU can show: absent parts, failures, and which calls a request makes.
+#include <cuda_runtime.h>
+
+#include "hstu/cuda/cuda_backend.h"
+#include "hstu/forward.h"
+#include "runtime/device_choice.h"
+#include "tests/cuda/devices.h"
+#include "tests/cuda/models.h"
+#include "tests/cuda/sim/simulator.h"
+#include "tests/cuda/targets.h"
+
+namespace reckv {
+namespace {
+
+using testing::HasSubstr;
+using SimulatedGpu = TargetTest;
+
+constexpr int kBothGpus[] = {0, 1};
+
+TEST_F(SimulatedGpu, AutoSaysWhyItTookTheCpuAndCudaIsRefused) {
+  const std::pair<sim::Setup, const char*> machines[] = {
+      {{.driver_version = 0}, "no NVIDIA driver"},
+      {{.driver_version = 12040}, "supports CUDA 12.4"},
+      {{.gpus = 0}, "shows no GPU"},
+      {{.major = 7, .minor = 5}, "compute capability 7.5"},
+      {{.has_cublas = false}, "libcublasLt.so.13 cannot be loaded"}};
+  for (const auto& [setup, reason] : machines) {
+    sim::Reset(setup);
+    EXPECT_TRUE(Must(ChooseDevice("auto")).is_cpu());
+    EXPECT_THAT(TakeNotes(), HasSubstr(reason));
+    EXPECT_TRUE(Fails(ChooseDevice("cuda"), StatusCode::kInvalidArgument, reason));
+  }
+  sim::Reset({});
+  EXPECT_EQ(Must(ChooseDevice("auto")).name(), "cuda:0");
+  EXPECT_TRUE(Fails(ChooseDevice("cuda:0,2"), StatusCode::kInvalidArgument, "no GPU 2"));
+}
+
+TEST_F(SimulatedGpu, UsingOneGpuLeavesTheOtherAndTheCallersChoiceAlone) {
+  sim::Reset({});
+  const Options options = TinyOptions("cuda:1");
+  const auto serve = [&] {
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    WarmUsersOneByOne(model, cache);
+  };
+  serve();
+  EXPECT_FALSE(sim::HasContext(0));
+
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+  serve();
+  int current = -1;
+  ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
+  EXPECT_EQ(current, 0);
+}
+
+TEST_F(SimulatedGpu, AFusedKernelThatFailsItsCheckIsReplaced) {
+  for (const sim::Setup& setup :
+       {sim::Setup{.wrong_mma = true}, sim::Setup{.shared_bytes_per_block = 1024}}) {
+    sim::Reset(setup);
+    CheckedModel model(TinyConfig(), TinyOptions("cuda"));
+    EXPECT_THAT(TakeWarnings(), HasSubstr("using the simple one"));
+    model.Check({model.MakeRequest(20, 3)});
+  }
+}
+
+TEST_F(SimulatedGpu, ASteadyHitIsOneGraphWithNoAllocationOrDeviceWideWait) {
+  for (const bool graphs : {true, false}) {
+    Options options = TinyOptions("cuda");
+    options.cuda_graphs = graphs;
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    const std::vector<Request> users = WarmUsersOneByOne(model, cache);
+    for (int i = 0; i < 2; ++i) model.Check({users[i]}, &cache);
+
+    const sim::Counters before = sim::ReadCounters();
+    EXPECT_EQ(model.Check({users[2]}, &cache).gpu, 32);
+    const sim::Counters hit = sim::ReadCounters();
+    EXPECT_EQ(hit.graph_launches - before.graph_launches, graphs ? 1 : 0);
+    // The inputs and the logits; then the embedding, six for each layer, and five for the head.
+    EXPECT_EQ(hit.kernel_launches - before.kernel_launches, graphs ? 2 : 2 + 18);
+
+    ASSERT_OK(cache.Evict(Tier::kGpu));
+    EXPECT_EQ(model.Check({users[3]}, &cache).cpu, 32);
+    const sim::Counters after = sim::ReadCounters();
+    EXPECT_EQ(after.allocations, before.allocations);
+    EXPECT_EQ(after.device_synchronizations, before.device_synchronizations);
+  }
+}
+
+TEST_F(SimulatedGpu, AnUploadIsOneBatchOrElseMergedCopies) {
+  for (const bool batches : {true, false}) {
+    sim::Reset({.has_batch_copies = batches});
+    CopyBench bench(Must(cuda::OpenGpus({{0}}, kSmallPool)));
+    ASSERT_OK(Await(bench.device().Upload(bench.Whole(bench.source()))));
+    EXPECT_EQ(sim::ReadCounters().batch_copies, batches ? 1 : 0);
+    EXPECT_EQ(sim::ReadCounters().single_copies, batches ? 0 : 2);  // One for each pinned range.
+  }
+}
+
+TEST_F(SimulatedGpu, AFailedUploadLeavesNothingRunning) {
+  sim::Reset({.has_batch_copies = false});
+  CopyBench bench(Must(cuda::OpenGpus({{0}}, kSmallPool)));
+  sim::FailCall(2);  // After the refused batch and the first of two copies.
+  ASSERT_TRUE(Fails(bench.device().Upload(bench.Whole(bench.source())), StatusCode::kUnavailable,
+                    "cudaMemcpyAsync"));
+  ASSERT_OK(Await(bench.device().Download(bench.Whole(bench.sink()))));
+  EXPECT_TRUE(std::ranges::equal(bench.sink().first(64), bench.source().first(64)));
+}
+
+TEST_F(SimulatedGpu, ABatchThatDoesNotFitFailsCleanlyAndSmallerOnesStillRun) {
+  sim::Reset({.memory_bytes = 5 * kMiB});
+  CheckedModel model(TinyConfig(), TinyOptions("cuda"));
+  const Request huge = model.MakeRequest(1000, 1000);
+  EXPECT_TRUE(
+      Fails(model->forward_nokvcache({&huge, 1}), StatusCode::kResourceExhausted, "GiB free"));
+  model.Check({model.MakeRequest(20, 3)});
+}
+
+// Fails each call of an open and three passes in turn. Whatever follows a failure must work.
+TEST_F(SimulatedGpu, NoFailedCallGoesUnnoticed) {
+  ModelConfig config = SmallModelConfig(DType::kFp32, 4, 1, 4);
+  config.num_layers = 1;
+  config.head_sizes = {1};
+  const Weights weights = Must(RandomWeights(config, 1));
+  std::mt19937_64 random;
+  const Request request = RandomRequest(weights, 2, 1, random);
+  const std::vector<double> expected = ReferenceLogits(weights, request);
+  const auto serve = [&]() -> Status {
+    const Result<std::unique_ptr<Backend>> backend = cuda::OpenBackend(weights, 0, {});
+    if (!backend.ok()) return backend.status();
+    Status first_failure;
+    for (int pass = 0; pass < 3; ++pass) {
+      Answer answer;
+      const Status status = ForwardUncached(weights, **backend, {&request, 1}, {&answer, 1});
+      EXPECT_TRUE(status.ok() ? LogitsNear(answer.logits, expected, 2e-4) : IsOk(first_failure));
+      if (!status.ok()) first_failure = status;
+    }
+    return first_failure;
+  };
+  sim::Reset({});
+  ASSERT_OK(serve());
+  const int64_t calls = sim::ReadCounters().calls;
+  int survived = 0;
+  for (int64_t call = 0; call < calls; ++call) {
+    SCOPED_TRACE(call);
+    sim::FailCall(call);
+    const Status status = serve();
+    if (status.ok() && TakeWarnings().empty()) ++survived;
+    ASSERT_EQ(sim::ReadCounters().live_resources, 0);
+    sim::FailCall(-1);
+  }
+  TakeWarnings();
+  EXPECT_EQ(survived, 0);
+}
+
+TEST_F(SimulatedGpu, APeerCopyThatFailsOrStallsEndsWithAnErrorAndClosesTheLinks) {
+  for (const auto fault :
+       {sim::NcclFault::kRefusesCalls, sim::NcclFault::kFailsLater, sim::NcclFault::kStalls}) {
+    sim::SetNcclFault(sim::NcclFault::kNone);
+    CopyBench bench(Must(cuda::OpenGpus(kBothGpus, kSmallPool, std::chrono::milliseconds(20))));
+    sim::SetNcclFault(fault);
+    const Result<FencePtr> first = bench.device(1).CopyFromPeer(bench.device(0), bench.Across(0));
+    const Result<FencePtr> second = bench.device(0).CopyFromPeer(bench.device(1), bench.Across(0));
+    EXPECT_FALSE(Await(first).ok());
+    EXPECT_FALSE(Await(second).ok());
+    EXPECT_FALSE(bench.device(0).ReachesPeers());
+    EXPECT_THAT(TakeWarnings(), HasSubstr("lower tiers"));
+
+    // Nothing of the failed copies lands on top of their replacement.
+    ASSERT_OK(Await(bench.device(1).Upload(bench.Whole(bench.source()))));
+    EXPECT_OK(cuda::OpenGpus({{1}}, kSmallPool));  // Closing this drains the whole GPU.
+    ASSERT_OK(Await(bench.device(1).Download(bench.Whole(bench.sink()))));
+    EXPECT_TRUE(bench.SinkEqualsSource());
+  }
+}
+
+TEST_F(SimulatedGpu, WithoutWorkingNcclBlocksComeFromTheHostTier) {
+  const std::pair<bool, sim::NcclFault> cases[] = {{false, sim::NcclFault::kNone},
+                                                   {true, sim::NcclFault::kRefusesCalls},
+                                                   {true, sim::NcclFault::kFailsLater}};
+  for (const auto& [has_nccl, fault] : cases) {
+    sim::Reset({.has_nccl = has_nccl});
+    const Options options = TinyOptions("cuda:0,1");
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    const std::vector<Request> users = WarmUsersOneByOne(model, cache);
+    sim::SetNcclFault(fault);
+    const TokenCounts tokens = model.Check(users, &cache);
+    EXPECT_GT(tokens.cpu, 0);
+    EXPECT_EQ(tokens.computed, 0);
+    EXPECT_EQ(cache.Stats().peer_blocks, 0);
+    EXPECT_THAT(TakeWarnings(), HasSubstr("lower tiers"));
+  }
+}
+
+}  // namespace
+}  // namespace reckv

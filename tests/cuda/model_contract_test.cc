@@ -1,0 +1,227 @@
+// The ranker and its cache, end to end, on every kind of device.
+#include <filesystem>
+#include <thread>
+
+#include "hstu/cuda/cuda_backend.h"
+#include "hstu/forward.h"
+#include "tests/cuda/models.h"
+#include "tests/cuda/targets.h"
+#include "tests/support/hstu_goldens.h"
+#include "tests/support/temp_folder.h"
+
+namespace reckv {
+namespace {
+
+using testing::HasSubstr;
+
+class ModelContract : public EachTargetTest {
+ protected:
+  void CheckAllScenarios(bool graphs) {
+    const TempFolder ssd;
+    Options options = TinyOptions(target().device);
+    options.cuda_graphs = graphs;
+    options.ssd_cache_gb = ToGiB(4 * kMiB);
+    options.ssd_cache_dir = ssd.path();
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+
+    // One shape, recorded and then replayed, each time with other pages and tokens.
+    for (int round = 0; round < 3; ++round) {
+      SCOPED_TRACE(round);
+      const std::vector<Request> batch = {model.MakeRequest(33 + round, 5 - round),
+                                          model.MakeRequest(17, 2)};
+      const uint64_t tail = 4 + 2 * round;
+      EXPECT_EQ(model.Check(batch), TokenCounts{.computed = 96 + tail});
+      EXPECT_EQ(model.Check(batch, &cache), TokenCounts{.computed = 96 + tail});
+      ASSERT_OK(cache.Flush());
+      EXPECT_EQ(model.Check(batch, &cache), (TokenCounts{.gpu = 96, .computed = tail}));
+      ASSERT_OK(cache.Evict(Tier::kGpu));
+      EXPECT_EQ(model.Check(batch, &cache), (TokenCounts{.cpu = 96, .computed = tail}));
+      ASSERT_OK(cache.Evict(Tier::kGpu));
+      ASSERT_OK(cache.Evict(Tier::kCpu));
+      EXPECT_EQ(model.Check(batch, &cache), (TokenCounts{.ssd = 96, .computed = tail}));
+    }
+    EXPECT_EQ(cache.Stats().device_errors, 0);
+  }
+
+  // Users who keep coming back with longer histories, from three threads.
+  static CacheStats RunUnderLoad(const Options& options) {
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    std::vector<std::jthread> threads;
+    for (int thread = 0; thread < 3; ++thread) {
+      threads.emplace_back([&, thread] {
+        std::mt19937_64 random(thread);
+        std::vector<Request> users(3);
+        for (Request& user : users) user = RandomRequest(model.weights(), 20, 3, random);
+        for (int turn = 0; turn < 15; ++turn) {
+          Request& user = users[random() % users.size()];
+          AppendEvents(model.weights(), static_cast<int>(random() % 7), random, user);
+          model.Check({user}, &cache);
+        }
+      });
+    }
+    threads.clear();
+    EXPECT_OK(cache.Flush());
+    return cache.Stats();
+  }
+};
+
+TEST_P(ModelContract, EveryTierGivesTheRightLogitsWithGraphs) { CheckAllScenarios(true); }
+TEST_P(ModelContract, EveryTierGivesTheRightLogitsWithoutGraphs) { CheckAllScenarios(false); }
+
+TEST_P(ModelContract, EvictionUnderLoadNeverChangesAScore) {
+  const CacheStats stats = RunUnderLoad(TinyOptions(target().device, 16, 24));
+  EXPECT_GT(stats.evicted_blocks.gpu, 0);
+  EXPECT_GT(stats.tokens.cpu, 0);
+  EXPECT_EQ(stats.device_errors, 0);
+  EXPECT_EQ(stats.leased_blocks, 0);
+}
+
+TEST_P(ModelContract, TwoGpusShareTheLoad) {
+  if (!HasTwoGpus()) GTEST_SKIP() << "this needs two GPUs";
+  const CacheStats stats = RunUnderLoad(TinyOptions("cuda:0,1", 12, 24));
+  EXPECT_EQ(stats.device, "cuda:0,1");
+  EXPECT_GT(stats.tokens.gpu, 0);
+  EXPECT_EQ(stats.device_errors, 0);
+}
+
+TEST_P(ModelContract, BlocksOnAnotherGpuComeOverNccl) {
+  if (!HasTwoGpus()) GTEST_SKIP() << "this needs two GPUs";
+  const Options options = TinyOptions("cuda:0,1");
+  CheckedModel model(TinyConfig(), options);
+  KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+  const std::vector<Request> users = WarmUsersOneByOne(model, cache);
+  EXPECT_EQ(model.Check(users, &cache).computed, 0);
+  EXPECT_GT(cache.Stats().peer_blocks, 0);
+}
+
+TEST_P(ModelContract, RequestsMayLackAHistoryOrCandidates) {
+  const Options options = TinyOptions(target().device);
+  CheckedModel model(TinyConfig(), options);
+  KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+  model.Check({model.MakeRequest(0, 3)});
+  model.Check({model.MakeRequest(0, 3), model.MakeRequest(0, 0)}, &cache);
+  Request warming = model.MakeRequest(16, 0);
+  model.Check({warming}, &cache);
+  ASSERT_OK(cache.Flush());
+  warming.candidates = {4, 5};
+  EXPECT_EQ(model.Check({warming}, &cache), TokenCounts{.gpu = 32});
+}
+
+INSTANTIATE_TEST_SUITE_P(On, ModelContract, testing::ValuesIn(Targets()),
+                         testing::PrintToStringParamName());
+
+// The rest is about the kernels' arithmetic, for which one schedule of the streams is enough.
+
+class GpuGoldens : public TargetTest, public testing::WithParamInterface<const char*> {};
+
+TEST_P(GpuGoldens, MatchCachedAndUncached) {
+  const std::filesystem::path carried = std::filesystem::path("models") / GetParam();
+  const std::filesystem::path folder = exists(carried) ? carried : GoldenModelFolder(GetParam());
+  if (!exists(folder)) GTEST_SKIP() << kGoldenModelAbsent;
+  const Options options = {.device = "cuda",
+                           .gpu_cache_gb = 0.01,
+                           .cpu_cache_gb = 0,
+                           .prefix_cache_min_tokens = 0,
+                           .load_timeout_ms = 60'000};
+  const Model model = Must(Model::Load(folder, options));
+  KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
+  const Goldens goldens = ReadGoldens(folder);
+
+  double worst = 0;
+  const auto check = [&](const std::vector<Answer>& answers) {
+    for (size_t i = 0; i < answers.size(); ++i) {
+      ASSERT_TRUE(
+          LogitsNear(answers[i].logits, goldens.logits[i], GpuTolerance(model.kv_layout().dtype)));
+      for (size_t j = 0; j < goldens.logits[i].size(); ++j) {
+        worst = std::max(worst, std::abs(answers[i].logits[j] - goldens.logits[i][j]));
+      }
+    }
+  };
+  // The short ones. The first pass through the cache computes every token of the long ones too.
+  check(Must(model.forward_nokvcache(std::span(goldens.requests).first(5))));
+  check(Must(model.forward_with_kvcache(goldens.requests, cache)));
+  ASSERT_OK(cache.Flush());
+  check(Must(model.forward_with_kvcache(goldens.requests, cache)));
+  EXPECT_GT(cache.Stats().tokens.gpu, 0);
+  std::printf("largest error in a logit of %s: %.2g\n", GetParam(), worst);
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, GpuGoldens, testing::ValuesIn(kGoldenModels));
+
+using GpuModel = TargetTest;
+
+TEST_F(GpuModel, AnyShapeMatchesTheReference) {
+  const ModelConfig shapes[] = {
+      SmallModelConfig(DType::kBf16, 24, 2, 64),   SmallModelConfig(DType::kFp16, 40, 2, 128),
+      SmallModelConfig(DType::kFp16, 1100, 1, 32), SmallModelConfig(DType::kFp16, 13, 3, 7),
+      SmallModelConfig(DType::kBf16, 20, 1, 40),   SmallModelConfig(DType::kFp32, 9, 2, 141)};
+  for (const ModelConfig& config : shapes) {
+    SCOPED_TRACE(testing::Message() << "E " << config.hidden_size << ", d " << config.head_dim);
+    CheckedModel model(config, TinyOptions("cuda"));
+    model.Check({model.MakeRequest(35, 3), model.MakeRequest(1, 1)});
+  }
+}
+
+TEST_F(GpuModel, ManyCandidatesAndALongHistoryMatchTheReference) {
+  CheckedModel model(TinyConfig(), TinyOptions("cuda"));
+  model.Check({model.MakeRequest(150, 70), model.MakeRequest(32, 64)});
+}
+
+TEST_F(GpuModel, TablesOnTheHostGiveTheSameLogits) {
+  ModelConfig config = SmallModelConfig(DType::kBf16, 12, 1, 32);
+  config.context_tables = {"region"};
+  const Weights weights = Must(RandomWeights(config, 1));
+  std::mt19937_64 random;
+  const Request request = RandomRequest(weights, 20, 5, random);
+  const auto logits = [&](std::optional<size_t> budget) {
+    const auto backend = Must(cuda::OpenBackend(weights, 0, {.table_budget_bytes = budget}));
+    Answer answer;
+    EXPECT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
+    return answer.logits;
+  };
+  const std::vector<float> resident = logits(std::nullopt);
+  EXPECT_THAT(TakeNotes(), Not(HasSubstr("stays in host memory")));
+  EXPECT_TRUE(LogitsIdentical(logits(10'000), resident));  // All but the items fit.
+  EXPECT_THAT(TakeNotes(), HasSubstr("stays in host memory"));
+  EXPECT_TRUE(LogitsIdentical(logits(0), resident));
+}
+
+TEST_F(GpuModel, AnAbandonedPassDoesNotSeeTheNextPlan) {
+  ModelConfig config = TinyConfig();
+  config.num_layers = 1;
+  const Weights weights = Must(RandomWeights(config, 1));
+  std::mt19937_64 random;
+  const Request first = RandomRequest(weights, 8, 2, random);
+  const Request second = RandomRequest(weights, 8, 2, random);
+  const auto backend = Must(cuda::OpenBackend(weights, 0, {}));
+  PassPlan plan;
+  const std::unique_ptr<Pass> pass = Must(backend->StartPass());
+  const PagePool pool = Must(pass->ScratchPool(2, 16));
+  Answer answer;
+  const TokenRange all = {0, 16};
+  const auto run = [&](const Request& request, bool computes, int32_t page, const LayerWait* wait) {
+    const RequestWork work{.request = &request,
+                           .compute = {&all, computes ? 1U : 0U},
+                           .pages = {&page, 1},
+                           .answer = &answer};
+    return Must(RunPass(weights, {&work, 1}, pool, wait, *pass, plan));
+  };
+  // Both write their K and V to their own page, and are dropped while that is still queued.
+  const auto replan = [](int) { return Result<LayerPages>({.replan = true}); };
+  const LayerWait wait = replan;
+  ASSERT_EQ(run(first, true, 0, &wait), PassEnd::kReplan);
+  ASSERT_EQ(run(second, true, 1, &wait), PassEnd::kReplan);
+  ASSERT_EQ(run(first, false, 0, nullptr), PassEnd::kDone);
+  EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, first), 0.01));
+}
+
+TEST_F(GpuModel, AModelTooWideIsRefusedWithTheRemedy) {
+  Weights weights;
+  weights.config = SmallModelConfig(DType::kBf16, 8193, 1, 32);
+  EXPECT_TRUE(Fails(cuda::OpenBackend(weights, 0, {}), StatusCode::kInvalidArgument, "cpu"));
+}
+
+}  // namespace
+}  // namespace reckv

@@ -1,0 +1,39 @@
+# `cmake --build build --target cuda_mutants` shows that the simulator's tests bite. Each mutant is
+# the test program with one line taken out of a copy of one shipped file, and it must fail.
+add_custom_target(cuda_mutants)
+
+# reckv_mutant(<name> <file> <text> <replacement>)
+function(reckv_mutant name file text replacement)
+  cmake_path(GET file EXTENSION extension)
+  set(copy ${CMAKE_CURRENT_BINARY_DIR}/mutants/${name}${extension})
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/mutate.cmake)
+  add_custom_command(OUTPUT ${copy} DEPENDS ${PROJECT_SOURCE_DIR}/${file} ${script} VERBATIM
+    COMMAND ${CMAKE_COMMAND} -DFROM=${PROJECT_SOURCE_DIR}/${file} -DTO=${copy} "-DTEXT=${text}"
+            "-DREPLACEMENT=${replacement}" -P ${script})
+  reckv_simulate_kernels(${copy})
+
+  # The linker takes the copy, and so never needs the library's own version.
+  set(program cuda_mutant_${name})
+  add_executable(${program} EXCLUDE_FROM_ALL ${copy})
+  reckv_configure(${program})
+  target_compile_options(${program} PRIVATE -w)
+  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR})
+  reckv_use_simulated_headers(${program})
+  target_link_libraries(${program} PRIVATE
+    cuda_contract cuda_sim_cases reckv_cuda_sim GTest::gtest_main)
+  set_target_properties(${program} PROPERTIES
+    RECKV_CUDA_LIBRARY reckv_cuda_sim EXPORT_COMPILE_COMMANDS OFF
+    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mutants)
+  add_custom_target(${program}_dies VERBATIM
+    COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:${program}> -P ${script})
+  add_dependencies(cuda_mutants ${program}_dies)
+endfunction()
+
+# The texts are regular expressions; a dot stands in for each semicolon, which CMake would split at.
+reckv_mutant(stream_wait runtime/cuda/event_pool.cc "RECKV_CUDA_TRY.cudaStreamWaitEvent" "//")
+reckv_mutant(k_barrier hstu/cuda/attention.cu "__syncthreads...  // K is" "//")
+reckv_mutant(v_barrier hstu/cuda/attention.cu "__syncthreads...  // V is" "//")
+reckv_mutant(k_copy_wait hstu/cuda/attention.cu "WaitForCopies...  // K" "//")
+reckv_mutant(v_copy_wait hstu/cuda/attention.cu "WaitForCopies...  // V" "//")
+reckv_mutant(causal_mask hstu/cuda/attention.cu "visible . unmasked : 0.0F" "unmasked")
+reckv_mutant(staging_wait hstu/cuda/workspace.cc "RECKV_CUDA_TRY.cudaEventSynchronize" "//")

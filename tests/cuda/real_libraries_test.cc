@@ -1,0 +1,35 @@
+// What the real CUDA libraries can show without a GPU.
+#include "hstu/cuda/linears.h"
+#include "runtime/cuda/peer_links.h"
+#include "runtime/cuda/shared_library.h"
+#include "runtime/device_choice.h"
+#include "tests/cuda/targets.h"
+
+namespace reckv::cuda {
+namespace {
+
+TEST(RealLibraries, CublasLtHasOurFunctionsAndTakesOurDescriptors) {
+  if (const auto library = OpenCublasLt(); !library.ok())
+    GTEST_SKIP() << library.status().message();
+  EXPECT_OK(CheckCublasLt({DType::kBf16, DType::kFp32, 256, 1024, 2048, 4096}));
+  EXPECT_OK(CheckCublasLt({DType::kFp32, DType::kFp32, 16, 10, 1, 1}));
+}
+
+TEST(RealLibraries, NcclHasOurFunctions) {
+  if (const auto library = SharedLibrary::Open("libnccl.so.2"); !library.ok()) {
+    GTEST_SKIP() << library.status().message();
+  }
+  const Status status = CheckNccl();
+  if (status.message().starts_with("this build")) GTEST_SKIP() << status.message();
+  EXPECT_OK(status);
+}
+
+TEST(RealLibraries, WithoutAGpuAutoTakesTheCpuAndCudaIsRefused) {
+  const Result<int> gpus = CountGpus();
+  if (gpus.ok()) GTEST_SKIP() << "this machine has a GPU";
+  EXPECT_TRUE(Must(ChooseDevice("auto")).is_cpu());
+  EXPECT_TRUE(Fails(ChooseDevice("cuda"), StatusCode::kInvalidArgument, gpus.status().message()));
+}
+
+}  // namespace
+}  // namespace reckv::cuda

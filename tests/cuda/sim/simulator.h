@@ -1,0 +1,54 @@
+// The controls of the simulated GPUs. docs/cuda.md says what they do and do not prove.
+//
+// A misuse for which CUDA documents an error gets that error. One whose effect is undefined, or
+// that would hang, aborts the program with a message.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace reckv::sim {
+
+enum class NcclFault : uint8_t { kNone, kRefusesCalls, kFailsLater, kStalls };
+
+// The defaults are two small GPUs with the least shared memory that RecKV supports.
+struct Setup {
+  // Chooses the order of streams, blocks, warps and lanes. With a multiple of 3, no work runs until
+  // something waits for it. With other seeds, streams also run ahead at random.
+  uint32_t seed = 0;
+  int gpus = 2;
+  int major = 8;
+  int minor = 6;
+  int multiprocessors = 6;
+  int shared_bytes_per_block = 99 * 1024;
+  size_t memory_bytes = size_t{1} << 30;
+  int driver_version = 13000;  // 0 for none.
+  bool has_batch_copies = true;
+  bool has_cublas = true;
+  bool has_nccl = true;
+  bool wrong_mma = false;  // The tensor cores give wrong sums.
+};
+
+struct Counters {
+  int64_t calls = 0;  // Those that FailCall can strike.
+  int64_t allocations = 0;
+  int64_t device_synchronizations = 0;
+  int64_t kernel_launches = 0;  // Made one by one; cuBLASLt's count too.
+  int64_t graph_launches = 0;
+  int64_t single_copies = 0;
+  int64_t batch_copies = 0;
+  int64_t nccl_messages = 0;
+  int64_t live_resources = 0;  // Memory, streams, events, graphs, handles and descriptors.
+};
+
+// Starts afresh. Nothing made before may be used afterwards.
+void Reset(const Setup& setup);
+
+Counters ReadCounters();
+bool HasContext(int ordinal);
+
+// Makes one call to CUDA or cuBLASLt fail without effect, after `calls_before` more have succeeded.
+void FailCall(int64_t calls_before);
+void SetNcclFault(NcclFault fault);
+
+}  // namespace reckv::sim
