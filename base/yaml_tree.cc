@@ -7,6 +7,7 @@
 #include <yaml-cpp/mark.h>
 #include <yaml-cpp/parser.h>
 
+#include <algorithm>
 #include <map>
 #include <sstream>
 #include <utility>
@@ -95,6 +96,11 @@ Result<NodePtr> ParseYaml(const std::string& text) {
     }
     return document.root();
   } catch (const YAML::Exception& error) {
+    // Pasted from a web page, it looks right, and upsets the parser only on some later line.
+    if (const size_t space = text.find(":\xC2\xA0"); space != std::string::npos) {
+      return InvalidArgument("line %d: a no-break space follows the colon; type a plain space",
+                             1 + std::count(text.data(), text.data() + space, '\n'));
+    }
     return InvalidArgument("line %d: %s; correct the YAML or JSON there", error.mark.line + 1,
                            error.msg);
   }

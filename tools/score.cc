@@ -66,7 +66,7 @@ Status Score(cli::Arguments arguments) {
       "Answers each line of JSON with one line. A request looks like\n"
       R"(  {"user": 7, "items": [10, 11], "actions": [1, 0], "candidates": [5, 6]})"
       "\n",
-      {{"FILE", "PATH", "JSON Lines to read [stdin]", cli::StoreText(input_path)},
+      {{"FILE", "TEXT", "JSON Lines to read [stdin]", cli::StoreText(input_path)},
        {"--model-dir", "DIR", "A folder with config.json and model.safetensors; required",
         cli::StoreText(model_dir)},
        {"--no-cache", "", "Open no cache, and compute every history", cli::StoreSwitch(no_cache)}}};

@@ -85,6 +85,10 @@ TEST_F(ConfigFileTest, ErrorsNameFileLineAndCause) {
   EXPECT_TRUE(Refuses("ssd_cache_dir: [[a]]", "ssd_cache_dir is nested"));
   EXPECT_TRUE(Refuses(R"({"threads": 1, "threads": 2})", "already set on line 1"));
   EXPECT_TRUE(Refuses("{\"threads\": 1", "line 1: "));
+  EXPECT_TRUE(
+      Refuses("#\nthreads:\xC2\xA0"
+              "1\ndevice: cpu",
+              "line 2: a no-break space"));
   EXPECT_TRUE(Refuses("threads=1", "not keys with values"));
   EXPECT_TRUE(Refuses("threads: 1\n---\nthreads: 2", "line 3: more follows"));
   EXPECT_TRUE(Refuses("{\"threads\": 1},", "more follows"));

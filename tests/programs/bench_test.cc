@@ -112,6 +112,15 @@ TEST_F(BenchTest, EachRestoreModeGetsARow) {
   EXPECT_EQ(rows[6]["restore"], "auto");
 }
 
+TEST_F(BenchTest, PassesOverATemporaryFolderThatIsMemory) {
+  if (!fs::is_directory("/dev/shm")) GTEST_SKIP() << "this machine has no /dev/shm";
+  const Outcome outcome = Process(folder_, "TMPDIR=/dev/shm " + Command("")).Finish();
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  if (outcome.err.find("found no disk") != std::string::npos) GTEST_SKIP() << outcome.err;
+  EXPECT_THAT(outcome.out, HasSubstr("/flexkv_bench-"));
+  EXPECT_THAT(outcome.out, testing::Not(HasSubstr("/dev/shm/flexkv_bench-")));
+}
+
 TEST_F(BenchTest, OtherUsersCanPushTheHistoryOut) {
   const Json report = Report("--history-len 70,200 --ssd-pressure-users 3");
   EXPECT_EQ(report["results"][3]["tokens"]["ssd"], 128);

@@ -1,0 +1,65 @@
+// A copy of the scripts, with stand-ins for the tools that would change the machine.
+#include <gmock/gmock.h>
+
+#include "tests/programs/process.h"
+
+namespace reckv {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::HasSubstr;
+using testing::Not;
+
+class ScriptsTest : public testing::Test {
+ protected:
+  ScriptsTest() {
+    fs::create_directories(folder_.path() / "a checkout/build/bin");
+    fs::create_directory(folder_.path() / "bin");
+    fs::copy(RECKV_SCRIPTS_DIR, folder_.path() / "a checkout/scripts");
+    for (const char* tool : {"bin/apt-get", "bin/cmake", "bin/ctest"}) {
+      AddProgram(tool, R"(echo "${0##*/} $*")");
+    }
+    AddProgram("bin/sudo", R"(exec "$@")");
+    AddProgram("bin/dpkg-query", R"([ "$3" != "$MISSING" ] && echo install ok installed)");
+    AddProgram("a checkout/build/bin/flexkv_bench", R"(ls -d "$2")");
+  }
+
+  void AddProgram(const std::string& name, const std::string& body) {
+    fs::permissions(folder_.Write(name, "#!/bin/sh\n" + body), fs::perms::owner_all);
+  }
+  Outcome Run(const std::string& variables, const std::string& script) {
+    return Process(folder_,
+                   R"(PATH="$PWD/bin:$PATH" )" + variables + " 'a checkout'/scripts/" + script)
+        .Finish();
+  }
+
+  TempFolder folder_;
+};
+
+TEST_F(ScriptsTest, BenchInstallsOnlyWhatIsMissingAndLeavesStdoutToTheProgram) {
+  folder_.Write("my model", "");
+  const Outcome outcome = Run("MISSING=libhwy-dev", "bench.sh --model-dir 'my model'");
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(outcome.out, "my model\n");
+  EXPECT_THAT(outcome.err, HasSubstr("install -y --no-install-recommends libhwy-dev\n"));
+  EXPECT_THAT(outcome.err, HasSubstr("--target flexkv_bench\n"));
+}
+
+TEST_F(ScriptsTest, TestPassesOnItsArgumentsAndTheDataFolder) {
+  const Outcome outcome = Run("RECKV_EXTRA_DATA_DIR=data", "test.sh -R Score");
+  EXPECT_THAT(outcome.out, testing::EndsWith(" -R Score\n"));
+  EXPECT_THAT(outcome.err, HasSubstr("-DRECKV_EXTRA_DATA_DIR=" +
+                                     fs::weakly_canonical(folder_.path() / "data").string()));
+  EXPECT_THAT(outcome.err, Not(HasSubstr("apt-get")));
+}
+
+TEST_F(ScriptsTest, AFailedInstallNamesThePackagesAndStops) {
+  AddProgram("bin/apt-get", "exit 100");
+  const Outcome outcome = Run("MISSING=g++", "build.sh");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("apt-get install g++\n"));
+  EXPECT_THAT(outcome.err, Not(HasSubstr("cmake")));
+}
+
+}  // namespace
+}  // namespace reckv
