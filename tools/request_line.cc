@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdint>
+#include <iterator>
 #include <nlohmann/json.hpp>
 
 #include "cli/wording.h"
@@ -30,12 +32,49 @@ constexpr std::array kKeys = {
     Key{"tier", Key::Kind::kTier},
 };
 
+// Takes "id, " off the front of `text` for as long as another number follows, and stops at anything
+// unusual. What is left is valid JSON exactly if the whole was.
+void TakePlainIds(std::string_view& text, std::vector<int64_t>& ids) {
+  const char* const end = text.data() + text.size();
+  while (!text.empty()) {
+    const bool negative = text.front() == '-';
+    const char* const digits = text.data() + (negative ? 1 : 0);
+    uint64_t magnitude = 0;
+    auto [next, error] = std::from_chars(digits, end, magnitude);
+    if (error != std::errc() || end - next < 3 || *next != ',') return;
+    if ((*digits == '0' && next - digits > 1) || (negative && magnitude > INT64_MAX)) return;
+    next += next[1] == ' ' ? 2 : 1;
+    if (*next != '-' && (*next < '0' || *next > '9')) return;
+    ids.push_back(static_cast<int64_t>(negative ? -magnitude : magnitude));
+    text.remove_prefix(next - text.data());
+  }
+}
+
+// The parser's view of the text, which lets an event handler read ahead of it. The end has no text.
+struct SharedCursor {
+  using iterator_category = std::input_iterator_tag;
+  using value_type = char;
+  using difference_type = std::ptrdiff_t;
+  using pointer = const char*;
+  using reference = char;
+
+  char operator*() const { return unread->front(); }
+  SharedCursor& operator++() {
+    unread->remove_prefix(1);
+    return *this;
+  }
+  bool operator==(const SharedCursor& /*end*/) const { return unread->empty(); }
+
+  std::string_view* unread = nullptr;
+};
+
 // Receives nlohmann/json's SAX events; returning false stops the parser.
 class LineBuilder {
  public:
-  explicit LineBuilder(std::string_view text) : text_(text) {}
+  explicit LineBuilder(std::string_view text) : text_(text), unread_(text) {}
 
-  Result<RequestLine> Finish() && {
+  Result<RequestLine> Build() && {
+    Json::sax_parse(SharedCursor{&unread_}, SharedCursor{}, this);
     if (!error_.ok()) return error_;
     return std::move(line_);
   }
@@ -64,6 +103,11 @@ class LineBuilder {
   bool start_array(size_t /*size*/) {
     if (Expects(Key::Kind::kIds)) {
       ids_ = &(line_.requests.back().*key_->ids);
+      // Ids are nearly all of a line, and the parser would spend as long on them as a small model
+      // does on a hit. It has read no further than the bracket.
+      const size_t before = unread_.size();
+      TakePlainIds(unread_, *ids_);
+      bytes_taken_ += before - unread_.size();
     } else if (key_ == nullptr && !line_.is_batch) {
       line_.is_batch = true;
     } else {
@@ -113,6 +157,7 @@ class LineBuilder {
   // The library's own message repeats the last token, however long it is.
   bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) {
     constexpr size_t kShownBytes = 24;
+    position += bytes_taken_;
     const size_t end = std::min(position, text_.size());
     const size_t shown = std::min(end, kShownBytes);
     std::string cause = "not valid JSON";
@@ -170,6 +215,8 @@ class LineBuilder {
   }
 
   std::string_view text_;
+  std::string_view unread_;
+  size_t bytes_taken_ = 0;  // Past the parser, which does not count them.
   RequestLine line_;
   Status error_;
   size_t finished_requests_ = 0;
@@ -184,9 +231,7 @@ Result<RequestLine> ParseRequestLine(std::string_view text) {
   if (const size_t zero = text.find('\0'); zero != std::string_view::npos) {
     return cli::BadInput("byte " + std::to_string(zero + 1) + " is zero; save the input as text");
   }
-  LineBuilder builder(text);
-  Json::sax_parse(text.data(), text.data() + text.size(), &builder);
-  return std::move(builder).Finish();
+  return LineBuilder(text).Build();
 }
 
 }  // namespace reckv::tools

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "benchmarks/check.h"
@@ -48,6 +49,7 @@ TEST(RequestLineTest, RefusalNamesPlaceAndValue) {
       {R"([{"op": "flush"}])", "a line of its own"},
       {"7", "the line is 7"},
       {R"({"user": 1)", "cut short"},
+      {R"({"user": 1, "items": [1, 2, 3,]})", "not valid JSON at byte 31"},
       {R"({"user": 1} {"user": 2})", "not valid JSON at byte 13"},
       {"{\"op\": \"\xC3\x28\"}", "not valid UTF-8"},
       {std::string("{\"user\": 1}\0x", 13), "byte 12 is zero"},
@@ -56,6 +58,42 @@ TEST(RequestLineTest, RefusalNamesPlaceAndValue) {
   for (const auto& [text, message] : kCases) {
     EXPECT_TRUE(Fails(tools::ParseRequestLine(text), StatusCode::kInvalidArgument, message));
   }
+}
+
+TEST(RequestLineTest, ReadsListsOfIdsAsAGeneralParserDoes) {
+  const std::vector<std::string> pieces = {"7,",
+                                           "12, ",
+                                           "-3,",
+                                           "0,",
+                                           "5",
+                                           "0",
+                                           "-",
+                                           ",",
+                                           " ",
+                                           "\t",
+                                           "+",
+                                           ".",
+                                           "e",
+                                           "9223372036854775808",
+                                           "18446744073709551615"};
+  std::mt19937 random(1);
+  int accepted = 0;
+  for (int i = 0; i < 10000; ++i) {
+    std::string text = R"({"user": 1, "items": [)";
+    for (uint32_t count = random() % 6; count > 0; --count)
+      text += pieces[random() % pieces.size()];
+    text += random() % 4 == 0 ? "]}" : "1]}";
+    const auto general = nlohmann::json::parse(text, nullptr, false);
+    const bool valid = !general.is_discarded() &&
+                       std::all_of(general["items"].begin(), general["items"].end(),
+                                   [](const auto& id) { return id.is_number_integer(); });
+    const Result<tools::RequestLine> line = tools::ParseRequestLine(text);
+    ASSERT_EQ(line.ok(), valid) << text;
+    if (!valid) continue;
+    ASSERT_EQ(line->requests[0].items, general["items"].get<std::vector<int64_t>>()) << text;
+    ++accepted;
+  }
+  EXPECT_GT(accepted, 1000);
 }
 
 TEST(LogitsJsonTest, ReadsBackToTheSameBits) {
