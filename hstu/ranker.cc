@@ -118,8 +118,12 @@ Status Ranker::RunCached(std::span<const Request> batch, std::span<Answer> answe
     RECKV_RETURN_IF_ERROR(RunCached(batch.first(half), answers.first(half), cache, waited));
     return RunCached(batch.subspan(half), answers.subspan(half), cache, waited);
   }
+  const Time start = std::chrono::steady_clock::now();
   RECKV_RETURN_IF_ERROR(RunUncached(batch, answers));
-  for (const Answer& answer : answers) CacheCore::Of(cache).CountUncached(answer.tokens.computed);
+  const Duration latency = waited + (std::chrono::steady_clock::now() - start);
+  for (const Answer& answer : answers) {
+    CacheCore::Of(cache).CountUncached(answer.tokens.computed, latency);
+  }
   return {};
 }
 

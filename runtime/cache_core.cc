@@ -213,12 +213,31 @@ Status CacheCore::Flush() {
   return {};
 }
 
-void CacheCore::CountUncached(uint64_t history_tokens) {
+void CacheCore::CountUncached(uint64_t history_tokens, Duration latency) {
   MutexLock lock(mutex_);
   CacheStats& stats = state_->tiers->stats;
   ++stats.requests;
   ++stats.uncached_requests;
   stats.tokens.computed += history_tokens;
+  stats.request_latency.Add(latency);
+  stats.stall.Add(Duration::zero());
+}
+
+std::vector<CacheCore::Presence> CacheCore::Peek(const History& history) {
+  std::vector<BlockInfo> blocks;
+  keys_.Append(history, blocks);
+  std::vector<Presence> found(blocks.size());
+
+  MutexLock lock(mutex_);
+  state_->claims.Settle();
+  Announce();
+  const Tiers& tiers = *state_->tiers;
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const BlockKey& key = blocks[i].key;
+    for (const GpuTier& gpu : tiers.gpus) found[i].on_gpu |= gpu.index.Find(key).has_value();
+    found[i].below = tiers.FindOnHost(key) || tiers.FindOnSsd(key);
+  }
+  return found;
 }
 
 CacheStats CacheCore::Stats() {

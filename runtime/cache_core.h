@@ -34,7 +34,14 @@ class CacheCore {
   const std::string& device_name() const { return platform_.device_name; }
 
   // For a request that had to run without the cache, so that the statistics still add up.
-  void CountUncached(uint64_t history_tokens) ABSL_LOCKS_EXCLUDED(mutex_);
+  void CountUncached(uint64_t history_tokens, Duration latency) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Where each whole block of `history` is at this moment. Holds, moves and counts nothing.
+  struct Presence {
+    bool on_gpu = false;
+    bool below = false;  // In host memory or on an SSD.
+  };
+  std::vector<Presence> Peek(const History& history) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // As in KvCache.
   void Prefetch(const History& history) ABSL_LOCKS_EXCLUDED(mutex_);

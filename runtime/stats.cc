@@ -1,5 +1,7 @@
 #include "reckv/stats.h"
 
+#include <algorithm>
+
 namespace reckv {
 
 TokenCounts& TokenCounts::operator+=(const TokenCounts& other) {
@@ -9,6 +11,13 @@ TokenCounts& TokenCounts::operator+=(const TokenCounts& other) {
   remote += other.remote;
   computed += other.computed;
   return *this;
+}
+
+void LatencyHistogram::Add(std::chrono::nanoseconds latency, uint64_t times) {
+  const uint64_t us =
+      std::max<int64_t>(std::chrono::round<std::chrono::microseconds>(latency).count(), 0);
+  counts[std::ranges::lower_bound(kBoundsUs, us) - kBoundsUs.begin()] += times;
+  sum_us += us * times;
 }
 
 std::vector<CacheStats::Counter> CacheStats::Counters() const {

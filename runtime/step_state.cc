@@ -44,7 +44,7 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
 }
 
 StepState::StepState(std::shared_ptr<CacheCore> core, const BeginOptions& options)
-    : core_(std::move(core)), options_(options) {
+    : core_(std::move(core)), options_(options), began_(core_->Now()) {
   if (options.stream) UseStream(*options.stream);
 }
 
@@ -262,8 +262,11 @@ Status StepState::End(bool commit) {
   if (!fences.ok()) state.tiers->NoteDeviceError(fences.status());
   commit &= fences.ok();
   if (commit) {
-    state.tiers->stats.requests += plan_.tokens.size();
-    for (const TokenCounts& tokens : plan_.tokens) state.tiers->stats.tokens += tokens;
+    CacheStats& stats = state.tiers->stats;
+    stats.requests += plan_.tokens.size();
+    stats.request_latency.Add(core_->Now() - began_, plan_.tokens.size());
+    stats.stall.Add(stalled_, plan_.tokens.size());
+    for (const TokenCounts& tokens : plan_.tokens) stats.tokens += tokens;
   }
   state.claims.End(*std::exchange(claim_, std::nullopt), commit,
                    fences.ok() ? std::move(*fences) : std::vector<FencePtr>());

@@ -43,6 +43,7 @@ class StepState {
 
   const std::shared_ptr<CacheCore> core_;
   const BeginOptions options_;
+  const Time began_;
   Device* device_ = nullptr;
   std::optional<Claims::Handle> claim_;  // Until the step ends.
   Plan plan_;

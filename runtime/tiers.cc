@@ -198,6 +198,11 @@ CacheStats Tiers::Snapshot() const {
   for (const GpuTier& gpu : gpus) add(gpu.index, &BlockCounts::gpu);
   add(host.index, &BlockCounts::cpu);
   for (const SsdTier& ssd : ssds) add(ssd.index, &BlockCounts::ssd);
+  snapshot.block_bytes = {.gpu = shape.page_layer_bytes() * shape.layout.num_layers,
+                          .cpu = image().image_bytes(),
+                          .ssd = image().image_bytes(),
+                          .remote = image().image_bytes()};
+  snapshot.bytes_loaded_from.gpu = stats.peer_blocks * snapshot.block_bytes.gpu;
   snapshot.ssd_folders_down = SsdFoldersDown();
   return snapshot;
 }

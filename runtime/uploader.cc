@@ -13,6 +13,13 @@ constexpr Duration kProbeInterval = std::chrono::seconds(1);
 // Waking the transfer thread, and then the step.
 constexpr double kHandOffSeconds = 50e-6;
 
+void CountLoad(Source source, uint64_t bytes, CacheStats& stats) {
+  if (source == Source::kCompute) return;  // A probe.
+  stats.bytes_loaded += bytes;
+  ByteCounts& from = stats.bytes_loaded_from;
+  (source == Source::kSsd ? from.ssd : source == Source::kRemote ? from.remote : from.cpu) += bytes;
+}
+
 }  // namespace
 
 Uploader::Uploader(Tiers& tiers, SsdReader& reader)
@@ -235,7 +242,7 @@ void Uploader::Finish(Time now) {
       } else if (batch.outcome.ok()) {
         upload->fences.push_back(fence);
         --lane.unsent_layers;
-        if (upload->source != Source::kCompute) tiers_.stats.bytes_loaded += layer_bytes;
+        CountLoad(upload->source, layer_bytes, tiers_.stats);
       } else {
         upload->failed = true;
       }

@@ -1,6 +1,8 @@
 // What a cache has done since it was opened, and what it holds now.
 #pragma once
 
+#include <array>
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -26,6 +28,25 @@ struct BlockCounts {
   uint64_t ssd = 0;
 };
 
+struct ByteCounts {
+  uint64_t gpu = 0;
+  uint64_t cpu = 0;
+  uint64_t ssd = 0;
+  uint64_t remote = 0;
+};
+
+struct LatencyHistogram {
+  static constexpr std::array<uint64_t, 16> kBoundsUs = {
+      50,     100,    250,     500,     1'000,   2'500,     5'000,     10'000,
+      25'000, 50'000, 100'000, 250'000, 500'000, 1'000'000, 2'500'000, 10'000'000};
+
+  // counts[i] lie above bound i - 1, up to and including bound i. The last lie above every bound.
+  std::array<uint64_t, kBoundsUs.size() + 1> counts = {};
+  uint64_t sum_us = 0;
+
+  void Add(std::chrono::nanoseconds latency, uint64_t times = 1);
+};
+
 // docs/operations.md explains each counter, and what to do when it rises.
 struct CacheStats {
   std::string device;     // "cpu", or "cuda:" and the ordinals.
@@ -37,6 +58,12 @@ struct CacheStats {
   BlockCounts blocks;
   BlockCounts capacity_blocks;
   BlockCounts evicted_blocks;
+  ByteCounts block_bytes;        // The size of one block in each tier.
+  ByteCounts bytes_loaded_from;  // By the tier that had the block; gpu counts copies from peers.
+  // One sample for each request: its batch's time from Begin to Commit, or to its uncached answer.
+  LatencyHistogram request_latency;
+  // One sample for each request: how long its batch waited in WaitLayer.
+  LatencyHistogram stall;
 
   uint64_t requests = 0;
   uint64_t uncached_requests = 0;
@@ -69,5 +96,8 @@ struct CacheStats {
   // The plain numbers above, from `requests` on, under their field names.
   std::vector<Counter> Counters() const;
 };
+
+// `stats` in Prometheus's text format, version 0.0.4. Every name starts with "reckv_".
+std::string PrometheusText(const CacheStats& stats);
 
 }  // namespace reckv
