@@ -130,6 +130,7 @@ inline void SumBlock(const AttentionTask& task, const KeyBlock& block, int head,
     for (int row = std::max(0, -lead); row < task.rows;) {
       const int height = NextTileRows(task.rows - row);
       const int shared = visible(row);
+      PrefetchResult(task.output.From(row, column), height);
       MultiplyTile<DType::kFp32>(scores.From(row), height, panel, shared, ahead, tile);
       for (int i = 0; i < height; ++i, ++row) {
         Vector first = hn::Load(kFloats, tile.rows[i]);

@@ -6,9 +6,9 @@ namespace reckv::cpu {
 namespace {
 
 // More rows in a task share the cost of widening K and V; fewer give idle threads something to do.
-constexpr int kMaxScoreRows = 256;
+constexpr int kMaxScoreRows = 132;
 constexpr int kMinTaskRows = 32;
-constexpr size_t kTasksPerThread = 2;
+constexpr size_t kTasksPerThread = 4;
 // Of one token's K in a task, so that a block of K and one of V fit in L2 together.
 constexpr int kMaxTokenBytes = 2 * kKiB;
 // Reading and widening a key costs about as much as this many more rows.
@@ -17,7 +17,7 @@ constexpr int kKeyCostRows = 8;
 }  // namespace
 
 int KeyParts(int history_tokens) {
-  return std::min(DivCeil(history_tokens, 4 * kKeyBlock), kMaxKeyParts);
+  return std::min(DivCeil(history_tokens, 2 * kKeyBlock), kMaxKeyParts);
 }
 
 Attention::Attention(const ModelConfig& config, const PassPlan& plan, const PagePool& pages,

@@ -17,7 +17,7 @@ namespace reckv::cpu {
 inline constexpr size_t kCacheLineBytes = 64;
 inline constexpr int kMaxPanelColumns = 32;
 // Attention sums this many keys in registers, then adds that to its result.
-inline constexpr int kKeyBlock = 128;
+inline constexpr int kKeyBlock = 256;
 
 // Borrowed rows of floats.
 struct Matrix {

@@ -53,6 +53,8 @@ inline void Linear(const LinearJob& job, int panel_index, int first_row, int row
   Tile tile;
   for (int row = first_row, end = first_row + rows; row < end;) {
     const int height = NextTileRows(end - row);
+    if (job.finish != Finish::kSiluNarrow)
+      PrefetchResult(job.output.From(row, panel_index * kPanelColumns), height);
     WithType(weights.dtype, [&](auto type) HWY_ATTR {
       MultiplyTile<type()>(job.input.From(row), height, panel, weights.inputs, ahead, tile);
     });

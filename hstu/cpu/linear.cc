@@ -9,7 +9,7 @@ namespace reckv::cpu {
 namespace {
 
 // The input rows of a task stay in L2 while one panel after another passes by.
-constexpr int kRowBlockBytes = 512 * kKiB;
+constexpr int kRowBlockBytes = 384 * kKiB;
 constexpr int kMinBlockRows = 24;
 constexpr int kMaxBlockRows = 256;
 // With fewer rows than this, a layer takes as long as reading its weights.

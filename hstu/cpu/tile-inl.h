@@ -115,6 +115,15 @@ HWY_INLINE void MultiplyTile(Matrix left, int rows, const void* panel, int depth
   kByRows[rows - 1](left, static_cast<const std::byte*>(panel), depth, ahead, tile);
 }
 
+// Fetches the place that a tile's sums go to, while they are being computed.
+HWY_INLINE void PrefetchResult(Matrix result, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < kPanelColumns; column += kCacheLineBytes / sizeof(float)) {
+      __builtin_prefetch(result.row(row) + column, /*rw=*/1);
+    }
+  }
+}
+
 // The height of the next tile. The last two share their rows: a thin tile would idle the pipes.
 constexpr int NextTileRows(int rows_left) {
   if (rows_left <= kTileRows) return rows_left;
