@@ -146,6 +146,10 @@ Status Options::Validate() const {
   for (const Row& row : OptionTable()) {
     if (!IsInRange(row, *this)) return Refuse(row, Show(ValueOf(row, *this)));
   }
+  if (max_history_len > 0 && history_stride > max_history_len) {
+    return InvalidArgument("history_stride is %d; give at most max_history_len, which is %d",
+                           history_stride, max_history_len);
+  }
   if (ssd_cache_gb > 0 && ssd_cache_dir.find_first_not_of("; ") == std::string::npos) {
     return InvalidArgument(
         "ssd_cache_gb is %g, but ssd_cache_dir names no folder; name one, or set the size to 0",

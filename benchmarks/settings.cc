@@ -67,6 +67,16 @@ Status CheckOutputs(const std::vector<Output>& outputs) {
   return {};
 }
 
+// A history that is cut no longer extends the cached one, which is what a scenario is to time.
+Status CheckCap(const Settings& settings) {
+  const int cap = settings.chosen.options.max_history_len;
+  if (cap == 0 || settings.LongestRequestEvents() <= cap) return {};
+  return InvalidArgument(
+      "max_history_len is %d, but --history-len and --append-history-len make %d events; lower "
+      "those, or set it to 0",
+      cap, settings.LongestRequestEvents());
+}
+
 Status CheckSsd(const Settings& settings) {
   const cli::ChosenOptions& chosen = settings.chosen;
   if (!settings.Measures(Tier::kSsd)) return chosen.options.Validate();
@@ -125,7 +135,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
         cli::StoreNumber<uint64_t>(settings.seed, 0, std::numeric_limits<uint64_t>::max())},
        {"--model-dir", "DIR", "A model folder [NVIDIA's benchmark shape, with random weights]",
         cli::StoreText(settings.model_dir)},
-       {"--restore", "LIST", "load or auto; a list gives a row each [load]",
+       {"--restore", "LIST",
+        "load or auto; a list gives a row each [load, and auto where that loses]",
         cli::StoreList(settings.restores, StoreRestore)},
        {"--disable-cudagraph", "", "The same as --cuda-graphs false",
         cli::StoreSwitch(disable_graphs)},
@@ -153,6 +164,7 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   }
   RECKV_ASSIGN_OR_RETURN(settings.chosen, option_flags.Resolve());
   Complete(settings);
+  RECKV_RETURN_IF_ERROR(CheckCap(settings));
   RECKV_RETURN_IF_ERROR(CheckSsd(settings));
   RECKV_RETURN_IF_ERROR(CheckOutputs(settings.outputs));
   return {std::move(settings)};

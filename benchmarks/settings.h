@@ -23,8 +23,8 @@ struct Output {
 
 struct Settings {
   std::vector<Scenario> scenarios{kScenarios.begin(), kScenarios.end()};
-  std::vector<std::string>
-      restores;  // Words of Options::restore. A cached scenario runs with each.
+  // Words of Options::restore. A cached scenario runs with each.
+  std::vector<std::string> restores;
   std::vector<int> history_lens = {1024};
   std::vector<int> batch_sizes = {1};
   int append_history_len = 1024;

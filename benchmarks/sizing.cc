@@ -43,7 +43,8 @@ double Sizing::GiBFor(Tier tier, uint64_t blocks) const {
   const PoolShape page = {
       .layout = {config.num_layers, config.num_heads, config.head_dim, config.dtype},
       .page_size = settings_.chosen.options.page_size,
-      .pages = 1};
+      .pages = 1,
+      .codec = settings_.chosen.options.offload_codec};
   const double block_bytes =
       tier == Tier::kGpu ? page.pool_bytes() : GeometryOf(page).image.image_bytes();
   // Folders share the SSD tier equally, each in whole blocks.

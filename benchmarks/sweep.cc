@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <memory>
 
 #include "base/status.h"
@@ -70,6 +71,28 @@ class Sweep {
   }
 
   Result<Report> Run() && {
+    RECKV_RETURN_IF_ERROR(MeasureNewRows());
+    if (!settings_.chosen.given.contains("restore") && AddAutoBesideLosers()) {
+      RECKV_RETURN_IF_ERROR(MeasureNewRows());
+    }
+    return std::move(report_);
+  }
+
+ private:
+  // A tier that loses to no_cache is not what users would get, so show them that too.
+  bool AddAutoBesideLosers() {
+    std::vector<Row> rows;
+    for (const Row& row : report_.rows) {
+      rows.push_back(row);
+      if (row.scenario.tier && row.point.cached_tokens > 0 &&
+          SpeedUp(report_, row).value_or(1) < 1) {
+        rows.push_back({row.scenario, row.point, "auto"});
+      }
+    }
+    return std::exchange(report_.rows, rows).size() < rows.size();
+  }
+
+  Status MeasureNewRows() {
     RECKV_ASSIGN_OR_RETURN(const std::vector<Setup> setups, PlanSetups());
     const Options& options = setups.empty() ? report_.options : setups.front().options;
     // A folder admits one cache at a time.
@@ -84,19 +107,19 @@ class Sweep {
       if (!status.ok()) return started_ ? cli::Failure(status.message()) : status;
       done += together;
     } while (done < setups.size());
-    return std::move(report_);
+    return {};
   }
 
- private:
   // One with an SSD tier comes first: its checks cover the others, and the report names its mode.
   Result<std::vector<Setup>> PlanSetups() {
     std::vector<Setup> setups;
-    for (const std::string& restore : settings_.restores) {
+    for (const std::string_view restore : {"load", "auto"}) {
       for (const bool with_ssd : {true, false}) {
         Setup setup;
         for (Row& row : report_.rows) {
           const bool uses_ssd = settings_.SsdIsConfigured() || row.scenario.tier == Tier::kSsd;
-          if (row.scenario.tier && row.restore == restore && uses_ssd == with_ssd) {
+          if (row.scenario.tier && row.samples_ms.empty() && row.restore == restore &&
+              uses_ssd == with_ssd) {
             setup.rows.push_back(&row);
           }
         }
@@ -113,7 +136,8 @@ class Sweep {
   Status RunPhase(std::span<const Setup> setups, bool with_no_cache) {
     std::vector<Lane> lanes;
     for (Row& row : report_.rows) {
-      if (with_no_cache && !row.scenario.tier) lanes.push_back({&row, nullptr});
+      if (with_no_cache && !row.scenario.tier && row.samples_ms.empty())
+        lanes.push_back({&row, nullptr});
     }
     std::vector<std::unique_ptr<Stage>> stages;
     for (const Setup& setup : setups) {
@@ -126,6 +150,7 @@ class Sweep {
       std::vector<Lane> here;
       std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(here),
                    [&](const Lane& lane) { return lane.row->point == point; });
+      if (here.empty()) continue;
       const std::string place =
           absl::StrFormat("history %d, batch %d", point.history_len, point.batch_size);
       for (const auto& stage : stages) {
@@ -214,7 +239,9 @@ class Sweep {
     const Restore restore = lane.stage != nullptr ? lane.stage->options().restore : Restore::kLoad;
     const Status sources = CheckSources(sample.answers, row.scenario.tier, row.point, restore);
     if (!sources.ok()) return cli::Failure(sources.message() + Faults(sample.after));
-    const double tolerance = model_.device() == "cpu" ? 0 : kCudaTolerance;
+    // A codec's error is what the row reports, not a failure.
+    const bool lossy = report_.options.offload_codec != OffloadCodec::kNone;
+    const double tolerance = lossy ? INFINITY : model_.device() == "cpu" ? 0 : kCudaTolerance;
     RECKV_ASSIGN_OR_RETURN(const double error,
                            CheckLogits(sample.answers, reference.answers, tolerance));
     if (!timed) return {};

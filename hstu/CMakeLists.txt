@@ -1,5 +1,6 @@
 reckv_library(hstu
-  SOURCES backend_choice.cc default_model.cc forward.cc id_table.cc mapped_file.cc model.cc
+  SOURCES backend_choice.cc compute_meter.cc
+          default_model.cc forward.cc id_table.cc mapped_file.cc model.cc
           model_config.cc model_files.cc model_hash.cc model_json.cc pass_plan.cc ranker.cc
           request.cc safetensors.cc
           cpu/attention.cc cpu/backend.cc cpu/kernels.cc cpu/linear.cc cpu/pass.cc

@@ -36,6 +36,10 @@ Result<std::vector<Answer>> Model::forward_with_kvcache(std::span<const Request>
   return CatchingBadAlloc([&] { return ranker_->Forward(batch, &cache); });
 }
 
+Status Model::Prefetch(const Request& request, KvCache& cache) const {
+  return CatchingBadAlloc([&] { return ranker_->Prefetch(request, cache); });
+}
+
 Result<std::vector<Answer>> Model::forward_nokvcache(std::span<const Request> batch) const {
   return CatchingBadAlloc([&] { return ranker_->Forward(batch, nullptr); });
 }

@@ -14,6 +14,8 @@
 namespace reckv {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 std::string Describe(const KvLayout& layout) {
   constexpr const char* kTypeNames[] = {"bf16", "fp16", "fp32"};
   return absl::StrFormat("%d layers of %d x %d %s, version %s", layout.num_layers, layout.num_heads,
@@ -42,7 +44,9 @@ Ranker::Ranker(Weights weights, const Options& options, DeviceChoice devices,
       devices_(std::move(devices)),
       device_name_(devices_.name()),
       max_wait_(options.load_timeout_ms),
+      cap_(options),
       max_pass_bytes_(max_pass_bytes),
+      meter_(config()),
       layout_{config().num_layers, config().num_heads, config().head_dim, config().dtype,
               options.model_version} {}
 
@@ -53,6 +57,7 @@ Result<Model> Ranker::MakeModel(Weights weights, const Options& options, uint64_
       new Ranker(std::move(weights), options, std::move(devices), max_pass_bytes));
   RECKV_ASSIGN_OR_RETURN(ranker->backends_,
                          OpenBackends(ranker->devices_, ranker->weights_, options));
+  if (options.restore == Restore::kAuto) ranker->Calibrate();
   return Model(std::move(ranker));
 }
 
@@ -71,17 +76,31 @@ const KvLayout& Ranker::kv_layout() {
 
 Result<std::vector<Answer>> Ranker::Forward(std::span<const Request> batch, KvCache* cache) {
   for (size_t i = 0; i < batch.size(); ++i) {
-    if (const Status status = CheckRequest(weights_, batch[i]); !status.ok()) {
+    if (const Status status = CheckRequest(weights_, cap_, batch[i]); !status.ok()) {
       return batch.size() == 1 ? status : status.At(absl::StrFormat("batch[%d]", i));
     }
   }
   if (cache != nullptr) RECKV_RETURN_IF_ERROR(CheckCache(*cache));
   std::vector<Answer> answers(batch.size());
   if (batch.empty()) return answers;
+
+  std::vector<Request> capped;
+  if (std::ranges::any_of(batch, [&](const Request& one) { return cap_.DroppedEvents(one) > 0; })) {
+    for (const Request& request : batch) capped.push_back(cap_.Apply(request));
+    batch = capped;
+  }
+  if (cache != nullptr && CacheCore::Of(*cache).options().restore == Restore::kAuto) Calibrate();
   Duration waited{};
   RECKV_RETURN_IF_ERROR(cache != nullptr ? RunCached(batch, answers, *cache, waited)
                                          : RunUncached(batch, answers));
   return answers;
+}
+
+Status Ranker::Prefetch(const Request& request, KvCache& cache) {
+  RECKV_RETURN_IF_ERROR(CheckRequest(weights_, cap_, request));
+  RECKV_RETURN_IF_ERROR(CheckCache(cache));
+  cache.Prefetch({request.user, CacheTokens(cap_.Apply(request))});
+  return {};
 }
 
 Status Ranker::CheckCache(KvCache& cache) {
@@ -97,6 +116,27 @@ Status Ranker::CheckCache(KvCache& cache) {
                            core.device_name(), device_name_);
   }
   return {};
+}
+
+void Ranker::Calibrate() {
+  std::call_once(calibrated_, [this] {
+    Request request = {.candidates = {item_ids().IdOfRow(0)}};
+    for (size_t table = 0; table < config().context_tables.size(); ++table) {
+      request.context.push_back(context_ids(table).IdOfRow(0));
+    }
+    meter_.Calibrate([&](int events) -> std::optional<PassSample> {
+      request.items.assign(events, item_ids().IdOfRow(0));
+      if (action_ids() != nullptr) request.actions.assign(events, action_ids()->IdOfRow(0));
+      const int32_t tokens = HistoryTokens(request);
+      Answer answer;
+      const auto start = Clock::now();
+      if (tokens >= config().max_seq_len || !RunUncached({&request, 1}, {&answer, 1}).ok()) {
+        return std::nullopt;
+      }
+      const TokenRange all = {0, tokens};
+      return PassSample{meter_.Flops(request, {&all, 1}), ToSeconds(Clock::now() - start)};
+    });
+  });
 }
 
 Status Ranker::RunUncached(std::span<const Request> batch, std::span<Answer> answers) {
@@ -135,14 +175,14 @@ Result<Step> Ranker::Begin(std::span<const Request> batch, KvCache& cache, Durat
     histories[i] = {batch[i].user, tokens[i]};
   }
   // The parts of a split batch share one deadline, or each would wait for a full pool in turn.
-  BeginOptions options;
+  BeginOptions options = {.cost = meter_.Cost(batch)};
   if (waited > Duration::zero()) {
     options.max_wait = std::chrono::floor<std::chrono::milliseconds>(
         std::max<Duration>(max_wait_ - waited, Duration::zero()));
   }
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   Result<Step> step = cache.Begin(histories, options);
-  if (!step.ok()) waited += std::chrono::steady_clock::now() - start;
+  if (!step.ok()) waited += Clock::now() - start;
   return step;
 }
 
@@ -152,7 +192,13 @@ Status Ranker::RunStep(std::span<const Request> batch, std::span<Answer> answers
   const size_t device = std::ranges::find(ordinals, step.pool().cuda_device) - ordinals.begin();
   PassPlan rows;
   RECKV_ASSIGN_OR_RETURN(const std::unique_ptr<Pass> pass, backends_[device]->StartPass());
-  const auto wait_layer = [&](int layer) { return step.WaitLayer(layer, pass->stream()); };
+  auto start = Clock::now();  // Moves on by the time spent waiting.
+  const auto wait_layer = [&](int layer) {
+    const auto before = Clock::now();
+    Result<LayerPages> ready = step.WaitLayer(layer, pass->stream());
+    start += Clock::now() - before;
+    return ready;
+  };
   const LayerWait wait = wait_layer;
 
   // Only the first pass of a huge batch waits for loads, and so only it can meet a replan.
@@ -165,11 +211,18 @@ Status Ranker::RunStep(std::span<const Request> batch, std::span<Answer> answers
                                                       waits ? &wait : nullptr, *pass, rows));
     if (end == PassEnd::kReplan) {
       works = WorkOf(step.plan(), batch, answers);
+      start = Clock::now();
     } else {
       done += count;
     }
   }
 
+  // A GPU also waits for loads on its stream, where the waiting cannot be told from the work.
+  if (devices_.is_cpu() || !step.plan().loading) {
+    PassSample sample = {.seconds = ToSeconds(Clock::now() - start)};
+    for (const RequestWork& work : works) sample.flops += meter_.Flops(*work.request, work.compute);
+    meter_.Record(sample);
+  }
   for (size_t i = 0; i < batch.size(); ++i) answers[i].tokens = step.plan().tokens[i];
   // The answers stand even if their blocks cannot be kept.
   if (const Status committed = step.Commit(pass->stream()); !committed.ok()) {

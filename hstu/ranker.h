@@ -11,7 +11,9 @@
 #include <vector>
 
 #include "hstu/backend.h"
+#include "hstu/compute_meter.h"
 #include "hstu/pass_plan.h"
+#include "hstu/request.h"
 #include "hstu/weights.h"
 #include "reckv/hstu.h"
 #include "runtime/device_choice.h"
@@ -50,7 +52,10 @@ class Ranker {
   const KvLayout& kv_layout();
   // `cache` may be null.
   Result<std::vector<Answer>> Forward(std::span<const Request> batch, KvCache* cache);
+  Status Prefetch(const Request& request, KvCache& cache);
   Status CheckCache(KvCache& cache);
+  // Times a few small passes, once, so that the first plan already rests on measured costs.
+  void Calibrate();
   Status RunUncached(std::span<const Request> batch, std::span<Answer> answers);
   // `waited` is the time that the whole batch has lost in waiting for pages.
   Status RunCached(std::span<const Request> batch, std::span<Answer> answers, KvCache& cache,
@@ -62,9 +67,13 @@ class Ranker {
   const DeviceChoice devices_;
   const std::string device_name_;
   const std::chrono::milliseconds max_wait_;
+  const HistoryCap cap_;
   const uint64_t max_pass_bytes_;
   std::vector<std::unique_ptr<Backend>> backends_;  // One for each device.
   std::atomic<size_t> uncached_batches_ = 0;        // They go to the devices in turn.
+
+  std::once_flag calibrated_;
+  ComputeMeter meter_;
 
   std::once_flag version_known_;
   KvLayout layout_;

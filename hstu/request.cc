@@ -19,7 +19,7 @@ Status CheckIds(const IdTable& table, const char* field, std::span<const int64_t
   return {};
 }
 
-Status CheckLengths(const ModelConfig& config, const Request& request) {
+Status CheckLengths(const ModelConfig& config, const HistoryCap& cap, const Request& request) {
   if (request.context.size() != config.context_tables.size()) {
     if (config.context_tables.empty()) {
       return InvalidArgument("context has %d ids, but the model has no context table; leave it out",
@@ -36,10 +36,13 @@ Status CheckLengths(const ModelConfig& config, const Request& request) {
     return InvalidArgument("actions has %d ids, but the model has no action table; leave it out",
                            request.actions.size());
   }
-  const size_t history = request.context.size() + request.items.size() + request.actions.size();
+  const size_t history =
+      request.context.size() +
+      (request.items.size() - cap.DroppedEvents(request)) * (config.action_table ? 2 : 1);
   if (history + request.candidates.size() > static_cast<size_t>(config.max_seq_len)) {
     return InvalidArgument(
-        "%d history tokens and %d candidates exceed the model's max_seq_len of %d; send fewer",
+        "%d history tokens and %d candidates exceed the model's max_seq_len of %d; send fewer, or "
+        "set max_history_len",
         history, request.candidates.size(), config.max_seq_len);
   }
   return {};
@@ -47,8 +50,17 @@ Status CheckLengths(const ModelConfig& config, const Request& request) {
 
 }  // namespace
 
-Status CheckRequest(const Weights& weights, const Request& request) {
-  RECKV_RETURN_IF_ERROR(CheckLengths(weights.config, request));
+Request HistoryCap::Apply(const Request& request) const {
+  const size_t dropped = DroppedEvents(request);
+  Request capped = request;
+  capped.items.erase(capped.items.begin(), capped.items.begin() + dropped);
+  if (!capped.actions.empty())
+    capped.actions.erase(capped.actions.begin(), capped.actions.begin() + dropped);
+  return capped;
+}
+
+Status CheckRequest(const Weights& weights, const HistoryCap& cap, const Request& request) {
+  RECKV_RETURN_IF_ERROR(CheckLengths(weights.config, cap, request));
   for (size_t i = 0; i < request.context.size(); ++i) {
     RECKV_RETURN_IF_ERROR(CheckId(weights.id_tables[i], "context", i, request.context[i]));
   }

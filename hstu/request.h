@@ -1,17 +1,42 @@
 // A request's history as tokens: its context, then each item followed by its action.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "base/units.h"
 #include "hstu/weights.h"
 #include "reckv/hstu.h"
 
 namespace reckv {
 
-// Everything below takes only requests that have passed this.
-Status CheckRequest(const Weights& weights, const Request& request);
+// Options::max_history_len and history_stride.
+class HistoryCap {
+ public:
+  explicit HistoryCap(const Options& options)
+      : events_(options.max_history_len),
+        stride_(options.history_stride > 0 ? options.history_stride
+                                           : std::max<size_t>(events_ / 8, 1)) {}
+
+  // The fewest whole strides that bring the history within the cap.
+  size_t DroppedEvents(const Request& request) const {
+    return events_ == 0 || request.items.size() <= events_
+               ? 0
+               : RoundUp(request.items.size() - events_, stride_);
+  }
+  // The request without those events.
+  Request Apply(const Request& request) const;
+
+ private:
+  size_t events_;
+  size_t stride_;
+};
+
+// Checks every id, and the length that `cap` leaves. Everything below takes only requests that have
+// passed this and have been capped.
+Status CheckRequest(const Weights& weights, const HistoryCap& cap, const Request& request);
 
 inline int32_t HistoryTokens(const Request& request) {
   return static_cast<int32_t>(request.context.size() + request.items.size() +

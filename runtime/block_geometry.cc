@@ -23,7 +23,8 @@ Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout) {
         "page_size is %d, which makes a block of %.2f GiB, above the limit of %.2f; lower it",
         options.page_size, block_gib, kLimitGiB);
   }
-  PoolShape shape = {.layout = layout, .page_size = options.page_size};
+  PoolShape shape = {
+      .layout = layout, .page_size = options.page_size, .codec = options.offload_codec};
   if (!options.model_version.empty()) shape.layout.model_version = options.model_version;
   if (shape.layout.model_version.empty()) {
     return InvalidArgument(
@@ -36,12 +37,14 @@ Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout) {
 // The label is stored in SSD folders and hashed into keys: its spelling must never change.
 Geometry GeometryOf(const PoolShape& shape) {
   constexpr std::array kDTypeNames = {"bf16", "fp16", "fp32"};
+  constexpr std::array kCodecNames = {"none", "int8", "int4"};
   const KvLayout& layout = shape.layout;
-  return {.image = ImageLayout(layout.num_layers, shape.page_layer_bytes(), 0),
+  return {.image = ImageLayout(layout.num_layers, shape.host_layer_bytes(),
+                               static_cast<uint32_t>(shape.codec)),
           .label = absl::StrFormat("heads=%d head_dim=%d dtype=%s page_size=%d offload_codec=%s",
                                    layout.num_heads, layout.head_dim,
                                    kDTypeNames[static_cast<size_t>(layout.dtype)], shape.page_size,
-                                   "none")};
+                                   kCodecNames[static_cast<size_t>(shape.codec)])};
 }
 
 }  // namespace reckv

@@ -9,6 +9,7 @@
 
 #include "reckv/kv_cache.h"
 #include "reckv/status.h"
+#include "runtime/codec.h"
 
 namespace reckv {
 
@@ -30,10 +31,18 @@ struct PoolShape {
   KvLayout layout;
   int32_t page_size = 0;
   int32_t pages = 0;
+  OffloadCodec codec = OffloadCodec::kNone;
 
   // K and V of one page in one layer.
   size_t page_layer_bytes() const {
     return size_t{2} * page_size * layout.num_heads * layout.head_dim * ElementBytes(layout.dtype);
+  }
+  EncodedLayer encoded() const {
+    return {codec, size_t{2} * page_size * layout.num_heads, layout.head_dim};
+  }
+  // The same on the host.
+  size_t host_layer_bytes() const {
+    return codec == OffloadCodec::kNone ? page_layer_bytes() : encoded().bytes();
   }
   size_t layer_stride_bytes() const { return page_layer_bytes() * pages; }
   size_t pool_bytes() const { return layer_stride_bytes() * layout.num_layers; }
@@ -65,6 +74,7 @@ class Device {
   // Makes `memory` fit for copies by every device of the cache, until this device is destroyed.
   virtual Status PinHost(std::span<std::byte> memory) = 0;
 
+  // Under a codec these decode and encode on the device, so that the bus carries the small form.
   virtual Result<FencePtr> Upload(std::span<const HostCopy> copies) = 0;
   virtual Result<FencePtr> Download(std::span<const HostCopy> copies) = 0;
 

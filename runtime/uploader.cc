@@ -153,10 +153,10 @@ bool Uploader::SettleOne(Upload& upload, FenceMemo& fences) {
   if (const Lease& source = SourceOf(upload); sent && !upload.failed && source.listed()) {
     GpuTier& gpu = tiers_.gpus[upload.gpu];
     gpu.index.Publish(upload.page, source.info(), /*reused=*/true);
-    gpu.origins[PageOf(upload.page)] = upload.source == Source::kGpu
-                                           ? tiers_.gpus[upload.peer].origins[PageOf(source)]
-                                       : tiers_.image().codec() == 0 ? PageOrigin::kCopied
-                                                                     : PageOrigin::kDecoded;
+    gpu.origins[PageOf(upload.page)] =
+        upload.source == Source::kGpu ? tiers_.gpus[upload.peer].origins[PageOf(source)]
+        : tiers_.shape.codec == OffloadCodec::kNone ? PageOrigin::kCopied
+                                                    : PageOrigin::kDecoded;
   }
 
   Lane& lane = lanes_[upload.gpu];

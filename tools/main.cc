@@ -19,6 +19,8 @@ struct Subcommand {
 
 constexpr std::array kSubcommands = {
     Subcommand{"score", "Score requests from JSON Lines with a model and a cache", Score},
+    Subcommand{"inspect", "Describe an SSD cache folder, and verify its blocks", Inspect},
+    Subcommand{"clear", "Remove RecKV's files from an SSD cache folder", Clear},
 };
 
 std::string Help() {

@@ -44,6 +44,12 @@ Result<std::string> Forget(const RequestLine& line, Scorer& scorer) {
   return Done(scorer.cache() ? scorer.cache()->Forget(line.requests[0].user) : Status());
 }
 
+Result<std::string> Prefetch(const RequestLine& line, Scorer& scorer) {
+  // Without a cache, scoring no candidates checks the history and does nothing else.
+  return Done(scorer.cache() ? scorer.model().Prefetch(line.requests[0], *scorer.cache())
+                             : scorer.model().forward_nokvcache(line.requests).status());
+}
+
 Result<std::string> Stats(const RequestLine& /*line*/, Scorer& scorer) {
   return cli::StatsJson(scorer.Stats());
 }
@@ -60,6 +66,7 @@ const std::vector<Op>& Ops() {
       {"flush", Flush},
       {"evict", Evict, {"tier"}, {"user"}},
       {"forget", Forget, {"user"}},
+      {"prefetch", Prefetch, {"items"}, {"user", "context", "actions"}},
       {"stats", Stats},
   };
   return ops;

@@ -7,5 +7,7 @@
 namespace reckv::tools {
 
 Status Score(cli::Arguments arguments);
+Status Inspect(cli::Arguments arguments);
+Status Clear(cli::Arguments arguments);
 
 }  // namespace reckv::tools

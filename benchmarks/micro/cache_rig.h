@@ -1,9 +1,10 @@
 // A cache with no model above it, for the suites that time the runtime and the disk.
 #pragma once
 
-#include <cstring>
+#include <algorithm>
 #include <filesystem>
 #include <numeric>
+#include <random>
 #include <vector>
 
 #include "base/units.h"
@@ -29,6 +30,21 @@ inline Options CpuOptions(double gpu_gib, double cpu_gib) {
 // In the working directory, so that the user chooses the disk by where they run the program.
 inline cli::TemporaryFolder DiskFolder() {
   return OrExit(cli::TemporaryFolder::Create(std::filesystem::current_path(), "reckv-microbench-"));
+}
+
+inline Options SsdOptions(const cli::TemporaryFolder& folder, double ssd_gib) {
+  Options options = CpuOptions(0.25, 0.25);
+  options.ssd_cache_gb = ssd_gib;
+  options.ssd_cache_dir = folder.path();
+  return options;
+}
+
+// Pages that were never written would all be zeros, which a disk may store and serve faster.
+inline void FillPool(KvCache& cache) {
+  const Step step = OrExit(cache.Begin({}));
+  std::mt19937_64 random(1);
+  auto* const words = reinterpret_cast<uint64_t*>(step.pool().data);
+  std::generate_n(words, 8 * step.pool().layer_stride_bytes / sizeof(uint64_t), random);
 }
 
 inline std::vector<uint64_t> TokensOf(UserId user, int blocks = kHistoryBlocks) {

@@ -3,9 +3,9 @@
 #include <string>
 
 #include "base/machine.h"
+#include "base/simd_targets.h"
 #include "base/units.h"
 #include "benchmarks/micro/setup.h"
-#include "hstu/cpu/targets.h"
 #include "storage/arena.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -17,21 +17,6 @@ namespace {
 
 constexpr uint64_t kFileBytes = kGiB;
 
-Options SsdOptions(const cli::TemporaryFolder& folder, double ssd_gib) {
-  Options options = CpuOptions(0.25, 0.25);
-  options.ssd_cache_gb = ssd_gib;
-  options.ssd_cache_dir = folder.path();
-  return options;
-}
-
-// Pages that were never written would all be zeros, which a disk may store and serve faster.
-void FillPool(KvCache& cache) {
-  const Step step = OrExit(cache.Begin({}));
-  std::mt19937_64 random(1);
-  auto* const words = reinterpret_cast<uint64_t*>(step.pool().data);
-  std::generate_n(words, 8 * step.pool().layer_stride_bytes / sizeof(uint64_t), random);
-}
-
 void Write(benchmark::State& state) {
   const cli::TemporaryFolder folder = DiskFolder();
   KvCache cache = OrExit(KvCache::Open(SsdOptions(folder, 1), LayoutOf(state.range(0) * kKiB)));

@@ -1,9 +1,6 @@
 #include "hstu/cpu/kernels.h"
 
-#include <utility>
-#include <vector>
-
-#include "hstu/cpu/targets.h"
+#include "base/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "hstu/cpu/kernels.cc"
@@ -15,7 +12,6 @@
 
 namespace reckv::cpu::HWY_NAMESPACE {
 
-// Outside HWY_BEFORE_NAMESPACE, so that it runs on any processor.
 const Kernels* KernelsIfSupported() {
   static const Kernels kernels = {.target = hwy::TargetName(HWY_TARGET),
                                   .panel_columns = kPanelColumns,
@@ -24,8 +20,7 @@ const Kernels* KernelsIfSupported() {
                                   .layer_norm = LayerNorm,
                                   .add_scaled = AddScaled,
                                   .dot = Dot};
-  constexpr bool kPlainCode = HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128;
-  return kPlainCode || (hwy::SupportedTargets() & HWY_TARGET) != 0 ? &kernels : nullptr;
+  return RECKV_TARGET_IS_SUPPORTED ? &kernels : nullptr;
 }
 
 }  // namespace reckv::cpu::HWY_NAMESPACE
@@ -34,14 +29,7 @@ const Kernels* KernelsIfSupported() {
 namespace reckv::cpu {
 
 std::span<const Kernels* const> SupportedKernels() {
-  static const std::vector<const Kernels*> supported = [] {
-    std::vector<const Kernels*> found;
-    for (const auto get :
-         std::initializer_list<const Kernels* (*)()>{RECKV_EACH_TARGET(KernelsIfSupported)}) {
-      if (const Kernels* kernels = get != nullptr ? get() : nullptr) found.push_back(kernels);
-    }
-    return found;
-  }();
+  static const auto supported = SupportedTables<Kernels>({RECKV_EACH_TARGET(KernelsIfSupported)});
   return supported;
 }
 

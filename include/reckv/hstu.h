@@ -52,6 +52,10 @@ class Model {
                                                    KvCache& cache) const;
   Result<std::vector<Answer>> forward_nokvcache(std::span<const Request> batch) const;
 
+  // KvCache::Prefetch for the request's history. Call it when retrieval starts, so that ranking
+  // finds the blocks in memory. Fails only if the request is invalid.
+  Status Prefetch(const Request& request, KvCache& cache) const;
+
  private:
   friend class Ranker;
   explicit Model(std::shared_ptr<Ranker> ranker) : ranker_(std::move(ranker)) {}

@@ -15,6 +15,7 @@ namespace reckv {
 enum class IoEngineKind : uint8_t { kAuto, kIoUring, kThreads };
 enum class Restore : uint8_t { kAuto, kLoad };
 enum class Eviction : uint8_t { kLru, kWeighted };
+enum class OffloadCodec : uint8_t { kNone, kInt8, kInt4 };
 enum class SsdAdmission : uint8_t { kAll, kReturning };
 
 // Pass the same Options to Model::Load and KvCache::Open; both check them.
@@ -42,6 +43,14 @@ struct Options {
   // Both go into every key. A version spares hashing the model, and must change with its weights.
   std::string model_version;
   std::string cache_namespace;
+
+  // Stores K and V below the gpu tier in 8 or 4 bits. Scores are then close, but no longer exact.
+  OffloadCodec offload_codec = OffloadCodec::kNone;
+
+  // The ranker drops the oldest events of a longer history, in whole strides so that what remains
+  // keeps its blocks. 0 is no cap; a stride of 0 is an eighth of the cap.
+  int max_history_len = 0;
+  int history_stride = 0;
 
   IoEngineKind io_engine = IoEngineKind::kAuto;
   // A load that makes no progress for this long is recomputed.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "runtime/cpu/codec_kernels.h"
 #include "storage/arena.h"
 
 namespace reckv {
@@ -24,14 +25,22 @@ class CpuDevice final : public Device {
 
   Result<FencePtr> Upload(std::span<const HostCopy> copies) override {
     for (const HostCopy& copy : copies) {
-      std::memcpy(Page(copy), copy.host, shape_.page_layer_bytes());
+      if (shape_.codec == OffloadCodec::kNone) {
+        std::memcpy(Page(copy), copy.host, shape_.page_layer_bytes());
+      } else {
+        codec_.decode(shape_.encoded(), shape_.layout.dtype, copy.host, Page(copy));
+      }
     }
     return FencePtr();
   }
 
   Result<FencePtr> Download(std::span<const HostCopy> copies) override {
     for (const HostCopy& copy : copies) {
-      std::memcpy(copy.host, Page(copy), shape_.page_layer_bytes());
+      if (shape_.codec == OffloadCodec::kNone) {
+        std::memcpy(copy.host, Page(copy), shape_.page_layer_bytes());
+      } else {
+        codec_.encode(shape_.encoded(), shape_.layout.dtype, Page(copy), copy.host);
+      }
     }
     return FencePtr();
   }
@@ -51,6 +60,7 @@ class CpuDevice final : public Device {
   const PoolShape shape_;
   const Arena memory_;
   const PagePool pool_;
+  const cpu::CodecKernels& codec_ = *cpu::SupportedCodecKernels().front();
 };
 
 }  // namespace

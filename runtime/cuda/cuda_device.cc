@@ -148,6 +148,9 @@ class CudaDevice final : public Device {
 
 Result<Devices> OpenGpus(std::span<const int> ordinals, const PoolShape& shape,
                          std::chrono::milliseconds peer_deadline) {
+  if (shape.codec != OffloadCodec::kNone) {
+    return InvalidArgument("offload_codec needs device cpu; set it to none");
+  }
   const auto shared = std::make_shared<Shared>();
   Devices devices;
   for (const int ordinal : ordinals) {

@@ -124,7 +124,8 @@ TEST_P(GpuGoldens, MatchCachedAndUncached) {
                            .gpu_cache_gb = 0.01,
                            .cpu_cache_gb = 0,
                            .prefix_cache_min_tokens = 0,
-                           .load_timeout_ms = 60'000};
+                           .load_timeout_ms = 60'000,
+                           .restore = Restore::kLoad};
   const Model model = Must(Model::Load(folder, options));
   KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
   const Goldens goldens = ReadGoldens(folder);

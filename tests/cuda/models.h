@@ -32,7 +32,8 @@ inline Options TinyOptions(const std::string& device, int gpu_blocks = 64, int c
           .page_size = 16,
           .prefix_cache_min_tokens = 0,
           .model_version = "tiny",
-          .load_timeout_ms = 60'000};  // Simulated kernels are slow.
+          .load_timeout_ms = 60'000,  // Simulated kernels are slow.
+          .restore = Restore::kLoad};
 }
 
 class CheckedModel {

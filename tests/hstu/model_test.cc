@@ -26,7 +26,8 @@ Options CpuOptions(int threads = 2) {
           .gpu_cache_gb = 0.01,
           .cpu_cache_gb = 0.01,
           .page_size = kPageSize,
-          .prefix_cache_min_tokens = 0};
+          .prefix_cache_min_tokens = 0,
+          .restore = Restore::kLoad};
 }
 
 ModelConfig TestConfig() {
@@ -232,6 +233,42 @@ TEST_F(ModelTest, ACorruptSsdFileCostsAReplan) {
   EXPECT_EQ(Score(batch, cache).computed, 101U % kPageSize + 63 % kPageSize);
 }
 
+TEST_F(ModelTest, RecomputingByChoiceNeverChangesALogit) {
+  Options options = TightOptions(kPageSize);
+  options.restore = Restore::kAuto;
+  options.ssd_read_mb_per_s = 20;
+  KvCache cache = Open(options);
+  Churn(cache, /*seed=*/1, /*rounds=*/60);
+  EXPECT_GT(cache.Stats().blocks_recomputed_by_choice, 0);
+}
+
+TEST_F(ModelTest, ACappedHistoryLosesWholeStridesOnBothPaths) {
+  Options options = CpuOptions();
+  options.max_history_len = 256;
+  ModelConfig config = TestConfig();
+  config.max_seq_len = 1 + 2 * 256 + 3;
+  const Model capped = Must(Ranker::MakeModel(weights_, options));
+  KvCache cache = Must(KvCache::Open(options, capped.kv_layout()));
+  Request request = NewRequest(255);
+  for (int events = 256; events <= 256 + 65; ++events) {
+    AppendEvents(weights_, 1, random_, request);
+    const int dropped = events == 256 ? 0 : events <= 288 ? 32 : events <= 320 ? 64 : 96;
+    Request kept = request;
+    kept.items.erase(kept.items.begin(), kept.items.begin() + dropped);
+    kept.actions.erase(kept.actions.begin(), kept.actions.begin() + dropped);
+    const std::vector<float> wanted = Must(twin_.forward_nokvcache({&kept, 1}))[0].logits;
+    ASSERT_TRUE(LogitsIdentical(Must(capped.forward_nokvcache({&request, 1}))[0].logits, wanted));
+    ASSERT_TRUE(
+        LogitsIdentical(Must(capped.forward_with_kvcache({&request, 1}, cache))[0].logits, wanted));
+  }
+  EXPECT_GT(cache.Stats().tokens.gpu, 9 * cache.Stats().tokens.computed);
+
+  // Only what is kept counts against max_seq_len.
+  EXPECT_OK(MakeModel(1, options, config).forward_nokvcache({&request, 1}));
+  EXPECT_TRUE(Fails(MakeModel(1, CpuOptions(), config).forward_nokvcache({&request, 1}), kInvalid,
+                    "max_history_len"));
+}
+
 TEST_F(ModelTest, ABatchThatOutgrowsThePoolIsSplit) {
   KvCache cache = Open(TightOptions(kPageSize));
   const Request too_long = NewRequest(150);
@@ -332,6 +369,31 @@ TEST_P(GoldenModelTest, MatchesCachedAndUncached) {
     EXPECT_TRUE(LogitsIdentical(cold[i].logits, plain[i].logits));
     EXPECT_TRUE(LogitsIdentical(warm[i].logits, plain[i].logits));
     EXPECT_LT(warm[i].tokens.computed, uint64_t{kPageSize});
+  }
+}
+
+TEST(CodecErrorTest, TrainedModelsLogitsMoveLittle) {
+  const std::filesystem::path folder = GoldenModelFolder("movielens");
+  if (folder.empty()) GTEST_SKIP() << kGoldenModelAbsent;
+  const Model model = Must(Model::Load(folder, CpuOptions()));
+  const std::vector<Request> requests = ReadGoldens(folder).requests;
+  for (const auto& [codec, limit] :
+       {std::pair{OffloadCodec::kInt8, 0.004}, {OffloadCodec::kInt4, 0.05}}) {
+    Options options = CpuOptions();
+    options.offload_codec = codec;
+    KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
+    const std::vector<Answer> exact = Must(model.forward_with_kvcache(requests, cache));
+    ASSERT_OK(cache.Evict(Tier::kGpu));
+    const std::vector<Answer> lossy = Must(model.forward_with_kvcache(requests, cache));
+    double error = 0;
+    double count = 0;
+    for (size_t i = 0; i < exact.size(); ++i) {
+      for (size_t j = 0; j < exact[i].logits.size(); ++j, ++count) {
+        error += std::abs(lossy[i].logits[j] - exact[i].logits[j]);
+      }
+    }
+    EXPECT_GT(error, 0);
+    EXPECT_LT(error / count, limit);
   }
 }
 

@@ -19,9 +19,10 @@ const std::string kModel =
 class BenchTest : public testing::Test {
  protected:
   // Later flags replace these.
-  static std::string Command(const std::string& flags) {
+  std::string Command(const std::string& flags) const {
     return Quoted(RECKV_BENCH_PROGRAM) + kModel +
-           " --history-len 70 --append-history-len 40 --num-candidates 4 --timed-iters 2 " + flags;
+           " --history-len 70 --append-history-len 40 --num-candidates 4 --timed-iters 2 " +
+           restore_ + flags;
   }
   Outcome Run(const std::string& flags) { return Process(folder_, Command(flags)).Finish(); }
   Json Report(const std::string& flags) {
@@ -31,6 +32,8 @@ class BenchTest : public testing::Test {
   }
 
   TempFolder folder_;
+  // Left unset, the number of rows depends on which of them happen to lose to no_cache.
+  std::string restore_ = "--restore load ";
 };
 
 TEST_F(BenchTest, EachScenarioIsServedByItsTierAtEveryPoint) {
@@ -58,6 +61,27 @@ TEST_F(BenchTest, EachScenarioIsServedByItsTierAtEveryPoint) {
     EXPECT_GT(row["speedup"], 0);
   }
   EXPECT_FALSE(fs::exists(report["options"]["ssd_cache_dir"].get<std::string>()));
+}
+
+// The limit makes the load take over a second, and no_cache takes about a millisecond.
+TEST_F(BenchTest, RowThatLosesToNoCacheGetsAnAutoRowBesideIt) {
+  restore_ = "";
+  const Json rows = Report(
+      "--scenarios no_cache,ssd_hit --ssd-read-mb-per-s 0.12 --timed-iters 1 --warmup-iters 0")
+      ["results"];
+  ASSERT_EQ(rows.size(), 3);
+  EXPECT_EQ(rows[1]["restore"], "load");
+  EXPECT_EQ(rows[1]["tokens"]["ssd"], 128);
+  EXPECT_EQ(rows[2]["restore"], "auto");
+  EXPECT_EQ(rows[2]["tokens"]["ssd"], 0);
+  EXPECT_EQ(rows[2]["max_abs_error"], 0);
+}
+
+TEST_F(BenchTest, CodecMovesFewerBytesAndItsErrorIsReported) {
+  const Json rows = Report("--scenarios gpu_hit,ssd_hit --offload-codec int8")["results"];
+  EXPECT_GT(rows[1]["max_abs_error"], 0);
+  EXPECT_LT(rows[1]["max_abs_error"], 0.05);
+  EXPECT_EQ(rows[1]["bytes_loaded"], 128 * 8 * (32 + 4));
 }
 
 TEST_F(BenchTest, WritesTableCsvAndJson) {

@@ -74,6 +74,41 @@ TEST_F(ScoreTest, MatchesTheGoldensSinglyAndAsABatch) {
   EXPECT_EQ(lines.back(), "[]");
 }
 
+TEST_F(ScoreTest, PrefetchBringsARestartedCachesBlocksIntoMemory) {
+  ASSERT_EQ(Score(kSsd, RequestOf(7)).status, 0);
+  Process process(folder_, Command(kSsd));
+  Json prefetch = Json::parse(RequestOf(7));
+  prefetch.erase("candidates");
+  prefetch["op"] = "prefetch";
+  EXPECT_EQ(Ask(process, prefetch.dump()), Json({{"ok", true}}));
+  Ask(process, R"({"op": "flush"})");
+  EXPECT_EQ(Ask(process, RequestOf(7))["tokens"], Tokens(0, 192, 0, 8));
+  EXPECT_THAT(Ask(process, R"({"op": "prefetch", "items": [300]})")["error"],
+              HasSubstr("out of range"));
+}
+
+TEST_F(ScoreTest, InspectDescribesAndVerifiesAFolderAndClearEmptiesIt) {
+  ASSERT_EQ(Score(kSsd, RequestOf(7)).status, 0);
+  const std::string reckv = Quoted(RECKV_PROGRAM);
+  const Outcome sound = Run(reckv + " inspect ssd --verify");
+  EXPECT_EQ(sound.status, 0);
+  EXPECT_THAT(sound.out, testing::ContainsRegex("\nblocks +6\n"));
+
+  std::string data = ReadWholeFile(folder_.path() / "ssd/reckv.data");
+  data[6000] ^= 1;
+  folder_.Write("ssd/reckv.data", data);
+  EXPECT_EQ(Run(reckv + " inspect ssd").status, 0);
+  const Outcome damaged = Run(reckv + " inspect ssd --verify");
+  EXPECT_EQ(damaged.status, 1);
+  EXPECT_THAT(damaged.out, testing::ContainsRegex("corrupt_blocks +1\n"));
+
+  EXPECT_EQ(Run(reckv + " clear ssd").status, 0);
+  EXPECT_TRUE(std::filesystem::is_empty(folder_.path() / "ssd"));
+  for (const char* bad : {" inspect ssd", " inspect", " clear", " clear missing"}) {
+    EXPECT_EQ(Run(reckv + bad).status, 2) << bad;
+  }
+}
+
 TEST_F(ScoreTest, OpsMoveAHistoryThroughTheTiersAndNeverChangeItsLogits) {
   const Json logits = Json::parse(Score("--no-cache", RequestOf(7)).out)["logits"];
   Process process(folder_, Command(kSsd));

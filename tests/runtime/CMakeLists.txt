@@ -3,6 +3,6 @@ reckv_library(toy_machine
   LINK reckv::runtime reckv::storage reckv::base absl::str_format)
 
 reckv_test(runtime_test
-  SOURCES faults_test.cc kv_cache_test.cc process_test.cc restart_test.cc restore_test.cc
-          simulation_test.cc tier_index_test.cc
+  SOURCES codec_test.cc faults_test.cc kv_cache_test.cc process_test.cc restart_test.cc
+          restore_test.cc simulation_test.cc tier_index_test.cc
   LINK reckv::toy_machine reckv::runtime reckv::storage absl::flat_hash_set)

@@ -1,0 +1,180 @@
+// The default model under conditions that flexkv_bench keeps out of its samples: write-backs under
+// way, and several callers. Each suite alternates the two things that it compares, and reports
+// their `ratio`.
+#include <algorithm>
+#include <thread>
+
+#include "benchmarks/micro/cache_rig.h"
+#include "benchmarks/report.h"
+#include "benchmarks/requests.h"
+#include "hstu/default_model.h"
+
+namespace reckv::micro {
+namespace {
+
+constexpr int kEvents = 1024;
+constexpr int kCandidates = 256;
+
+const Model& DefaultModel() {
+  static const Model model =
+      OrExit(Ranker::MakeModel(OrExit(RandomWeights(DefaultModelConfig(), 1)), {.device = "cpu"}));
+  return model;
+}
+
+Request RequestOf(int user, int events, int candidates) {
+  Request request = bench::MakeRequest(Ranker::Of(DefaultModel()), 1, user, events, candidates);
+  request.user = user;
+  return request;
+}
+
+KvCache Open(const Options& options) {
+  return OrExit(KvCache::Open(options, DefaultModel().kv_layout()));
+}
+
+TokenCounts Rank(const Request& request, KvCache& cache) {
+  return OrExit(DefaultModel().forward_with_kvcache({&request, 1}, cache))[0].tokens;
+}
+
+template <typename Work>
+double Milliseconds(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+void Compare(benchmark::State& state, double bench::Summary::*statistic,
+             const std::vector<double>& measured_ms, const std::vector<double>& baseline_ms) {
+  const double measured = bench::Summarize(measured_ms).*statistic;
+  const double baseline = bench::Summarize(baseline_ms).*statistic;
+  state.counters["ms"] = measured;
+  state.counters["baseline_ms"] = baseline;
+  state.counters["ratio"] = measured / baseline;
+}
+
+// A new user, timed until its blocks are synced on the SSD, against no cache.
+void ColdMiss(benchmark::State& state) {
+  const cli::TemporaryFolder folder = DiskFolder();
+  KvCache cache = Open(SsdOptions(folder, 1));
+  std::vector<double> cached_ms;
+  std::vector<double> uncached_ms;
+  for (auto _ : state) {
+    const Request request = RequestOf(static_cast<int>(cached_ms.size()), kEvents, kCandidates);
+    uncached_ms.push_back(Milliseconds([&] {
+      OrExit(DefaultModel().forward_nokvcache({&request, 1}));
+    }));
+    cached_ms.push_back(Milliseconds([&] {
+      Rank(request, cache);
+      OrExit(cache.Flush());
+    }));
+  }
+  Compare(state, &bench::Summary::p50_ms, cached_ms, uncached_ms);
+}
+BENCHMARK(ColdMiss)
+    ->Name("serving/cold_miss")
+    ->Iterations(7)
+    ->UseRealTime()
+    ->Unit(benchmark::kSecond);
+
+// The p99 of an SSD hit that starts just after two cold users have committed 128 MiB, against its
+// p99 in a quiet cache.
+void HitUnderWriteBacks(benchmark::State& state) {
+  const cli::TemporaryFolder folder = DiskFolder();
+  KvCache cache = Open(SsdOptions(folder, 1));
+  FillPool(cache);
+  const Request request = RequestOf(0, kEvents, kCandidates);
+  Rank(request, cache);
+  UserId other = 0;
+  const auto hit = [&](int writers) {
+    OrExit(cache.Flush());
+    OrExit(cache.Evict(Tier::kGpu, request.user));
+    OrExit(cache.Evict(Tier::kCpu, request.user));
+    for (const UserId last = other + writers; other < last;) Serve(cache, 1, TokensOf(++other));
+    return Milliseconds(
+        [&] { Require(Rank(request, cache).ssd == 2 * kEvents, "the SSD missed"); });
+  };
+  std::vector<double> busy_ms;
+  std::vector<double> quiet_ms;
+  for (auto _ : state) {
+    quiet_ms.push_back(hit(0));
+    busy_ms.push_back(hit(2));
+  }
+  Compare(state, &bench::Summary::p99_ms, busy_ms, quiet_ms);
+}
+BENCHMARK(HitUnderWriteBacks)
+    ->Name("serving/hit_under_write_backs")
+    ->Iterations(60)
+    ->UseRealTime()
+    ->Unit(benchmark::kSecond);
+
+// Four callers serve twelve users who add 16 events a visit. With all tiers on, the gpu and the
+// host tier each hold only some of them; the baseline is a gpu tier that holds them all.
+void Sustained(benchmark::State& state) {
+  constexpr int kCallers = 4;
+  constexpr int kUsers = 12;
+  const cli::TemporaryFolder folder = DiskFolder();
+  Options tiered_options = SsdOptions(folder, 1);
+  tiered_options.gpu_cache_gb = 0.125;
+  tiered_options.cpu_cache_gb = 0.2;
+  tiered_options.restore = Restore::kAuto;
+  KvCache tiered = Open(tiered_options);
+  KvCache roomy = Open(CpuOptions(0.5, 0));
+
+  int events = 256;
+  const auto round = [&](KvCache& cache) {
+    return Milliseconds([&] {
+      std::vector<std::jthread> callers;
+      callers.reserve(kCallers);
+      for (int caller = 0; caller < kCallers; ++caller) {
+        callers.emplace_back([&, caller] {
+          for (int user = caller; user < kUsers; user += kCallers) {
+            Rank(RequestOf(user, events, kCandidates), cache);
+          }
+        });
+      }
+    });
+  };
+  round(tiered);
+  round(roomy);
+  std::vector<double> tiered_ms;
+  std::vector<double> roomy_ms;
+  for (auto _ : state) {
+    events += 16;
+    tiered_ms.push_back(round(tiered));
+    roomy_ms.push_back(round(roomy));
+  }
+  Compare(state, &bench::Summary::p50_ms, tiered_ms, roomy_ms);
+  const TokenCounts tokens = tiered.Stats().tokens;
+  state.counters["loaded_share"] = static_cast<double>(tokens.cpu + tokens.ssd) /
+                                   static_cast<double>(tokens.gpu + tokens.cpu + tokens.ssd);
+}
+BENCHMARK(Sustained)
+    ->Name("serving/sustained")
+    ->Iterations(7)
+    ->UseRealTime()
+    ->Unit(benchmark::kSecond);
+
+// A user at the cap adds one event a request, for two whole strides. Reuse does not depend on the
+// model's width, so this one is narrow.
+void CappedHistory(benchmark::State& state) {
+  ModelConfig config = DefaultModelConfig();
+  config.hidden_size = config.head_dim = 16;
+  const Options options = {.device = "cpu", .cpu_cache_gb = 0, .max_history_len = kEvents};
+  const Model model = OrExit(Ranker::MakeModel(OrExit(RandomWeights(config, 1)), options));
+  KvCache cache = OrExit(KvCache::Open(options, model.kv_layout()));
+  int events = kEvents;
+  for (auto _ : state) {
+    const Request request = bench::MakeRequest(Ranker::Of(model), 1, 0, ++events, 1);
+    OrExit(model.forward_with_kvcache({&request, 1}, cache));
+  }
+  const TokenCounts tokens = cache.Stats().tokens;
+  state.counters["ratio"] =
+      static_cast<double>(tokens.gpu) / static_cast<double>(tokens.gpu + tokens.computed);
+}
+BENCHMARK(CappedHistory)
+    ->Name("serving/capped_history")
+    ->Iterations(kEvents / 4)
+    ->Unit(benchmark::kMillisecond);
+
+}  // namespace
+}  // namespace reckv::micro

@@ -1,0 +1,74 @@
+#include "hstu/compute_meter.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "hstu/request.h"
+#include "runtime/restore_planner.h"
+
+namespace reckv {
+
+ComputeMeter::ComputeMeter(const ModelConfig& config) {
+  const double width = config.attention_width();
+  const double layers = config.num_layers;
+  // A layer multiplies each row by five width-by-hidden matrices: u, v, q, k and the projection.
+  // The last one does only v and k for history rows, and no attention.
+  const double matrix = 2 * width * config.hidden_size;
+  const double pair = 4 * width;
+  history_flops_ = {(5 * (layers - 1) + 2) * matrix, (layers - 1) * pair};
+  candidate_flops_ = {5 * layers * matrix, layers * pair};
+}
+
+double ComputeMeter::Flops(const Request& request, std::span<const TokenRange> compute) const {
+  const int32_t history = HistoryTokens(request);
+  double flops = static_cast<double>(request.candidates.size()) *
+                 ComputeSeconds(candidate_flops_, {history, history + 1});
+  for (const TokenRange range : compute) flops += ComputeSeconds(history_flops_, range);
+  return flops;
+}
+
+void ComputeMeter::Calibrate(absl::FunctionRef<std::optional<PassSample>(int events)> run) {
+  constexpr int kMaxEvents = 2048;
+  constexpr double kLongEnoughSeconds = 0.02;
+  // The first pass of a size also allocates, so the second one counts.
+  const auto measure = [&](int events) { return run(events) ? run(events) : std::nullopt; };
+  const std::optional<PassSample> empty = measure(0);
+  if (!empty) return;
+
+  PassSample largest = *empty;
+  for (int events = 16; events <= kMaxEvents; events *= 2) {
+    const std::optional<PassSample> sample = measure(events);
+    if (!sample) break;
+    largest = *sample;
+    if (largest.seconds > std::min(kLongEnoughSeconds, 32 * empty->seconds)) break;
+  }
+  MutexLock lock(mutex_);
+  fixed_seconds_ = std::min(empty->seconds, largest.seconds / 2);
+  seconds_per_flop_ = (largest.seconds - fixed_seconds_) / largest.flops;
+}
+
+void ComputeMeter::Record(const PassSample& sample) {
+  constexpr double kWeight = 0.3;
+  constexpr double kMaxSurprise =
+      4;  // A thread that lost its core says little about the next pass.
+  MutexLock lock(mutex_);
+  if (seconds_per_flop_ == 0 || sample.flops == 0) return;
+  // Each part takes the blame for the error by its share of the prediction.
+  const double predicted = fixed_seconds_ + sample.flops * seconds_per_flop_;
+  const double fixed_share = fixed_seconds_ / predicted;
+  const double error = std::clamp(sample.seconds / predicted, 1 / kMaxSurprise, kMaxSurprise);
+  fixed_seconds_ *= std::pow(error, kWeight * fixed_share);
+  seconds_per_flop_ *= std::pow(error, kWeight * (1 - fixed_share));
+}
+
+std::optional<ComputeCost> ComputeMeter::Cost(std::span<const Request> batch) const {
+  double candidates = 0;
+  for (const Request& request : batch) candidates += Flops(request, {});
+  MutexLock lock(mutex_);
+  if (seconds_per_flop_ == 0) return std::nullopt;
+  return ComputeCost{history_flops_.seconds_per_token * seconds_per_flop_,
+                     history_flops_.seconds_per_token_pair * seconds_per_flop_,
+                     fixed_seconds_ + candidates * seconds_per_flop_};
+}
+
+}  // namespace reckv

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "reckv/kv_cache.h"
+#include "runtime/codec.h"
+
+namespace reckv::cpu {
+
+// Converts one layer of one page between `dtype` and its encoded form, on one SIMD target.
+struct CodecKernels {
+  const char* target;
+  void (*encode)(const EncodedLayer& layer, DType dtype, const std::byte* page, std::byte* encoded);
+  void (*decode)(const EncodedLayer& layer, DType dtype, const std::byte* encoded, std::byte* page);
+};
+
+// Those that this processor runs, best first.
+std::span<const CodecKernels* const> SupportedCodecKernels();
+
+}  // namespace reckv::cpu
