@@ -4,6 +4,8 @@ project(reckv VERSION 0.1.0 LANGUAGES CXX
 
 option(RECKV_BUILD_PROGRAMS "Build reckv and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(RECKV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(RECKV_BUILD_MICROBENCH "Build reckv_microbench with the programs" ON)
+option(RECKV_BUILD_PYTHON "Build the Python extension; pip turns this on" OFF)
 option(RECKV_WERROR "Treat warnings as errors" OFF)
 set(RECKV_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
@@ -28,6 +30,10 @@ if(RECKV_BUILD_PROGRAMS)
   add_subdirectory(cli)
   add_subdirectory(tools)
   add_subdirectory(benchmarks)
+endif()
+
+if(RECKV_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(RECKV_BUILD_TESTS)

@@ -9,4 +9,6 @@ reckv_configure(flexkv_bench)
 target_include_directories(flexkv_bench PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(flexkv_bench PRIVATE reckv::bench reckv::cli reckv::hstu absl::str_format)
 
-add_subdirectory(micro)
+if(RECKV_BUILD_MICROBENCH)
+  add_subdirectory(micro)
+endif()

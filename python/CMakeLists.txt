@@ -1,0 +1,34 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  src/cache.cc src/calls.cc src/model.cc src/module.cc src/step.cc)
+reckv_configure(_native)
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(_native PRIVATE RECKV_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_native PRIVATE reckv::hstu reckv::runtime absl::base)
+# The process may hold another Abseil or CUDA runtime, such as PyTorch's. Keep ours to ourselves.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+if(RECKV_CUDA)
+  target_sources(_native PRIVATE src/gpu.cc)
+  target_link_libraries(_native PRIVATE CUDA::cudart_static)
+else()
+  target_sources(_native PRIVATE src/without_gpu.cc)
+endif()
+
+if(SKBUILD)
+  install(TARGETS _native DESTINATION reckv COMPONENT python)
+  install(TARGETS reckv flexkv_bench DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  # For work on the package: PYTHONPATH=build/python imports it from the sources.
+  set(package ${CMAKE_CURRENT_BINARY_DIR}/reckv)
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/reckv reckv/*)
+  list(REMOVE_ITEM entries __pycache__)
+  foreach(entry IN LISTS entries)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/reckv/${entry} ${package}/${entry} SYMBOLIC)
+  endforeach()
+endif()

@@ -1,0 +1,36 @@
+"""A tiered KV cache and runtime for HSTU recommendation models.
+
+model = reckv.Model("models/ranker", cpu_cache_gb=8)
+cache = reckv.KvCache(model)
+[answer] = model.forward_with_kvcache([{"user": 7, "items": [1, 2], "candidates": [3]}], cache)
+"""
+
+from reckv import _native
+from reckv._cache import ComputeCost, History, KvCache, default_options
+from reckv._layout import KvLayout
+from reckv._model import Answer, Model, Request
+from reckv._step import PageTables, Plan, Source, Step, Tensor, TokenCounts
+from reckv.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
+
+__version__ = _native.version
+
+__all__ = [
+    "Answer",
+    "ComputeCost",
+    "Error",
+    "History",
+    "InvalidArgumentError",
+    "KvCache",
+    "KvLayout",
+    "Model",
+    "PageTables",
+    "Plan",
+    "Request",
+    "ResourceExhaustedError",
+    "Source",
+    "Step",
+    "Tensor",
+    "TokenCounts",
+    "UnavailableError",
+    "default_options",
+]

@@ -1,0 +1,90 @@
+"""Turns what callers pass into what the extension takes, or says why it cannot."""
+
+import operator
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from reckv import _native
+from reckv.errors import InvalidArgumentError
+
+Path: TypeAlias = str | os.PathLike[str]
+OptionValue: TypeAlias = bool | int | float | Path | Sequence[Path] | None
+
+_INT64 = range(-(2**63), 2**63)
+_TOKEN = range(-(2**63), 2**64)
+
+
+def whole(name: str, value: Any, allowed: range = _INT64) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = allowed.stop
+    if isinstance(value, bool) or number not in allowed:
+        raise InvalidArgumentError(
+            f"{name} is {reprlib.repr(value)}; give a whole number from {allowed.start} to "
+            f"{allowed.stop - 1}"
+        )
+    return number
+
+
+def choice(name: str, value: object, words: Sequence[str]) -> int:
+    if value not in words:
+        raise InvalidArgumentError(f"{name} is {reprlib.repr(value)}; give {' or '.join(words)}")
+    return words.index(value)
+
+
+def path(name: str, value: Path) -> bytes:
+    if not isinstance(value, str | os.PathLike) or b"\0" in os.fsencode(value):
+        raise InvalidArgumentError(f"{name} is {reprlib.repr(value)}; give a path")
+    return os.fsencode(value)
+
+
+def ids(name: str, values: ArrayLike) -> NDArray[np.int64]:
+    return _integers(name, values, _INT64).view(np.int64)
+
+
+def tokens(name: str, values: ArrayLike) -> NDArray[np.uint64]:
+    """Signed or unsigned: only the 64 bits count."""
+    return _integers(name, values, _TOKEN).view(np.uint64)
+
+
+def _integers(name: str, values: Any, allowed: range) -> NDArray[Any]:
+    """Never rounds or wraps: an id that passed through a float may name another item."""
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError):  # Ragged, or a tensor on a GPU.
+        array = np.asarray(None)
+    if array.ndim != 1:
+        raise InvalidArgumentError(
+            f"{name} is {reprlib.repr(values)}; give a flat list or array of whole numbers, in "
+            "host memory"
+        )
+    if array.size == 0 or array.dtype.kind == "i":
+        return np.ascontiguousarray(array, np.int64)
+    if array.dtype.kind == "u" and int(array.max()) in allowed:
+        return np.ascontiguousarray(array, np.uint64)
+    # NumPy makes floats of a list with both negative and very large numbers.
+    exact = [whole(f"{name}[{i}]", value, allowed) % 2**64 for i, value in enumerate(values)]
+    return np.array(exact, np.uint64)
+
+
+def options(
+    base: _native.Options, config: Path | None, keywords: Mapping[str, OptionValue]
+) -> _native.Options:
+    """A keyword beats the file, which beats `base`. The C++ option table checks them all."""
+    merged = _native.Options(base)
+    if config is not None:
+        merged.read_file(path("config", config))
+    for name, value in keywords.items():
+        if isinstance(value, list | tuple):
+            merged.set(name, b";".join(path(name, folder) for folder in value))
+        elif isinstance(value, os.PathLike | bytes):
+            merged.set(name, os.fsencode(value))
+        elif value is not None:
+            merged.set(name, os.fsencode(str(value)))
+    return merged

@@ -1,0 +1,123 @@
+"""The tiered cache."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from reckv import _arguments, _layout, _native
+from reckv._arguments import OptionValue, Path
+from reckv._layout import KvLayout
+from reckv._step import Step, Stream
+from reckv.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from reckv._model import Model
+
+
+class History(NamedTuple):
+    user: int
+    """Owns the blocks that this history adds. Not part of a key."""
+    tokens: ArrayLike
+    """Opaque 64-bit values, which must determine K and V."""
+
+
+class ComputeCost(NamedTuple):
+    """What your kernels take, through all layers. restore="auto" weighs loads against it."""
+
+    seconds_per_token: float = 0.0
+    seconds_per_token_pair: float = 0.0
+    """The token at position p takes seconds_per_token + p * seconds_per_token_pair."""
+    other_seconds: float = 0.0
+
+
+def default_options() -> dict[str, bool | int | float | str]:
+    """Every keyword that Model and KvCache take, with its default."""
+    return _native.Options().values()
+
+
+class KvCache:
+    """Keeps K and V in GPU memory, host memory and on SSDs. Any number of threads may share it."""
+
+    def __init__(
+        self, model: "Model | KvLayout", *, config: Path | None = None, **options: OptionValue
+    ) -> None:
+        """Opens a cache for a Model, starting from its options, or for a layout of your own.
+
+        `config` is a YAML or JSON file of options. A keyword beats it, unless it is None.
+        """
+        base = _native.Options() if isinstance(model, KvLayout) else model._options
+        self._options = _arguments.options(base, config, options)
+        self._layout = _layout.to_native(model if isinstance(model, KvLayout) else model.kv_layout)
+        self._cache = _native.KvCache(self._options, self._layout)
+
+    @property
+    def options(self) -> dict[str, bool | int | float | str]:
+        return self._options.values()
+
+    def begin(
+        self,
+        batch: Iterable[History | tuple[int, ArrayLike]],
+        *,
+        prefix_only: bool = False,
+        max_wait_ms: int | None = None,
+        cost: ComputeCost | None = None,
+        stream: Stream | None = None,
+    ) -> Step:
+        """Leases all the pages of `batch` and starts their loads, or holds nothing.
+
+        ResourceExhaustedError comes at once if the batch could never fit, else after `max_wait_ms`
+        (default: load_timeout_ms). `prefix_only` uses only an unbroken run of cached blocks from
+        position 0. Without a `cost`, every cached block is loaded.
+        """
+        histories = [
+            (
+                _arguments.whole(f"batch[{i}]: user", user),
+                _arguments.tokens(f"batch[{i}]: tokens", tokens),
+            )
+            for i, (user, tokens) in enumerate(batch)
+        ]
+        if max_wait_ms is not None:
+            max_wait_ms = _arguments.whole("max_wait_ms", max_wait_ms, range(2**31))
+        if cost is not None and not all(0 <= seconds < math.inf for seconds in cost):
+            raise InvalidArgumentError(f"cost is {cost}; give finite times of 0 or more")
+        step = _native.begin(self._cache, histories, bool(prefix_only), max_wait_ms, cost)
+        return Step(step, self._layout, stream)
+
+    def prefetch(self, user: int, tokens: ArrayLike) -> None:
+        """Starts bringing a history's blocks to host memory. For a Model, use Model.prefetch."""
+        self._cache.prefetch(_arguments.whole("user", user), _arguments.tokens("tokens", tokens))
+
+    def evict(self, tier: Literal["gpu", "cpu", "ssd"], user: int | None = None) -> None:
+        """Drops one tier's copies of the blocks that `user` wrote, or everyone's."""
+        self._cache.evict(
+            _arguments.choice("tier", tier, ("gpu", "cpu", "ssd")),
+            None if user is None else _arguments.whole("user", user),
+        )
+
+    def forget(self, user: int) -> None:
+        """Removes the blocks that `user` wrote from every tier, and overwrites them on disk."""
+        self._cache.forget(_arguments.whole("user", user))
+
+    def flush(self) -> None:
+        """Writes resident blocks to the tiers below, syncs them, and waits for prefetches."""
+        self._cache.flush()
+
+    def stats(self) -> dict[str, Any]:
+        """The fields of the C++ CacheStats, as plain values that json.dumps takes."""
+        return self._cache.stats()
+
+    def metrics(self) -> str:
+        """The statistics in Prometheus's text format."""
+        return self._cache.metrics()
+
+    def close(self) -> None:
+        """Frees the memory and the SSD folders, once the last step and tensor are gone too."""
+        self._cache.close()
+
+    def __enter__(self) -> "KvCache":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,67 @@
+#include "python/src/calls.h"
+
+#include <mutex>
+#include <string>
+
+#include "reckv/log.h"
+
+namespace reckv::python {
+namespace {
+
+constexpr size_t kMaxQueuedLines = 1024;
+
+struct LogQueue {
+  std::mutex mutex;
+  std::vector<std::pair<LogLevel, std::string>> lines;
+};
+
+// Never destroyed: a cache that Python leaks at exit may still log.
+LogQueue& Queue() {
+  static auto* const queue = new LogQueue;
+  return *queue;
+}
+
+const char* ErrorClass(StatusCode code) {
+  if (code == StatusCode::kInvalidArgument) return "InvalidArgumentError";
+  return code == StatusCode::kResourceExhausted ? "ResourceExhaustedError" : "UnavailableError";
+}
+
+}  // namespace
+
+nb::str Text(std::string_view text) {
+  PyObject* const decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+void Check(const Status& status) {
+  if (status.ok()) return;
+  const nb::object type = nb::module_::import_("reckv.errors").attr(ErrorClass(status.code()));
+  PyErr_SetObject(type.ptr(), Text(status.message()).ptr());
+  throw nb::python_error();
+}
+
+void QueueLogs() {
+  SetLogSink([](LogLevel level, std::string_view line) {
+    const std::lock_guard lock(Queue().mutex);
+    if (Queue().lines.size() < kMaxQueuedLines) Queue().lines.emplace_back(level, line);
+  });
+}
+
+void DeliverLogs() {
+  decltype(LogQueue::lines) lines;
+  {
+    const std::lock_guard lock(Queue().mutex);
+    lines.swap(Queue().lines);
+  }
+  for (const auto& [level, line] : lines) {
+    try {
+      const nb::object logger = nb::module_::import_("logging").attr("getLogger")("reckv");
+      logger.attr(level == LogLevel::kInfo ? "info" : "warning")("%s", Text(line));
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable("a handler of the logger 'reckv'");
+    }
+  }
+}
+
+}  // namespace reckv::python

@@ -1,0 +1,117 @@
+// How the bindings call the library: without the GIL, with errors as exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <unistd.h>
+
+#include <memory>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "reckv/kv_cache.h"
+
+namespace reckv::python {
+
+namespace nb = nanobind;
+
+template <typename T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// Paths and quoted input may hold bytes that are not UTF-8.
+nb::str Text(std::string_view text);
+
+// Raises the class of reckv.errors that stands for the status's code.
+void Check(const Status& status);
+template <typename T>
+T Take(Result<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+// The library logs from its own threads and under its own locks, where waiting for the GIL could
+// deadlock. So lines are queued, and the next call from Python hands them to `logging`.
+void QueueLogs();
+void DeliverLogs();
+
+// Runs `call`, which may not touch Python objects, while other Python threads run.
+template <typename Call>
+auto Unlocked(const Call& call) {
+  struct Delivery {
+    ~Delivery() { DeliverLogs(); }
+  } const delivery;
+  const nb::gil_scoped_release release;
+  return call();
+}
+
+// Python's hold on an object that owns threads. They do not survive a fork, so in a child the
+// object is neither used nor destroyed. Use it with the GIL held.
+template <typename T>
+class Handle {
+ public:
+  explicit Handle(T value) : Handle(std::make_shared<T>(std::move(value))) {}
+  explicit Handle(std::shared_ptr<T> value) : value_(std::move(value)) {}
+  Handle(const Handle&) = default;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() { Close(); }
+
+  // The copy keeps the object alive through a call, even if another thread closes it meanwhile.
+  std::shared_ptr<T> Get() const {
+    if (pid_ != getpid()) {
+      Check({StatusCode::kInvalidArgument,
+             "this object was made before a fork, and its threads stayed behind; make it in the "
+             "child process"});
+    }
+    if (!value_) Check({StatusCode::kInvalidArgument, "the cache is closed; open a new one"});
+    return value_;
+  }
+
+  void Close() {
+    std::shared_ptr<T> last = std::move(value_);
+    if (pid_ != getpid()) {
+      static auto* const kept = new std::vector<std::shared_ptr<T>>;
+      kept->push_back(std::move(last));
+    } else if (last.use_count() == 1) {
+      const nb::gil_scoped_release release;
+      last.reset();
+    }
+  }
+
+ private:
+  std::shared_ptr<T> value_;
+  pid_t pid_ = getpid();
+};
+
+// Moves `value` to the heap, for as long as an array that names the capsule as its owner.
+template <typename T>
+nb::capsule Owner(T value) {
+  return nb::capsule(new T(std::move(value)),
+                     [](void* held) noexcept { delete static_cast<T*>(held); });
+}
+
+// A NumPy array that takes over `values`.
+template <typename T>
+nb::object ToNumpy(std::vector<T> values, std::initializer_list<size_t> shape) {
+  values.reserve(1);  // Even an empty array needs an address.
+  T* const data = values.data();
+  return nb::ndarray<nb::numpy, T>(data, shape, Owner(std::move(values))).cast();
+}
+
+template <typename Counts>
+nb::dict ByTier(const Counts& counts) {
+  nb::dict dict;
+  dict["gpu"] = counts.gpu;
+  dict["cpu"] = counts.cpu;
+  dict["ssd"] = counts.ssd;
+  if constexpr (requires { counts.remote; }) dict["remote"] = counts.remote;
+  if constexpr (requires { counts.computed; }) dict["computed"] = counts.computed;
+  return dict;
+}
+
+void BindCache(nb::module_& module);
+void BindModel(nb::module_& module);
+void BindStep(nb::module_& module);
+
+}  // namespace reckv::python

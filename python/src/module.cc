@@ -1,0 +1,66 @@
+// reckv._native: the C++ API with plain arguments. The modules in python/reckv give it its face.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+
+#include "python/src/calls.h"
+#include "reckv/options.h"
+
+namespace reckv::python {
+namespace {
+
+std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void BindOptions(nb::module_& module) {
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def(nb::init<const Options&>())
+      .def("set", [](Options& options, std::string_view name,
+                     const nb::bytes& text) { Check(options.Set(name, View(text))); })
+      .def("read_file",
+           [](Options& options, const nb::bytes& path) {
+             const std::string_view name = View(path);
+             for (const Setting& setting : Take(Unlocked([&] { return ReadConfigFile(name); }))) {
+               Check(options.Set(setting.name, setting.text));
+             }
+           })
+      .def("values", [](const Options& options) {
+        nb::dict values;
+        for (const OptionInfo& option : DescribeOptions(options)) {
+          const auto* const text = std::get_if<std::string>(&option.value);
+          values[Text(option.name)] = text ? nb::object(Text(*text)) : nb::cast(option.value);
+        }
+        return values;
+      });
+}
+
+void BindLayout(nb::module_& module) {
+  nb::class_<KvLayout>(module, "KvLayout")
+      .def("__init__",
+           [](KvLayout* self, int layers, int heads, int head_dim, uint8_t dtype,
+              std::string version) {
+             new (self)
+                 KvLayout{layers, heads, head_dim, static_cast<DType>(dtype), std::move(version)};
+           })
+      .def("fields", [](const KvLayout& layout) {
+        return nb::make_tuple(layout.num_layers, layout.num_heads, layout.head_dim,
+                              static_cast<int>(layout.dtype), Text(layout.model_version));
+      });
+}
+
+}  // namespace
+}  // namespace reckv::python
+
+// NOLINTNEXTLINE: the macro's own parameters.
+NB_MODULE(_native, module) {
+  using namespace reckv::python;
+  // A server's daemon threads rightly hold their model and cache to the end.
+  nb::set_leak_warnings(false);
+  module.attr("version") = RECKV_VERSION;
+  QueueLogs();
+  BindOptions(module);
+  BindLayout(module);
+  BindCache(module);
+  BindStep(module);
+  BindModel(module);
+}

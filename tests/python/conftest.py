@@ -1,0 +1,55 @@
+import json
+from pathlib import Path
+
+import pytest
+
+MODELS = Path(__file__).parent.parent / "data" / "models"
+TOLERANCE = {"fp32": 2e-4, "fp16": 0.005, "bf16": 0.03}
+
+
+class Fixture:
+    """A model folder of tests/data, with requests whose logits are known."""
+
+    def __init__(self, name):
+        self.folder = MODELS / name
+        self.config = json.loads((self.folder / "config.json").read_text())
+        self.tolerance = TOLERANCE[self.config["dtype"]]
+        lines = (self.folder / "golden.jsonl").read_text().splitlines()
+        self.requests = [json.loads(line)["request"] for line in lines]
+        self.logits = [json.loads(line)["logits"] for line in lines]
+        self.longest = max(self.requests, key=lambda request: len(request["items"]))
+
+
+@pytest.fixture(params=["context", "items-only"])
+def golden(request):
+    return Fixture(request.param)
+
+
+@pytest.fixture
+def context():
+    return Fixture("context")
+
+
+@pytest.fixture
+def small():
+    """Options for tiers that open quickly."""
+    return {"device": "cpu", "gpu_cache_gb": 0.01, "cpu_cache_gb": 0.01, "restore": "load"}
+
+
+@pytest.fixture
+def ssd(tmp_path):
+    return {"ssd_cache_gb": 0.02, "ssd_cache_dir": tmp_path / "ssd"}
+
+
+@pytest.fixture
+def damage_ssd(ssd):
+    """Inverts every block in the SSD folder, and leaves its header."""
+
+    def damage():
+        with open(ssd["ssd_cache_dir"] / "reckv.data", "r+b") as file:
+            file.seek(4096)
+            blocks = file.read()
+            file.seek(4096)
+            file.write(blocks.translate(bytes(range(255, -1, -1))))
+
+    return damage
