@@ -27,8 +27,8 @@ reckv_library(cuda_sim
   LINK reckv::base absl::function_ref absl::str_format ${CMAKE_DL_LIBS})
 reckv_use_simulated_headers(reckv_cuda_sim)
 reckv_simulate_kernels(${shipped})
-target_compile_definitions(reckv_cuda_sim PRIVATE RECKV_CUDA_LIBRARY_DIR="")
-target_link_options(reckv_cuda_sim INTERFACE LINKER:--wrap=dlopen,--wrap=dlsym)
+target_compile_definitions(reckv_cuda_sim PRIVATE
+  RECKV_CUDA_LIBRARY_DIR="" dlopen=SimulatedDlopen dlsym=SimulatedDlsym)
 
 # Only the files that do the arithmetic are worth optimising. Sanitizers cannot follow the lanes from
 # stack to stack, and would make that arithmetic many times slower.

@@ -1,4 +1,4 @@
-// Answers dlopen and dlsym, which the linker's --wrap sends here, with the simulated libraries.
+// Answers dlopen and dlsym, which the build renames to these, with the simulated libraries.
 #include <cublasLt.h>
 #include <cuda.h>
 #include <nccl.h>
@@ -43,26 +43,16 @@ Library nccl = {SYMBOL(ncclCommAbort),
 
 }  // namespace
 
-extern "C" {
-
-void* __real_dlopen(const char* path, int flags);
-void* __real_dlsym(void* handle, const char* symbol);
-
-void* __wrap_dlopen(const char* path, int flags) {
-  const std::string_view name = path != nullptr ? path : "";
-  if (name.ends_with("libcuda.so.1")) return &driver;
-  if (name.ends_with("libcublasLt.so.13")) {
-    return reckv::sim::Call()->setup.has_cublas ? &cublas : nullptr;
-  }
-  if (name.ends_with("libnccl.so.2")) return reckv::sim::Call()->setup.has_nccl ? &nccl : nullptr;
-  return __real_dlopen(path, flags);
+extern "C" void* SimulatedDlopen(const char* path, int /*flags*/) noexcept {
+  const std::string_view name = path;
+  const reckv::sim::Call call;
+  if (name == "libcuda.so.1") return &driver;
+  if (name == "libcublasLt.so.13" && call->setup.has_cublas) return &cublas;
+  return name == "libnccl.so.2" && call->setup.has_nccl ? &nccl : nullptr;
 }
 
-void* __wrap_dlsym(void* handle, const char* symbol) {
-  for (const Library* library : {&driver, &cublas, &nccl}) {
-    if (handle == library) return library->contains(symbol) ? library->at(symbol) : nullptr;
-  }
-  return __real_dlsym(handle, symbol);
+extern "C" void* SimulatedDlsym(void* handle, const char* symbol) noexcept {
+  const Library& library = *static_cast<const Library*>(handle);
+  const auto found = library.find(symbol);
+  return found != library.end() ? found->second : nullptr;
 }
-
-}  // extern "C"
