@@ -3,6 +3,8 @@
 #include "base/status.h"
 #include "hstu/model_files.h"
 #include "hstu/ranker.h"
+#include "hstu/ranking.h"
+#include "hstu/request.h"
 #include "reckv/hstu.h"
 
 namespace reckv {
@@ -20,10 +22,16 @@ auto CatchingBadAlloc(const Function& function) -> decltype(function()) {
 
 }  // namespace
 
-Result<Model> Model::Load(const std::filesystem::path& folder, const Options& options) {
+Result<Model> Model::Load(const std::filesystem::path& folder, const Options& options,
+                          const RankingOptions& ranking_defaults) {
   return CatchingBadAlloc([&]() -> Result<Model> {
     RECKV_ASSIGN_OR_RETURN(Weights weights, LoadWeights(folder));
-    return Ranker::MakeModel(std::move(weights), options);
+    const int outputs = weights.config.head_sizes.back();
+    RECKV_RETURN_IF_ERROR(
+        ResolveRanking({}, ranking_defaults, outputs).status().At("the ranking defaults"));
+    RECKV_ASSIGN_OR_RETURN(Model model, Ranker::MakeModel(std::move(weights), options));
+    model.ranking_defaults_ = ranking_defaults;
+    return model;
   });
 }
 
@@ -31,9 +39,24 @@ const KvLayout& Model::kv_layout() const { return ranker_->kv_layout(); }
 int Model::num_outputs() const { return ranker_->config().head_sizes.back(); }
 const std::string& Model::device() const { return ranker_->device_name_; }
 
+Result<std::vector<Answer>> Model::Forward(std::span<const Request> batch, KvCache* cache) const {
+  std::vector<RankingOptions> rankings;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const Result<RankingOptions> ranking =
+        ResolveRanking(batch[i].ranking, ranking_defaults_, num_outputs());
+    if (!ranking.ok()) return AtRequest(ranking.status(), i, batch.size());
+    rankings.push_back(*ranking);
+  }
+  RECKV_ASSIGN_OR_RETURN(std::vector<Answer> answers, ranker_->Forward(batch, cache));
+  for (size_t i = 0; i < batch.size(); ++i) {
+    answers[i].ranked = Rank(batch[i], answers[i].logits, num_outputs(), rankings[i]);
+  }
+  return answers;
+}
+
 Result<std::vector<Answer>> Model::forward_with_kvcache(std::span<const Request> batch,
                                                         KvCache& cache) const {
-  return CatchingBadAlloc([&] { return ranker_->Forward(batch, &cache); });
+  return CatchingBadAlloc([&] { return Forward(batch, &cache); });
 }
 
 Status Model::Prefetch(const Request& request, KvCache& cache) const {
@@ -41,7 +64,7 @@ Status Model::Prefetch(const Request& request, KvCache& cache) const {
 }
 
 Result<std::vector<Answer>> Model::forward_nokvcache(std::span<const Request> batch) const {
-  return CatchingBadAlloc([&] { return ranker_->Forward(batch, nullptr); });
+  return CatchingBadAlloc([&] { return Forward(batch, nullptr); });
 }
 
 }  // namespace reckv

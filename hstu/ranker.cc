@@ -77,7 +77,7 @@ const KvLayout& Ranker::kv_layout() {
 Result<std::vector<Answer>> Ranker::Forward(std::span<const Request> batch, KvCache* cache) {
   for (size_t i = 0; i < batch.size(); ++i) {
     if (const Status status = CheckRequest(weights_, cap_, batch[i]); !status.ok()) {
-      return batch.size() == 1 ? status : status.At(absl::StrFormat("batch[%d]", i));
+      return AtRequest(status, i, batch.size());
     }
   }
   if (cache != nullptr) RECKV_RETURN_IF_ERROR(CheckCache(*cache));

@@ -38,6 +38,11 @@ class HistoryCap {
 // passed this and have been capped.
 Status CheckRequest(const Weights& weights, const HistoryCap& cap, const Request& request);
 
+// Says which request an error is about, if the batch has several.
+inline Status AtRequest(const Status& error, size_t index, size_t batch_size) {
+  return batch_size == 1 ? error : error.At("batch[" + std::to_string(index) + ']');
+}
+
 inline int32_t HistoryTokens(const Request& request) {
   return static_cast<int32_t>(request.context.size() + request.items.size() +
                               request.actions.size());

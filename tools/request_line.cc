@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/wording.h"
+#include "ranking_keys.h"
 
 namespace reckv::tools {
 namespace {
@@ -15,14 +16,14 @@ namespace {
 using Json = nlohmann::json;
 
 struct Key {
-  enum class Kind : uint8_t { kUser, kIds, kOp, kTier };
+  enum class Kind : uint8_t { kUser, kIds, kOp, kTier, kRanking };
 
   std::string_view name;
   Kind kind;
   std::vector<int64_t> Request::*ids = nullptr;
 };
 
-constexpr std::array kKeys = {
+constexpr std::array kOwnKeys = {
     Key{"user", Key::Kind::kUser},
     Key{"context", Key::Kind::kIds, &Request::context},
     Key{"items", Key::Kind::kIds, &Request::items},
@@ -31,6 +32,13 @@ constexpr std::array kKeys = {
     Key{"op", Key::Kind::kOp},
     Key{"tier", Key::Kind::kTier},
 };
+
+constexpr auto kKeys = [] {
+  std::array<Key, kOwnKeys.size() + kRankingKeys.size()> keys{};
+  auto* next = std::copy(kOwnKeys.begin(), kOwnKeys.end(), keys.data());
+  for (const RankingKey& key : kRankingKeys) *next++ = {key.name, Key::Kind::kRanking};
+  return keys;
+}();
 
 // Takes "id, " off the front of `text` for as long as another number follows, and stops at anything
 // unusual. What is left is valid JSON exactly if the whole was.
@@ -83,7 +91,7 @@ class LineBuilder {
   bool number_unsigned(uint64_t value) { return Integer(value); }
   // Also an integer beyond 64 bits. Even 5.0 is refused: whatever wrote it rounds large ids.
   bool number_float(double /*value*/, const std::string& text) {
-    return Misplaced(cli::Quote(text));
+    return Expects(Key::Kind::kRanking) ? SetRanking(text) : Misplaced(cli::Quote(text));
   }
   bool null() { return Misplaced("null"); }
   bool boolean(bool value) { return Misplaced(value ? "true" : "false"); }
@@ -105,9 +113,9 @@ class LineBuilder {
       ids_ = &(line_.requests.back().*key_->ids);
       // Ids are nearly all of a line, and the parser would spend as long on them as a small model
       // does on a hit. It has read no further than the bracket.
-      const size_t before = unread_.size();
+      list_ = unread_;
       TakePlainIds(unread_, *ids_);
-      bytes_taken_ += before - unread_.size();
+      bytes_taken_ += list_.size() - unread_.size();
     } else if (key_ == nullptr && !line_.is_batch) {
       line_.is_batch = true;
     } else {
@@ -116,6 +124,10 @@ class LineBuilder {
     return true;
   }
   bool end_array() {
+    if (ids_ != nullptr && key_->ids == &Request::candidates) {
+      list_.remove_suffix(unread_.size());
+      line_.signed_candidates.back() = list_.find('-') != std::string_view::npos;
+    }
     ids_ = nullptr;
     return true;
   }
@@ -128,6 +140,7 @@ class LineBuilder {
     }
     line_.requests.emplace_back();
     line_.users.emplace_back();
+    line_.signed_candidates.push_back(false);
     line_.keys.clear();
     return true;
   }
@@ -180,10 +193,17 @@ class LineBuilder {
     } else if (Expects(Key::Kind::kUser)) {
       line_.requests.back().user = static_cast<UserId>(value);
       line_.users.back() = std::to_string(value);
+    } else if (Expects(Key::Kind::kRanking)) {
+      return SetRanking(std::to_string(value));
     } else {
       return Misplaced(std::to_string(value));
     }
     return true;
+  }
+
+  bool SetRanking(const std::string& number) {
+    const Status status = line_.requests.back().ranking.Set(key_->name, number);
+    return status.ok() || Refuse(status);
   }
 
   bool Expects(Key::Kind kind) const {
@@ -202,6 +222,8 @@ class LineBuilder {
       if (ids_ != nullptr) place += '[' + std::to_string(ids_->size()) + ']';
       if (ids_ != nullptr || Expects(Key::Kind::kUser)) {
         wanted = "an integer of at most 64 bits, in plain digits";
+      } else if (Expects(Key::Kind::kRanking)) {
+        wanted = "a number, or leave it out";
       } else {
         wanted = Expects(Key::Kind::kIds) ? "a list of ids" : "a string";
       }
@@ -216,6 +238,7 @@ class LineBuilder {
 
   std::string_view text_;
   std::string_view unread_;
+  std::string_view list_;   // The text from the latest list of ids on.
   size_t bytes_taken_ = 0;  // Past the parser, which does not count them.
   RequestLine line_;
   Status error_;

@@ -21,6 +21,8 @@ struct RequestLine {
   std::vector<Request> requests;
   // For each request, its user as the line spelt it: -1 and 18446744073709551615 are one user.
   std::vector<std::string> users;
+  // For each request, whether it wrote any candidate with a minus sign.
+  std::vector<bool> signed_candidates;
 
   // An op's own table says which of these keys it needs and takes.
   std::optional<std::string> op;

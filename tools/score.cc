@@ -1,4 +1,5 @@
 // `reckv score`: flags, then one answer for each line.
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -7,15 +8,27 @@
 #include "cli/json.h"
 #include "cli/option_flags.h"
 #include "cli/wording.h"
+#include "ranking_keys.h"
 #include "scorer.h"
 #include "subcommands.h"
 
 namespace reckv::tools {
 namespace {
 
-Result<Scorer> OpenScorer(const std::string& model_dir, const Options& options, bool no_cache) {
+void AddRankingFlags(RankingOptions& defaults, cli::Command& command) {
+  for (const RankingKey& key : kRankingKeys) {
+    std::string flag = "--default-" + std::string(key.name);
+    std::replace(flag.begin(), flag.end(), '_', '-');
+    const auto set = [&](const std::string& text) { return defaults.Set(key.name, text); };
+    command.flags.push_back(
+        {flag, "X", std::string(key.help), set, "Ranking, where a request is silent"});
+  }
+}
+
+Result<Scorer> OpenScorer(const std::string& model_dir, const Options& options,
+                          const RankingOptions& ranking_defaults, bool no_cache) {
   if (Status status = options.Validate(); !status.ok()) return status;
-  Result<Model> model = Model::Load(model_dir, options);
+  Result<Model> model = Model::Load(model_dir, options, ranking_defaults);
   if (!model.ok()) return model.status();
   if (no_cache) return Scorer(*std::move(model), std::nullopt);
   Result<KvCache> cache = KvCache::Open(options, model->kv_layout());
@@ -60,6 +73,7 @@ Status Score(cli::Arguments arguments) {
   std::string model_dir;
   std::string input_path = cli::kStandardStream;
   bool no_cache = false;
+  RankingOptions ranking_defaults;
   cli::OptionFlags option_flags;
   cli::Command command{
       "reckv score",
@@ -70,6 +84,7 @@ Status Score(cli::Arguments arguments) {
        {"--model-dir", "DIR", "A folder with config.json and model.safetensors; required",
         cli::StoreText(model_dir)},
        {"--no-cache", "", "Open no cache, and compute every history", cli::StoreSwitch(no_cache)}}};
+  AddRankingFlags(ranking_defaults, command);
   option_flags.AddTo(command);
   const Result<bool> go_on = cli::ParseFlags(command, arguments);
   if (!go_on.ok() || !*go_on) return go_on.status();
@@ -82,7 +97,7 @@ Status Score(cli::Arguments arguments) {
   if (Status status = cli::CheckOutput(cli::kStandardStream); !status.ok()) return status;
   Result<cli::LineReader> input = cli::LineReader::Open(input_path, kMaxLineMiB << 20);
   if (!input.ok()) return input.status();
-  Result<Scorer> scorer = OpenScorer(model_dir, chosen->options, no_cache);
+  Result<Scorer> scorer = OpenScorer(model_dir, chosen->options, ranking_defaults, no_cache);
   if (!scorer.ok()) return scorer.status();
   cli::StartLog(chosen->options);
   cli::Log("scoring on " + scorer->model().device() + (no_cache ? " with no cache" : ""));

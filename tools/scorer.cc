@@ -1,6 +1,7 @@
 #include "scorer.h"
 
 #include <array>
+#include <cfloat>
 #include <charconv>
 #include <cmath>
 
@@ -10,17 +11,35 @@
 namespace reckv::tools {
 namespace {
 
-void AppendFloat(float value, std::string& json) {
+template <typename Float>
+void AppendFloat(Float value, std::string& json) {
   if (!std::isfinite(value)) {
     json += "null";
     return;
   }
-  std::array<char, 24> buffer;
+  std::array<char, 32> buffer;
   const std::string_view digits(buffer.data(),
                                 std::to_chars(buffer.begin(), buffer.end(), value).ptr);
   json += digits;
   // Readers take "-0" and "2" for integers.
   if (digits.find_first_of(".e") == std::string_view::npos) json += ".0";
+}
+
+std::string RankedJson(std::span<const RankedItem> ranked, bool signed_items) {
+  std::string json = "[";
+  for (const auto& [item, score] : ranked) {
+    json += json.size() == 1 ? R"({"item":)" : R"(,{"item":)";
+    json += signed_items ? std::to_string(item) : std::to_string(static_cast<uint64_t>(item));
+    json += R"(,"score":)";
+    // A score that no penalty has changed is spelt as its logit is.
+    if (std::abs(score) <= FLT_MAX && static_cast<float>(score) == score) {
+      AppendFloat(static_cast<float>(score), json);
+    } else {
+      AppendFloat(score, json);
+    }
+    json += '}';
+  }
+  return json + ']';
 }
 
 }  // namespace
@@ -58,7 +77,8 @@ Result<std::string> Scorer::AnswerRequests(const RequestLine& line) {
     const Answer& answer = (*answers)[i];
     if (i > 0) json += ',';
     json += R"({"user":)" + line.users[i] + R"(,"logits":)" +
-            LogitsJson(answer.logits, model_.num_outputs()) + R"(,"tokens":)" +
+            LogitsJson(answer.logits, model_.num_outputs()) + R"(,"ranked":)" +
+            RankedJson(answer.ranked, line.signed_candidates[i]) + R"(,"tokens":)" +
             cli::TokensJson(answer.tokens) + '}';
     if (!cache_) {
       ++uncached_stats_.requests;

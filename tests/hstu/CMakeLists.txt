@@ -9,5 +9,5 @@ target_compile_definitions(reckv_test_goldens PRIVATE
 target_link_libraries(reckv_test_goldens PRIVATE nlohmann_json::nlohmann_json)
 
 reckv_test(hstu_test
-  SOURCES cpu_kernels_test.cc model_files_test.cc model_test.cc
+  SOURCES cpu_kernels_test.cc model_files_test.cc model_test.cc ranking_test.cc
   LINK reckv::hstu reckv::runtime reckv_test_goldens)

@@ -138,6 +138,30 @@ TEST_F(ScoreTest, OpsMoveAHistoryThroughTheTiersAndNeverChangeItsLogits) {
   EXPECT_EQ(process.Finish().status, 0);
 }
 
+TEST_F(ScoreTest, RanksByTheRequestThenTheDefaultSinglyAndInABatch) {
+  Process process(folder_, Command("--default-top-k 1 --default-presence-penalty 100"));
+  const std::string request = R"({"user": 1, "items": [6, 9], "candidates": [6, 5])";
+  const Json plain = Ask(process, request + '}');
+  EXPECT_EQ(plain["ranked"], Json::array({{{"item", 5}, {"score", plain["logits"][1][0]}}}));
+  const Json batch = Ask(process, '[' + request + "}, " + request + R"(, "top_k": 0}])");
+  EXPECT_EQ(batch[0]["ranked"], plain["ranked"]);
+  EXPECT_NEAR(batch[1]["ranked"].at(1)["score"].get<double>(),
+              plain["logits"][0][0].get<double>() - 100, 1e-4);
+  for (const std::string bad : {R"("top_p": 1.5)", R"("task": 1)", R"("top_k": null)"}) {
+    EXPECT_TRUE(Ask(process, request + ", " + bad + '}').contains("error")) << bad;
+  }
+  EXPECT_TRUE(Refused(Run(Command("--default-min-p 2")), "--default-min-p: min_p is"));
+  EXPECT_TRUE(Refused(Run(Command("--default-task 1")), "task is 1"));
+}
+
+TEST_F(ScoreTest, PenaltiesSeeTheEventsThatTheCapDrops) {
+  const std::string request =
+      R"({"user": 1, "items": [6, 1, 2, 3], "candidates": [6], "presence_penalty": 100})";
+  const Json answer = Json::parse(Score("--max-history-len 2", request).out);
+  EXPECT_EQ(answer["tokens"]["computed"], 2);
+  EXPECT_LT(answer["ranked"][0]["score"], -50);
+}
+
 TEST_F(ScoreTest, FlushesAtTheEndOfInput) {
   ASSERT_EQ(Score(kSsd, RequestOf(7)).status, 0);
   EXPECT_EQ(Json::parse(Score(kSsd, RequestOf(7)).out)["tokens"], Tokens(0, 0, 192, 8));

@@ -1,0 +1,24 @@
+// The ranking options, as keys of a request and as --default-... flags.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace reckv::tools {
+
+struct RankingKey {
+  std::string_view name;
+  std::string_view help;
+};
+
+inline constexpr auto kRankingKeys = std::to_array<RankingKey>({
+    {"task", "The output whose logit is the score [0]"},
+    {"repetition_penalty", "Divides a seen item's score, or multiplies a negative one [1]"},
+    {"presence_penalty", "Is then subtracted from a seen item's score [0]"},
+    {"temperature", "Of the softmax for top-p and min-p; 0 keeps only the best [1]"},
+    {"top_k", "Keep the best k; 0 keeps all [0]"},
+    {"top_p", "Keep the shortest head with this much probability [1]"},
+    {"min_p", "Drop items under this share of the best one's probability [0]"},
+});
+
+}  // namespace reckv::tools
