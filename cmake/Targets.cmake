@@ -14,6 +14,9 @@ function(reckv_configure target)
     target_link_options(${target} PUBLIC -fsanitize=${RECKV_SANITIZE})
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+  # CMake 3.25.1 does not know that nvcc has C++20.
+  set(flags -std=c++20 -lineinfo $<$<BOOL:${RECKV_WERROR}>:--Werror=all-warnings>)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endfunction()
 
 # reckv_library(<name> SOURCES ... [LINK ...]) makes the static library reckv_<name>, which may

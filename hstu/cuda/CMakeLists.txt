@@ -12,6 +12,3 @@ reckv_library(cuda_backend
   SOURCES ${sources}
   LINK reckv::base reckv::cuda_device CUDA::cudart_static absl::function_ref absl::str_format)
 target_include_directories(reckv_cuda_backend SYSTEM PRIVATE ${RECKV_CUBLASLT_INCLUDE_DIR})
-# CMake 3.25.1 does not know that nvcc has C++20.
-set(flags -std=c++20 -lineinfo $<$<BOOL:${RECKV_WERROR}>:--Werror=all-warnings>)
-target_compile_options(reckv_cuda_backend PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

@@ -1,6 +1,7 @@
 // HSTU attention over pages: the sum over keys of SiLU(q.k / sqrt(d)) v. A block takes one head of
 // one AttentionTile and writes its partial sums.
-#include "hstu/cuda/kernel_tools.cuh"
+#include "hstu/cuda/uvqk.cuh"
+#include "runtime/cuda/kernel_tools.cuh"
 
 namespace reckv::cuda {
 namespace {

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "hstu/cuda/kernel_tools.cuh"
+#include "hstu/cuda/uvqk.cuh"
+#include "runtime/cuda/kernel_tools.cuh"
 
 namespace reckv::cuda {
 namespace {

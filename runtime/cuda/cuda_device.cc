@@ -1,12 +1,14 @@
 // The Device of one GPU: the pool in its memory, and a stream for each direction of the bus.
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "base/log.h"
 #include "base/mutex.h"
 #include "runtime/cuda/api.h"
+#include "runtime/cuda/codec_stage.h"
 #include "runtime/cuda/copy_list.h"
 #include "runtime/cuda/event_pool.h"
 #include "runtime/cuda/gpus.h"
@@ -38,13 +40,14 @@ class CudaDevice final : public Device {
       : ordinal_(ordinal),
         rank_(rank),
         piece_bytes_(shape.page_layer_bytes()),
+        host_piece_bytes_(shape.host_layer_bytes()),
         shared_(std::move(shared)),
         events_(ordinal) {}
 
   ~CudaDevice() override {
     if (shared_->links != nullptr) shared_->links->Close();
     const GpuScope scope(ordinal_);
-    for (cudaStream_t stream : {upload_stream_.get(), download_stream_.get()}) {
+    for (cudaStream_t stream : {up_.stream.get(), down_.stream.get()}) {
       if (stream != nullptr) WarnIfFailed(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
     }
   }
@@ -56,8 +59,12 @@ class CudaDevice final : public Device {
              .pages = shape.pages,
              .page_size = shape.page_size,
              .cuda_device = ordinal_};
-    RECKV_ASSIGN_OR_RETURN(upload_stream_, MakeStream(ordinal_));
-    RECKV_ASSIGN_OR_RETURN(download_stream_, MakeStream(ordinal_));
+    for (Direction* direction : {&up_, &down_}) {
+      RECKV_ASSIGN_OR_RETURN(direction->stream, MakeStream(ordinal_));
+      if (shape.codec == OffloadCodec::kNone) continue;
+      RECKV_ASSIGN_OR_RETURN(direction->stage,
+                             CodecStage::Open(shape, pool_, direction->stream.get()));
+    }
     return events_.Reserve(kReservedEvents);
   }
 
@@ -74,26 +81,12 @@ class CudaDevice final : public Device {
 
   Result<FencePtr> Upload(std::span<const HostCopy> copies) override {
     const TraceRange range("reckv upload");
-    {
-      const MutexLock lock(shared_->mutex);
-      for (const HostCopy& copy : copies) {
-        copies_.Add(Piece(copy.page, copy.layer), copy.host, piece_bytes_,
-                    shared_->StartsPinnedRange(copy.host));
-      }
-    }
-    return Submit(upload_stream_.get());
+    return Transfer(up_, copies);
   }
 
   Result<FencePtr> Download(std::span<const HostCopy> copies) override {
     const TraceRange range("reckv download");
-    {
-      const MutexLock lock(shared_->mutex);
-      for (const HostCopy& copy : copies) {
-        copies_.Add(copy.host, Piece(copy.page, copy.layer), piece_bytes_,
-                    shared_->StartsPinnedRange(copy.host));
-      }
-    }
-    return Submit(download_stream_.get());
+    return Transfer(down_, copies);
   }
 
   bool ReachesPeers() const override {
@@ -117,13 +110,47 @@ class CudaDevice final : public Device {
   }
 
  private:
+  struct Direction {
+    bool up;
+    OwnedStream stream;
+    std::optional<CodecStage> stage;
+  };
+
   std::byte* Piece(int32_t page, int32_t layer) const {
     return pool_.layer(layer) + page * piece_bytes_;
   }
 
-  Result<FencePtr> Submit(cudaStream_t stream) {
-    const GpuScope scope(ordinal_);  // If this fails so does the copy, which empties the list.
-    const Status queued = copies_.Submit(stream);
+  // Between the host and the pool, or under a codec the stage.
+  Status QueueCopies(const Direction& direction, std::span<const HostCopy> copies) {
+    {
+      const MutexLock lock(shared_->mutex);
+      for (size_t i = 0; i < copies.size(); ++i) {
+        std::byte* const host = copies[i].host;
+        std::byte* const gpu =
+            direction.stage ? direction.stage->Place(i) : Piece(copies[i].page, copies[i].layer);
+        copies_.Add(direction.up ? gpu : host, direction.up ? host : gpu, host_piece_bytes_,
+                    shared_->StartsPinnedRange(host));
+      }
+    }
+    return copies_.Submit(direction.stream.get());
+  }
+
+  Status QueueThroughStage(const Direction& direction, std::span<const HostCopy> copies) {
+    while (!copies.empty()) {
+      const auto some = copies.first(std::min(copies.size(), direction.stage->capacity()));
+      if (!direction.up) RECKV_RETURN_IF_ERROR(direction.stage->Encode(some));
+      RECKV_RETURN_IF_ERROR(QueueCopies(direction, some));
+      if (direction.up) RECKV_RETURN_IF_ERROR(direction.stage->Decode(some));
+      copies = copies.subspan(some.size());
+    }
+    return {};
+  }
+
+  Result<FencePtr> Transfer(const Direction& direction, std::span<const HostCopy> copies) {
+    RECKV_ON_GPU(ordinal_);
+    cudaStream_t stream = direction.stream.get();
+    const Status queued =
+        direction.stage ? QueueThroughStage(direction, copies) : QueueCopies(direction, copies);
     Result<FencePtr> fence = queued.ok() ? events_.Record(stream) : queued;
     // The caller will reuse the memory of a failed call, part of which may have been queued. If the
     // wait fails too, the GPU is lost and runs nothing more.
@@ -134,11 +161,12 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const int rank_;
   const size_t piece_bytes_;
+  const size_t host_piece_bytes_;
   const std::shared_ptr<Shared> shared_;
   DeviceMemory memory_;
   PagePool pool_;
-  OwnedStream upload_stream_;
-  OwnedStream download_stream_;
+  Direction up_ = {.up = true};
+  Direction down_ = {.up = false};
   EventPool events_;
   CopyList copies_;
   std::vector<PeerLinks::Piece> peer_pieces_;
@@ -148,9 +176,6 @@ class CudaDevice final : public Device {
 
 Result<Devices> OpenGpus(std::span<const int> ordinals, const PoolShape& shape,
                          std::chrono::milliseconds peer_deadline) {
-  if (shape.codec != OffloadCodec::kNone) {
-    return InvalidArgument("offload_codec needs device cpu; set it to none");
-  }
   const auto shared = std::make_shared<Shared>();
   Devices devices;
   for (const int ordinal : ordinals) {

@@ -1,4 +1,6 @@
 // What runtime/device.h promises, on every kind of device.
+#include "base/float16.h"
+#include "runtime/cpu/codec_kernels.h"
 #include "runtime/device_choice.h"
 #include "tests/cuda/devices.h"
 #include "tests/cuda/targets.h"
@@ -28,6 +30,47 @@ TEST_P(DeviceContract, PagesComeBackAsTheyWentAcrossPinnedRanges) {
   ASSERT_OK(Await(bench.device().Upload(bench.Whole(bench.source()))));
   ASSERT_OK(Await(bench.device().Download(bench.Whole(bench.sink()))));
   EXPECT_TRUE(bench.SinkEqualsSource());
+}
+
+// The CPU's kernels are checked against the format itself. A block written on one kind of device
+// must mean the same on the other.
+TEST_P(DeviceContract, CodecsAgreeWithTheCpusKernels) {
+  for (const auto& [codec, dtype, head_dim] : {std::tuple{OffloadCodec::kInt8, DType::kBf16, 40},
+                                               {OffloadCodec::kInt4, DType::kFp16, 7},
+                                               {OffloadCodec::kInt4, DType::kFp32, 96}}) {
+    // More pieces than a GPU converts at once, and rows that do not fill a block.
+    const PoolShape shape = {{2, 1, head_dim, dtype}, 3, 70, codec};
+    const size_t pieces = 2 * shape.pages;
+    const size_t bytes = shape.host_layer_bytes();
+    const Arena host = Must(Arena::Map(2 * pieces * bytes));
+    const cpu::CodecKernels& kernels = *cpu::SupportedCodecKernels().front();
+    std::vector<std::byte> page(shape.page_layer_bytes());
+    const size_t elements = page.size() / ElementBytes(dtype);
+    std::vector<HostCopy> up;
+    std::vector<HostCopy> down;
+    for (int i = 0; i < static_cast<int>(pieces); ++i) {
+      for (size_t j = 0; j < elements; ++j)
+        StoreElement(dtype, std::sin(1.7F * j + i), page.data(), j);
+      up.push_back({i % shape.pages, i / shape.pages, host.data() + i * bytes});
+      down.push_back({i % shape.pages, i / shape.pages, host.data() + (pieces + i) * bytes});
+      kernels.encode(shape.encoded(), dtype, page.data(), up.back().host);
+    }
+    const Devices devices = Open(target().device, shape);
+    ASSERT_OK(devices[0]->PinHost(host.bytes()));
+    ASSERT_OK(Await(devices[0]->Upload(up)));
+    ASSERT_OK(Await(devices[0]->Download(down)));
+
+    std::vector<std::byte> returned(page.size());
+    for (size_t i = 0; i < pieces; ++i) {
+      kernels.decode(shape.encoded(), dtype, up[i].host, page.data());
+      kernels.decode(shape.encoded(), dtype, down[i].host, returned.data());
+      for (size_t j = 0; j < elements; ++j) {
+        ASSERT_NEAR(LoadElement(dtype, returned.data(), j), LoadElement(dtype, page.data(), j),
+                    0.02)
+            << "head_dim " << head_dim << ", piece " << i << ", element " << j;
+      }
+    }
+  }
 }
 
 TEST_P(DeviceContract, UploadsFinishInOrder) {

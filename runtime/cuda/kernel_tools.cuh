@@ -1,8 +1,10 @@
 // What the kernel files share: vector loads, sums over a warp, and launching.
 #pragma once
 
-#include "hstu/cuda/kernels.h"
-#include "hstu/cuda/ptx.cuh"
+#include <cuda_runtime.h>
+
+#include "reckv/kv_cache.h"
+#include "runtime/cuda/ptx.cuh"
 
 namespace reckv::cuda {
 
@@ -43,11 +45,6 @@ __device__ inline float WarpSum(float value) {
     value += __shfl_xor_sync(0xFFFFFFFF, value, distance);
   }
   return value;
-}
-
-// Where `part` of `row` starts in uvqk.
-__device__ inline int64_t PartOffset(const Dimensions& dims, int64_t row, Part part) {
-  return (row * kParts + part) * dims.width;
 }
 
 template <typename Args>

@@ -1,4 +1,5 @@
-// Takes the place of hstu/cuda/ptx.cuh, and adds the built-in names of CUDA C++ that kernels use.
+// Takes the place of runtime/cuda/ptx.cuh, and adds the built-in names of CUDA C++ that kernels
+// use.
 #pragma once
 
 #include <cuda_runtime.h>
