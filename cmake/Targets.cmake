@@ -1,7 +1,8 @@
 # The settings that every target of this project shares. None of them reaches a user's targets.
 function(reckv_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
-  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON
+                        UNITY_BUILD_BATCH_SIZE 0)  # A unity build has one file for each target.
   target_include_directories(${target}
     PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   set(flags -Wall -Wextra -Wno-missing-field-initializers

@@ -11,3 +11,6 @@ reckv_library(hstu
 
 add_subdirectory(cuda)
 reckv_link_cuda(reckv_hstu reckv::cuda_backend)
+
+# Highway includes this file once for each target, which it cannot do from inside another.
+set_source_files_properties(cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

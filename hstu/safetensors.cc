@@ -17,7 +17,7 @@ static_assert(std::endian::native == std::endian::little, "Tensors are used wher
 
 constexpr size_t kMaxHeaderBytes = 16 * kMiB;
 constexpr size_t kMaxDimensions = 8;
-constexpr size_t kMaxNameBytes = 1024;
+constexpr size_t kMaxTensorNameBytes = 1024;
 
 // 0 for a type that no model uses.
 size_t ElementBytesOf(const std::string& dtype) {
@@ -128,10 +128,10 @@ Result<StoredTensors> ParseSafetensors(std::span<const std::byte> file) {
   for (auto entry = header->begin(); entry != header->end(); ++entry) {
     const std::string& name = entry.key();
     if (name == "__metadata__") continue;
-    if (name.size() > kMaxNameBytes ||
+    if (name.size() > kMaxTensorNameBytes ||
         std::ranges::any_of(name, [](unsigned char c) { return c < ' '; })) {
       return InvalidArgument("tensor name %s is not one line of at most %d bytes; rename it",
-                             Excerpt(name), kMaxNameBytes);
+                             Excerpt(name), kMaxTensorNameBytes);
     }
     Result<StoredTensor> tensor = ReadEntry(entry.value(), data);
     if (!tensor.ok()) return tensor.status().At("tensor " + name);

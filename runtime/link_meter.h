@@ -25,7 +25,10 @@ class LinkMeter {
   Duration Silence(Time now) const {
     return bytes_in_flight_ == 0 ? Duration::zero() : now - last_heard_;
   }
-  std::optional<Time> last_sample() const { return last_sample_; }
+  // Whether the estimate is a guess, or too old to show that the link has changed.
+  bool IsStale(Time now) const {
+    return !last_sample_ || now - *last_sample_ >= std::chrono::seconds(1);
+  }
 
  private:
   void Sample(Time now);

@@ -18,7 +18,6 @@ constexpr double kBackgroundQueueSeconds = 2e-3;
 constexpr double kBurstSeconds = 20e-3;
 
 constexpr uint64_t kProbeBytes = 4 * kMiB;
-constexpr Duration kProbeInterval = std::chrono::seconds(1);
 // However impatient steps are, a disk that answers within this is not failing.
 constexpr Duration kMinPatience = std::chrono::milliseconds(100);
 
@@ -89,10 +88,8 @@ void SsdReader::Probe(Time now) {
   for (size_t folder = 0; folder < lanes_.size(); ++folder) {
     Lane& lane = lanes_[folder];
     const SsdTier& ssd = tiers_.ssds[folder];
-    const std::optional<Time> sampled = lane.meter.last_sample();
     if (!ssd.health.in_service() || lane.reads_in_flight > 0 || !lane.background.empty() ||
-        (sampled && now - *sampled < kProbeInterval) ||
-        limit_seconds_per_byte_ > lane.meter.seconds_per_byte()) {
+        !lane.meter.IsStale(now) || limit_seconds_per_byte_ > lane.meter.seconds_per_byte()) {
       continue;
     }
     // Only slots that have been written: reading the others would never reach the disk.

@@ -8,8 +8,7 @@
 namespace reckv {
 namespace {
 
-constexpr uint64_t kProbeBytes = 16 * kMiB;
-constexpr Duration kProbeInterval = std::chrono::seconds(1);
+constexpr uint64_t kBusProbeBytes = 16 * kMiB;
 // Waking the transfer thread, and then the step.
 constexpr double kHandOffSeconds = 50e-6;
 
@@ -98,9 +97,8 @@ void Uploader::FallBackFromPeer(Upload& upload, const Status& error) {
 }
 
 void Uploader::Probe(size_t gpu, Time now) {
-  const std::optional<Time> sampled = lanes_[gpu].meter.last_sample();
-  if (lanes_[gpu].unsent_layers > 0 || (sampled && now - *sampled < kProbeInterval)) return;
-  const uint64_t blocks = std::min<uint64_t>({DivCeil(kProbeBytes, tiers_.image().image_bytes()),
+  if (lanes_[gpu].unsent_layers > 0 || !lanes_[gpu].meter.IsStale(now)) return;
+  const uint64_t blocks = std::min<uint64_t>({DivCeil(kBusProbeBytes, tiers_.image().image_bytes()),
                                               tiers_.gpus[gpu].index.available() / 8,
                                               tiers_.host.index.available() / 8});
   for (uint64_t i = 0; i < blocks; ++i) {

@@ -4,9 +4,9 @@ include(GoogleTest)
 set(RECKV_EXTRA_DATA_DIR "" CACHE PATH
     "A folder with models/movielens, which its licence keeps out of this project")
 
-# reckv_test(<name> SOURCES ... [LINK ...] [LABEL <label>]) makes one GoogleTest program.
-function(reckv_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LINK")
+# reckv_test_program(<name> SOURCES ... [LINK ...]) makes a program that may use tests/support.
+function(reckv_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
   add_executable(${name} ${arg_SOURCES})
   reckv_configure(${name})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
@@ -18,7 +18,13 @@ function(reckv_test name)
     RECKV_EXTRA_DATA_DIR="${RECKV_EXTRA_DATA_DIR}"
     RECKV_TEST_TEMP_DIR="${PROJECT_BINARY_DIR}/tests")
   target_link_libraries(${name} PRIVATE
-    ${arg_LINK} reckv::base absl::str_format absl::strings GTest::gmock GTest::gtest_main)
+    ${arg_LINK} reckv::base absl::str_format absl::strings GTest::gmock)
+endfunction()
+
+# reckv_test(<name> SOURCES ... [LINK ...] [LABEL <label>]) makes one GoogleTest program.
+function(reckv_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LINK")
+  reckv_test_program(${name} SOURCES ${arg_SOURCES} LINK ${arg_LINK} GTest::gtest_main)
   if(NOT arg_LABEL)
     set(arg_LABEL cpu)
   endif()
@@ -31,6 +37,7 @@ add_subdirectory(runtime)
 add_subdirectory(options)
 add_subdirectory(hstu)
 if(RECKV_BUILD_PROGRAMS)
+  add_subdirectory(fuzz)
   add_subdirectory(programs)
 endif()
 add_subdirectory(cuda)

@@ -14,8 +14,6 @@
 namespace reckv {
 namespace {
 
-constexpr StatusCode kInvalid = StatusCode::kInvalidArgument;
-
 struct Edit {
   const char* from;
   const char* to;

@@ -17,7 +17,6 @@
 namespace reckv {
 namespace {
 
-constexpr StatusCode kInvalid = StatusCode::kInvalidArgument;
 constexpr int kPageSize = 8;
 
 Options CpuOptions(int threads = 2) {

@@ -12,6 +12,8 @@
 
 namespace reckv {
 
+inline constexpr StatusCode kInvalid = StatusCode::kInvalidArgument;
+
 inline const Status& StatusOf(const Status& status) { return status; }
 template <typename T>
 const Status& StatusOf(const Result<T>& result) {

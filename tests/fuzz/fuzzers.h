@@ -1,0 +1,19 @@
+// Feeds any bytes to the parsers that RecKV has of its own. Each must refuse or work; a crash, a
+// sanitizer's report or an exception is a finding.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace reckv {
+
+struct Fuzzer {
+  std::string_view name;
+  std::string (*seed)();                // An input that is accepted.
+  bool (*run)(std::string_view input);  // True if it was accepted.
+};
+
+std::span<const Fuzzer> Fuzzers();
+
+}  // namespace reckv
