@@ -13,7 +13,6 @@ namespace reckv {
 namespace {
 
 using testing::HasSubstr;
-constexpr StatusCode kInvalid = StatusCode::kInvalidArgument;
 
 TEST(OptionsTest, DefaultsAreValid) { EXPECT_OK(Options().Validate()); }
 
