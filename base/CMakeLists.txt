@@ -1,6 +1,6 @@
 reckv_library(base
   SOURCES config_file.cc hash.cc log.cc machine.cc nearest_name.cc option_table.cc options.cc
-          quote.cc text_file.cc yaml_tree.cc
+          quote.cc remote_url.cc text_file.cc yaml_tree.cc
   LINK absl::str_format absl::strings PkgConfig::xxhash Threads::Threads yaml-cpp)
 
 # Only some builds of libxxhash choose their vector width at run time.

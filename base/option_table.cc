@@ -70,6 +70,10 @@ std::span<const OptionRow> OptionTable() {
        "Most GiB written to the SSD tier in a day; 0 is unlimited"},
       {"ssd_admission", OneOf<&Options::ssd_admission>({"all", "returning"}),
        "Who spends a scarce write budget: all, or returning users first"},
+      {"remote_url", OptionRow::Url{&Options::remote_url},
+       "A shared tier on Redis or Valkey: redis://[:password@]host:port[,host:port]"},
+      {"remote_ttl_s", Whole{&Options::remote_ttl_s, 0, 1 << 30},
+       "Seconds until a block in the remote tier expires; 0 is never"},
   };
   return *table;
 }

@@ -32,6 +32,10 @@ struct OptionRow {
   struct Text {
     std::string Options::*field;
   };
+  // Empty, or a RemoteUrl, whose password is never shown.
+  struct Url {
+    std::string Options::*field;
+  };
   // An enum, whose enumerator i is spelt words[i].
   struct Choice {
     size_t (*get)(const Options&);
@@ -40,7 +44,7 @@ struct OptionRow {
   };
 
   std::string_view name;
-  std::variant<Switch, Whole, Amount, Text, Choice> kind;
+  std::variant<Switch, Whole, Amount, Text, Url, Choice> kind;
   std::string_view help;
 };
 

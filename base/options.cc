@@ -10,6 +10,7 @@
 #include "base/nearest_name.h"
 #include "base/option_table.h"
 #include "base/quote.h"
+#include "base/remote_url.h"
 #include "base/status.h"
 
 namespace reckv {
@@ -85,6 +86,20 @@ std::string Wanted(const Row::Text& /*kind*/) {
                          Row::kMaxTextBytes);
 }
 
+bool Parse(const Row::Url& kind, std::string_view text, Options& options) {
+  return Parse(Row::Text{kind.field}, text, options);
+}
+Status CheckUrl(std::string_view text) {
+  return text.empty() ? Status() : RemoteUrl::Parse(text).status();
+}
+bool InRange(const Row::Url& kind, const Options& options) {
+  return InRange(Row::Text{kind.field}, options) && CheckUrl(options.*kind.field).ok();
+}
+OptionValue Value(const Row::Url& kind, const Options& options) {
+  return InRange(kind, options) ? HideCredentials(options.*kind.field) : "***";
+}
+std::string Wanted(const Row::Url& kind) { return Wanted(Row::Text{kind.field}); }
+
 bool Parse(const Row::Choice& kind, std::string_view text, Options& options) {
   const auto word = std::find(kind.words.begin(), kind.words.end(), LowerCaseWord(text));
   if (word != kind.words.end()) kind.set(options, word - kind.words.begin());
@@ -114,7 +129,11 @@ std::string Show(const OptionValue& value) {
   return value == OptionValue(true) ? "true" : "false";
 }
 
-Status Refuse(const Row& row, const std::string& seen) {
+Status Refuse(const Row& row, const Options& options, std::string seen) {
+  if (const auto* url = std::get_if<Row::Url>(&row.kind)) {
+    RECKV_RETURN_IF_ERROR(CheckUrl(options.*url->field));
+    seen = "not shown";
+  }
   return InvalidArgument("%s is %s; give %s", std::string(row.name), seen,
                          std::visit([](const auto& kind) { return Wanted(kind); }, row.kind));
 }
@@ -137,14 +156,15 @@ Status Options::Set(std::string_view name, std::string_view text) {
   }
   Options changed = *this;
   const auto parse = [&](const auto& kind) { return Parse(kind, text, changed); };
-  if (!std::visit(parse, row->kind) || !IsInRange(*row, changed)) return Refuse(*row, Quote(text));
+  if (!std::visit(parse, row->kind) || !IsInRange(*row, changed))
+    return Refuse(*row, changed, Quote(text));
   *this = std::move(changed);
   return {};
 }
 
 Status Options::Validate() const {
   for (const Row& row : OptionTable()) {
-    if (!IsInRange(row, *this)) return Refuse(row, Show(ValueOf(row, *this)));
+    if (!IsInRange(row, *this)) return Refuse(row, *this, Show(ValueOf(row, *this)));
   }
   if (max_history_len > 0 && history_stride > max_history_len) {
     return InvalidArgument("history_stride is %d; give at most max_history_len, which is %d",

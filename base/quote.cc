@@ -2,14 +2,17 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "base/remote_url.h"
 
 namespace reckv {
 
 std::string Quote(std::string_view text) {
   constexpr size_t kMaxBytes = 80;
-  const std::string shown(text.substr(0, kMaxBytes));
+  // A URL may turn up wherever a flag or a key was mistyped.
+  const std::string safe = HideCredentials(text);
+  const std::string shown = safe.substr(0, kMaxBytes);
   // Escaping every byte outside ASCII also reveals no-break spaces and typographic dashes.
-  return absl::StrCat("\"", absl::CHexEscape(shown), text.size() > kMaxBytes ? "...\"" : "\"");
+  return absl::StrCat("\"", absl::CHexEscape(shown), safe.size() > kMaxBytes ? "...\"" : "\"");
 }
 
 }  // namespace reckv

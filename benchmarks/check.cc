@@ -8,14 +8,14 @@
 
 namespace reckv::bench {
 
-Status CheckSources(std::span<const Answer> answers, std::optional<Tier> tier, const Point& point,
+Status CheckSources(std::span<const Answer> answers, std::optional<Source> tier, const Point& point,
                     Restore restore) {
   for (const Answer& answer : answers) {
     TokenCounts expected{.computed = static_cast<uint64_t>(point.request_tokens)};
     if (tier) {
-      const auto source = InfoOf(*tier).tokens;
+      const auto source = kTokenSources[static_cast<size_t>(*tier)].tokens;
       expected.*source = point.cached_tokens;
-      if (restore == Restore::kAuto && *tier != Tier::kGpu) {
+      if (restore == Restore::kAuto && *tier != Source::kGpu) {
         expected.*source = std::min(expected.*source, answer.tokens.*source);
       }
       expected.computed -= expected.*source;

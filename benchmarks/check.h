@@ -15,7 +15,7 @@ inline constexpr double kCudaTolerance = 0.1;
 // Fails unless `tier` gave each user exactly the point's cached tokens, and the rest were computed.
 // So it also fails if appended events were found in the cache. Under Restore::kAuto, any part of
 // what a lower tier holds may be computed too.
-Status CheckSources(std::span<const Answer> answers, std::optional<Tier> tier, const Point& point,
+Status CheckSources(std::span<const Answer> answers, std::optional<Source> tier, const Point& point,
                     Restore restore);
 
 // The largest difference from `reference`. Fails if it is over `tolerance`, or not a number.

@@ -11,15 +11,16 @@ namespace reckv::bench {
 
 struct Scenario {
   std::string_view name;
-  std::optional<Tier> tier;  // Where the history waits. None: no cache is opened.
+  std::optional<Source> tier;  // Where the history waits. None: no cache is opened.
 
   bool operator==(const Scenario&) const = default;
 };
 
 inline constexpr auto kScenarios = std::to_array<Scenario>({{"no_cache", std::nullopt},
-                                                            {"gpu_hit", Tier::kGpu},
-                                                            {"cpu_hit", Tier::kCpu},
-                                                            {"ssd_hit", Tier::kSsd}});
+                                                            {"gpu_hit", Source::kGpu},
+                                                            {"cpu_hit", Source::kCpu},
+                                                            {"ssd_hit", Source::kSsd},
+                                                            {"remote_hit", Source::kRemote}});
 
 struct TierInfo {
   Tier tier;
@@ -35,13 +36,15 @@ inline constexpr auto kTiers = std::to_array<TierInfo>(
      {Tier::kCpu, "cpu_cache_gb", &Options::cpu_cache_gb, &BlockCounts::cpu, &TokenCounts::cpu},
      {Tier::kSsd, "ssd_cache_gb", &Options::ssd_cache_gb, &BlockCounts::ssd, &TokenCounts::ssd}});
 
-constexpr const TierInfo& InfoOf(Tier tier) { return kTiers[static_cast<size_t>(tier)]; }
+// Source lists the tiers first, in the same order.
+constexpr Source SourceOf(Tier tier) { return static_cast<Source>(tier); }
 
 struct TokenSource {
   std::string_view name;
   uint64_t TokenCounts::*tokens;
 };
 
+// In the order of Source.
 inline constexpr auto kTokenSources =
     std::to_array<TokenSource>({{"gpu", &TokenCounts::gpu},
                                 {"cpu", &TokenCounts::cpu},

@@ -117,7 +117,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
       "another\n"
       "tier serves a sample, or if the logits differ from no_cache. Tiers left unset fit the "
       "run.\n",
-      {{"--scenarios", "LIST", "Any of no_cache, gpu_hit, cpu_hit and ssd_hit [all four]",
+      {{"--scenarios", "LIST",
+        "Any of no_cache, gpu_hit, cpu_hit, ssd_hit, remote_hit [the first four]",
         cli::StoreList(settings.scenarios, StoreScenario)},
        {"--history-len", "LIST", "Events already cached; a list sweeps [1024]",
         cli::StoreList(settings.history_lens, StoreEvents)},
@@ -166,6 +167,9 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   Complete(settings);
   RECKV_RETURN_IF_ERROR(CheckCap(settings));
   RECKV_RETURN_IF_ERROR(CheckSsd(settings));
+  if (settings.Measures(Source::kRemote) && settings.chosen.options.remote_url.empty()) {
+    return InvalidArgument("remote_hit needs a Redis or Valkey server; name one with --remote-url");
+  }
   RECKV_RETURN_IF_ERROR(CheckOutputs(settings.outputs));
   return {std::move(settings)};
 }

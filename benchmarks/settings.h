@@ -22,7 +22,8 @@ struct Output {
 };
 
 struct Settings {
-  std::vector<Scenario> scenarios{kScenarios.begin(), kScenarios.end()};
+  // Not remote_hit, which needs a server.
+  std::vector<Scenario> scenarios{kScenarios.begin(), kScenarios.end() - 1};
   // Words of Options::restore. A cached scenario runs with each.
   std::vector<std::string> restores;
   std::vector<int> history_lens = {1024};
@@ -41,7 +42,8 @@ struct Settings {
   std::vector<Output> outputs;
   cli::ChosenOptions chosen;
 
-  bool Measures(std::optional<Tier> tier) const {
+  bool Measures(Tier tier) const { return Measures(SourceOf(tier)); }
+  bool Measures(Source tier) const {
     return std::any_of(scenarios.begin(), scenarios.end(),
                        [&](const Scenario& scenario) { return scenario.tier == tier; });
   }

@@ -23,6 +23,7 @@ Result<std::unique_ptr<Stage>> Stage::Open(const Settings& settings, const Model
       std::uniform_int_distribution<UserId>(INT64_MIN, INT64_MIN / 2)(entropy);
   Options own = options;
   own.cache_namespace += absl::StrFormat("/flexkv_bench%d", first_user);
+  if (own.remote_ttl_s == 0) own.remote_ttl_s = 24 * 60 * 60;  // In case the run is killed.
   RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(own, model.kv_layout()));
   return std::unique_ptr<Stage>(new Stage(settings, model, std::move(options), std::move(folders),
                                           std::move(cache), first_user));
@@ -38,10 +39,10 @@ Stage::Stage(const Settings& settings, const Model& model, Options options,
       first_user_(first_user) {}
 
 Stage::~Stage() {
-  if (!settings_.SsdIsConfigured()) return;
+  if (!settings_.SsdIsConfigured() && options_.remote_url.empty()) return;
   for (const UserId user : {visitor(), resident(), crowd()}) {
     if (const Status status = EvictEverywhere(user); !status.ok()) {
-      LogWarning("the benchmark's blocks stay in ssd_cache_dir: %s", status.message());
+      LogWarning("the benchmark's blocks stay behind: %s", status.message());
       return;
     }
   }
@@ -59,28 +60,27 @@ Status Stage::StoreHistories() {
   return cache_.Flush();
 }
 
-Status Stage::Sink(Tier tier, Progress& progress) {
-  if (tier == Tier::kSsd && settings_.pressure_users > 0) return ApplyPressure(progress);
+Status Stage::Sink(Source tier, Progress& progress) {
+  if (tier == Source::kSsd && settings_.pressure_users > 0) return ApplyPressure(progress);
   return EvictAbove(tier, resident());
 }
 
 Status Stage::Reset() {
   RECKV_RETURN_IF_ERROR(EvictEverywhere(visitor()));
-  if (crowd_is_stored_) RECKV_RETURN_IF_ERROR(EvictAbove(Tier::kSsd, crowd()));
+  if (crowd_is_stored_) RECKV_RETURN_IF_ERROR(EvictAbove(Source::kSsd, crowd()));
   // Blocks that the visitor recomputed in place of loading them have just gone with it.
   return options_.restore == Restore::kAuto ? StoreHistories() : cache_.Flush();
 }
 
-Status Stage::EvictAbove(Tier tier, UserId user) {
+Status Stage::EvictAbove(Source tier, UserId user) {
   for (const TierInfo& above : kTiers) {
-    if (above.tier < tier) RECKV_RETURN_IF_ERROR(cache_.Evict(above.tier, user));
+    if (SourceOf(above.tier) < tier) RECKV_RETURN_IF_ERROR(cache_.Evict(above.tier, user));
   }
   return {};
 }
 
 Status Stage::EvictEverywhere(UserId user) {
-  RECKV_RETURN_IF_ERROR(EvictAbove(Tier::kSsd, user));
-  return cache_.Evict(Tier::kSsd, user);
+  return options_.remote_url.empty() ? EvictAbove(Source::kRemote, user) : cache_.Forget(user);
 }
 
 // The crowd is computed once. After that it comes from the SSD, which fills memory just as well.

@@ -26,7 +26,7 @@ class Stage {
 
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
-  // Leaves none of its blocks in a configured folder.
+  // Leaves none of its blocks in a configured folder, or in the remote tier.
   ~Stage();
 
   KvCache& cache() { return cache_; }
@@ -38,7 +38,7 @@ class Stage {
   // Replaces the history. Like Reset, it leaves it in every tier, with no write-back under way.
   Status Prime(std::vector<Request> histories);
   // Takes the history out of the tiers above `tier`.
-  Status Sink(Tier tier, Progress& progress);
+  Status Sink(Source tier, Progress& progress);
   // Undoes Sink and the timed request.
   Status Reset();
 
@@ -49,7 +49,7 @@ class Stage {
   UserId resident() const { return first_user_ + 1; }
   UserId crowd() const { return first_user_ + 2; }
   Status StoreHistories();
-  Status EvictAbove(Tier tier, UserId user);
+  Status EvictAbove(Source tier, UserId user);
   Status EvictEverywhere(UserId user);
   Status ApplyPressure(Progress& progress);
 

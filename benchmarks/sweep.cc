@@ -44,7 +44,7 @@ std::string Faults(const CacheStats& stats) {
   std::string faults;
   for (const auto& [name, value] : stats.Counters()) {
     for (const char* fault : {"load_timeouts", "corrupt_blocks", "io_errors", "device_errors",
-                              "ssd_blocks_refused", "uncached_requests"}) {
+                              "ssd_blocks_refused", "uncached_requests", "remote_errors"}) {
       if (name == fault && value > 0) absl::StrAppendFormat(&faults, "; %s is %d", fault, value);
     }
   }
@@ -117,7 +117,7 @@ class Sweep {
       for (const bool with_ssd : {true, false}) {
         Setup setup;
         for (Row& row : report_.rows) {
-          const bool uses_ssd = settings_.SsdIsConfigured() || row.scenario.tier == Tier::kSsd;
+          const bool uses_ssd = settings_.SsdIsConfigured() || row.scenario.tier == Source::kSsd;
           if (row.scenario.tier && row.samples_ms.empty() && row.restore == restore &&
               uses_ssd == with_ssd) {
             setup.rows.push_back(&row);
@@ -127,6 +127,7 @@ class Sweep {
         setup.options = sizing_.Fit();
         RECKV_RETURN_IF_ERROR(setup.options.Set("restore", restore));
         if (!with_ssd) setup.options.ssd_cache_gb = 0;
+        if (!settings_.Measures(Source::kRemote)) setup.options.remote_url.clear();
         setups.push_back(std::move(setup));
       }
     }
@@ -209,7 +210,7 @@ class Sweep {
   }
 
   Result<Sample> TakeSample(const Lane& lane, std::vector<Request>& batch) {
-    const std::optional<Tier> tier = lane.row->scenario.tier;
+    const std::optional<Source> tier = lane.row->scenario.tier;
     if (!tier) return Time(batch, nullptr);
     for (Request& request : batch) request.user = lane.stage->visitor();
     if (lane.row->point.cached_tokens > 0) {

@@ -5,10 +5,10 @@
 
 namespace reckv {
 
-Backlog::Backlog(TierIndex& tier, uint64_t& skipped)
+Backlog::Backlog(TierIndex& tier, uint64_t& skipped, uint32_t one_in)
     : tier_(tier),
       skipped_(skipped),
-      lease_limit_(std::max(tier.capacity() / 2, 1U)),
+      lease_limit_(std::max(tier.capacity() / one_in, 1U)),
       offered_(tier.capacity()) {}
 
 void Backlog::Offer(SlotId slot) {

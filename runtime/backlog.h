@@ -11,8 +11,8 @@
 namespace reckv {
 
 // The blocks of one tier that wait to be written to the next. Only the head of the queue is leased,
-// half the tier at most; a block behind it is skipped if it is evicted before its turn. So the
-// queue never outgrows the tier, and never keeps requests from its other half.
+// a share of the tier at most; a block behind it is skipped if it is evicted before its turn. So
+// the queue never outgrows the tier, and never keeps requests from the rest of it.
 class Backlog {
  public:
   struct Job {
@@ -20,8 +20,8 @@ class Backlog {
     uint64_t serial;
   };
 
-  // Adds the blocks that it skips to `skipped`.
-  Backlog(TierIndex& tier, uint64_t& skipped);
+  // Adds the blocks that it skips to `skipped`. Leases up to one slot in `one_in`.
+  Backlog(TierIndex& tier, uint64_t& skipped, uint32_t one_in = 2);
 
   const Ledger& ledger() const { return ledger_; }
   bool has_waiting() const { return !leased_.empty() || !unleased_.empty(); }

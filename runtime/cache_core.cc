@@ -56,7 +56,9 @@ CacheCore::~CacheCore() {
   {
     MutexLock lock(mutex_);
     state_->reader.Abandon();
-    AwaitWriteBacks(Tier::kSsd, Now() + (state_->tiers->ssds.empty() ? Duration() : kClosingTime));
+    state_->remote_reader.Abandon();
+    const bool lasts = !state_->tiers->ssds.empty() || state_->tiers->remote;
+    AwaitWriteBacks(Tier::kSsd, Now() + (lasts ? kClosingTime : Duration()));
     state_->writer.Pause();
     for (const Time deadline = Now() + kClosingTime;
          (HasPendingIo(*state_->tiers) || state_->writer.writes_under_way() > 0) &&
@@ -76,9 +78,12 @@ Duration CacheCore::Pump() {
   const uint64_t releases = state_->tiers->Releases();
   bool busy = false;
   for (SsdTier& ssd : ssds) busy |= ssd.store.io().Poll();
+  RemoteTier* const remote = state_->tiers->remote.get();
+  if (remote != nullptr) busy |= remote->Poll();
 
   for (Stage* const stage : state_->stages()) {
     if (!stage->Prepare(Now())) continue;
+    if (remote != nullptr) remote->Submit();
     mutex_.Unlock();
     changed_.NotifyAll();
     for (SsdTier& ssd : ssds) ssd.store.io().Submit();  // The disks work while this thread does.
@@ -92,6 +97,7 @@ Duration CacheCore::Pump() {
   Duration rest = busy ? Duration::zero() : Duration::max();
   for (const Stage* const stage : state_->stages()) rest = std::min(rest, stage->Rest(Now()));
 
+  if (remote != nullptr) remote->Submit();
   mutex_.Unlock();
   changed_.NotifyAll();
   for (SsdTier& ssd : ssds) ssd.store.io().Submit();
@@ -128,7 +134,9 @@ bool CacheCore::AwaitWriteBacks(Tier down_to, Time deadline) {
   for (size_t gpu = 0; gpu < state_->tiers->gpus.size(); ++gpu) {
     if (!AwaitLedger(state_->downloader.backlog(gpu).ledger(), deadline)) return false;
   }
-  return down_to != Tier::kSsd || AwaitLedger(state_->writer.backlog().ledger(), deadline);
+  return down_to != Tier::kSsd ||
+         (AwaitLedger(state_->remote_writer.backlog().ledger(), deadline) &&
+          AwaitLedger(state_->writer.backlog().ledger(), deadline));
 }
 
 Status CacheCore::AwaitChores(const Chores& chores) {
@@ -154,6 +162,7 @@ void CacheCore::Prefetch(const History& history) {
   if (!tiers.host.index.retains()) return;
   // More than the host tier holds would only push out the first blocks again.
   size_t room = tiers.host.index.capacity();
+  std::vector<BlockInfo> missing;
   for (const BlockInfo& block : blocks) {
     if (std::ranges::any_of(tiers.gpus, [&](const GpuTier& gpu) {
           return gpu.index.Find(block.key).has_value();
@@ -164,9 +173,12 @@ void CacheCore::Prefetch(const History& history) {
     if (const std::optional<SlotId> page = tiers.FindOnHost(block.key)) {
       tiers.host.index.Touch(*page);
     } else if (const std::optional<SsdSlot> slot = tiers.FindOnSsd(block.key)) {
-      if (!state_->reader.Prefetch(*slot)) break;
+      if (!state_->reader.Prefetch(slot->folder, slot->slot)) break;
+    } else if (tiers.remote) {
+      missing.push_back(block);
     }
   }
+  if (!missing.empty()) state_->remote_reader.AskAndPrefetch(missing);
   if (state_->reader.prefetches().open_jobs() > 0) Wake();
 }
 
@@ -184,18 +196,41 @@ Status CacheCore::Forget(UserId user) {
   MutexLock lock(mutex_);
   // A write under way carries this user's bytes, or replaces them; either way it must end first.
   state_->writer.Pause();
-  while (state_->writer.writes_under_way() > 0) Await(Now() + patience_);
+  state_->remote_writer.Pause();
+  while (state_->writer.writes_under_way() + state_->remote_writer.writes_under_way() > 0) {
+    Await(Now() + patience_);
+  }
   state_->claims.Void(user);
   for (const Tier tier : {Tier::kGpu, Tier::kCpu, Tier::kSsd}) state_->tiers->Drop(tier, user);
   const Chores chores = state_->janitor.Erase(user);
   state_->writer.Resume();
-  return AwaitChores(chores).At("the user's blocks may remain on disk");
+  state_->remote_writer.Resume();
+  const Status swept = SweepRemote(user);
+  RECKV_RETURN_IF_ERROR(AwaitChores(chores).At("the user's blocks may remain on disk"));
+  return swept;
+}
+
+Status CacheCore::SweepRemote(UserId user) {
+  RemoteTier* const remote = state_->tiers->remote.get();
+  if (remote == nullptr) return {};
+  remote->Hide(user);
+  mutex_.Unlock();
+  Wake();
+  const Status erased = remote->Erase(user);
+  mutex_.Lock();
+  remote->Unhide();
+  if (erased.ok()) return {};
+  return Unavailable(
+      "the user's blocks may remain in the remote tier: %s; forget the user again later",
+      erased.message());
 }
 
 Status CacheCore::Flush() {
   MutexLock lock(mutex_);
   const uint64_t failed_writes = state_->writer.failed_writes();
-  const bool prefetched = AwaitLedger(state_->reader.prefetches(), Time::max());
+  const bool prefetched = AwaitLedger(state_->reader.prefetches(), Time::max()) &&
+                          AwaitLedger(state_->remote_reader.inquiries(), Time::max()) &&
+                          AwaitLedger(state_->remote_reader.prefetches(), Time::max());
   // The caller may not have waited for its stream, and what it committed counts as resident.
   const bool settled = AwaitLedger(state_->claims.commits(), Time::max());
   state_->downloader.BeginFlush(Now());

@@ -66,6 +66,8 @@ class CacheCore {
   bool AwaitWriteBacks(Tier down_to, Time deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status AwaitChores(const std::vector<std::shared_ptr<Chore>>& chores)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets go of the lock while it waits for the network.
+  Status SweepRemote(UserId user) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
   const Platform platform_;

@@ -7,6 +7,8 @@
 
 #include "runtime/claims.h"
 #include "runtime/downloader.h"
+#include "runtime/remote_reader.h"
+#include "runtime/remote_writer.h"
 #include "runtime/ssd_janitor.h"
 #include "runtime/ssd_reader.h"
 #include "runtime/ssd_writer.h"
@@ -28,22 +30,27 @@ struct CacheState {
       : options(std::move(cache_options)),
         tiers(std::move(opened)),
         reader(*tiers, options),
-        uploader(*tiers, reader),
+        remote_reader(*tiers),
+        uploader(*tiers, reader, remote_reader),
         writer(*tiers, reader, options, BackgroundPatience(options)),
-        downloader(*tiers, writer),
+        remote_writer(*tiers, remote_reader),
+        downloader(*tiers, writer, remote_writer),
         janitor(*tiers, BackgroundPatience(options)),
-        claims(options, *tiers, reader, uploader, downloader, writer.admission()) {}
+        claims(options, *tiers, reader, remote_reader, uploader, downloader, writer.admission()) {}
 
   // In the order of one round: loads first.
-  std::array<Stage*, 6> stages() {
-    return {&reader, &uploader, &claims, &downloader, &writer, &janitor};
+  std::array<Stage*, 8> stages() {
+    return {&reader,     &remote_reader, &uploader,      &claims,
+            &downloader, &writer,        &remote_writer, &janitor};
   }
 
   const Options options;
   const std::unique_ptr<Tiers> tiers;
   SsdReader reader;
+  RemoteReader remote_reader;
   Uploader uploader;
   SsdWriter writer;
+  RemoteWriter remote_writer;
   Downloader downloader;
   SsdJanitor janitor;
   Claims claims;

@@ -41,6 +41,7 @@ struct Claim {
   std::vector<BlockInfo> blocks;
   std::vector<Page> pages;
   size_t gpu = 0;
+  bool asked_remote = false;  // The remote tier has just said which of the missing blocks it has.
   double planned_stall_seconds = 0;
 
   // Set when the step ends.

@@ -7,14 +7,15 @@
 
 namespace reckv {
 
-Claims::Claims(const Options& options, Tiers& tiers, SsdReader& reader, Uploader& uploader,
-               Downloader& downloader, WriteAdmission& admission)
+Claims::Claims(const Options& options, Tiers& tiers, SsdReader& reader, RemoteReader& remote,
+               Uploader& uploader, Downloader& downloader, WriteAdmission& admission)
     : tiers_(tiers),
       reader_(reader),
+      remote_(remote),
       uploader_(uploader),
       downloader_(downloader),
       admission_(admission),
-      lookup_(options, tiers, uploader, reader),
+      lookup_(options, tiers, uploader, reader, remote),
       open_steps_(tiers.gpus.size()) {}
 
 std::optional<Claims::Handle> Claims::TryGrant(Claim& claim, const BeginOptions& begin) {
@@ -60,6 +61,7 @@ std::optional<Claims::Handle> Claims::TryGrant(Claim& claim, const BeginOptions&
     // A link that the planner shuns is no longer measured, and could never show its recovery.
     tiers_.stats.blocks_recomputed_by_choice += matches.recomputed_by_choice;
     reader_.Probe(tiers_.clock.Now());
+    remote_.Probe(tiers_.clock.Now());
     uploader_.Probe(claim.gpu, tiers_.clock.Now());
     wake_up_ = true;
   }

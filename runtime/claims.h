@@ -16,9 +16,12 @@ class Claims final : public Stage {
  public:
   using Handle = std::list<Claim>::iterator;
 
-  Claims(const Options& options, Tiers& tiers, SsdReader& reader, Uploader& uploader,
-         Downloader& downloader, WriteAdmission& admission);
+  Claims(const Options& options, Tiers& tiers, SsdReader& reader, RemoteReader& remote,
+         Uploader& uploader, Downloader& downloader, WriteAdmission& admission);
 
+  std::vector<BlockInfo> Missing(const Claim& claim) const {
+    return lookup_.Missing(claim, lookup_.ChooseGpu(claim, open_steps_));
+  }
   // Leases all the pages of `claim`, starts its loads and takes it over. Or, if the pool has no
   // room now, does none of that.
   std::optional<Handle> TryGrant(Claim& claim, const BeginOptions& begin);
@@ -50,6 +53,7 @@ class Claims final : public Stage {
 
   Tiers& tiers_;
   SsdReader& reader_;
+  RemoteReader& remote_;
   Uploader& uploader_;
   Downloader& downloader_;
   WriteAdmission& admission_;

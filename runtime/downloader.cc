@@ -15,7 +15,8 @@ constexpr size_t kBatchesInFlightPerGpu = 4;
 
 }  // namespace
 
-Downloader::Downloader(Tiers& tiers, SsdWriter& writer) : tiers_(tiers), writer_(writer) {
+Downloader::Downloader(Tiers& tiers, SsdWriter& writer, RemoteWriter& remote_writer)
+    : tiers_(tiers), writer_(writer), remote_writer_(remote_writer) {
   for (GpuTier& gpu : tiers.gpus)
     backlogs_.emplace_back(gpu.index, tiers.stats.skipped_write_backs);
 }
@@ -33,15 +34,17 @@ bool Downloader::NoteUse(size_t gpu, SlotId page, Time now) {
   const std::optional<SsdSlot> on_ssd = tiers_.FindOnSsd(info.key);
   if (on_ssd) tiers_.ssds[on_ssd->folder].index.Touch(on_ssd->slot);
   const bool ssd_wants = !on_ssd && writer_.Wants(info.owner, now);
+  const bool remote_wants = remote_writer_.Wants(info.key, now);
 
   if (const std::optional<SlotId> on_host = tiers_.host.index.Find(info.key)) {
     tiers_.host.index.Touch(*on_host);
     if (ssd_wants) writer_.Offer(*on_host);
-    return ssd_wants;
+    if (remote_wants) remote_writer_.Offer(*on_host);
+    return ssd_wants || remote_wants;
   }
   const bool host_wants =
       origin == PageOrigin::kComputed ? tiers_.host.index.retains() : HostAddsRoom();
-  if (origin == PageOrigin::kDecoded || (!host_wants && !ssd_wants)) return false;
+  if (origin == PageOrigin::kDecoded || (!host_wants && !ssd_wants && !remote_wants)) return false;
   backlogs_[gpu].Offer(page);
   return true;
 }
@@ -50,7 +53,7 @@ void Downloader::BeginFlush(Time now) {
   ++flushes_;
   const TierIndex& host = tiers_.host.index;
   for (uint32_t slot = 0; slot < host.capacity(); ++slot) {
-    if (host.listed(SlotId{slot})) OfferToSsd(SlotId{slot}, now);
+    if (host.listed(SlotId{slot})) OfferBelow(SlotId{slot}, now);
   }
   for (size_t i = 0; i < tiers_.gpus.size(); ++i) {
     const GpuTier& gpu = tiers_.gpus[i];
@@ -61,15 +64,17 @@ void Downloader::BeginFlush(Time now) {
       const bool host_wants = host.retains() && (gpu.origins[page] == PageOrigin::kComputed ||
                                                  HostAddsRoom() || host.blocks() < host.capacity());
       if (!host.Find(info.key) &&
-          (host_wants || (!tiers_.FindOnSsd(info.key) && writer_.Wants(info.owner, now)))) {
+          (host_wants || remote_writer_.Wants(info.key, now) ||
+           (!tiers_.FindOnSsd(info.key) && writer_.Wants(info.owner, now)))) {
         backlogs_[i].Offer(SlotId{page});
       }
     }
   }
 }
 
-void Downloader::OfferToSsd(SlotId host_slot, Time now) {
+void Downloader::OfferBelow(SlotId host_slot, Time now) {
   const BlockInfo& info = tiers_.host.index.info(host_slot);
+  if (remote_writer_.Wants(info.key, now)) remote_writer_.Offer(host_slot);
   if (!tiers_.AnySsdInService() || tiers_.FindOnSsd(info.key)) return;
   if (writer_.Wants(info.owner, now)) {
     writer_.Offer(host_slot);
@@ -78,10 +83,11 @@ void Downloader::OfferToSsd(SlotId host_slot, Time now) {
   }
 }
 
-// Otherwise a slow SSD misses some blocks rather than keep them from the host tier too.
-bool Downloader::MustWaitForSsd() const {
-  return (flushes_ > 0 || !HostAddsRoom()) && tiers_.AnySsdInService() &&
-         !writer_.backlog().HasRoomFor(downloads_ + 1);
+// Otherwise a slow tier misses some blocks rather than keep them from the host tier too.
+bool Downloader::MustWaitForWriters() const {
+  if (flushes_ == 0 && HostAddsRoom()) return false;
+  return (tiers_.AnySsdInService() && !writer_.backlog().HasRoomFor(downloads_ + 1)) ||
+         (tiers_.remote && !remote_writer_.backlog().HasRoomFor(downloads_ + 1));
 }
 
 bool Downloader::Prepare(Time now) {
@@ -100,7 +106,7 @@ void Downloader::PrepareBatch(size_t gpu) {
   Batch batch = {.gpu = gpu};
   while (backlog.has_waiting() &&
          batch.downloads.size() * tiers_.image().image_bytes() < kBatchBytes) {
-    if (MustWaitForSsd() || tiers_.host.index.available() == 0) {
+    if (MustWaitForWriters() || tiers_.host.index.available() == 0) {
       backlog.Stall();
       break;
     }
@@ -141,8 +147,8 @@ void Downloader::Settle(Time now) {
     for (auto& [job, host_page] : batch.downloads) {
       if (status.ok() && job.source.listed()) {
         tiers_.gpus[batch.gpu].origins[PageOf(job.source)] = PageOrigin::kCopied;
-        if (tiers_.host.index.Publish(host_page, job.source.info(), job.source.reused())) {
-          OfferToSsd(host_page.slot(), now);
+        if (tiers_.host.Publish(host_page, job.source.info(), job.source.reused())) {
+          OfferBelow(host_page.slot(), now);
         }
       }
       backlogs_[batch.gpu].Done(std::move(job));

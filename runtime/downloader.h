@@ -1,11 +1,12 @@
-// Copies gpu pages to the host in the background, and passes them on to the SSD writer. With every
-// block written through like this, evicting one is only a drop.
+// Copies gpu pages to the host in the background, and passes them on to the writers below. With
+// every block written through like this, evicting one is only a drop.
 #pragma once
 
 #include <deque>
 #include <vector>
 
 #include "runtime/backlog.h"
+#include "runtime/remote_writer.h"
 #include "runtime/ssd_writer.h"
 #include "runtime/stage.h"
 #include "runtime/tiers.h"
@@ -14,7 +15,7 @@ namespace reckv {
 
 class Downloader final : public Stage {
  public:
-  Downloader(Tiers& tiers, SsdWriter& writer);
+  Downloader(Tiers& tiers, SsdWriter& writer, RemoteWriter& remote_writer);
 
   const Backlog& backlog(size_t gpu) const { return backlogs_[gpu]; }
 
@@ -23,7 +24,7 @@ class Downloader final : public Stage {
   bool NoteUse(size_t gpu, SlotId page, Time now);
 
   // Queues every missing copy of every block in memory, and until the matching EndFlush lets the
-  // SSD set the pace, so that none is skipped.
+  // writers set the pace, so that none is skipped.
   void BeginFlush(Time now);
   void EndFlush() { --flushes_; }
 
@@ -45,13 +46,14 @@ class Downloader final : public Stage {
   };
 
   bool HostAddsRoom() const;
-  bool MustWaitForSsd() const;
+  bool MustWaitForWriters() const;
   void PrepareBatch(size_t gpu);
   void Settle(Time now);
-  void OfferToSsd(SlotId host_slot, Time now);
+  void OfferBelow(SlotId host_slot, Time now);
 
   Tiers& tiers_;
   SsdWriter& writer_;
+  RemoteWriter& remote_writer_;
   std::deque<Backlog> backlogs_;
   std::vector<Batch> unsent_;
   std::vector<Batch> in_flight_;

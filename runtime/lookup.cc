@@ -33,6 +33,15 @@ size_t Lookup::ChooseGpu(const Claim& claim, std::span<const int> open_steps) co
   return std::ranges::max_element(merits) - merits.begin();
 }
 
+std::vector<BlockInfo> Lookup::Missing(const Claim& claim, size_t gpu) const {
+  std::vector<BlockInfo> missing;
+  std::ranges::copy_if(claim.blocks, std::back_inserter(missing), [&](const BlockInfo& block) {
+    return !tiers_.gpus[gpu].index.Find(block.key) &&
+           uploader_.Locate(gpu, block.key).source == Source::kCompute;
+  });
+  return missing;
+}
+
 Matches Lookup::Match(Claim& claim, const BeginOptions& begin) const {
   Matches matches = {.blocks = std::vector<Found>(claim.blocks.size())};
   for (Claim::Line& line : claim.lines) {
@@ -60,6 +69,10 @@ void Lookup::MatchLine(const Claim& claim, Claim::Line& line, bool prefix_only,
     } else {
       found[i].origin = uploader_.Locate(claim.gpu, blocks[i].key);
     }
+    if (!found[i].cached() && claim.asked_remote) {
+      const std::optional<SlotId> entry = tiers_.remote->index().Find(blocks[i].key);
+      if (entry) found[i].origin = {.source = Source::kRemote, .slot = *entry};
+    }
     if (found[i].cached()) {
       matched_tokens += options_.page_size;
       last_match = i;
@@ -77,6 +90,7 @@ void Lookup::SplitRestore(Claim& claim, const ComputeCost& cost, bool prefix_onl
                           Matches& matches) const {
   RestoreCosts costs = {.bus = uploader_.Cost(claim.gpu),
                         .ssd = reader_.Cost(tiers_.clock.Now()),
+                        .remote = remote_.Cost(tiers_.clock.Now()),
                         .layers = tiers_.image().layers(),
                         .fixed_compute_seconds = cost.other_seconds};
   std::vector<RestoreItem> items;
@@ -94,7 +108,8 @@ void Lookup::SplitRestore(Claim& claim, const ComputeCost& cost, bool prefix_onl
         items.push_back({.id = static_cast<size_t>(line.first_block + i),
                          .compute_seconds = seconds,
                          .bus_blocks = found.resident ? 0 : 1,
-                         .ssd_blocks = found.origin.source == Source::kSsd ? 1 : 0});
+                         .ssd_blocks = found.origin.source == Source::kSsd ? 1 : 0,
+                         .remote_blocks = found.origin.source == Source::kRemote ? 1 : 0});
       }
     }
     while (!items.empty() && items.back().bus_blocks == 0) items.pop_back();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/claim.h"
+#include "runtime/remote_reader.h"
 #include "runtime/ssd_reader.h"
 #include "runtime/tiers.h"
 #include "runtime/uploader.h"
@@ -26,11 +27,14 @@ struct Matches {
 class Lookup {
  public:
   Lookup(const Options& options, const Tiers& tiers, const Uploader& uploader,
-         const SsdReader& reader)
-      : options_(options), tiers_(tiers), uploader_(uploader), reader_(reader) {}
+         const SsdReader& reader, const RemoteReader& remote)
+      : options_(options), tiers_(tiers), uploader_(uploader), reader_(reader), remote_(remote) {}
 
   // The device that holds most of the batch, unless that one is overloaded or full.
   size_t ChooseGpu(const Claim& claim, std::span<const int> open_steps) const;
+
+  // The blocks of the claim that are nowhere on this machine, as seen from one device.
+  std::vector<BlockInfo> Missing(const Claim& claim, size_t gpu) const;
 
   // Finds the blocks, applies the reuse floor, and lets the planner give some up.
   Matches Match(Claim& claim, const BeginOptions& begin) const;
@@ -45,6 +49,7 @@ class Lookup {
   const Tiers& tiers_;
   const Uploader& uploader_;
   const SsdReader& reader_;
+  const RemoteReader& remote_;
 };
 
 }  // namespace reckv

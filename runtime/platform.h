@@ -8,6 +8,7 @@
 #include "runtime/device.h"
 #include "runtime/scheduler.h"
 #include "storage/io_engine.h"
+#include "storage/remote_store.h"
 
 namespace reckv {
 
@@ -20,6 +21,8 @@ struct Platform {
   std::function<Result<Devices>(const PoolShape&)> open_devices;
   std::function<Result<std::unique_ptr<IoEngine>>(const IoEngineSetup&)> open_io_engine;
   std::shared_ptr<Scheduler> scheduler;
+  std::function<Result<std::unique_ptr<RemoteStore>>(const RemoteSetup&)> open_remote_store =
+      OpenRedisStore;
 };
 
 }  // namespace reckv

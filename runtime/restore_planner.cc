@@ -13,16 +13,18 @@ struct Work {
   double compute_seconds = 0;
   int bus_blocks = 0;
   int ssd_blocks = 0;
+  int remote_blocks = 0;
 };
 
 double LinkSeconds(const LinkCost& link, int blocks, double share) {
   return blocks == 0 ? 0 : link.delay_seconds + blocks * link.seconds_per_block * share;
 }
 
-// When the first `share` of the layers is on the device. The two hops overlap.
+// When the first `share` of the layers is on the device. The hops overlap.
 double LoadedAt(const RestoreCosts& costs, const Work& work, double share) {
-  return std::max(LinkSeconds(costs.bus, work.bus_blocks, share),
-                  LinkSeconds(costs.ssd, work.ssd_blocks, share));
+  return std::max({LinkSeconds(costs.bus, work.bus_blocks, share),
+                   LinkSeconds(costs.ssd, work.ssd_blocks, share),
+                   LinkSeconds(costs.remote, work.remote_blocks, share)});
 }
 
 // Either the compute waits only for the first layer, or the last layer's compute waits for it all.
@@ -45,7 +47,8 @@ void SortByWorthRecomputing(const RestoreCosts& costs, std::span<RestoreItem> it
     constexpr double kNoTime = 1e-12;
     return item.compute_seconds /
            std::max({item.bus_blocks * costs.bus.seconds_per_block,
-                     item.ssd_blocks * costs.ssd.seconds_per_block, kNoTime});
+                     item.ssd_blocks * costs.ssd.seconds_per_block,
+                     item.remote_blocks * costs.remote.seconds_per_block, kNoTime});
   });
 }
 
@@ -54,6 +57,7 @@ RestoreSplit PlanRestore(const RestoreCosts& costs, std::span<const RestoreItem>
   for (const RestoreItem& item : items) {
     work.bus_blocks += item.bus_blocks;
     work.ssd_blocks += item.ssd_blocks;
+    work.remote_blocks += item.remote_blocks;
   }
   const auto split_at = [&](size_t recompute) {
     const double seconds = TotalSeconds(costs, work);
@@ -66,6 +70,7 @@ RestoreSplit PlanRestore(const RestoreCosts& costs, std::span<const RestoreItem>
     work.compute_seconds += items[i].compute_seconds;
     work.bus_blocks -= items[i].bus_blocks;
     work.ssd_blocks -= items[i].ssd_blocks;
+    work.remote_blocks -= items[i].remote_blocks;
     if (const RestoreSplit split = split_at(i + 1); split.seconds < best.seconds) best = split;
   }
   const double gain = load_all.seconds - best.seconds;

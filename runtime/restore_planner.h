@@ -10,7 +10,7 @@
 
 namespace reckv {
 
-// One hop of the way up: the SSD to the host, or the host to the device.
+// One hop of the way up: the SSD or the remote tier to the host, or the host to the device.
 struct LinkCost {
   double delay_seconds = 0;  // Before the first byte: latency, and what is queued already.
   double seconds_per_block = 0;
@@ -19,6 +19,7 @@ struct LinkCost {
 struct RestoreCosts {
   LinkCost bus;
   LinkCost ssd;
+  LinkCost remote;
   int layers = 1;
   double fixed_compute_seconds = 0;  // What the batch computes whatever is loaded.
 };
@@ -27,8 +28,9 @@ struct RestoreCosts {
 struct RestoreItem {
   size_t id = 0;  // The caller's.
   double compute_seconds = 0;
-  int bus_blocks = 0;  // 1 unless it is on the device already.
-  int ssd_blocks = 0;  // 1 if it must be read from the SSD first.
+  int bus_blocks = 0;     // 1 unless it is on the device already.
+  int ssd_blocks = 0;     // 1 if it must be read from the SSD first.
+  int remote_blocks = 0;  // The same for the remote tier.
 };
 
 struct RestoreSplit {

@@ -68,6 +68,7 @@ bool SsdWriter::Prepare(Time now) {
                        .folder = *folder,
                        .info = info,
                        .image = tiers_.HostImage(job->source),
+                       .needs_seal = tiers_.host.TakeSealing(job->source),
                        .started = now};
         write.job = std::move(job);
         ssd.states[Index(write.slot.slot())] = SlotState::kMixed;
@@ -96,7 +97,9 @@ void SsdWriter::GiveUpOnLateWrites(Time now) {
 }
 
 void SsdWriter::Run() {
-  for (const Writes::iterator write : unsealed_) tiers_.image().Seal(write->info, write->image);
+  for (const Writes::iterator write : unsealed_) {
+    if (write->needs_seal) tiers_.image().Seal(write->info, write->image);
+  }
 }
 
 void SsdWriter::Finish(Time /*now*/) {

@@ -45,6 +45,7 @@ class SsdWriter final : public Stage {
     size_t folder;
     BlockInfo info;
     std::byte* image;
+    bool needs_seal;
     Time started;
   };
   using Writes = std::list<Write>;

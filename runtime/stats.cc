@@ -45,6 +45,10 @@ std::vector<CacheStats::Counter> CacheStats::Counters() const {
       {"ssd_bytes_read", ssd_bytes_read},
       {"ssd_bytes_written", ssd_bytes_written},
       {"ssd_folders_down", ssd_folders_down},
+      {"remote_bytes_read", remote_bytes_read},
+      {"remote_bytes_written", remote_bytes_written},
+      {"remote_errors", remote_errors},
+      {"remote_servers_down", remote_servers_down},
   };
 }
 

@@ -61,6 +61,7 @@ Time StepState::RoomDeadline() const {
 Status StepState::Grant(Claim claim) {
   MutexLock lock(core_->mutex_);
   CacheState& state = *core_->state_;
+  claim.asked_remote = state.tiers->remote && AskRemote(claim);
   for (std::optional<Time> deadline;;) {
     state.claims.Settle();
     claim_ = state.claims.TryGrant(claim, options_);
@@ -76,6 +77,40 @@ Status StepState::Grant(Claim claim) {
   }
   device_ = state.tiers->gpus[(*claim_)->gpu].device.get();
   return {};
+}
+
+// True if all the answers came in time. If not, the step does without the remote tier.
+bool StepState::AskRemote(const Claim& claim) {
+  CacheState& state = *core_->state_;
+  state.claims.Settle();
+  const std::vector<BlockInfo> missing = state.claims.Missing(claim);
+  if (missing.empty()) return false;
+
+  const Time start = core_->Now();
+  const Time stuck_at = start + std::chrono::milliseconds(core_->options_.load_timeout_ms);
+  Time late_at = Time::max();
+  if (core_->options_.restore == Restore::kAuto && options_.cost) {
+    // The answer may be no, so it is worth only a part of what a hit would spare.
+    double worth = 0;
+    for (const BlockInfo& block : missing) {
+      const auto begin = static_cast<int32_t>(block.position);
+      worth += ComputeSeconds(*options_.cost, {begin, begin + core_->shape_.page_size}) / 2;
+    }
+    if (!state.remote_reader.MayAnswerWithin(FromSeconds(worth), start)) return false;
+    late_at = start + FromSeconds(std::max(worth, kMinLatenessSeconds));
+  }
+  const std::shared_ptr<const Inquiry> inquiry = state.remote_reader.Ask(missing);
+  while (!inquiry->unanswered.empty() && core_->Await(std::min(late_at, stuck_at))) {
+  }
+  asked_ = core_->Now() - start;
+  if (inquiry->unanswered.empty()) return true;
+  if (late_at < stuck_at) {
+    ++state.tiers->stats.late_loads;
+  } else {
+    ++state.tiers->stats.load_timeouts;
+    state.remote_reader.Blame(*inquiry);
+  }
+  return false;
 }
 
 void StepState::RefreshPlan() {
@@ -141,11 +176,14 @@ StepState::Arrival StepState::AwaitLayer(int layer) {
   while (true) {
     int64_t layers_sent = 0;
     bool ready = true;
+    bool waits_for_remote = false;
     for (const Claim::Page& page : (*claim_)->pages) {
       if (!page.upload) continue;
       if (page.upload->failed) return leave(Arrival::kFailed);
       layers_sent += page.upload->layers_sent();
       ready &= page.upload->layers_sent() > layer;
+      waits_for_remote |=
+          page.upload->source == Source::kRemote && page.upload->layers_sent() <= layer;
     }
     if (ready) return leave(Arrival::kReady);
 
@@ -155,8 +193,13 @@ StepState::Arrival StepState::AwaitLayer(int layer) {
       late_at = LateAt(layer, now);
     }
     if (std::exchange(progress, layers_sent) != layers_sent) stuck_at = now + timeout;
-    if (!core_->Await(std::min(late_at, stuck_at))) {
-      return leave(late_at < stuck_at ? Arrival::kLate : Arrival::kTimedOut);
+    // A slow server keeps making progress, so the remote tier gets one timeout for the whole step.
+    const Time spent_at = waits_for_remote ? *began + timeout - asked_ - stalled_ : Time::max();
+    if (!core_->Await(std::min({late_at, stuck_at, spent_at}))) {
+      // After a replan, whoever spent that time may not be the one who is waited for now.
+      const bool guilty =
+          stuck_at <= std::min(late_at, spent_at) || (spent_at <= late_at && replans_ == 0);
+      return leave(guilty ? Arrival::kTimedOut : Arrival::kLate);
     }
   }
 }
@@ -201,7 +244,7 @@ Status StepState::Replan(Arrival reason) {
       const Upload* const upload = claim.pages[i].upload.get();
       const bool outstanding = upload && upload->layers_sent() < core_->layout().num_layers;
       if (outstanding && upload->fetch && reason == Arrival::kTimedOut) {
-        state.reader.GiveUpIfHung(*upload->fetch);
+        upload->fetch->fetcher->GiveUpIfHung(*upload->fetch);
       }
       if ((upload && upload->failed) || (outstanding && !only_failed) ||
           (prefix_broken && claim.pages[i].source != Source::kCompute)) {

@@ -32,6 +32,7 @@ class StepState {
   enum class Arrival : uint8_t { kReady, kFailed, kLate, kTimedOut };
 
   Status Grant(Claim claim);
+  bool AskRemote(const Claim& claim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_->mutex_);
   Time RoomDeadline() const;
   Arrival AwaitLayer(int layer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_->mutex_);
   Time LateAt(int layer, Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_->mutex_);
@@ -51,6 +52,7 @@ class StepState {
   Status broken_;  // Why the step can only be dropped.
   int layers_waited_ = 0;
   int replans_ = 0;
+  Duration asked_{};  // How long Begin waited for the remote tier.
   Duration stalled_{};
 };
 

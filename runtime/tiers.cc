@@ -60,6 +60,10 @@ Result<Tiers::Sizes> Tiers::FitSizes(const Options& options, const PoolShape& sh
   RECKV_ASSIGN_OR_RETURN(sizes.host_slots,
                          SlotsIn("cpu_cache_gb", options.cpu_cache_gb, image.image_bytes(), 0));
   sizes.host_retains = sizes.host_slots > 0;
+  if (!sizes.host_retains && (options.ssd_cache_gb > 0 || !options.remote_url.empty())) {
+    sizes.host_slots =
+        std::clamp(kStagingBytes / image.image_bytes(), kMinStagingSlots, kMaxStagingSlots);
+  }
   if (options.ssd_cache_gb == 0) return sizes;
 
   for (absl::string_view folder :
@@ -76,10 +80,6 @@ Result<Tiers::Sizes> Tiers::FitSizes(const Options& options, const PoolShape& sh
         "ssd_cache_gb is %g, whose index needs %.2f GiB of memory, but %.2f GiB is available; "
         "lower it",
         options.ssd_cache_gb, ToGiB(index_bytes), ToGiB(available));
-  }
-  if (!sizes.host_retains) {
-    sizes.host_slots =
-        std::clamp(kStagingBytes / image.image_bytes(), kMinStagingSlots, kMaxStagingSlots);
   }
   return sizes;
 }
@@ -99,6 +99,7 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(const Options& options, const KvLayou
   tiers->stats.device = platform.device_name;
   RECKV_RETURN_IF_ERROR(
       BlameOption("gpu_cache_gb", options.gpu_cache_gb, tiers->OpenGpus(platform, policy)));
+  if (!options.remote_url.empty()) RECKV_RETURN_IF_ERROR(tiers->OpenRemote(options, platform));
   RECKV_RETURN_IF_ERROR(tiers->OpenSsds(sizes, platform, policy));
   RECKV_RETURN_IF_ERROR(RecoverSsdTier(options.prefix_cache_min_tokens, *tiers));
   return tiers;
@@ -130,6 +131,21 @@ Status Tiers::OpenGpus(const Platform& platform, EvictionPolicy policy) {
       return Unavailable("cannot pin the host tier: %s; lower cpu_cache_gb", pinned.message());
     }
   }
+  return {};
+}
+
+Status Tiers::OpenRemote(const Options& options, const Platform& platform) {
+  const RemoteSetup setup = {
+      .url = options.remote_url,
+      .cache_namespace = options.cache_namespace,
+      .expiry = std::chrono::seconds(options.remote_ttl_s),
+      .timeout = std::max(std::chrono::milliseconds(options.load_timeout_ms), kMinPatience),
+      .doorbell = platform.scheduler->doorbell()};
+  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<RemoteStore> store, platform.open_remote_store(setup));
+  // Room for every block in memory, and for as many again that are being asked about.
+  const uint64_t entries = 2 * (gpus.size() * shape.pages + host.index.capacity());
+  remote = std::make_unique<RemoteTier>(std::move(store), setup.expiry, image(),
+                                        std::min<uint64_t>(entries, kMaxSlots), clock, stats);
   return {};
 }
 
@@ -168,6 +184,9 @@ std::optional<UserId> Tiers::OwnerOf(const BlockKey& key, size_t gpu) const {
   if (const auto page = gpus[gpu].index.Find(key)) return gpus[gpu].index.info(*page).owner;
   if (const auto page = FindOnHost(key)) return host.index.info(*page).owner;
   if (const auto block = FindOnSsd(key)) return ssds[block->folder].index.info(block->slot).owner;
+  if (const auto entry = remote ? remote->index().Find(key) : std::nullopt) {
+    return remote->index().info(*entry).owner;
+  }
   return std::nullopt;
 }
 
@@ -204,6 +223,7 @@ CacheStats Tiers::Snapshot() const {
                           .remote = image().image_bytes()};
   snapshot.bytes_loaded_from.gpu = stats.peer_blocks * snapshot.block_bytes.gpu;
   snapshot.ssd_folders_down = SsdFoldersDown();
+  if (remote) snapshot.remote_servers_down = remote->store().nodes_down();
   return snapshot;
 }
 

@@ -1,4 +1,4 @@
-// The memory, files and indexes of a cache's three tiers. Used under the cache's lock.
+// The memory, files and indexes of a cache's tiers. Used under the cache's lock.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,15 @@
 #include "runtime/device.h"
 #include "runtime/folder_health.h"
 #include "runtime/platform.h"
+#include "runtime/remote_tier.h"
 #include "runtime/tier_index.h"
 #include "storage/arena.h"
 #include "storage/block_store.h"
 
 namespace reckv {
+
+// However impatient steps are, a disk or a server that answers within this is not failing.
+inline constexpr std::chrono::milliseconds kMinPatience{100};
 
 // Whether the block in a gpu page has been seen below, which decides if it is written back.
 enum class PageOrigin : uint8_t {
@@ -38,10 +42,22 @@ inline int32_t PageOf(const Lease& lease) { return static_cast<int32_t>(Index(le
 
 struct HostTier {
   HostTier(Arena arena, uint32_t slots, EvictionPolicy policy, bool retains)
-      : memory(std::move(arena)), index(slots, policy, retains) {}
+      : memory(std::move(arena)), index(slots, policy, retains), sealed_(slots) {}
+
+  // Lists a page that has just been filled.
+  bool Publish(const Lease& page, const BlockInfo& info, bool reused) {
+    sealed_[Index(page.slot())] = 0;
+    return index.Publish(page, info, reused);
+  }
+  // True for the first writer of a page, which must seal it in this turn. Sealing it again would
+  // change bytes under that writer's I/O.
+  bool TakeSealing(const Lease& page) { return std::exchange(sealed_[Index(page.slot())], 1) == 0; }
 
   Arena memory;  // One image for each slot.
   TierIndex index;
+
+ private:
+  std::vector<uint8_t> sealed_;
 };
 
 // One folder of the SSD tier.
@@ -110,6 +126,7 @@ class Tiers {
   size_t unopened_folders = 0;
   uint64_t last_sequence = 0;
   CacheStats stats;
+  std::unique_ptr<RemoteTier> remote;  // Null without one.
 
  private:
   struct Sizes;
@@ -119,6 +136,7 @@ class Tiers {
   static Result<Sizes> FitSizes(const Options& options, const PoolShape& shape,
                                 const ImageLayout& image);
   std::vector<std::span<std::byte>> HostPieces() const;
+  Status OpenRemote(const Options& options, const Platform& platform);
   Status OpenGpus(const Platform& platform, EvictionPolicy policy);
   Status OpenSsds(const Sizes& sizes, const Platform& platform, EvictionPolicy policy);
 };

@@ -21,8 +21,12 @@ void CountLoad(Source source, uint64_t bytes, CacheStats& stats) {
 
 }  // namespace
 
-Uploader::Uploader(Tiers& tiers, SsdReader& reader)
-    : tiers_(tiers), reader_(reader), layers_(tiers.image().layers()), lanes_(tiers.gpus.size()) {}
+Uploader::Uploader(Tiers& tiers, Fetcher& ssd, Fetcher& remote)
+    : tiers_(tiers),
+      ssd_(ssd),
+      remote_(remote),
+      layers_(tiers.image().layers()),
+      lanes_(tiers.gpus.size()) {}
 
 const Lease& Uploader::SourceOf(const Upload& upload) {
   return upload.fetch ? upload.fetch->slot : upload.from;
@@ -77,8 +81,9 @@ UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin) 
 
 void Uploader::Connect(Upload& upload, const Origin& origin) {
   upload.source = origin.source;
-  if (origin.source == Source::kSsd) {
-    upload.fetch = reader_.Demand({origin.place, origin.slot});
+  if (origin.source == Source::kSsd || origin.source == Source::kRemote) {
+    upload.fetch =
+        (origin.source == Source::kSsd ? ssd_ : remote_).Demand(origin.place, origin.slot);
   } else if (origin.source == Source::kGpu) {
     upload.peer = origin.place;
     upload.from = tiers_.gpus[origin.place].index.Acquire(origin.slot);
@@ -161,7 +166,7 @@ bool Uploader::SettleOne(Upload& upload, FenceMemo& fences) {
   lane.unsent_layers -= layers_ - upload.layers_sent();
   const auto entry = lane.uploads.find(upload.key);
   if (entry != lane.uploads.end() && entry->second.get() == &upload) lane.uploads.erase(entry);
-  if (upload.fetch) reader_.Leave(*upload.fetch);
+  if (upload.fetch) upload.fetch->fetcher->Leave(*upload.fetch);
   upload.fetch.reset();
   upload.from = {};
   upload.page = {};

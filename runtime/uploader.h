@@ -8,8 +8,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "runtime/fence_memo.h"
+#include "runtime/fetcher.h"
 #include "runtime/link_meter.h"
-#include "runtime/ssd_reader.h"
 #include "runtime/stage.h"
 #include "runtime/tiers.h"
 
@@ -49,8 +49,9 @@ struct Origin {
 
 class Uploader final : public Stage {
  public:
-  Uploader(Tiers& tiers, SsdReader& reader);
+  Uploader(Tiers& tiers, Fetcher& ssd, Fetcher& remote);
 
+  // Looks only on this machine, and among the uploads under way.
   Origin Locate(size_t gpu, const BlockKey& key) const;
   // Starts or joins the upload of a block just located. Starting takes a page, which must be
   // available. Each call is matched by one Leave.
@@ -99,7 +100,8 @@ class Uploader final : public Stage {
   Batch& BatchFor(size_t gpu, std::optional<size_t> peer);
 
   Tiers& tiers_;
-  SsdReader& reader_;
+  Fetcher& ssd_;
+  Fetcher& remote_;
   const int layers_;
   std::vector<Lane> lanes_;
   std::vector<UploadPtr> active_;

@@ -9,6 +9,7 @@ build_dir=$root/build
 build_packages=(
   g++ cmake ninja-build pkg-config libabsl-dev liburing-dev libxxhash-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libyaml-cpp-dev libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
+  libhiredis-dev
 )
 
 say() { echo "${0##*/}: $*" >&2; }

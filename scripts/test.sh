@@ -5,6 +5,7 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=common.sh
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
+install_packages redis-server # The tests of the remote tier start their own.
 if [[ -n ${RECKV_EXTRA_DATA_DIR:-} ]]; then
   configure -DRECKV_EXTRA_DATA_DIR="$(realpath -m "$RECKV_EXTRA_DATA_DIR")"
 else

@@ -6,6 +6,7 @@
 
 #include "base/units.h"
 #include "storage/file.h"
+#include "storage/ssd_format.h"
 
 namespace reckv {
 namespace {
@@ -27,6 +28,10 @@ constexpr size_t kLayerAlignment = 64;
 
 constexpr size_t ChecksumOffset(size_t layer) {
   return sizeof(ImageHeader) + layer * sizeof(uint64_t);
+}
+
+uint64_t HeaderChecksum(const std::byte* image, size_t layers) {
+  return Hash64({image + sizeof(uint64_t), image + ChecksumOffset(layers)}, 0);
 }
 
 }  // namespace
@@ -56,18 +61,35 @@ void ImageLayout::Seal(const BlockInfo& info, std::byte* image) const {
   const ImageHeader header = {
       .checksum = 0, .info = info, .layers = layers_, .codec = codec_, .layer_bytes = layer_bytes_};
   std::memcpy(image, &header, sizeof(header));
-  const uint64_t checksum = HeaderChecksum(image);
+  const uint64_t checksum = HeaderChecksum(image, layers_);
   std::memcpy(image, &checksum, sizeof(checksum));
 }
 
 std::optional<BlockInfo> ImageLayout::Identify(const std::byte* image) const {
+  const std::optional<BlockInfo> info = ReadHeader(image);
+  for (int layer = 0; info && layer < layers(); ++layer) {
+    if (!Verify(image, info->key, layer)) return std::nullopt;
+  }
+  return info;
+}
+
+std::optional<BlockInfo> ImageLayout::ReadHeader(const std::byte* image) const {
   ImageHeader header{};
   std::memcpy(&header, image, sizeof(header));
-  bool intact = header.checksum == HeaderChecksum(image) && header.layers == layers_ &&
-                header.codec == codec_ && header.layer_bytes == layer_bytes_;
-  for (int layer = 0; intact && layer < layers(); ++layer)
-    intact = Verify(image, header.info.key, layer);
+  const bool intact = header.checksum == HeaderChecksum(image, layers_) &&
+                      header.layers == layers_ && header.codec == codec_ &&
+                      header.layer_bytes == layer_bytes_;
   return intact ? std::optional(header.info) : std::nullopt;
+}
+
+bool ImageLayout::MayBelongTo(int64_t owner, std::span<const std::byte> head) {
+  ImageHeader header{};
+  if (head.size() < sizeof(header)) return true;
+  std::memcpy(&header, head.data(), sizeof(header));
+  if (header.info.owner == owner || header.layers > kMaxLayers) return true;
+  // A model with more layers than `head` has room for must be taken at its word.
+  const size_t end = ChecksumOffset(header.layers);
+  return end <= head.size() && header.checksum != HeaderChecksum(head.data(), header.layers);
 }
 
 // The checksum is seeded with the key and the layer, so it proves by itself that these are the
@@ -76,10 +98,6 @@ bool ImageLayout::Verify(const std::byte* image, const BlockKey& key, int layer)
   uint64_t stored = 0;
   std::memcpy(&stored, image + ChecksumOffset(layer), sizeof(stored));
   return stored == LayerChecksum(image, key, layer);
-}
-
-uint64_t ImageLayout::HeaderChecksum(const std::byte* image) const {
-  return Hash64({image + sizeof(uint64_t), image + ChecksumOffset(layers_)}, 0);
 }
 
 uint64_t ImageLayout::LayerChecksum(const std::byte* image, const BlockKey& key, int layer) const {

@@ -1,5 +1,5 @@
-// A block as it lies below the gpu tier: a header with checksums, then its layers. A host page and
-// an SSD slot hold the same image, so nothing is copied or rearranged between them.
+// A block as it lies below the gpu tier: a header with checksums, then its layers. A host page, an
+// SSD slot and a remote value hold the same image, so nothing is copied or rearranged between them.
 #pragma once
 
 #include <cstddef>
@@ -36,6 +36,7 @@ class ImageLayout {
   int layers() const { return static_cast<int>(layers_); }
   uint64_t layer_bytes() const { return layer_bytes_; }
   uint32_t codec() const { return codec_; }
+  uint64_t header_bytes() const { return header_bytes_; }
   // Whole sectors, as is the next.
   uint64_t image_bytes() const { return image_bytes_; }
   // How much must be read to have the header and the first `layers` layers; 0 for none.
@@ -46,13 +47,16 @@ class ImageLayout {
   void Seal(const BlockInfo& info, std::byte* image) const;
   // The block that `image` holds, if its header and all its layers are intact.
   std::optional<BlockInfo> Identify(const std::byte* image) const;
+  // The same from the first header_bytes() alone, which say nothing of the layers' health.
+  std::optional<BlockInfo> ReadHeader(const std::byte* image) const;
+  // Whether an image of any layout, which starts with `head`, is `owner`'s or too damaged to tell.
+  static bool MayBelongTo(int64_t owner, std::span<const std::byte> head);
   // Whether the image holds `layer` of the block `key`, bit for bit.
   bool Verify(const std::byte* image, const BlockKey& key, int layer) const;
 
   bool operator==(const ImageLayout&) const = default;
 
  private:
-  uint64_t HeaderChecksum(const std::byte* image) const;
   uint64_t LayerChecksum(const std::byte* image, const BlockKey& key, int layer) const;
 
   uint32_t layers_;

@@ -12,3 +12,8 @@ target_link_libraries(reckv_microbench PRIVATE ${CMAKE_DL_LIBS})
 
 # Highway includes this file once for each target, which it cannot do from inside another.
 set_source_files_properties(ceilings.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+if(RECKV_REMOTE)
+  target_sources(reckv_microbench PRIVATE remote.cc)
+  target_link_libraries(reckv_microbench PRIVATE PkgConfig::hiredis)
+endif()

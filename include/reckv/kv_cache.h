@@ -150,10 +150,11 @@ class KvCache {
 
   // Leases all the pages of `batch` on one device and starts their loads, or holds nothing and
   // fails with kResourceExhausted: at once if the batch could never fit, else after max_wait.
+  // Blocks that this machine lacks cost one round trip to the remote tier, if there is one.
   Result<Step> Begin(std::span<const History> batch, const BeginOptions& options = {});
 
-  // Starts bringing a history's blocks from the SSD to host memory, and returns at once. Loads for
-  // steps go first, and a step that begins midway takes these loads over.
+  // Starts bringing a history's blocks from the tiers below to host memory, and returns at once.
+  // Loads for steps go first, and a step that begins midway takes these loads over.
   void Prefetch(const History& history);
 
   // Drops one tier's copies of the blocks that `user` wrote, or everyone's. Write-backs that are
@@ -161,11 +162,12 @@ class KvCache {
   Status Evict(Tier tier, std::optional<UserId> user = std::nullopt);
 
   // Removes every block that `user` wrote from every tier, overwrites its bytes on disk, and voids
-  // the commits of that user's open steps. Fails if an SSD folder could not be reached.
+  // the commits of that user's open steps. Fails if an SSD folder or a remote node could not be
+  // reached. Other caches that share the remote tier keep their own copies: call it on each.
   Status Forget(UserId user);
 
   // Writes every resident block to the tiers below it, as far as admission allows, and syncs them.
-  // Also waits for prefetches.
+  // Also waits for prefetches. What the remote tier cannot take is counted, and is no failure.
   Status Flush();
 
   CacheStats Stats() const;

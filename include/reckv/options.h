@@ -68,6 +68,12 @@ struct Options {
   // Who may spend a scarce write budget: anyone, or first of all users who have come back.
   SsdAdmission ssd_admission = SsdAdmission::kReturning;
 
+  // redis://[:password@]host:port[,host:port]: a Redis or Valkey server, or nodes of one cluster,
+  // as a tier that machines share. Empty is none. DescribeOptions hides the password.
+  std::string remote_url;
+  // Seconds from its writing until the store drops a block. 0 leaves that to the store's eviction.
+  int remote_ttl_s = 0;
+
   // Sets the field called `name` from text, as a flag or a config file spells it.
   Status Set(std::string_view name, std::string_view text);
   // Checks the range of every field, and the fields against each other.

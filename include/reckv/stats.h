@@ -88,6 +88,10 @@ struct CacheStats {
   uint64_t ssd_bytes_read = 0;
   uint64_t ssd_bytes_written = 0;
   uint64_t ssd_folders_down = 0;
+  uint64_t remote_bytes_read = 0;
+  uint64_t remote_bytes_written = 0;
+  uint64_t remote_errors = 0;
+  uint64_t remote_servers_down = 0;
 
   struct Counter {
     std::string_view name;

@@ -118,7 +118,7 @@ TEST(BenchCheckTest, OneBlockFromAnywhereElseFailsTheSample) {
   const auto check = [&](TokenCounts tokens, Restore restore = Restore::kLoad) {
     const std::vector<Answer> answers = {{.tokens = {.cpu = 128, .computed = 172}},
                                          {.tokens = tokens}};
-    return bench::CheckSources(answers, Tier::kCpu, point, restore);
+    return bench::CheckSources(answers, Source::kCpu, point, restore);
   };
   EXPECT_OK(check({.cpu = 128, .computed = 172}));
   for (const TokenCounts tokens :

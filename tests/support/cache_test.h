@@ -19,8 +19,8 @@
 namespace reckv {
 
 inline void PrintTo(const TokenCounts& counts, std::ostream* out) {
-  *out << "{gpu " << counts.gpu << ", cpu " << counts.cpu << ", ssd " << counts.ssd << ", computed "
-       << counts.computed << "}";
+  *out << "{gpu " << counts.gpu << ", cpu " << counts.cpu << ", ssd " << counts.ssd << ", remote "
+       << counts.remote << ", computed " << counts.computed << "}";
 }
 
 // Sets the tiers of `options` to hold so many blocks of `layout`.

@@ -1,0 +1,13 @@
+// Stands in for the Redis client in a build without hiredis.
+#include "base/status.h"
+#include "storage/remote_store.h"
+
+namespace reckv {
+
+Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& /*setup*/) {
+  return InvalidArgument(
+      "remote_url is set, but this build has no remote tier; install hiredis (libhiredis-dev) and "
+      "build again, or leave remote_url unset");
+}
+
+}  // namespace reckv

@@ -1,0 +1,85 @@
+// A store of block images that many machines share. The interface is batches of one-sided reads and
+// writes between the store and the caller's memory, so that an RDMA store could fill it too.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "reckv/status.h"
+#include "storage/block_image.h"
+#include "storage/doorbell.h"
+
+namespace reckv {
+
+struct RemoteRequest {
+  enum class Op : uint8_t { kRead, kWrite, kErase };
+  // No request waits behind another queue's. Those for one key in one queue keep their order.
+  enum class Queue : uint8_t { kLookup, kLoad, kBackground };
+
+  Op op = Op::kRead;
+  Queue queue = Queue::kBackground;
+  BlockKey key;
+  uint64_t offset = 0;         // Of a read. A write replaces the whole value.
+  std::span<std::byte> bytes;  // The store may use them until the completion is reaped.
+  uint64_t tag = 0;
+};
+
+enum class RemoteOutcome : uint8_t {
+  kDone,
+  kAbsent,       // There is no such value, or it ends before the range begins.
+  kDamaged,      // The value ends inside the range, or is not a string of bytes.
+  kRefused,      // The node answered with an error: it is full, for one.
+  kUnreachable,  // The node is out of service, or has just gone out.
+};
+
+struct RemoteCompletion {
+  uint64_t tag;
+  RemoteOutcome outcome;
+};
+
+// Thread-safe. Only EraseIf waits for the network.
+class RemoteStore {
+ public:
+  using HeadTest = std::function<bool(std::span<const std::byte> head)>;
+
+  virtual ~RemoteStore() = default;
+
+  // Every request yields exactly one completion, in any order, even if its node never answers.
+  virtual void Submit(std::span<const RemoteRequest> requests) = 0;
+  // Appends what has completed.
+  virtual void Reap(std::vector<RemoteCompletion>& completions) = 0;
+
+  // Whether the node of `key` is in service. One that is not returns by itself.
+  virtual bool Reaches(const BlockKey& key) const = 0;
+  // Whether it is also taking writes, which a full one is not.
+  virtual bool Accepts(const BlockKey& key) const = 0;
+  // Takes the node of `key` out of service for a while, for being too slow.
+  virtual void Shun(const BlockKey& key) = 0;
+  virtual size_t nodes_down() const = 0;
+  // Rises whenever a node goes out of service, after which its values may be gone.
+  virtual uint64_t outages() const = 0;
+
+  // Erases each value of the namespace whose first `head_bytes`, or fewer, pass `doomed`. Succeeds
+  // only if it has seen every value that was there throughout the call.
+  virtual Status EraseIf(size_t head_bytes, const HeadTest& doomed) = 0;
+};
+
+struct RemoteSetup {
+  std::string url;
+  std::string cache_namespace;
+  std::chrono::seconds expiry{};        // Of a value, from its writing. 0 is never.
+  std::chrono::milliseconds timeout{};  // A node that owes an answer for this long is down.
+  std::shared_ptr<Doorbell> doorbell;   // Rung when there is something to reap.
+};
+
+// A Redis or Valkey server or cluster. A wrong URL or password fails; a store that is down does
+// not.
+Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& setup);
+
+}  // namespace reckv
