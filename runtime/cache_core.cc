@@ -12,6 +12,8 @@ namespace {
 
 // For queued write-backs at close, and again for the I/O that is then in flight.
 constexpr Duration kClosingTime = std::chrono::seconds(2);
+// Enough for a folder that fails every write to go out of service.
+constexpr int kFlushRounds = 4;
 
 bool HasPendingIo(const Tiers& tiers) {
   return std::ranges::any_of(tiers.ssds,
@@ -146,10 +148,13 @@ Status CacheCore::AwaitChores(const Chores& chores) {
     while (!chore->outcome) Await(Now() + patience_);
     if (outcome.ok()) outcome = *chore->outcome;
   }
-  if (outcome.ok() && state_->tiers->unopened_folders > 0) {
-    return Unavailable("an SSD cache folder could not be opened; check its disk, then restart");
-  }
   return outcome;
+}
+
+Status CacheCore::AwaitRemoval(const Chores& chores) {
+  RECKV_RETURN_IF_ERROR(AwaitChores(chores));
+  if (state_->tiers->unopened_folders == 0) return {};
+  return Unavailable("an SSD cache folder could not be opened; check its disk, then restart");
 }
 
 void CacheCore::Prefetch(const History& history) {
@@ -188,7 +193,7 @@ Status CacheCore::Evict(Tier tier, std::optional<UserId> user) {
   // If a disk hangs, its write-backs are lost as they would be without this call.
   AwaitWriteBacks(tier == Tier::kGpu ? Tier::kCpu : Tier::kSsd, Time::max());
   state_->tiers->Drop(tier, user);
-  return tier == Tier::kSsd ? AwaitChores(state_->janitor.Unlist(user)) : Status();
+  return tier == Tier::kSsd ? AwaitRemoval(state_->janitor.Unlist(user)) : Status();
 }
 
 Status CacheCore::Forget(UserId user) {
@@ -206,7 +211,7 @@ Status CacheCore::Forget(UserId user) {
   state_->writer.Resume();
   state_->remote_writer.Resume();
   const Status swept = SweepRemote(user);
-  RECKV_RETURN_IF_ERROR(AwaitChores(chores).At("the user's blocks may remain on disk"));
+  RECKV_RETURN_IF_ERROR(AwaitRemoval(chores).At("the user's blocks may remain on disk"));
   return swept;
 }
 
@@ -227,21 +232,27 @@ Status CacheCore::SweepRemote(UserId user) {
 
 Status CacheCore::Flush() {
   MutexLock lock(mutex_);
-  const uint64_t failed_writes = state_->writer.failed_writes();
   const bool prefetched = AwaitLedger(state_->reader.prefetches(), Time::max()) &&
                           AwaitLedger(state_->remote_reader.inquiries(), Time::max()) &&
                           AwaitLedger(state_->remote_reader.prefetches(), Time::max());
   // The caller may not have waited for its stream, and what it committed counts as resident.
   const bool settled = AwaitLedger(state_->claims.commits(), Time::max());
-  state_->downloader.BeginFlush(Now());
-  const bool written = AwaitWriteBacks(Tier::kSsd, Time::max());
-  state_->downloader.EndFlush();
+  // What one folder fails to take, another may.
+  bool written = false;
+  uint64_t failed = 0;
+  for (int round = 0; round == 0 || (written && failed > 0 && round < kFlushRounds); ++round) {
+    const uint64_t failed_before = state_->writer.failed_writes();
+    state_->downloader.BeginFlush(Now());
+    written = AwaitWriteBacks(Tier::kSsd, Time::max());
+    state_->downloader.EndFlush();
+    failed = state_->writer.failed_writes() - failed_before;
+  }
   RECKV_RETURN_IF_ERROR(AwaitChores(state_->janitor.Sync()));
   if (!prefetched || !settled || !written) {
     return Unavailable("transfers made no progress for %.0f s; check the device and the disks",
                        ToSeconds(2 * patience_));
   }
-  if (const uint64_t failed = state_->writer.failed_writes() - failed_writes; failed > 0) {
+  if (failed > 0) {
     return Unavailable("%d blocks could not be written to the SSD; check its disk, then try again",
                        failed);
   }

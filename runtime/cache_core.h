@@ -66,6 +66,9 @@ class CacheCore {
   bool AwaitWriteBacks(Tier down_to, Time deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status AwaitChores(const std::vector<std::shared_ptr<Chore>>& chores)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // A removal must also have reached the folders that never opened.
+  Status AwaitRemoval(const std::vector<std::shared_ptr<Chore>>& chores)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Lets go of the lock while it waits for the network.
   Status SweepRemote(UserId user) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

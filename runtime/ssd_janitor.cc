@@ -27,14 +27,12 @@ Chores SsdJanitor::Add(std::deque<Pass> passes, Wanted wanted) {
   for (size_t folder = 0; folder < chores_.size(); ++folder) {
     SsdTier& ssd = tiers_.ssds[folder];
     const auto& chore = added.emplace_back(std::make_shared<Chore>());
-    const uint32_t slots = passes.size() > 1 ? ssd.index.capacity() : 0;
-    for (uint32_t slot = 0; slot < slots; ++slot) {
+    for (uint32_t slot = 0; slot < ssd.index.capacity(); ++slot) {
       if (wanted(ssd.states[slot], ssd.index.info(SlotId{slot}).owner)) {
         chore->slots.push_back(ssd.index.Acquire(SlotId{slot}));
       }
     }
-    // Even with no slots there is a sync: a write that replaced the owner's bytes may not be safe
-    // yet.
+    // Even with no slots there is a sync, for the write that may have replaced the owner's bytes.
     chore->passes = chore->slots.empty() ? std::deque{Pass::kSync} : passes;
     chores_[folder].push_back(chore);
   }
@@ -42,7 +40,13 @@ Chores SsdJanitor::Add(std::deque<Pass> passes, Wanted wanted) {
 }
 
 Chores SsdJanitor::Sync() {
-  return Add({Pass::kSync}, [](SlotState, UserId) { return false; });
+  Chores syncs;
+  for (size_t folder = 0; folder < chores_.size(); ++folder) {
+    if (!tiers_.ssds[folder].health.in_service() && tiers_.AnySsdInService()) continue;
+    syncs.push_back(std::make_shared<Chore>(Chore{.passes = {Pass::kSync}}));
+    chores_[folder].push_back(syncs.back());
+  }
+  return syncs;
 }
 
 Chores SsdJanitor::Unlist(std::optional<UserId> owner) {

@@ -33,7 +33,8 @@ class SsdJanitor final : public Stage {
   // A chore fails if it makes no progress for `patience`.
   SsdJanitor(Tiers& tiers, Duration patience);
 
-  // Each of these gives one chore for each folder.
+  // Each of these gives one chore for each folder. Only Sync passes over those that are out of
+  // service, unless all are.
   Chores Sync();
   // Keeps the blocks of `owner`, or all, from coming back at the next open.
   Chores Unlist(std::optional<UserId> owner);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -165,6 +166,14 @@ Status SsdFiles::WriteRecord(SlotId slot, const SlotRecord& record) {
 }
 
 Status SsdFiles::CheckSpace(uint32_t slots) const {
+  // Growing a file past this limit would not fail, but kill the process.
+  if (rlimit limit{};
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && format_.ImageOffset(SlotId{slots}) > limit.rlim_cur) {
+    return InvalidArgument(
+        "%s needs a file of %.3g GiB, but this process may write only %.3g GiB to one; lower "
+        "ssd_cache_gb or raise 'ulimit -f'",
+        FolderName(folder()), ToGiB(format_.ImageOffset(SlotId{slots})), ToGiB(limit.rlim_cur));
+  }
   const uint64_t wanted =
       format_.ImageOffset(SlotId{slots}) + SlotFormat::RecordOffset(SlotId{slots});
   const uint64_t held = data_.Size() + index_.Size();

@@ -103,8 +103,11 @@ Status Score(cli::Arguments arguments) {
   cli::Log("scoring on " + scorer->model().device() + (no_cache ? " with no cache" : ""));
 
   const Status answered = AnswerAll(*input, *scorer);
-  const Status flushed = no_cache ? Status() : scorer->cache()->Flush();
-  return flushed.ok() ? answered : flushed.At("the final flush");
+  // Every answer is out, and right. A failing disk only makes the next start colder.
+  if (const Status flushed = no_cache ? Status() : scorer->cache()->Flush(); !flushed.ok()) {
+    cli::Log("warning: the final flush: " + flushed.message());
+  }
+  return answered;
 }
 
 }  // namespace reckv::tools

@@ -253,6 +253,19 @@ TEST_F(FaultsTest, FoldersAreStripedAndOneFailsAlone) {
   EXPECT_EQ(stats().blocks.ssd, 8);  // The sound folder took the recomputed ones.
 }
 
+TEST_F(FaultsTest, FlushSucceedsOnTheFoldersThatAreLeftButForgetDoesNot) {
+  options.ssd_cache_dir = (folder.path() / "a").string() + ";" + (folder.path() / "b").string();
+  cache();
+  machine->disk_fault = [](int disk, const IoRequest&) {
+    return disk == 1 ? DiskFault{DiskFault::kError, EIO} : DiskFault{};
+  };
+  Serve(history);
+  EXPECT_OK(cache().Flush());
+  EXPECT_EQ(stats().ssd_folders_down, 1);
+  EXPECT_EQ(stats().blocks.ssd, 8);
+  EXPECT_TRUE(Fails(cache().Forget(2), StatusCode::kUnavailable, "out of service"));
+}
+
 TEST_F(FaultsTest, CloseDrainsWriteBacksButDoesNotWaitForAHungDisk) {
   Serve(history);
   Close();

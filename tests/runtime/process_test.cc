@@ -104,6 +104,19 @@ TEST_F(ProcessTest, UnprivilegedUserWithLittleMemlockDoesWithoutRegisteredBuffer
             0);
 }
 
+TEST_F(ProcessTest, FileSizeLimitIsAnErrorAndNoSignal) {
+  EXPECT_EQ(Reap(Spawn([&] {
+              rlimit limit{};
+              getrlimit(RLIMIT_FSIZE, &limit);
+              const rlimit small = {16 * kKiB, limit.rlim_max};
+              setrlimit(RLIMIT_FSIZE, &small);
+              const auto opened = TryOpen();
+              setrlimit(RLIMIT_FSIZE, &limit);  // The test's output may be a file too.
+              EXPECT_TRUE(Fails(opened, StatusCode::kInvalidArgument, "ulimit -f"));
+            })),
+            0);
+}
+
 // RECKV_KILL_ROUNDS asks for more than the everyday few.
 TEST_F(ProcessTest, KillAtAnyMomentKeepsWhatWasFlushedAndServesNothingWrong) {
   const char* const asked = std::getenv("RECKV_KILL_ROUNDS");
