@@ -1,9 +1,10 @@
 """Turns what callers pass into what the extension takes, or says why it cannot."""
 
+import difflib
 import operator
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +37,14 @@ def choice(name: str, value: object, words: Sequence[str]) -> int:
     if value not in words:
         raise InvalidArgumentError(f"{name} is {reprlib.repr(value)}; give {' or '.join(words)}")
     return words.index(value)
+
+
+def check_keys(keys: Iterable[object], known: Sequence[str]) -> None:
+    for key in keys:
+        if key not in known:
+            near = difflib.get_close_matches(str(key)[:100], known, n=1)
+            remedy = f"did you mean {near[0]!r}?" if near else f"use {', '.join(known)}"
+            raise InvalidArgumentError(f"unknown key {reprlib.repr(key)}; {remedy}")
 
 
 def path(name: str, value: Path) -> bytes:
@@ -73,6 +82,22 @@ def _integers(name: str, values: Any, allowed: range) -> NDArray[Any]:
     return np.array(exact, np.uint64)
 
 
+def _text(value: object) -> bytes:
+    try:
+        return os.fsencode(str(value))
+    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair.
+        return ascii(value).encode()
+
+
+def ranking(values: Mapping[str, object]) -> _native.RankingOptions:
+    """None leaves an option unset."""
+    checked = _native.RankingOptions()
+    for name, value in values.items():
+        if value is not None:
+            checked.set(name, _text(value))
+    return checked
+
+
 def options(
     base: _native.Options, config: Path | None, keywords: Mapping[str, OptionValue]
 ) -> _native.Options:
@@ -86,5 +111,5 @@ def options(
         elif isinstance(value, os.PathLike | bytes):
             merged.set(name, os.fsencode(value))
         elif value is not None:
-            merged.set(name, os.fsencode(str(value)))
+            merged.set(name, _text(value))
     return merged

@@ -1,7 +1,6 @@
 """The HSTU ranker."""
 
 import dataclasses
-import difflib
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -32,17 +31,37 @@ class Request:
     candidates: ArrayLike = ()
     """May be empty, to warm the cache."""
 
+    # How logits become Answer.ranked, in this order. None takes the model's default, and failing
+    # that the neutral value, which is in brackets.
+    task: int | None = None
+    """The output whose logit is the score [0]."""
+    repetition_penalty: float | None = None
+    """For an item in the history: divides a positive score, and multiplies any other [1]."""
+    presence_penalty: float | None = None
+    """For such an item, this is then subtracted [0]."""
+    temperature: float | None = None
+    """p = softmax(score / temperature) over all candidates; 0 keeps only the best [1]."""
+    top_k: int | None = None
+    """Keeps the best k; 0 keeps all [0]."""
+    top_p: float | None = None
+    """Keeps the shortest head, of at least one item, whose p sums to at least this [1]."""
+    min_p: float | None = None
+    """Drops items whose p is under this share of the best one's [0]."""
+
 
 @dataclass(frozen=True, eq=False)
 class Answer:
     logits: NDArray[np.float32]
     """[candidates, Model.num_outputs]"""
     tokens: TokenCounts
+    ranked: list[tuple[int, float]]
+    """(item, score after the penalties), best first; ties in the request's order."""
 
 
 RequestLike: TypeAlias = Request | Mapping[str, Any]
 
 _KEYS = [field.name for field in dataclasses.fields(Request)]
+_RANKING_KEYS = _KEYS[_KEYS.index("task") :]
 
 
 def _from_mapping(request: object) -> Request:
@@ -50,11 +69,7 @@ def _from_mapping(request: object) -> Request:
         raise InvalidArgumentError(
             f"a request is {reprlib.repr(request)}; give a Request or a dict"
         )
-    for key in request:
-        if key not in _KEYS:
-            near = difflib.get_close_matches(str(key), _KEYS, n=1)
-            remedy = f"did you mean {near[0]!r}?" if near else f"use {', '.join(_KEYS)}"
-            raise InvalidArgumentError(f"unknown key {reprlib.repr(key)}; {remedy}")
+    _arguments.check_keys(request, _KEYS)
     return Request(**request)
 
 
@@ -67,6 +82,7 @@ def _to_native(request: RequestLike) -> _native.Request:
         _arguments.ids("items", request.items),
         _arguments.ids("actions", request.actions),
         _arguments.ids("candidates", request.candidates),
+        _arguments.ranking({name: getattr(request, name) for name in _RANKING_KEYS}),
     )
 
 
@@ -77,9 +93,17 @@ class Model:
         """Opens a folder that holds config.json and model.safetensors.
 
         `config` is a YAML or JSON file of options. A keyword beats it, unless it is None.
+        `default_top_k` and its siblings serve the requests that leave a ranking option unset.
         """
+        named = [name for name in options if name.startswith("default_")]
+        try:
+            defaults = _arguments.ranking(
+                {name.removeprefix("default_"): options.pop(name) for name in named}
+            )
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"the ranking defaults: {error}") from None
         self._options = _arguments.options(_native.Options(), config, options)
-        self._model = _native.Model(_arguments.path("folder", folder), self._options)
+        self._model = _native.Model(_arguments.path("folder", folder), self._options, defaults)
 
     @property
     def options(self) -> dict[str, bool | int | float | str]:

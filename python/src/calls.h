@@ -20,6 +20,8 @@ namespace nb = nanobind;
 template <typename T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
+inline std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 // Paths and quoted input may hold bytes that are not UTF-8.
 nb::str Text(std::string_view text);
 

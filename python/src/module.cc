@@ -9,8 +9,6 @@
 namespace reckv::python {
 namespace {
 
-std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 void BindOptions(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())

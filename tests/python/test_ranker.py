@@ -65,12 +65,42 @@ def test_arrays_of_any_integer_type_and_stride_equal_lists(context, small):
         ({"user": "7"}, "user is '7'"),
         ({"item": []}, "did you mean 'items'"),
         ({"actions": []}, "one action for each item"),
+        ({"top_k": -1}, "top_k is .*-1"),
+        ({"top_k": 1.5}, "top_k is .*1.5"),
+        ({"top_p": True}, "top_p is .*True"),
+        ({"min_p": "\ud800"}, "min_p is"),
+        ({"temperature": float("nan")}, "temperature is .*nan"),
+        ({"task": 3}, "task is 3"),
+        ({"topk": 1}, "did you mean 'top_k'"),
     ],
 )
 def test_a_bad_request_is_named(context, small, change, message):
     model = reckv.Model(context.folder, **small)
     with pytest.raises(reckv.InvalidArgumentError, match=r"batch\[1\]: .*" + message):
         model.forward_nokvcache([context.longest, {**context.longest, **change}])
+
+
+def test_ranking_follows_the_request_then_the_defaults(context, small):
+    model = reckv.Model(context.folder, **small, default_top_k=2, default_task=np.int8(1))
+    seen = context.longest["items"][0]
+    request = {**context.longest, "candidates": [seen, 200, 201, 202, 203]}
+    changes = [{}, {"top_k": 0}, {"task": 0, "temperature": 0}, {"top_k": 0, "min_p": 1.0}]
+    default, every, best, likeliest = model.forward_nokvcache([request | c for c in changes])
+
+    def by_logit(task):
+        pairs = zip(request["candidates"], default.logits[:, task].tolist(), strict=True)
+        return sorted(pairs, key=lambda pair: -pair[1])
+
+    assert default.ranked == by_logit(1)[:2]
+    assert every.ranked == by_logit(1)
+    assert best.ranked == by_logit(0)[:1]
+    assert likeliest.ranked == by_logit(1)[:1]
+
+    request["candidates"] = [seen]
+    penalized = reckv.Request(**request, repetition_penalty=2, presence_penalty=np.float32(0.5))
+    [answer] = model.forward_with_kvcache([penalized], reckv.KvCache(model))
+    logit = float(answer.logits[0, 1])
+    assert answer.ranked == [(seen, (logit / 2 if logit > 0 else logit * 2) - 0.5)]
 
 
 def test_a_keyword_beats_the_file_and_zero_is_a_value(context, small, tmp_path):
@@ -91,6 +121,8 @@ def test_errors_are_those_of_the_library(context, tmp_path):
         reckv.Model(context.folder, cpu_cache_bg=1)
     with pytest.raises(reckv.InvalidArgumentError, match="page_size is .*0"):
         reckv.Model(context.folder, page_size=0)
+    with pytest.raises(reckv.InvalidArgumentError, match="defaults: top_p is .*2"):
+        reckv.Model(context.folder, default_top_p=2)
     with pytest.raises(reckv.Error, match="config.json"):
         reckv.Model(tmp_path)
     with pytest.raises(reckv.Error, match="caf"):
