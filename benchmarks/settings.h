@@ -43,7 +43,7 @@ struct Settings {
   cli::ChosenOptions chosen;
 
   bool Measures(Tier tier) const { return Measures(SourceOf(tier)); }
-  bool Measures(Source tier) const {
+  bool Measures(std::optional<Source> tier) const {
     return std::any_of(scenarios.begin(), scenarios.end(),
                        [&](const Scenario& scenario) { return scenario.tier == tier; });
   }

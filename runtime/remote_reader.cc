@@ -10,14 +10,14 @@ namespace {
 
 using Queue = RemoteRequest::Queue;
 
-constexpr uint64_t kMinReadBytes = 128 * kKiB;
-constexpr int kMaxReadsInFlight = 64;
+constexpr uint64_t kMinRangeBytes = 128 * kKiB;
+constexpr int kMaxRangesInFlight = 64;
 constexpr size_t kMaxOpenInquiries = 1024;  // Beyond it, prefetches are dropped.
 constexpr Duration kRemeasureInterval = std::chrono::seconds(1);
 
 }  // namespace
 
-RemoteReader::RemoteReader(Tiers& tiers) : Fetcher(tiers, {kMinReadBytes, kMaxReadsInFlight}) {
+RemoteReader::RemoteReader(Tiers& tiers) : Fetcher(tiers, {kMinRangeBytes, kMaxRangesInFlight}) {
   if (tiers.remote) {
     AddLane(tiers.remote->index(), {/*bytes_per_second=*/1e9, /*latency_seconds=*/200e-6});
   }

@@ -8,9 +8,9 @@
 namespace reckv {
 namespace {
 
-constexpr uint64_t kBytesInFlight = 8 * kMiB;
-constexpr uint64_t kMinDepth = 2;
-constexpr uint64_t kMaxDepth = 128;
+constexpr uint64_t kBytesUnderWay = 8 * kMiB;
+constexpr uint64_t kMinWritesUnderWay = 2;
+constexpr uint64_t kMaxWritesUnderWay = 128;
 // The SSD's backlog may hold half of the host tier, and loads need pages too.
 constexpr uint32_t kLeasesOneSlotIn = 4;
 
@@ -19,7 +19,8 @@ constexpr uint32_t kLeasesOneSlotIn = 4;
 RemoteWriter::RemoteWriter(Tiers& tiers, const RemoteReader& reader)
     : tiers_(tiers),
       reader_(reader),
-      depth_(std::clamp(kBytesInFlight / tiers.image().image_bytes(), kMinDepth, kMaxDepth)),
+      depth_(std::clamp(kBytesUnderWay / tiers.image().image_bytes(), kMinWritesUnderWay,
+                        kMaxWritesUnderWay)),
       backlog_(tiers.host.index, tiers.stats.skipped_write_backs, kLeasesOneSlotIn) {}
 
 bool RemoteWriter::Wants(const BlockKey& key, Time now) const {

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kLayerBytes = 128 * kKiB;
 constexpr int64_t kBlockBytes = 8 * kLayerBytes;
-constexpr int kUsers = 4;
+constexpr int kRemoteUsers = 4;
 
 const char* Url() { return std::getenv("RECKV_MICROBENCH_REMOTE_URL"); }
 
@@ -25,9 +25,9 @@ KvCache OpenCache(const KvLayout& layout) {
 }
 
 // Read, verified and copied into the pool.
-void VerifiedRead(benchmark::State& state) {
+void RemoteRead(benchmark::State& state) {
   KvCache cache = OpenCache(LayoutOf(kLayerBytes));
-  for (UserId user = 0; user < kUsers; ++user) {
+  for (UserId user = 0; user < kRemoteUsers; ++user) {
     Serve(cache, user, TokensOf(user));
     OrExit(cache.Flush());
   }
@@ -36,13 +36,13 @@ void VerifiedRead(benchmark::State& state) {
     state.PauseTiming();
     OrExit(cache.Evict(Tier::kGpu));
     OrExit(cache.Evict(Tier::kCpu));
-    user = (user + 1) % kUsers;
+    user = (user + 1) % kRemoteUsers;
     const std::vector<uint64_t> tokens = TokensOf(user);
     state.ResumeTiming();
     Require(Serve(cache, user, tokens).remote == tokens.size(), "the remote tier missed");
   }
   state.SetBytesProcessed(state.iterations() * kHistoryBlocks * kBlockBytes);
-  for (user = 0; user < kUsers; ++user) OrExit(cache.Forget(user));
+  for (user = 0; user < kRemoteUsers; ++user) OrExit(cache.Forget(user));
 }
 
 // As many values of the same size, so many GETs at a time, and thrown away unchecked.
@@ -60,7 +60,7 @@ void PlainRead(benchmark::State& state) {
     freeReplyObject(reply);
   };
   const std::string value(kBlockBytes, 'v');
-  for (int i = 0; i < kUsers * kHistoryBlocks; ++i) {
+  for (int i = 0; i < kRemoteUsers * kHistoryBlocks; ++i) {
     redisAppendCommand(client.get(), "SET reckv_microbench:%d %b EX 600", i, value.data(),
                        value.size());
     receive(REDIS_REPLY_STATUS);
@@ -70,20 +70,20 @@ void PlainRead(benchmark::State& state) {
     for (int done = 0; done < kHistoryBlocks; done += state.range(0)) {
       for (int i = 0; i < state.range(0); ++i) {
         redisAppendCommand(client.get(), "GET reckv_microbench:%d",
-                           next++ % (kUsers * kHistoryBlocks));
+                           next++ % (kRemoteUsers * kHistoryBlocks));
       }
       for (int i = 0; i < state.range(0); ++i) receive(REDIS_REPLY_STRING);
     }
   }
   state.SetBytesProcessed(state.iterations() * kHistoryBlocks * kBlockBytes);
-  for (int i = 0; i < kUsers * kHistoryBlocks; ++i) {
+  for (int i = 0; i < kRemoteUsers * kHistoryBlocks; ++i) {
     redisAppendCommand(client.get(), "DEL reckv_microbench:%d", i);
     receive(REDIS_REPLY_INTEGER);
   }
 }
 
 // Forget's walk over other users' values, whose size does not matter to it.
-void Forget(benchmark::State& state) {
+void RemoteForget(benchmark::State& state) {
   constexpr int kBlocks = 16384;
   KvCache cache = OpenCache(LayoutOf(128));
   Serve(cache, 0, TokensOf(0, kBlocks));
@@ -95,13 +95,13 @@ void Forget(benchmark::State& state) {
 
 [[maybe_unused]] const bool kRegistered = [] {
   if (Url() == nullptr) return false;
-  for (auto* suite : {benchmark::RegisterBenchmark("remote/verified_read", VerifiedRead),
+  for (auto* suite : {benchmark::RegisterBenchmark("remote/verified_read", RemoteRead),
                       benchmark::RegisterBenchmark("remote/plain_read", PlainRead)
                           ->ArgName("depth")
                           ->Arg(4)
                           ->Arg(16)
                           ->Arg(64),
-                      benchmark::RegisterBenchmark("remote/forget", Forget)}) {
+                      benchmark::RegisterBenchmark("remote/forget", RemoteForget)}) {
     suite->Iterations(8)->UseRealTime()->Unit(benchmark::kMillisecond);
   }
   return true;

@@ -12,11 +12,12 @@ function(reckv_mutant name file text replacement)
             "-DREPLACEMENT=${replacement}" -P ${script})
   reckv_simulate_kernels(${copy})
 
-  # The linker takes the copy, and so never needs the library's own version.
+  # The linker sees the copy first, and prefers it to the library's own version.
   set(program cuda_mutant_${name})
   add_executable(${program} EXCLUDE_FROM_ALL ${copy})
   reckv_configure(${program})
   target_compile_options(${program} PRIVATE -w)
+  target_link_options(${program} PRIVATE LINKER:--allow-multiple-definition)
   target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR})
   reckv_use_simulated_headers(${program})
   target_link_libraries(${program} PRIVATE
