@@ -1,10 +1,12 @@
 """The tiered cache."""
 
 import math
+import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from reckv import _arguments, _layout, _native
 from reckv._arguments import OptionValue, Path
@@ -32,6 +34,16 @@ class ComputeCost(NamedTuple):
     other_seconds: float = 0.0
 
 
+def _history(place: str, history: Any) -> tuple[int, NDArray[np.uint64]]:
+    try:
+        user, tokens = history
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(
+            f"{place} is {reprlib.repr(history)}; give a pair (user, tokens)"
+        ) from None
+    return _arguments.whole(f"{place}: user", user), _arguments.tokens(f"{place}: tokens", tokens)
+
+
 def default_options() -> dict[str, bool | int | float | str]:
     """Every keyword that Model and KvCache take, with its default."""
     return _native.Options().values()
@@ -47,9 +59,14 @@ class KvCache:
 
         `config` is a YAML or JSON file of options. A keyword beats it, unless it is None.
         """
+        layout = getattr(model, "kv_layout", model)
+        if not isinstance(layout, KvLayout):
+            raise InvalidArgumentError(
+                f"model is {reprlib.repr(model)}; give a Model or a KvLayout"
+            )
         base = _native.Options() if isinstance(model, KvLayout) else model._options
         self._options = _arguments.options(base, config, options)
-        self._layout = _layout.to_native(model if isinstance(model, KvLayout) else model.kv_layout)
+        self._layout = _layout.to_native(layout)
         self._cache = _native.KvCache(self._options, self._layout)
 
     @property
@@ -71,13 +88,7 @@ class KvCache:
         (default: load_timeout_ms). `prefix_only` uses only an unbroken run of cached blocks from
         position 0. Without a `cost`, every cached block is loaded.
         """
-        histories = [
-            (
-                _arguments.whole(f"batch[{i}]: user", user),
-                _arguments.tokens(f"batch[{i}]: tokens", tokens),
-            )
-            for i, (user, tokens) in enumerate(batch)
-        ]
+        histories = [_history(f"batch[{i}]", history) for i, history in enumerate(batch)]
         if max_wait_ms is not None:
             max_wait_ms = _arguments.whole("max_wait_ms", max_wait_ms, range(2**31))
         if cost is not None and not all(0 <= seconds < math.inf for seconds in cost):

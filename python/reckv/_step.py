@@ -20,8 +20,9 @@ class _TorchStream(Protocol):
 Stream: TypeAlias = int | _TorchStream
 """A torch.cuda.Stream, or the number of a cudaStream_t."""
 
-# CUDA and DLPack both call the default stream 1. DLPack forbids its other name, 0.
-_DEFAULT_STREAM = 1
+_DEFAULT_STREAM = 0
+# The default stream's other name in CUDA, and its only one in DLPack.
+_LEGACY_STREAM = 1
 _NO_ORDERING = -1
 
 
@@ -73,7 +74,7 @@ class Tensor:
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if stream != _NO_ORDERING:
-            self._step.join(stream or _DEFAULT_STREAM)
+            self._step.join(_DEFAULT_STREAM if stream is None else _stream_number(stream))
         return self._array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -88,21 +89,24 @@ class PageTables(NamedTuple):
     kv_last_page_len: Tensor
 
 
-def _stream_number(stream: Stream | None, device: int) -> int:
-    if stream is None:
-        # PyTorch is optional, and one that has not started CUDA is on the default stream.
-        torch = sys.modules.get("torch")
-        if device < 0 or torch is None or not torch.cuda.is_initialized():
-            return _DEFAULT_STREAM
-        stream = torch.cuda.current_stream(device)
+def _stream_number(stream: Stream) -> int:
     number = _arguments.whole("stream", getattr(stream, "cuda_stream", stream), range(2**64))
-    return number or _DEFAULT_STREAM
+    return _DEFAULT_STREAM if number == _LEGACY_STREAM else number
+
+
+def _current_stream(device: int) -> Stream:
+    # PyTorch is optional, and one that has not started CUDA is on the default stream.
+    torch = sys.modules.get("torch")
+    if device < 0 or torch is None or not torch.cuda.is_initialized():
+        return _DEFAULT_STREAM
+    stream: Stream = torch.cuda.current_stream(device)
+    return stream
 
 
 class Step:
     """Made by KvCache.begin. Leaving its `with` block without commit cancels it.
 
-    Wherever a stream is left out, it is PyTorch's current one, or else CUDA's default.
+    Wherever a stream is left out, it is begin's, or PyTorch's current one, or CUDA's default.
     """
 
     def __init__(self, step: _native.Step, layout: _native.KvLayout, stream: Stream | None) -> None:
@@ -111,7 +115,7 @@ class Step:
         self._lock = threading.Lock()
         self._device = step.device()
         self._given_stream = stream
-        step.set_stream(_stream_number(stream, self._device))
+        step.set_stream(self._resolve(None))
         self._plan = Plan(*step.plan())
         self._tables: PageTables | None = None
 
@@ -152,7 +156,7 @@ class Step:
         """
         layer = _arguments.whole("layer", layer, range(self._layout.fields()[0]))
         with self._lock:
-            self._join(stream)
+            self._step.join(self._resolve(stream))
             if self._step.wait_layer(layer):
                 return Tensor(self._step.pool(self._layout, layer), self._step)
             self._plan = Plan(*self._step.plan())
@@ -162,7 +166,7 @@ class Step:
     def commit(self, stream: Stream | None = None) -> None:
         """Publishes the computed blocks once `stream` has written them, and ends the step."""
         with self._lock:
-            self._join(stream)
+            self._step.join(self._resolve(stream))
             self._step.commit()
 
     def cancel(self) -> None:
@@ -176,7 +180,6 @@ class Step:
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
-    def _join(self, stream: Stream | None) -> None:
-        self._step.join(
-            _stream_number(self._given_stream if stream is None else stream, self._device)
-        )
+    def _resolve(self, stream: Stream | None) -> int:
+        stream = self._given_stream if stream is None else stream
+        return _stream_number(_current_stream(self._device) if stream is None else stream)

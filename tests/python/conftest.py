@@ -1,7 +1,10 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
+
+os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads only hinder one another on these sizes.
 
 MODELS = Path(__file__).parent.parent / "data" / "models"
 TOLERANCE = {"fp32": 2e-4, "fp16": 0.005, "bf16": 0.03}
