@@ -1,0 +1,28 @@
+"""The tokens that name a history's blocks.
+
+Every key is chained from a history's first token. Its lowest bit says whether the caller gave
+tokens, so a history with tokens never shares a key with one without.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def _first_token(value: int, domain: int) -> int:
+    digest = hashlib.blake2b((value % 2**64).to_bytes(8, "little"), digest_size=8).digest()
+    return int.from_bytes(digest, "little") & ~1 | domain
+
+
+def of_user(user: int, length: int) -> NDArray[np.uint64]:
+    tokens = np.full(length, user % 2**64, np.uint64)
+    tokens[:1] = _first_token(user, 1)
+    return tokens
+
+
+def of_tokens(given: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    tokens = given.copy()
+    if len(tokens):
+        tokens[0] = _first_token(int(given[0]), 0)
+    return tokens
