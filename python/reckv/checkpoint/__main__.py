@@ -1,0 +1,5 @@
+import sys
+
+from reckv.checkpoint.command import main
+
+sys.exit(main())

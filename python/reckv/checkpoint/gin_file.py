@@ -1,0 +1,118 @@
+"""Reads the bindings of a gin file without importing or calling anything that it names."""
+
+import codecs
+import reprlib
+import tokenize
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from reckv.errors import InvalidArgumentError
+
+_MAX_BYTES = 1 << 20
+_MAX_FILES = 64
+_MAX_MACRO_DEPTH = 16
+_MAX_MACRO_USES = 10_000
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class _Macro:
+    name: str
+
+
+class _Delegate:
+    def configurable_reference(self, name: str, evaluate: bool) -> str:
+        return f"@{name}"
+
+    def macro(self, name: str) -> _Macro:
+        return _Macro(name)
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise InvalidArgumentError(f"{path} is over {_MAX_BYTES} bytes; give the gin file")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only comments and paths hold anything but ASCII, and neither is used.
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    return "".join(line + "\n" for line in text.replace("\xa0", " ").splitlines())
+
+
+class GinFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._bindings: dict[str, Any] = {}
+        self._files = 0
+        self._macro_uses = 0
+        self._read(path)
+
+    def _read(self, path: Path) -> None:
+        self._files += 1
+        if self._files > _MAX_FILES:
+            raise InvalidArgumentError(f"{path}: over {_MAX_FILES} includes; break the cycle")
+        try:
+            statements = list(config_parser.ConfigParser(_read_text(path), _Delegate()))
+        except (SyntaxError, tokenize.TokenError, RecursionError, TypeError, ValueError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InvalidArgumentError(f"{path}: {cause}; correct the gin syntax") from None
+        for statement in statements:
+            if isinstance(statement, config_parser.IncludeStatement):
+                beside = path.parent / statement.filename
+                self._read(beside if beside.exists() else Path(statement.filename))
+            elif isinstance(statement, config_parser.BindingStatement) and not statement.scope:
+                # A class may be named with any number of its modules. A macro has no argument.
+                name = statement.selector.rpartition(".")[2]
+                key = f"{name}.{statement.arg_name}" if statement.arg_name else f"%{name}"
+                self._bindings[key] = statement.value
+
+    def _expand(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._expand(entry, depth) for entry in value]
+        if not isinstance(value, _Macro):
+            return value
+        self._macro_uses += 1
+        endless = depth > _MAX_MACRO_DEPTH or self._macro_uses > _MAX_MACRO_USES
+        if endless or f"%{value.name}" not in self._bindings:
+            raise InvalidArgumentError(f"{self.path}: %{value.name} has no value; give it one")
+        return self._expand(self._bindings[f"%{value.name}"], depth + 1)
+
+    def _get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
+        if key not in self._bindings:
+            if default is _REQUIRED:
+                raise InvalidArgumentError(f"{self.path}: {key} is missing; add it, as {wanted}")
+            return default
+        value = self._expand(self._bindings[key])
+        if not valid(value):
+            raise InvalidArgumentError(
+                f"{self.path}: {key} is {reprlib.repr(value)}; give {wanted}"
+            )
+        return value
+
+    def whole(self, key: str, default: int = _REQUIRED, least: int = 1) -> int:
+        wanted = f"a whole number of at least {least}"
+        return int(self._get(key, default, lambda v: type(v) is int and v >= least, wanted))
+
+    def positive(self, key: str, default: float) -> float:
+        wanted = "a number above 0"
+        return float(self._get(key, default, lambda v: type(v) in (int, float) and v > 0, wanted))
+
+    def switch(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, lambda v: v in (True, False), "True or False"))
+
+    def text(self, key: str, default: str) -> str:
+        return str(self._get(key, default, lambda v: isinstance(v, str), "a quoted name"))
+
+    def word(self, key: str, words: tuple[str, ...]) -> str:
+        """The first word is the default."""
+        return str(self._get(key, words[0], lambda v: v in words, " or ".join(words)))
+
+    def widths(self, key: str) -> list[int]:
+        def valid(value: Any) -> bool:
+            return bool(value) and type(value) is list and all(type(v) is int for v in value)
+
+        return list(self._get(key, _REQUIRED, valid, "a list of widths, such as [512, 8]"))
