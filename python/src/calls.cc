@@ -1,5 +1,7 @@
 #include "python/src/calls.h"
 
+#include <cxxabi.h>
+
 #include <mutex>
 #include <string>
 
@@ -26,7 +28,19 @@ const char* ErrorClass(StatusCode code) {
   return code == StatusCode::kResourceExhausted ? "ResourceExhaustedError" : "UnavailableError";
 }
 
+[[noreturn]] void SleepUntilExit() {
+  while (true) pause();
+}
+
 }  // namespace
+
+WithoutGil::~WithoutGil() {
+  try {
+    PyEval_RestoreThread(thread_);
+  } catch (abi::__forced_unwind&) {
+    SleepUntilExit();
+  }
+}
 
 nb::str Text(std::string_view text) {
   PyObject* const decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace");
@@ -60,6 +74,8 @@ void DeliverLogs() {
       logger.attr(level == LogLevel::kInfo ? "info" : "warning")("%s", Text(line));
     } catch (nb::python_error& error) {
       error.discard_as_unraisable("a handler of the logger 'reckv'");
+    } catch (abi::__forced_unwind&) {  // As in WithoutGil: a handler may let go of the GIL.
+      SleepUntilExit();
     }
   }
 }

@@ -38,13 +38,27 @@ T Take(Result<T> result) {
 void QueueLogs();
 void DeliverLogs();
 
+// Lets go of the GIL for its lifetime. Python before 3.14 ends a daemon thread that asks for it
+// back during shutdown by unwinding its stack, which through nanobind's guard aborts the process.
+// This one leaves such a thread asleep.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  ~WithoutGil();
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  PyThreadState* const thread_ = PyEval_SaveThread();
+};
+
 // Runs `call`, which may not touch Python objects, while other Python threads run.
 template <typename Call>
 auto Unlocked(const Call& call) {
   struct Delivery {
     ~Delivery() { DeliverLogs(); }
   } const delivery;
-  const nb::gil_scoped_release release;
+  const WithoutGil released;
   return call();
 }
 
@@ -76,7 +90,7 @@ class Handle {
       static auto* const kept = new std::vector<std::shared_ptr<T>>;
       kept->push_back(std::move(last));
     } else if (last.use_count() == 1) {
-      const nb::gil_scoped_release release;
+      const WithoutGil released;
       last.reset();
     }
   }

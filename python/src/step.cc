@@ -150,7 +150,7 @@ class PyStep {
       // Before the first WaitLayer the cache knows no stream, and would reuse the pages at once.
       static_cast<void>(streams_->Gather());
       const Stream stream = streams_->own();
-      const nb::gil_scoped_release release;
+      const WithoutGil released;
       static_cast<void>(gpu::Synchronize(device(), stream));
     }
     open_.reset();

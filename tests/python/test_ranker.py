@@ -1,6 +1,9 @@
 import json
 import logging
 import os
+import shutil
+import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -191,6 +194,10 @@ def test_logs_go_to_logging(context, tmp_path, caplog):
     assert "kv_cache_dtype" in caplog.text
 
 
+def samples(families):
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
 def test_metrics_parse_and_agree_with_the_statistics(context, small, ssd):
     model = reckv.Model(context.folder, **small, **ssd)
     cache = reckv.KvCache(model)
@@ -204,7 +211,7 @@ def test_metrics_parse_and_agree_with_the_statistics(context, small, ssd):
     families = list(text_string_to_metric_families(cache.metrics()))
     assert len({family.name for family in families}) == len(families)
     assert {family.type for family in families} == {"counter", "gauge", "histogram"}
-    value = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    value = samples(families)
 
     for name, count in stats.items():
         if type(count) is int:
@@ -243,3 +250,66 @@ def test_needs_no_pytorch_refuses_a_forked_child_and_exits_cleanly(context):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert "before a fork" in done.stdout
+
+
+def test_ctrl_c_ends_a_server_whose_threads_are_in_the_library(context, ssd):
+    script = """if True:
+        import signal, sys, threading, time
+        import reckv
+        model = reckv.Model(sys.argv[1], device="cpu", gpu_cache_gb=0.01, cpu_cache_gb=0.01)
+        cache = reckv.KvCache(model, ssd_cache_gb=0.02, ssd_cache_dir=sys.argv[2])
+        request = {"context": [1, 1], "items": [1] * 99, "actions": [1] * 99, "candidates": [1]}
+        serving = threading.Barrier(4)
+
+        def serve(call):
+            serving.wait()
+            while True:
+                call()
+
+        class SlowExit:  # So that the threads come back to an interpreter that is shutting down.
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        sys.slow_exit = SlowExit()
+        forward = lambda: model.forward_with_kvcache([request], cache)
+        for call in forward, cache.flush, lambda: cache.begin([(1, range(200))]).commit():
+            threading.Thread(target=serve, args=[call], daemon=True).start()
+        serving.wait()
+        time.sleep(0.1)
+        signal.raise_signal(signal.SIGINT)
+    """
+    command = [sys.executable, "-c", script, context.folder, ssd["ssd_cache_dir"]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == -signal.SIGINT, done.stderr
+    assert done.stderr.endswith("KeyboardInterrupt\n")
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    if not shutil.which("redis-server"):
+        pytest.skip("needs redis-server")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["--bind", "127.0.0.1", "--port", str(port), "--requirepass", "secret", "--save", ""]
+    with subprocess.Popen(["redis-server", *flags], cwd=tmp_path, stdout=subprocess.PIPE) as server:
+        try:
+            assert any(b"Ready to accept" in line for line in server.stdout)
+            yield f"redis://:secret@127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def test_the_remote_tier_shows_in_answers_statistics_and_metrics(context, small, redis_url):
+    model = reckv.Model(context.folder, **small, remote_url=redis_url)
+    writer, reader = reckv.KvCache(model), reckv.KvCache(model)
+    [computed] = model.forward_with_kvcache([context.longest], writer)
+    writer.flush()
+    [loaded] = model.forward_with_kvcache([context.longest], reader)
+    np.testing.assert_array_equal(loaded.logits, computed.logits)
+
+    stats, value = reader.stats(), samples(text_string_to_metric_families(reader.metrics()))
+    assert loaded.tokens["remote"] == value["reckv_tokens_total", "remote"] == 1376
+    assert value["reckv_tier_loaded_bytes_total", "remote"] == stats["bytes_loaded"] > 0
+    assert value["reckv_remote_bytes_read_total",] == stats["remote_bytes_read"] > 0
+    assert value["reckv_remote_servers_down",] == 0
+    assert "secret" not in f"{model.options} {reader.options} {stats} {reader.metrics()}"
