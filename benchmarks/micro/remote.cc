@@ -93,7 +93,7 @@ void RemoteForget(benchmark::State& state) {
   OrExit(cache.Forget(0));
 }
 
-[[maybe_unused]] const bool kRegistered = [] {
+[[maybe_unused]] const bool kRemoteRegistered = [] {
   if (Url() == nullptr) return false;
   for (auto* suite : {benchmark::RegisterBenchmark("remote/verified_read", RemoteRead),
                       benchmark::RegisterBenchmark("remote/plain_read", PlainRead)

@@ -24,7 +24,7 @@ if(RECKV_CUDA)
                         RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
   target_include_directories(cuda_ceilings PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(cuda_ceilings PRIVATE
-    reckv::cuda_backend reckv::cuda_device reckv::storage CUDA::cudart_static)
+    reckv::cuda_backend reckv::hstu reckv::cuda_device reckv::storage CUDA::cudart_static)
 
   set(targets sm_80 sm_90)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)

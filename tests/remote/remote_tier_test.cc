@@ -277,7 +277,9 @@ TEST_F(RemoteTierTest, ForgetWinsAgainstWritesLoadsAndPrefetchesUnderWay) {
       if (round % 3 == 2) loading = Begin({history});
     }
     ASSERT_OK(cache().Forget(history.user));
-    if (loading) ASSERT_OK(loading->Finish());
+    if (loading) {
+      ASSERT_OK(loading->Finish());
+    }
     ASSERT_OK(cache().Flush());
     ASSERT_THAT(server().Keys(), IsEmpty()) << round;
     ASSERT_EQ(stats().blocks.gpu + stats().blocks.cpu, 0) << round;

@@ -16,7 +16,7 @@ using reckv::sim::machine;
 using reckv::sim::NcclFault;
 using reckv::sim::Require;
 
-namespace {
+namespace reckv::sim {
 
 struct Transfer {
   void* data;
@@ -33,9 +33,10 @@ struct Group {
   int polls_left = 0;
 };
 
-thread_local std::shared_ptr<Group> open_group;
+}  // namespace reckv::sim
 
-}  // namespace
+using reckv::sim::Group;
+using reckv::sim::Transfer;
 
 struct ncclComm {
   int gpu;
@@ -47,6 +48,8 @@ struct ncclComm {
 };
 
 namespace {
+
+thread_local std::shared_ptr<Group> open_group;
 
 void QueueMessage(const Transfer& send, const Transfer& receive) {
   Require(send.peer == receive.communicator->rank && receive.peer == send.communicator->rank &&
