@@ -28,6 +28,8 @@ class ComputeMeter {
 
   // Sets the first estimates. `run` times an uncached pass over so many events, if it can.
   void Calibrate(absl::FunctionRef<std::optional<PassSample>(int events)> run);
+  // Sets them outright, for a device that is not there to be timed.
+  void Assume(double fixed_seconds, double seconds_per_flop);
   void Record(const PassSample& sample);
 
   // Nothing before a calibration has succeeded.

@@ -81,21 +81,27 @@ ModelConfig DefaultModelConfig() {
           .action_table = "action"};
 }
 
+std::vector<IdTable> RandomIdTables(const ModelConfig& config) {
+  std::vector<IdTable> tables;
+  tables.reserve(config.context_tables.size() + 2);
+  for (const std::string& name : config.context_tables) tables.emplace_back(name, kContextRows);
+  tables.emplace_back(config.item_table, kItemRows);
+  if (config.action_table) tables.emplace_back(*config.action_table, kActionRows);
+  return tables;
+}
+
 Result<Weights> RandomWeights(const ModelConfig& config, uint64_t seed) {
   const int64_t hidden = config.hidden_size;
   const int64_t width = config.attention_width();
   NoiseMaker maker(config.dtype, seed);
-  Weights weights{.config = config, .storage = maker.storage()};
+  Weights weights{
+      .config = config, .id_tables = RandomIdTables(config), .storage = maker.storage()};
 
   // With positions, an embedding is multiplied by the square root of its size.
   const float deviation = config.position_buckets > 0 ? 1 / std::sqrt(hidden * 1.0F) : 1;
-  const auto add_table = [&](const std::string& name, int64_t rows) {
-    weights.embeddings.push_back(maker.Matrix(rows, hidden, deviation));
-    weights.id_tables.emplace_back(name, rows);
-  };
-  for (const std::string& name : config.context_tables) add_table(name, kContextRows);
-  add_table(config.item_table, kItemRows);
-  if (config.action_table) add_table(*config.action_table, kActionRows);
+  for (const IdTable& table : weights.id_tables) {
+    weights.embeddings.push_back(maker.Matrix(table.rows(), hidden, deviation));
+  }
   if (config.position_buckets > 0) {
     weights.positions = maker.Matrix(config.position_buckets, hidden, 0.5F);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "hstu/weights.h"
 #include "reckv/status.h"
@@ -11,8 +12,11 @@ namespace reckv {
 // The shape of NVIDIA's HSTU inference benchmark. Set max_seq_len to fit the run.
 ModelConfig DefaultModelConfig();
 
-// Weights of config.dtype that depend only on `seed` and the shape. Ids are row numbers: there are
-// 10,000 items, 128 actions, and 100 rows in each context table.
+// The tables of RandomWeights. Ids are row numbers: there are 10,000 items, 128 actions, and 100
+// rows in each context table.
+std::vector<IdTable> RandomIdTables(const ModelConfig& config);
+
+// Weights of config.dtype that depend only on `seed` and the shape.
 Result<Weights> RandomWeights(const ModelConfig& config, uint64_t seed);
 
 }  // namespace reckv

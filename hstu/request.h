@@ -21,11 +21,10 @@ class HistoryCap {
                                            : std::max<size_t>(events_ / 8, 1)) {}
 
   // The fewest whole strides that bring the history within the cap.
-  size_t DroppedEvents(const Request& request) const {
-    return events_ == 0 || request.items.size() <= events_
-               ? 0
-               : RoundUp(request.items.size() - events_, stride_);
+  size_t DroppedEvents(size_t events) const {
+    return events_ == 0 || events <= events_ ? 0 : RoundUp(events - events_, stride_);
   }
+  size_t DroppedEvents(const Request& request) const { return DroppedEvents(request.items.size()); }
   // The request without those events.
   Request Apply(const Request& request) const;
 

@@ -259,6 +259,11 @@ Status CacheCore::Flush() {
   return {};
 }
 
+void CacheCore::DrainWriteBacks() {
+  MutexLock lock(mutex_);
+  AwaitWriteBacks(Tier::kSsd, Time::max());
+}
+
 void CacheCore::CountUncached(uint64_t history_tokens, Duration latency) {
   MutexLock lock(mutex_);
   CacheStats& stats = state_->tiers->stats;

@@ -43,6 +43,9 @@ class CacheCore {
   };
   std::vector<Presence> Peek(const History& history) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Waits for the write-backs that are queued. Unlike Flush, it adds none and syncs nothing.
+  void DrainWriteBacks() ABSL_LOCKS_EXCLUDED(mutex_);
+
   // As in KvCache.
   void Prefetch(const History& history) ABSL_LOCKS_EXCLUDED(mutex_);
   Status Evict(Tier tier, std::optional<UserId> user) ABSL_LOCKS_EXCLUDED(mutex_);
