@@ -8,6 +8,14 @@
 
 namespace reckv::bench {
 
+double ToleranceOf(const Options& options, const std::string& device) {
+  // Kernels on a GPU sum in an order that depends on the shape of the work.
+  constexpr double kCudaTolerance = 0.1;
+  // A codec's error is a result to report, not a failure.
+  if (options.offload_codec != OffloadCodec::kNone) return INFINITY;
+  return device == "cpu" ? 0 : kCudaTolerance;
+}
+
 Status CheckSources(std::span<const Answer> answers, std::optional<Source> tier, const Point& point,
                     Restore restore) {
   for (const Answer& answer : answers) {

@@ -3,14 +3,15 @@
 
 #include <optional>
 #include <span>
+#include <string>
 
 #include "benchmarks/requests.h"
 #include "reckv/hstu.h"
 
 namespace reckv::bench {
 
-// Kernels on a GPU sum in an order that depends on the shape of the work.
-inline constexpr double kCudaTolerance = 0.1;
+// How far a logit may lie from no_cache's on that device.
+double ToleranceOf(const Options& options, const std::string& device);
 
 // Fails unless `tier` gave each user exactly the point's cached tokens, and the rest were computed.
 // So it also fails if appended events were found in the cache. Under Restore::kAuto, any part of

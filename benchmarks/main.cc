@@ -6,6 +6,7 @@
 #include "benchmarks/requests.h"
 #include "benchmarks/settings.h"
 #include "benchmarks/sweep.h"
+#include "benchmarks/workload/run.h"
 #include "cli/files.h"
 #include "cli/program.h"
 #include "hstu/default_model.h"
@@ -45,10 +46,17 @@ Result<Model> OpenModel(const Settings& settings) {
   return Ranker::MakeModel(std::move(weights), options);
 }
 
-std::string DescribeModel(const Settings& settings, const ModelConfig& config) {
-  return absl::StrFormat("%s: %d layers, hidden size %d, %d heads of %d",
-                         settings.model_dir.empty() ? "default" : settings.model_dir,
-                         config.num_layers, config.hidden_size, config.num_heads, config.head_dim);
+Result<Report> RunScenarios(const Settings& settings) {
+  RECKV_ASSIGN_OR_RETURN(const Model model, OpenModel(settings));
+  RECKV_ASSIGN_OR_RETURN(Report report, RunSweep(settings, model));
+  const Ranker& ranker = Ranker::Of(model);
+  report.model = DescribeModel(settings, ranker.config());
+  if (!settings.WantsPage()) return report;
+  // The measurements are worth their page without it.
+  if (Result<WorkloadReport> example = SimulateExample(settings, ranker.weights()); example.ok()) {
+    report.example = *std::move(example);
+  }
+  return report;
 }
 
 // One output that fails does not cost the others.
@@ -70,9 +78,9 @@ Status Publish(const Report& report) {
 Status Run(cli::Arguments arguments) {
   RECKV_ASSIGN_OR_RETURN(const std::optional<Settings> settings, ParseSettings(arguments));
   if (!settings) return {};
-  RECKV_ASSIGN_OR_RETURN(const Model model, OpenModel(*settings));
-  RECKV_ASSIGN_OR_RETURN(Report report, RunSweep(*settings, model));
-  report.model = DescribeModel(*settings, Ranker::Of(model).config());
+  RECKV_ASSIGN_OR_RETURN(const Report report, settings->workload.wanted()
+                                                  ? RunWorkload(*settings)
+                                                  : RunScenarios(*settings));
   return Publish(report);
 }
 

@@ -9,6 +9,8 @@
 #include "benchmarks/requests.h"
 #include "benchmarks/scenario.h"
 #include "benchmarks/settings.h"
+#include "benchmarks/summary.h"
+#include "benchmarks/workload/results.h"
 
 namespace reckv::bench {
 
@@ -41,19 +43,12 @@ struct Report {
   Options options;  // As opened: the tiers fitted, and any temporary folder named.
   std::string io_engine = "none";
   bool direct_io = false;
+  // A run has either rows or a workload.
   std::vector<Row> rows;
+  std::optional<WorkloadReport> workload;
+  // Beside rows, for the page: simulated traffic of users like theirs.
+  std::optional<WorkloadReport> example;
 };
-
-struct Summary {
-  double mean_ms = 0;
-  double min_ms = 0;
-  double p50_ms = 0;
-  double p99_ms = 0;
-  double max_ms = 0;
-};
-
-// Percentiles interpolate between the nearest samples, of which there must be at least one.
-Summary Summarize(std::vector<double> samples_ms);
 
 // The median of no_cache over the median of `row`, if no_cache ran.
 std::optional<double> SpeedUp(const Report& report, const Row& row);
@@ -61,5 +56,6 @@ std::optional<double> SpeedUp(const Report& report, const Row& row);
 std::string FormatTable(const Report& report);
 std::string FormatCsv(const Report& report);
 std::string FormatJson(const Report& report);
+std::string FormatHtml(const Report& report);
 
 }  // namespace reckv::bench

@@ -1,42 +1,23 @@
 // The table that people read.
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/units.h"
-#include "benchmarks/report.h"
+#include "benchmarks/table.h"
 
 namespace reckv::bench {
 namespace {
 
-using Cells = std::vector<std::string>;
-
-std::string Milliseconds(double ms) { return absl::StrFormat("%.*f", ms < 10 ? 3 : 1, ms); }
-
-std::string Heading(const Report& report) {
-  const Settings& settings = report.settings;
-  std::string device = report.device;
-  if (device == "cpu") {
-    absl::StrAppendFormat(&device, ", %d threads (no GPU: the gpu tier is a pool in host memory)",
-                          report.options.threads);
-  }
-  std::string io = "none (no SSD tier)";
-  if (report.io_engine != "none") {
-    io = absl::StrFormat("%s, %s, in %s", report.io_engine,
-                         report.direct_io ? "direct" : "through the page cache",
-                         report.options.ssd_cache_dir);
-  }
+std::string RequestLine(const Settings& settings) {
   return absl::StrFormat(
-      "Device   %s\nI/O      %s\nModel    %s\n"
       "Request  %d appended events, %d candidates; %d timed after %d warm-up\n\n",
-      device, io, report.model, settings.append_history_len, settings.num_candidates,
-      settings.timed_iters, settings.warmup_iters);
+      settings.append_history_len, settings.num_candidates, settings.timed_iters,
+      settings.warmup_iters);
 }
 
 Cells Titles() {
-  return {"scenario", "history",  "batch",      "restore",  "mean ms",  "min ms",
-          "p50 ms",   "p99 ms",   "max ms",     "speed-up", "gpu",      "cpu",
-          "ssd",      "computed", "MiB loaded", "stall ms", "max error"};
+  return {"scenario", "history", "batch",    "restore",    "mean ms",  "min ms",
+          "p50 ms",   "p99 ms",  "max ms",   "speed-up",   "gpu",      "cpu",
+          "ssd",      "remote",  "computed", "MiB loaded", "stall ms", "max error"};
 }
 
 Cells CellsOf(const Report& report, const Row& row) {
@@ -57,32 +38,16 @@ Cells CellsOf(const Report& report, const Row& row) {
           count(row.tokens.gpu),
           count(row.tokens.cpu),
           count(row.tokens.ssd),
+          count(row.tokens.remote),
           count(row.tokens.computed),
           absl::StrFormat("%.1f", row.PerSample(row.bytes_loaded) / kMiB),
           Milliseconds(row.stall_ms()),
           absl::StrFormat("%.2g", row.max_abs_error)};
 }
 
-// The first column goes to the left, and the others to the right.
-std::string Align(const std::vector<Cells>& lines) {
-  std::vector<int> widths(lines.front().size());
-  for (const Cells& cells : lines) {
-    for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max<int>(widths[i], cells[i].size());
-  }
-  std::string text;
-  for (const Cells& cells : lines) {
-    absl::StrAppendFormat(&text, "%-*s", widths[0], cells[0]);
-    for (size_t i = 1; i < cells.size(); ++i) {
-      absl::StrAppendFormat(&text, "  %*s", widths[i], cells[i]);
-    }
-    text += '\n';
-  }
-  return text;
-}
-
 std::string Notes(const Report& report) {
   std::string notes =
-      "\ngpu, cpu, ssd and computed count the history tokens of a batch by their source.\n";
+      "\ngpu, cpu, ssd, remote and computed count the history tokens of a batch by their source.\n";
   notes +=
       report.settings.Measures(std::nullopt)
           ? "The speed-up is no_cache's p50 over the row's.\n"
@@ -98,9 +63,10 @@ std::string Notes(const Report& report) {
 }  // namespace
 
 std::string FormatTable(const Report& report) {
+  if (report.workload) return WorkloadTable(report, *report.workload);
   std::vector<Cells> lines = {Titles()};
   for (const Row& row : report.rows) lines.push_back(CellsOf(report, row));
-  return Heading(report) + Align(lines) + Notes(report);
+  return MachineLines(report) + RequestLine(report.settings) + Align(lines) + Notes(report);
 }
 
 }  // namespace reckv::bench

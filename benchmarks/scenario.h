@@ -36,6 +36,8 @@ inline constexpr auto kTiers = std::to_array<TierInfo>(
      {Tier::kCpu, "cpu_cache_gb", &Options::cpu_cache_gb, &BlockCounts::cpu, &TokenCounts::cpu},
      {Tier::kSsd, "ssd_cache_gb", &Options::ssd_cache_gb, &BlockCounts::ssd, &TokenCounts::ssd}});
 
+constexpr const TierInfo& InfoOf(Tier tier) { return kTiers[static_cast<size_t>(tier)]; }
+
 // Source lists the tiers first, in the same order.
 constexpr Source SourceOf(Tier tier) { return static_cast<Source>(tier); }
 

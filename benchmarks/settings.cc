@@ -2,8 +2,10 @@
 
 #include <filesystem>
 #include <limits>
+#include <set>
 
 #include "absl/strings/ascii.h"
+#include "base/log.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "benchmarks/report.h"
@@ -92,22 +94,66 @@ Status CheckSsd(const Settings& settings) {
 void Complete(Settings& settings) {
   Options& options = settings.chosen.options;
   if (options.threads == 0) options.threads = UsableCores();
-  if (!settings.Measures(Tier::kSsd)) settings.pressure_users = 0;
+  if (!settings.Measures(Tier::kSsd) || settings.workload.wanted()) settings.pressure_users = 0;
   if (!settings.chosen.given.contains("restore")) options.restore = Restore::kLoad;
   // Any other policy is built to keep a reused history through just such a crowd.
   if (settings.pressure_users > 0 && !settings.chosen.given.contains("eviction")) {
     options.eviction = Eviction::kLru;
   }
-  if (!settings.restores.empty()) return;
-  for (const OptionInfo& option : DescribeOptions(options)) {
-    if (option.name == "restore") settings.restores = {std::get<std::string>(option.value)};
+  if (settings.restores.empty()) settings.restores = {WordOf(options, "restore")};
+}
+
+Status CheckScenarios(const Settings& settings) {
+  RECKV_RETURN_IF_ERROR(CheckCap(settings));
+  RECKV_RETURN_IF_ERROR(CheckSsd(settings));
+  if (settings.Measures(Source::kRemote) && settings.chosen.options.remote_url.empty()) {
+    return InvalidArgument("remote_hit needs a Redis or Valkey server; name one with --remote-url");
   }
+  return {};
+}
+
+// Adds to `given` the name of each flag that is on the command line.
+void NoteGiven(std::vector<cli::Flag>& flags, std::set<std::string>& given) {
+  for (cli::Flag& flag : flags) {
+    flag.set = [name = flag.names, set = flag.set, &given](const std::string& text) {
+      given.insert(name);
+      return set(text);
+    };
+  }
+}
+
+Status CheckWorkload(const Settings& settings, const std::set<std::string>& given) {
+  if (settings.restores.size() > 1) {
+    return InvalidArgument("--restore has %d values, but a workload runs once; give one",
+                           settings.restores.size());
+  }
+  for (const char* flag :
+       {"--scenarios", "--history-len", "--append-history-len", "--only-onboard", "--batch-size",
+        "--timed-iters", "--warmup-iters", "--ssd-pressure-users"}) {
+    if (given.contains(flag))
+      LogWarning("%s is for the scenarios, and has no effect on a workload", flag);
+  }
+  // An SSD tier is temporary or simulated, so it needs no folder.
+  Options options = settings.chosen.options;
+  options.ssd_cache_gb = 0;
+  return options.Validate();
 }
 
 }  // namespace
 
+std::string WordOf(const Options& options, std::string_view name) {
+  const std::vector<OptionInfo> all = DescribeOptions(options);
+  return std::get<std::string>(std::ranges::find(all, name, &OptionInfo::name)->value);
+}
+
+std::string DescribeModel(const Settings& settings, const ModelConfig& config) {
+  return absl::StrFormat("%s: %d layers, hidden size %d, %d heads of %d",
+                         settings.model_dir.empty() ? "default" : settings.model_dir,
+                         config.num_layers, config.hidden_size, config.num_heads, config.head_dim);
+}
+
 Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
-  Settings settings;
+  Settings settings = {.arguments = {arguments.begin(), arguments.end()}};
   bool only_onboard = false;
   bool disable_graphs = false;
   const char* const pressure = "SSD pressure";
@@ -116,7 +162,7 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
       "Times an HSTU request with no cache, and with its history in each tier. It fails if "
       "another\n"
       "tier serves a sample, or if the logits differ from no_cache. Tiers left unset fit the "
-      "run.\n",
+      "run.\nWith --data or --trace it replays or simulates traffic instead.\n",
       {{"--scenarios", "LIST",
         "Any of no_cache, gpu_hit, cpu_hit, ssd_hit, remote_hit [the first four]",
         cli::StoreList(settings.scenarios, StoreScenario)},
@@ -146,6 +192,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
                   "Write the results as JSON; with - to stdout, and the table to stderr",
                   settings.outputs),
        OutputFlag({.flag = "--csv", .format = FormatCsv}, "The same, as CSV", settings.outputs),
+       OutputFlag({.flag = "--html", .format = FormatHtml}, "The same, as a page with charts",
+                  settings.outputs),
        {"--ssd-pressure-users", "N",
         "In ssd_hit, this many other users push the history out of memory [0: evict it]",
         cli::StoreNumber(settings.pressure_users, 0, kMaxCount), pressure},
@@ -154,7 +202,10 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
        {"--ssd-pressure-batch-sleep-s", "X", "Seconds in such a pause [0]",
         cli::StoreNumber(settings.pressure_sleep_s, 0.0, kMaxSleepSeconds), pressure}}};
   cli::OptionFlags option_flags;
+  AddWorkloadFlags(command, settings.workload, option_flags);
   option_flags.AddTo(command);
+  std::set<std::string> given;
+  NoteGiven(command.flags, given);
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
   if (!go_on) return {std::nullopt};
 
@@ -165,11 +216,9 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   }
   RECKV_ASSIGN_OR_RETURN(settings.chosen, option_flags.Resolve());
   Complete(settings);
-  RECKV_RETURN_IF_ERROR(CheckCap(settings));
-  RECKV_RETURN_IF_ERROR(CheckSsd(settings));
-  if (settings.Measures(Source::kRemote) && settings.chosen.options.remote_url.empty()) {
-    return InvalidArgument("remote_hit needs a Redis or Valkey server; name one with --remote-url");
-  }
+  RECKV_RETURN_IF_ERROR(CheckWorkloadFlags(settings.workload, given));
+  RECKV_RETURN_IF_ERROR(settings.workload.wanted() ? CheckWorkload(settings, given)
+                                                   : CheckScenarios(settings));
   RECKV_RETURN_IF_ERROR(CheckOutputs(settings.outputs));
   return {std::move(settings)};
 }

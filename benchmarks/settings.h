@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "benchmarks/scenario.h"
+#include "benchmarks/workload/settings.h"
 #include "cli/option_flags.h"
 #include "cli/program.h"
 
@@ -39,9 +40,13 @@ struct Settings {
   int pressure_batch_size = 8;
   double pressure_sleep_s = 0;
 
+  WorkloadSettings workload;  // If wanted, it runs in place of the scenarios.
+
   std::vector<Output> outputs;
   cli::ChosenOptions chosen;
+  std::vector<std::string> arguments;  // As typed.
 
+  bool WantsPage() const { return std::ranges::count(outputs, "--html", &Output::flag) > 0; }
   bool Measures(Tier tier) const { return Measures(SourceOf(tier)); }
   bool Measures(std::optional<Source> tier) const {
     return std::any_of(scenarios.begin(), scenarios.end(),
@@ -55,6 +60,12 @@ struct Settings {
     return chosen.options.ssd_cache_gb > 0 && !chosen.options.ssd_cache_dir.empty();
   }
 };
+
+// The word of an option that is a choice, such as eviction.
+std::string WordOf(const Options& options, std::string_view name);
+
+// A line about the model that the settings name.
+std::string DescribeModel(const Settings& settings, const ModelConfig& config);
 
 // Refuses all that can be refused without the model. Gives nothing after --help or --version.
 Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments);

@@ -15,6 +15,26 @@ void Raise(uint64_t& most, uint64_t value) { most = std::max(most, value); }
 
 }  // namespace
 
+uint64_t BlockBytes(const ModelConfig& config, const Options& options, Tier tier) {
+  // Model::kv_layout would first hash the weights, which is long work for large tables.
+  const PoolShape page = {
+      .layout = {config.num_layers, config.num_heads, config.head_dim, config.dtype},
+      .page_size = options.page_size,
+      .pages = 1,
+      .codec = options.offload_codec};
+  return tier == Tier::kGpu ? page.pool_bytes() : GeometryOf(page).image.image_bytes();
+}
+
+double GiBFor(const ModelConfig& config, const Options& options, Tier tier, uint64_t blocks) {
+  // Folders share the SSD tier equally, each in whole blocks.
+  const uint64_t shares =
+      tier == Tier::kSsd ? 1 + std::ranges::count(options.ssd_cache_dir, ';') : 1;
+  const double gib =
+      RoundUp(std::max<uint64_t>(blocks, 1), shares) * ToGiB(BlockBytes(config, options, tier));
+  const double scale = std::pow(10, std::max(0.0, 3 - std::floor(std::log10(gib))));
+  return std::ceil(gib * scale) / scale;
+}
+
 Sizing::Sizing(const Settings& settings, const Model& model, std::span<const Point> points)
     : settings_(settings),
       model_(model),
@@ -37,22 +57,8 @@ Sizing::Sizing(const Settings& settings, const Model& model, std::span<const Poi
   }
 }
 
-double Sizing::GiBFor(Tier tier, uint64_t blocks) const {
-  // Model::kv_layout would first hash the weights, which is long work for large tables.
-  const ModelConfig& config = Ranker::Of(model_).config();
-  const PoolShape page = {
-      .layout = {config.num_layers, config.num_heads, config.head_dim, config.dtype},
-      .page_size = settings_.chosen.options.page_size,
-      .pages = 1,
-      .codec = settings_.chosen.options.offload_codec};
-  const double block_bytes =
-      tier == Tier::kGpu ? page.pool_bytes() : GeometryOf(page).image.image_bytes();
-  // Folders share the SSD tier equally, each in whole blocks.
-  const uint64_t shares =
-      tier == Tier::kSsd ? 1 + std::ranges::count(settings_.chosen.options.ssd_cache_dir, ';') : 1;
-  const double gib = RoundUp(std::max<uint64_t>(blocks, 1), shares) * block_bytes / kGiB;
-  const double scale = std::pow(10, std::max(0.0, 3 - std::floor(std::log10(gib))));
-  return std::ceil(gib * scale) / scale;
+double Sizing::SizeFor(Tier tier, uint64_t blocks) const {
+  return GiBFor(Ranker::Of(model_).config(), settings_.chosen.options, tier, blocks);
 }
 
 Options Sizing::Fit() const {
@@ -60,7 +66,7 @@ Options Sizing::Fit() const {
   for (const TierInfo& tier : kTiers) {
     if (settings_.chosen.given.contains(tier.size_option)) continue;
     if (tier.tier == Tier::kSsd && !settings_.Measures(Tier::kSsd)) continue;
-    options.*tier.size_gb = GiBFor(tier.tier, fitted_.*tier.blocks);
+    options.*tier.size_gb = SizeFor(tier.tier, fitted_.*tier.blocks);
   }
   return options;
 }
@@ -98,7 +104,7 @@ Status Sizing::CheckTiers(const Options& options, const BlockCounts& capacity) c
         "%s is %g, which holds %d blocks, but the scenarios need %d there; give at least %g, or "
         "leave it unset to fit the run",
         std::string(tier.size_option), options.*tier.size_gb, capacity.*tier.blocks,
-        needed_.*tier.blocks, GiBFor(tier.tier, needed_.*tier.blocks));
+        needed_.*tier.blocks, SizeFor(tier.tier, needed_.*tier.blocks));
   }
   return CheckPressure(capacity);
 }

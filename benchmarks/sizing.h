@@ -10,6 +10,11 @@
 
 namespace reckv::bench {
 
+uint64_t BlockBytes(const ModelConfig& config, const Options& options, Tier tier);
+
+// A tier's size that holds so many blocks, and at least one. Rounded up, so that it can be typed.
+double GiBFor(const ModelConfig& config, const Options& options, Tier tier, uint64_t blocks);
+
 class Sizing {
  public:
   // Borrows all three.
@@ -25,8 +30,7 @@ class Sizing {
   Status CheckTiers(const Options& options, const BlockCounts& capacity) const;
 
  private:
-  // Rounded up, so that it can be typed back.
-  double GiBFor(Tier tier, uint64_t blocks) const;
+  double SizeFor(Tier tier, uint64_t blocks) const;
   Status CheckPressure(const BlockCounts& capacity) const;
 
   const Settings& settings_;

@@ -11,6 +11,12 @@
 
 namespace reckv::bench {
 
+Options InOwnNamespace(Options options, int64_t tag) {
+  options.cache_namespace += absl::StrFormat("/flexkv_bench%d", tag);
+  if (options.remote_ttl_s == 0) options.remote_ttl_s = 24 * 60 * 60;
+  return options;
+}
+
 Result<std::unique_ptr<Stage>> Stage::Open(const Settings& settings, const Model& model,
                                            Options options) {
   std::vector<cli::TemporaryFolder> folders;
@@ -21,10 +27,8 @@ Result<std::unique_ptr<Stage>> Stage::Open(const Settings& settings, const Model
   // Negative, where few real ids are.
   const UserId first_user =
       std::uniform_int_distribution<UserId>(INT64_MIN, INT64_MIN / 2)(entropy);
-  Options own = options;
-  own.cache_namespace += absl::StrFormat("/flexkv_bench%d", first_user);
-  if (own.remote_ttl_s == 0) own.remote_ttl_s = 24 * 60 * 60;  // In case the run is killed.
-  RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(own, model.kv_layout()));
+  RECKV_ASSIGN_OR_RETURN(KvCache cache,
+                         KvCache::Open(InOwnNamespace(options, first_user), model.kv_layout()));
   return std::unique_ptr<Stage>(new Stage(settings, model, std::move(options), std::move(folders),
                                           std::move(cache), first_user));
 }

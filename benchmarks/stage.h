@@ -18,6 +18,10 @@
 
 namespace reckv::bench {
 
+// `options` in a namespace that `tag` makes new, so that no tier has blocks of an earlier run. What
+// the run leaves in a remote tier expires.
+Options InOwnNamespace(Options options, int64_t tag);
+
 class Stage {
  public:
   // Borrows `settings` and `model`. Unless the settings configure one, an SSD tier is temporary.

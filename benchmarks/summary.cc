@@ -1,3 +1,5 @@
+#include "benchmarks/summary.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -16,6 +18,8 @@ Summary Summarize(std::vector<double> samples_ms) {
   return {.mean_ms = std::accumulate(samples_ms.begin(), samples_ms.end(), 0.0) / samples_ms.size(),
           .min_ms = samples_ms.front(),
           .p50_ms = percentile(0.5),
+          .p90_ms = percentile(0.9),
+          .p95_ms = percentile(0.95),
           .p99_ms = percentile(0.99),
           .max_ms = samples_ms.back()};
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <memory>
 
 #include "base/status.h"
@@ -240,9 +239,7 @@ class Sweep {
     const Restore restore = lane.stage != nullptr ? lane.stage->options().restore : Restore::kLoad;
     const Status sources = CheckSources(sample.answers, row.scenario.tier, row.point, restore);
     if (!sources.ok()) return cli::Failure(sources.message() + Faults(sample.after));
-    // A codec's error is what the row reports, not a failure.
-    const bool lossy = report_.options.offload_codec != OffloadCodec::kNone;
-    const double tolerance = lossy ? INFINITY : model_.device() == "cpu" ? 0 : kCudaTolerance;
+    const double tolerance = ToleranceOf(report_.options, model_.device());
     RECKV_ASSIGN_OR_RETURN(const double error,
                            CheckLogits(sample.answers, reference.answers, tolerance));
     if (!timed) return {};

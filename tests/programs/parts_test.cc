@@ -139,9 +139,9 @@ TEST(BenchCheckTest, OneBitOfOneLogitFailsTheSample) {
   constexpr StatusCode kFailed = StatusCode::kUnavailable;
   EXPECT_EQ(Must(check({1, 2}, 0)), 0);
   EXPECT_TRUE(Fails(check({1, std::nextafter(2.0F, 3.0F)}, 0), kFailed, "logit 1 of request 1"));
-  EXPECT_EQ(Must(check({1.0625, 2}, bench::kCudaTolerance)), 0.0625);
-  EXPECT_TRUE(Fails(check({1.5, 2}, bench::kCudaTolerance), kFailed, "differ"));
-  EXPECT_TRUE(Fails(check({1, kNan}, bench::kCudaTolerance), kFailed, "differ"));
+  EXPECT_EQ(Must(check({1.0625, 2}, bench::ToleranceOf({}, "cuda:0"))), 0.0625);
+  EXPECT_TRUE(Fails(check({1.5, 2}, bench::ToleranceOf({}, "cuda:0")), kFailed, "differ"));
+  EXPECT_TRUE(Fails(check({1, kNan}, bench::ToleranceOf({}, "cuda:0")), kFailed, "differ"));
   EXPECT_TRUE(Fails(check({1}, 0), kFailed, "number of logits"));
 }
 

@@ -1,0 +1,55 @@
+// Charts as SVG elements that need no script, font or style sheet. All text is escaped.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace reckv::bench {
+
+// For HTML and SVG, in text and in attributes.
+std::string Escape(std::string_view text);
+
+struct Line {
+  struct Point {
+    double x = 0;
+    double y = 0;
+    bool ringed = false;
+  };
+
+  std::string name;
+  std::string color;
+  bool dashed = false;
+  std::vector<Point> points;
+};
+
+// x is logarithmic.
+struct LineChart {
+  std::string title;
+  std::string x_label;
+  std::string y_label;
+  bool percent = false;     // y runs from 0 to 100. Otherwise it is logarithmic too.
+  std::vector<Line> lines;  // With at least one point in all.
+};
+
+struct BarChart {
+  struct Part {
+    std::string name;
+    std::string color;
+  };
+  struct Bar {
+    std::string label;
+    std::vector<double> values;  // One for each part.
+  };
+
+  std::string title;
+  std::string unit;
+  bool same_length = false;  // Shows shares, not amounts.
+  std::vector<Part> parts;
+  std::vector<Bar> bars;
+};
+
+std::string Draw(LineChart chart);
+std::string Draw(const BarChart& chart);
+
+}  // namespace reckv::bench

@@ -1,0 +1,97 @@
+// A workload's results as people read them.
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "benchmarks/table.h"
+
+namespace reckv::bench {
+namespace {
+
+std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
+
+std::string ReplayLines(const Report& report, const Demand& demand, const Replay& replay) {
+  const WorkloadSettings& settings = report.settings.workload;
+  const TokenCounts& tokens = replay.tokens;
+  std::string text = absl::StrFormat("Achieved %d (%s) were reused\nTokens  ", Reused(tokens),
+                                     Percent(HitRate(tokens)));
+  for (const TokenSource& source : kTokenSources) {
+    absl::StrAppendFormat(&text, " %s %d (%s)%s", std::string(source.name), tokens.*source.tokens,
+                          Percent(Share(tokens.*source.tokens, demand.tokens)),
+                          source.name == "computed" ? "\n" : ",");
+  }
+  const Summary& latency = replay.latency;
+  absl::StrAppendFormat(&text, "Latency  mean %s, p50 %s, p90 %s, p99 %s, max %s ms%s\n",
+                        Milliseconds(latency.mean_ms), Milliseconds(latency.p50_ms),
+                        Milliseconds(latency.p90_ms), Milliseconds(latency.p99_ms),
+                        Milliseconds(latency.max_ms),
+                        settings.rate > 0 ? ", with the time spent queued" : "");
+  absl::StrAppendFormat(
+      &text, "Served   %.1f requests/s over %.2f s, at concurrency %d, %s\n",
+      replay.requests_per_s(), replay.seconds, settings.concurrency,
+      settings.rate > 0 ? absl::StrFormat("offered %g/s", settings.rate) : "closed loop");
+  if (replay.speed_up && replay.max_abs_error) {
+    absl::StrAppendFormat(
+        &text, "Checked  %d requests against no_cache: speed-up %.2fx, largest error %.2g\n",
+        replay.checked_requests, *replay.speed_up, *replay.max_abs_error);
+  }
+  return text;
+}
+
+std::string SimulationLines(const Demand& demand, const Simulation& simulation) {
+  std::vector<Cells> lines = {{"eviction", "gpu GiB", "cpu GiB", "ssd GiB", "hit rate", "gpu",
+                               "cpu", "ssd", "compute saved", "SSD GiB/day", "*mean ms", "*p50 ms",
+                               "*p99 ms"}};
+  for (const SimulatedPoint& point : simulation.points) {
+    Cells& cells = lines.emplace_back(Cells{WordOf(point.options, "eviction")});
+    for (const TierInfo& tier : kTiers) cells.push_back(absl::StrCat(point.options.*tier.size_gb));
+    cells.push_back(Percent(HitRate(point.tokens)));
+    for (const TierInfo& tier : kTiers)
+      cells.push_back(Percent(Share(point.tokens.*tier.tokens, demand.tokens)));
+    cells.insert(cells.end(),
+                 {Percent(point.compute_saved),
+                  absl::StrFormat("%.*f", point.ssd_gb_per_day < 100 ? 3 : 0, point.ssd_gb_per_day),
+                  Milliseconds(point.latency.mean_ms), Milliseconds(point.latency.p50_ms),
+                  Milliseconds(point.latency.p99_ms)});
+  }
+  Cells costs;
+  for (const CostField& field : kCostFields) {
+    costs.push_back(
+        absl::StrFormat("%s=%.4g", std::string(field.name), simulation.costs.*field.value));
+  }
+  return "\nSimulated:\n" + Align(lines) +
+         absl::StrFormat(
+             "\nhit rate, gpu, cpu and ssd are shares of the history tokens, and compute saved of "
+             "their arithmetic.\n* A projection, not a measurement, from %s costs: --costs %s\n"
+             "  With no cache it is a mean of %s ms.\n"
+             "SSD writes take the traffic to span %.6g s; --rate changes that.\n",
+             simulation.costs.origin, absl::StrJoin(costs, ","),
+             Milliseconds(simulation.points.front().uncached_mean_ms), simulation.seconds);
+}
+
+}  // namespace
+
+std::string WorkloadTable(const Report& report, const WorkloadReport& workload) {
+  const WorkloadFacts& facts = workload.facts;
+  if (!workload.demand) {
+    return absl::StrFormat("events    %d\nusers     %d\nrequests  %d\ndigest    %s\n", facts.events,
+                           facts.users, facts.requests, facts.DigestText());
+  }
+  const Demand& demand = *workload.demand;
+  const uint64_t warmup = report.settings.workload.warmup_requests;
+  std::string text =
+      workload.replay ? MachineLines(report) : "Model    " + report.model + " (not run)\n";
+  absl::StrAppendFormat(
+      &text,
+      "Traffic  %d requests of %d users, %d events; a working set of %.4g GiB\n"
+      "%sAllowed  %d (%s) of %d history tokens can be reused\n",
+      facts.requests, facts.users, facts.events, demand.working_set_gb,
+      warmup > 0
+          ? absl::StrFormat("Warm-up  the figures below leave out the first %d requests\n", warmup)
+          : "",
+      demand.reusable_tokens, Percent(Share(demand.reusable_tokens, demand.tokens)), demand.tokens);
+  if (workload.replay) text += ReplayLines(report, demand, *workload.replay);
+  if (workload.simulation) text += SimulationLines(demand, *workload.simulation);
+  return text;
+}
+
+}  // namespace reckv::bench

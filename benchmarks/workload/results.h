@@ -1,0 +1,102 @@
+// What a workload's run finds.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "benchmarks/summary.h"
+#include "benchmarks/workload/settings.h"
+#include "benchmarks/workload/workload.h"
+
+namespace reckv::bench {
+
+// The workload against a cache that never evicts. Here and below, tokens and times leave out the
+// warm-up.
+struct Demand {
+  uint64_t tokens = 0;           // Of all histories.
+  uint64_t reusable_tokens = 0;  // Counting whole pages and the floor.
+  uint64_t blocks = 0;           // Distinct ones: the working set.
+  uint64_t longest_pages = 0;
+  double working_set_gb = 0;  // As the lower tiers store it.
+};
+
+struct Replay {
+  struct Timing {
+    int32_t history_tokens = 0;
+    double queued_ms = 0;
+    double served_ms = 0;
+    std::optional<double> uncached_ms;  // For the requests that were checked.
+  };
+
+  std::vector<Timing> timings;  // In order of arrival.
+  Summary latency;              // Queued and served.
+  double queued_ms = 0;         // A mean, as is the next.
+  double stall_ms = 0;
+  double seconds = 0;
+  TokenCounts tokens;
+  CacheStats stats;  // With the warm-up.
+
+  int checked_requests = 0;
+  std::optional<double> speed_up;  // Their time without a cache, over their time being served.
+  std::optional<double> max_abs_error;
+
+  double requests_per_s() const { return timings.size() / seconds; }
+};
+
+struct SimulatedPoint {
+  Options options;
+  // Points of one series differ only along the sweep, whose position is `capacity_gb`.
+  std::string series;
+  double capacity_gb = 0;
+
+  TokenCounts tokens;
+  double compute_saved = 0;  // The share of the histories' arithmetic.
+  uint64_t ssd_bytes_written = 0;
+  double ssd_gb_per_day = 0;
+  Summary latency;  // Projected, as are the next two.
+  double stall_ms = 0;
+  double uncached_mean_ms = 0;
+};
+
+// One history, all in one place and all loaded.
+struct ProjectedLength {
+  int tokens = 0;
+  std::array<double, 3> hit_ms = {};  // By Tier.
+  double uncached_ms = 0;
+};
+
+struct Simulation {
+  Costs costs;
+  double seconds = 0;  // That the traffic spans.
+  std::string swept;   // What capacity_gb measures.
+  std::vector<SimulatedPoint> points;
+  std::vector<ProjectedLength> lengths;
+};
+
+// A dry run has only the first two. A replay has a simulation too if a page is to show one.
+struct WorkloadReport {
+  std::string source;
+  WorkloadFacts facts;
+  std::optional<Demand> demand;
+  std::optional<Replay> replay;
+  std::optional<Simulation> simulation;
+
+  // The replay's, or else the last simulated point's.
+  TokenCounts tokens() const {
+    if (replay) return replay->tokens;
+    return simulation ? simulation->points.back().tokens : TokenCounts();
+  }
+};
+
+inline uint64_t Reused(const TokenCounts& tokens) {
+  return tokens.gpu + tokens.cpu + tokens.ssd + tokens.remote;
+}
+inline double Share(double part, double whole) { return whole > 0 ? part / whole : 0; }
+inline double HitRate(const TokenCounts& tokens) {
+  return Share(Reused(tokens), Reused(tokens) + tokens.computed);
+}
+
+}  // namespace reckv::bench

@@ -1,0 +1,180 @@
+#include "benchmarks/workload/run.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "benchmarks/workload/measure_costs.h"
+#include "benchmarks/workload/replay.h"
+#include "benchmarks/workload/simulate.h"
+#include "benchmarks/workload/synthetic.h"
+#include "benchmarks/workload/trace.h"
+#include "cli/program.h"
+#include "hstu/default_model.h"
+#include "hstu/model_config.h"
+#include "hstu/model_files.h"
+#include "runtime/block_geometry.h"
+
+namespace reckv::bench {
+namespace {
+
+// The default model gets its tensors only when it is to run.
+Result<Weights> OpenShape(const Settings& settings) {
+  if (!settings.model_dir.empty()) return LoadWeights(settings.model_dir);
+  return Weights{.config = DefaultModelConfig(), .id_tables = RandomIdTables(DefaultModelConfig())};
+}
+
+Result<Weights> WithTensors(const Settings& settings, const Weights& shape) {
+  if (settings.model_dir.empty()) return RandomWeights(shape.config, settings.seed);
+  return shape;
+}
+
+Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary) {
+  const WorkloadSettings& wanted = settings.workload;
+  if (wanted.data.empty()) {
+    TraceOptions options = wanted.trace_options;
+    options.fold_ids |= settings.model_dir.empty() || wanted.dry_run;
+    return ReadTrace(wanted.trace, options, vocabulary, wanted.max_requests);
+  }
+  const Result<DataSpec> spec = ReadDataSpec(wanted.data);
+  if (!spec.ok()) return spec.status().At("--data");
+  return MakeSynthetic(*spec, vocabulary,
+                       {settings.seed, settings.num_candidates, wanted.max_requests});
+}
+
+// Histories that grow past the model's length are capped, as a service would cap them. The default
+// model first grows to fit what the command line states outright.
+Status FitLengths(const Settings& settings, const Workload& workload, Weights& shape,
+                  Options& options) {
+  const Vocabulary vocabulary(shape);
+  const HistoryCap cap(options);
+  const bool may_cap = !settings.chosen.given.contains("max_history_len");
+  int64_t longest = 0;
+  int64_t stated = 0;
+  int64_t candidates = 0;
+  std::vector<bool> seen;
+  for (const Visit& visit : workload.visits) {
+    const int64_t tokens =
+        vocabulary.Tokens(visit.events - cap.DroppedEvents(visit.events)) + visit.candidates;
+    seen.resize(std::max<size_t>(seen.size(), visit.user + 1));
+    if (!may_cap || !seen[visit.user]) stated = std::max(stated, tokens);
+    seen[visit.user] = true;
+    longest = std::max(longest, tokens);
+    candidates = std::max<int64_t>(candidates, visit.candidates);
+  }
+  int& limit = shape.config.max_seq_len;
+  if (settings.model_dir.empty())
+    limit = std::clamp<int64_t>(std::min(longest, 2 * stated), limit, kMaxSeqLen);
+  if (longest <= limit) return {};
+  const int64_t events =
+      (limit - vocabulary.Tokens(0) - candidates) / vocabulary.tokens_per_event();
+  if (stated > limit || events < 1) {
+    return InvalidArgument(
+        "the workload has a request of %d tokens, candidates included, but the model's max_seq_len "
+        "is %d; shorten it, or give a --max-history-len that fits",
+        longest, limit);
+  }
+  LogInfo("histories outgrow the model's max_seq_len of %d, so max_history_len is %d", limit,
+          events);
+  options.max_history_len = static_cast<int>(events);
+  return {};
+}
+
+Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights& shape,
+                 Report& report) {
+  WorkloadReport& results = report.workload.value();
+  report.options = FitTiers(settings, traffic, results.demand.value());
+  Options without_ssd = report.options;  // It has no folder yet, and the model needs none.
+  without_ssd.ssd_cache_gb = 0;
+  RECKV_ASSIGN_OR_RETURN(Weights weights, WithTensors(settings, shape));
+  RECKV_ASSIGN_OR_RETURN(const Model model, Ranker::MakeModel(std::move(weights), without_ssd));
+  RECKV_ASSIGN_OR_RETURN(Replay replay,
+                         RunReplay(settings.workload, traffic.workload, model, report.options));
+  report.device = model.device();
+  report.io_engine = replay.stats.io_engine;
+  report.direct_io = replay.stats.direct_io;
+  results.replay = std::move(replay);
+  return {};
+}
+
+Status AddSimulation(const Settings& settings, const Traffic& traffic, const Weights& shape,
+                     Report& report) {
+  if (!traffic.options.remote_url.empty()) LogWarning("the simulation leaves out the remote tier");
+  Costs costs = settings.workload.costs;
+  if (costs.origin == "measured") {
+    RECKV_ASSIGN_OR_RETURN(const Weights weights, WithTensors(settings, shape));
+    const Result<Costs> measured = MeasureCosts(settings, weights);
+    if (!measured.ok()) return measured.status().At("--costs measure");
+    costs = *measured;
+  }
+  WorkloadReport& results = report.workload.value();
+  const bool sized = std::ranges::any_of(kTiers, [&](const TierInfo& tier) {
+    return settings.chosen.given.contains(tier.size_option);
+  });
+  RECKV_ASSIGN_OR_RETURN(Simulation simulation, Simulate(settings, traffic, results.demand.value(),
+                                                         costs, results.replay || !sized));
+  if (!results.replay) report.options = simulation.points.back().options;
+  results.simulation = std::move(simulation);
+  return {};
+}
+
+Result<Report> RunOn(const Settings& settings, Weights shape) {
+  const WorkloadSettings& wanted = settings.workload;
+  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(shape)));
+  Options options = settings.chosen.options;
+  const ModelConfig& config = shape.config;
+  Report report = {.settings = settings,
+                   .model = DescribeModel(settings, config),
+                   .device = "none",
+                   .options = options};
+  WorkloadReport& results =
+      report.workload.emplace(WorkloadReport{wanted.data + wanted.trace, workload.facts});
+  if (wanted.dry_run) {
+    cli::StartLog();
+    return report;
+  }
+
+  if (wanted.warmup_requests >= workload.visits.size()) {
+    return InvalidArgument("--warmup-requests is %d, but the workload has %d requests; give fewer",
+                           wanted.warmup_requests, workload.visits.size());
+  }
+  RECKV_RETURN_IF_ERROR(
+      ShapeOf(options, {config.num_layers, config.num_heads, config.head_dim, config.dtype, "any"})
+          .status());
+  RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, shape, options));
+  const Traffic traffic = {workload, config, options, wanted.warmup_requests};
+  RECKV_ASSIGN_OR_RETURN(results.demand, traffic.Measure());
+  if (!wanted.simulate) RECKV_RETURN_IF_ERROR(AddReplay(settings, traffic, shape, report));
+  if (wanted.simulate || settings.WantsPage()) {
+    const Status simulated = AddSimulation(settings, traffic, shape, report);
+    if (!simulated.ok() && wanted.simulate) return simulated;
+    if (!simulated.ok())
+      LogWarning("the page goes without its simulation: %s", simulated.message());
+  }
+  return report;
+}
+
+}  // namespace
+
+Result<Report> RunWorkload(const Settings& settings) {
+  RECKV_ASSIGN_OR_RETURN(Weights shape, OpenShape(settings));
+  return RunOn(settings, std::move(shape));
+}
+
+Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& weights) {
+  const int64_t tokens =
+      std::clamp<int64_t>(LongestRequestTokens(settings, weights.config), 256, 4096);
+  Settings example = {
+      .seed = settings.seed, .model_dir = settings.model_dir, .chosen = {settings.chosen.options}};
+  example.workload = {
+      .data = absl::StrFormat(
+          "population=500,zipf=0.8,samples=3000,prompt_tokens=%d,new_events=0,output_tokens=1",
+          tokens),
+      .simulate = true,
+      .sweeps = {{"eviction", {"lru", "weighted"}}}};
+  example.chosen.options.remote_url.clear();
+  RECKV_ASSIGN_OR_RETURN(Report report, RunOn(example, weights));
+  return std::move(report.workload).value();
+}
+
+}  // namespace reckv::bench

@@ -1,0 +1,59 @@
+// What the command line asks of a workload.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "benchmarks/workload/trace.h"
+#include "cli/option_flags.h"
+
+namespace reckv::bench {
+
+// What latency is projected from. The defaults are round numbers, and describe no real machine.
+struct Costs {
+  double tflops = 100;
+  double fixed_ms = 1;  // For each request.
+  double bus_gb_per_s = 25;
+  double ssd_gb_per_s = 3;
+  std::string origin = "assumed";  // Or "stated" or "measured".
+};
+
+struct CostField {
+  std::string_view name;
+  double Costs::*value;
+};
+inline constexpr auto kCostFields =
+    std::to_array<CostField>({{"tflops", &Costs::tflops},
+                              {"fixed_ms", &Costs::fixed_ms},
+                              {"bus_gb_per_s", &Costs::bus_gb_per_s},
+                              {"ssd_gb_per_s", &Costs::ssd_gb_per_s}});
+
+struct WorkloadSettings {
+  std::string data;
+  std::string trace;
+  TraceOptions trace_options;
+  uint64_t max_requests = UINT64_MAX;
+  uint64_t warmup_requests = 0;  // Served, but left out of the figures.
+  int concurrency = 1;
+  double rate = 0;          // Requests a second; 0 is a closed loop.
+  int check_requests = -1;  // Below 0, it follows the number of requests.
+  bool dry_run = false;
+  bool simulate = false;
+  Costs costs;
+  // The words given for each option that a simulation can sweep.
+  std::map<std::string, std::vector<std::string>> sweeps;
+
+  bool wanted() const { return !data.empty() || !trace.empty(); }
+};
+
+// The flags refer to both other arguments. Call it before OptionFlags::AddTo.
+void AddWorkloadFlags(cli::Command& command, WorkloadSettings& settings, cli::OptionFlags& options);
+
+// Checks the flags against each other. `given` has the names of those on the command line.
+Status CheckWorkloadFlags(const WorkloadSettings& settings, const std::set<std::string>& given);
+
+}  // namespace reckv::bench

@@ -1,0 +1,271 @@
+#include "benchmarks/workload/simulate.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <future>
+
+#include "absl/strings/str_cat.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/units.h"
+#include "benchmarks/sizing.h"
+#include "benchmarks/workload/dry_cache.h"
+#include "cli/program.h"
+#include "hstu/compute_meter.h"
+
+namespace reckv::bench {
+namespace {
+
+using Points = std::vector<SimulatedPoint>;
+
+// For a workload without times, unless --rate is given.
+constexpr double kAssumedRate = 100;
+constexpr double kDaySeconds = 86400;
+constexpr double kSsdLatencySeconds = 100e-6;
+
+// Multiplies the points by the values of one option.
+Status Cross(const std::string& option, const std::vector<std::string>& words, bool names_series,
+             Points& points) {
+  Points crossed;
+  for (const SimulatedPoint& point : points) {
+    for (const std::string& word : words) {
+      SimulatedPoint& next = crossed.emplace_back(point);
+      RECKV_RETURN_IF_ERROR(next.options.Set(option, word));
+      if (names_series)
+        absl::StrAppend(&next.series, next.series.empty() ? "" : ", ", option, " ", word);
+    }
+  }
+  points = std::move(crossed);
+  return {};
+}
+
+// Each tier is an eighth of the one below it.
+Points ScaleTogether(const Points& points, const Traffic& traffic, const Demand& demand) {
+  Points scaled;
+  for (const SimulatedPoint& point : points) {
+    for (const uint64_t divisor : {16, 8, 4, 2, 1}) {
+      SimulatedPoint& next = scaled.emplace_back(point);
+      uint64_t blocks = DivCeil(demand.blocks, divisor);
+      for (const Tier tier : {Tier::kSsd, Tier::kCpu, Tier::kGpu}) {
+        if (tier == Tier::kGpu) blocks = std::max(blocks, demand.longest_pages);
+        next.options.*InfoOf(tier).size_gb = GiBFor(traffic.config, traffic.options, tier, blocks);
+        blocks /= 8;
+      }
+      next.capacity_gb = next.options.ssd_cache_gb;
+    }
+  }
+  return scaled;
+}
+
+// The sweep runs along the lowest tier that has a list, or failing that the lowest there is.
+Status PlanPoints(const Settings& settings, const Traffic& traffic, const Demand& demand,
+                  bool scale_tiers, Simulation& simulation) {
+  const auto& sweeps = settings.workload.sweeps;
+  Points& points = simulation.points = {{.options = FitTiers(settings, traffic, demand)}};
+  std::string along;
+  Tier axis = points[0].options.ssd_cache_gb > 0   ? Tier::kSsd
+              : points[0].options.cpu_cache_gb > 0 ? Tier::kCpu
+                                                   : Tier::kGpu;
+  for (const TierInfo& tier : kTiers) {
+    const auto sweep = sweeps.find(std::string(tier.size_option));
+    if (sweep == sweeps.end() || sweep->second.size() == 1) continue;
+    along = sweep->first;
+    axis = tier.tier;
+  }
+  for (const auto& [option, words] : sweeps) {
+    if (words.size() > 1 && option != along)
+      RECKV_RETURN_IF_ERROR(Cross(option, words, true, points));
+  }
+  if (scale_tiers) {
+    simulation.swept = "ssd_cache_gb, with 1/8 of it in the host tier and 1/64 in the gpu tier";
+    points = ScaleTogether(points, traffic, demand);
+    return {};
+  }
+  simulation.swept = InfoOf(axis).size_option;
+  if (!along.empty()) RECKV_RETURN_IF_ERROR(Cross(along, sweeps.at(along), false, points));
+  for (SimulatedPoint& point : points) point.capacity_gb = point.options.*InfoOf(axis).size_gb;
+  return {};
+}
+
+bool HasSpan(const Traffic& traffic) {
+  const std::vector<Visit>& visits = traffic.workload.visits;
+  return traffic.workload.has_times && visits.back().seconds > visits[traffic.warmup].seconds;
+}
+
+class Simulator {
+ public:
+  Simulator(const Traffic& traffic, const Demand& demand, const Costs& costs, double rate)
+      : traffic_(traffic),
+        costs_(costs),
+        rate_(rate > 0 || HasSpan(traffic) ? rate : kAssumedRate),
+        slots_needed_(demand.blocks + demand.longest_pages) {}
+
+  double seconds() const {
+    const size_t visits = traffic_.workload.visits.size();
+    return SecondsAt(rate_ > 0 ? visits : visits - 1) - SecondsAt(traffic_.warmup);
+  }
+
+  DryCache::Setup SetupOf(const Options& options) const {
+    const uint64_t bytes = BlockBytes(traffic_.config, options, Tier::kSsd);
+    double ssd_bytes_per_s = costs_.ssd_gb_per_s * kGiB;
+    if (options.ssd_read_mb_per_s > 0)
+      ssd_bytes_per_s = std::min(ssd_bytes_per_s, options.ssd_read_mb_per_s * kMiB);
+    DryCache::Setup setup = {.slots_needed = slots_needed_,
+                             .ssd_block_bytes = bytes,
+                             .attention_width = traffic_.config.attention_width(),
+                             .links = {.bus = {0, ToGiB(bytes) / costs_.bus_gb_per_s},
+                                       .ssd = {kSsdLatencySeconds, bytes / ssd_bytes_per_s},
+                                       .layers = traffic_.config.num_layers}};
+    for (const TierInfo& tier : kTiers) {
+      setup.capacity.*tier.blocks =
+          FromGiB(options.*tier.size_gb) / BlockBytes(traffic_.config, options, tier.tier);
+    }
+    return setup;
+  }
+
+  uint64_t MemoryBytes(const Options& options) const {
+    const DryCache::Setup setup = SetupOf(options);
+    uint64_t bytes = sizeof(double) * traffic_.workload.visits.size();
+    for (const TierInfo& tier : kTiers) {
+      bytes += TierIndex::kBytesPerSlot * std::min(setup.capacity.*tier.blocks, slots_needed_);
+    }
+    return bytes;
+  }
+
+  void Run(SimulatedPoint& point) const {
+    const DryCache::Setup setup = SetupOf(point.options);
+    DryCache cache(point.options, setup);
+    ComputeMeter meter(traffic_.config);
+    SetCosts(meter);
+    const size_t requests = traffic_.workload.visits.size() - traffic_.warmup;
+    std::vector<double> latencies_ms;
+    latencies_ms.reserve(requests);
+    double computed_seconds = 0;
+    double history_seconds = 0;
+    double other_seconds = 0;
+    traffic_.ForEach([&](size_t index, const Request& request, const Claim& claim) {
+      constexpr double kLatestSeconds = 200 * 365 * kDaySeconds;  // A Time holds 292 years.
+      const std::chrono::duration<double> since(std::min(SecondsAt(index), kLatestSeconds));
+      const ComputeCost cost = meter.Cost({&request, 1}).value();
+      const DryCache::Outcome outcome =
+          cache.Serve(claim, cost, Time(std::chrono::duration_cast<Duration>(since)));
+      if (index < traffic_.warmup) return;
+      point.tokens += outcome.tokens;
+      point.ssd_bytes_written += outcome.ssd_blocks_written * setup.ssd_block_bytes;
+      point.stall_ms += 1000 * outcome.stall_seconds / requests;
+      latencies_ms.push_back(1000 * outcome.seconds);
+      computed_seconds += outcome.compute_seconds;
+      history_seconds += ComputeSeconds(cost, {0, claim.lines.front().tokens});
+      other_seconds += cost.other_seconds;
+    });
+    point.compute_saved = Reused(point.tokens) == 0 ? 0 : 1 - computed_seconds / history_seconds;
+    point.ssd_gb_per_day = ToGiB(point.ssd_bytes_written) / (seconds() / kDaySeconds);
+    point.uncached_mean_ms = 1000 * (history_seconds + other_seconds) / requests;
+    point.latency = Summarize(std::move(latencies_ms));
+  }
+
+  // Doubles the history from one page to the longest, with the first request's candidates.
+  std::vector<ProjectedLength> ProjectLengths(uint64_t longest_pages) const {
+    ComputeMeter meter(traffic_.config);
+    SetCosts(meter);
+    RestoreCosts costs = SetupOf(traffic_.options).links;
+    Request request = {.candidates =
+                           std::vector<int64_t>(traffic_.workload.visits.front().candidates)};
+    std::vector<ProjectedLength> lengths;
+    for (int pages = 1; lengths.size() < 2 || static_cast<uint64_t>(pages) < 2 * longest_pages;
+         pages *= 2) {
+      ProjectedLength& length =
+          lengths.emplace_back(ProjectedLength{pages * traffic_.options.page_size});
+      request.items.resize(length.tokens);
+      const ComputeCost cost = meter.Cost({&request, 1}).value();
+      costs.fixed_compute_seconds = cost.other_seconds;
+      length.uncached_ms = 1000 * (cost.other_seconds + ComputeSeconds(cost, {0, length.tokens}));
+      for (const TierInfo& tier : kTiers) {
+        const RestoreItem history = {.compute_seconds = INFINITY,
+                                     .bus_blocks = tier.tier == Tier::kGpu ? 0 : pages,
+                                     .ssd_blocks = tier.tier == Tier::kSsd ? pages : 0};
+        length.hit_ms[static_cast<size_t>(tier.tier)] =
+            1000 * PlanRestore(costs, {&history, 1}).seconds;
+      }
+    }
+    return lengths;
+  }
+
+ private:
+  void SetCosts(ComputeMeter& meter) const {
+    meter.Assume(costs_.fixed_ms / 1000, 1e-12 / costs_.tflops);
+  }
+  double SecondsAt(size_t index) const {
+    return rate_ > 0 ? index / rate_ : traffic_.workload.visits[index].seconds;
+  }
+
+  const Traffic& traffic_;
+  const Costs& costs_;
+  const double rate_;  // 0: the workload's own times.
+  const uint64_t slots_needed_;
+};
+
+// How many points may run at once.
+Result<size_t> CheckPoints(const Simulator& simulator, const Points& points) {
+  uint64_t largest = 0;
+  for (const SimulatedPoint& point : points) {
+    if (simulator.SetupOf(point.options).capacity.gpu == 0) {
+      return InvalidArgument("gpu_cache_gb is %g, too small for one block; raise it",
+                             point.options.gpu_cache_gb);
+    }
+    largest = std::max(largest, simulator.MemoryBytes(point.options));
+  }
+  const uint64_t available = AvailableMemoryBytes();
+  if (largest > available) {
+    return ResourceExhausted(
+        "the largest point's indexes need %.2f GiB of memory, but %.2f GiB is available; give "
+        "smaller tiers, a larger page_size or --max-requests",
+        ToGiB(largest), ToGiB(available));
+  }
+  return std::min<size_t>(available / largest, points.size());
+}
+
+}  // namespace
+
+Options FitTiers(const Settings& settings, const Traffic& traffic, const Demand& demand) {
+  Options options = traffic.options;
+  const auto fit = [&](Tier tier, uint64_t least_blocks, double most_gb) {
+    if (settings.chosen.given.contains(InfoOf(tier).size_option)) return;
+    const auto gib = [&](uint64_t blocks) { return GiBFor(traffic.config, options, tier, blocks); };
+    options.*InfoOf(tier).size_gb =
+        std::max(gib(least_blocks), std::min(gib(demand.blocks + least_blocks), most_gb));
+  };
+  fit(Tier::kGpu, demand.longest_pages * settings.workload.concurrency, Options().gpu_cache_gb);
+  fit(Tier::kCpu, 1, std::floor(ToGiB(AvailableMemoryBytes())) / 4);
+  return options;
+}
+
+Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, const Demand& demand,
+                            const Costs& costs, bool scale_tiers) {
+  const Simulator simulator(traffic, demand, costs, settings.workload.rate);
+  Simulation simulation = {.costs = costs,
+                           .seconds = simulator.seconds(),
+                           .lengths = simulator.ProjectLengths(demand.longest_pages)};
+  RECKV_RETURN_IF_ERROR(PlanPoints(settings, traffic, demand, scale_tiers, simulation));
+  Points& points = simulation.points;
+  RECKV_ASSIGN_OR_RETURN(const size_t at_once, CheckPoints(simulator, points));
+  cli::StartLog();
+
+  std::atomic<size_t> next = 0;
+  std::vector<std::future<void>> workers(std::min<size_t>(at_once, traffic.options.threads));
+  for (std::future<void>& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      constexpr uint64_t kSlowTokens = 100'000'000;
+      for (size_t i = 0; (i = next++) < points.size();) {
+        if (demand.tokens > kSlowTokens) LogInfo("simulating point %d of %d", i + 1, points.size());
+        simulator.Run(points[i]);
+      }
+    });
+  }
+  for (std::future<void>& worker : workers) worker.get();
+  return simulation;
+}
+
+}  // namespace reckv::bench

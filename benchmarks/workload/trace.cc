@@ -1,0 +1,184 @@
+#include "benchmarks/workload/trace.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <memory>
+#include <numeric>
+#include <span>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "base/log.h"
+#include "base/quote.h"
+#include "base/status.h"
+
+namespace reckv::bench {
+namespace {
+
+int64_t Fold(const IdTable& table, int64_t id) {
+  if (table.Accepts(id) && table.RowOfId(id) != IdTable::kUnlisted) return id;
+  return table.IdOfRow(static_cast<int64_t>(static_cast<uint64_t>(id) % table.rows()));
+}
+
+// The id that the model has for a value in the log, if it has one.
+std::optional<int64_t> ActionId(const Vocabulary& vocabulary, float action) {
+  const std::vector<double>& values = vocabulary.config().action_values;
+  const IdTable& table = *vocabulary.actions();
+  if (!values.empty()) {
+    const auto found =
+        std::ranges::find(values, action, [](double value) { return static_cast<float>(value); });
+    if (found == values.end()) return std::nullopt;
+    return table.IdOfRow(found - values.begin());
+  }
+  if (action != std::trunc(action) || action < 0 || action >= static_cast<double>(table.rows()))
+    return std::nullopt;
+  return table.IdOfRow(static_cast<int64_t>(action));
+}
+
+EventChecks ChecksOf(const Vocabulary& vocabulary) {
+  EventChecks checks;
+  checks.item = [&items = vocabulary.items()](int64_t item, std::string_view cell) {
+    if (items.Accepts(item)) return Status();
+    return InvalidArgument(
+        "the item is %s, but the model's ids run from 0 to %d; use the model of this log, or "
+        "--fold-ids",
+        Quote(cell), items.rows() - 1);
+  };
+  if (vocabulary.actions() == nullptr) return checks;
+  checks.action = [&vocabulary](float action, std::string_view cell) {
+    if (ActionId(vocabulary, action)) return Status();
+    const std::vector<double>& values = vocabulary.config().action_values;
+    return InvalidArgument(
+        "the action is %s, but the model's are %s; use the model of this log, or --fold-ids",
+        cell.empty() ? absl::StrFormat("%g", action) : Quote(cell),
+        values.empty() ? absl::StrFormat("0 to %d", vocabulary.actions()->rows() - 1)
+                       : Quote(absl::StrJoin(values, " ")));
+  };
+  return checks;
+}
+
+// Each user's events, in time order and one user after another.
+class Histories {
+ public:
+  explicit Histories(Log& log) : users_(std::move(log.users)), starts_(users_.size() + 1) {
+    for (const Event& event : log.events) ++starts_[event.user + 1];
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    events_.resize(log.events.size());
+    std::vector<uint32_t> next = starts_;
+    for (const Event& event : std::exchange(log.events, {})) events_[next[event.user]++] = event;
+    for (uint32_t user = 0; user < users(); ++user) {
+      const auto own = std::span(events_).subspan(starts_[user], Of(user).size());
+      if (!std::ranges::is_sorted(own, {}, &Event::time))
+        std::ranges::stable_sort(own, {}, &Event::time);
+    }
+  }
+
+  uint32_t users() const { return static_cast<uint32_t>(users_.size()); }
+  int64_t IdOf(uint32_t user) const { return users_[user]; }
+  std::span<const Event> Of(uint32_t user) const {
+    return {events_.data() + starts_[user], events_.data() + starts_[user + 1]};
+  }
+
+  // From the log's items and actions to the model's ids.
+  void Translate(const Vocabulary& vocabulary, bool fold, bool has_actions) {
+    const IdTable& items = vocabulary.items();
+    size_t unlisted = 0;
+    for (Event& event : events_) {
+      if (fold) event.item = Fold(items, event.item);
+      unlisted += items.RowOfId(event.item) == IdTable::kUnlisted;
+    }
+    if (unlisted > 0)
+      LogWarning("%d events have items that the model does not list; they get the zero vector",
+                 unlisted);
+    const IdTable* const actions = vocabulary.actions();
+    if (actions == nullptr) return;
+    action_ids_.reserve(events_.size());
+    for (const Event& event : events_) {
+      const std::optional<int64_t> id =
+          has_actions ? ActionId(vocabulary, event.action) : actions->IdOfRow(0);
+      action_ids_.push_back(id ? *id : Fold(*actions, Mix(std::bit_cast<uint32_t>(event.action))));
+    }
+  }
+
+  // A log has no context, so the user's id stands in for it.
+  void Append(const Vocabulary& vocabulary, const Visit& visit, uint32_t first_event,
+              Request& request) const {
+    request.user = IdOf(visit.user);
+    for (size_t table = 0; table < vocabulary.context_tables(); ++table) {
+      request.context.push_back(Fold(vocabulary.context(table), request.user));
+    }
+    const std::span<const Event> own = Of(visit.user);
+    for (uint32_t i = first_event; i < visit.events + visit.candidates; ++i) {
+      (i < visit.events ? request.items : request.candidates).push_back(own[i].item);
+    }
+    if (action_ids_.empty()) return;
+    const int64_t* const actions = &action_ids_[starts_[visit.user]];
+    request.actions.assign(actions + first_event, actions + visit.events);
+  }
+
+ private:
+  std::vector<int64_t> users_;
+  std::vector<uint32_t> starts_;
+  std::vector<Event> events_;
+  std::vector<int64_t> action_ids_;  // Beside events_, if the model has actions.
+};
+
+// Visit::seconds is left in the log's unit.
+std::vector<Visit> CutIntoVisits(const Histories& histories, double gap, uint32_t most_events) {
+  std::vector<Visit> visits;
+  for (uint32_t user = 0; user < histories.users(); ++user) {
+    const std::span<const Event> own = histories.Of(user);
+    for (uint32_t i = 0; i < own.size(); ++i) {
+      if (i == 0 || own[i].time - own[i - 1].time > gap ||
+          visits.back().candidates == most_events) {
+        visits.push_back({.user = user, .events = i, .seconds = own[i].time});
+      }
+      ++visits.back().candidates;
+    }
+  }
+  // Ties go by the ids, so that the order of users in the file does not matter.
+  std::ranges::sort(visits, [&](const Visit& a, const Visit& b) {
+    if (a.seconds != b.seconds) return a.seconds < b.seconds;
+    return std::tuple(histories.IdOf(a.user), a.events) <
+           std::tuple(histories.IdOf(b.user), b.events);
+  });
+  return visits;
+}
+
+WorkloadFacts FactsOf(const Histories& histories, std::span<const Visit> visits) {
+  WorkloadFacts facts = {.requests = visits.size()};
+  for (const Visit& visit : visits) {
+    facts.events += visit.candidates;
+    facts.users += visit.events == 0;
+    facts.digest = Mix(Mix(facts.digest, histories.IdOf(visit.user)), visit.candidates);
+    for (const Event& event : histories.Of(visit.user).subspan(visit.events, visit.candidates)) {
+      facts.digest = Mix(Mix(facts.digest, event.item), std::bit_cast<uint32_t>(event.action));
+    }
+  }
+  return facts;
+}
+
+}  // namespace
+
+Result<Workload> ReadTrace(const std::string& path, const TraceOptions& options,
+                           const Vocabulary& vocabulary, uint64_t max_requests) {
+  RECKV_ASSIGN_OR_RETURN(
+      Log log, ReadLog(path, options.log, options.fold_ids ? EventChecks() : ChecksOf(vocabulary)));
+  const auto histories = std::make_shared<Histories>(log);
+  // Without times, a request ends where another user's row comes between.
+  const double gap = log.has_times ? options.session_gap_s * log.ticks_per_second : 1;
+  Workload workload = {.visits = CutIntoVisits(*histories, gap, options.request_events),
+                       .has_times = log.has_times};
+  workload.visits.resize(std::min<uint64_t>(workload.visits.size(), max_requests));
+  const double start = workload.visits.front().seconds;
+  for (Visit& visit : workload.visits)
+    visit.seconds = (visit.seconds - start) / log.ticks_per_second;
+  workload.facts = FactsOf(*histories, workload.visits);
+  histories->Translate(vocabulary, options.fold_ids, log.has_actions);
+  workload.append = std::bind_front(&Histories::Append, histories, vocabulary);
+  return workload;
+}
+
+}  // namespace reckv::bench

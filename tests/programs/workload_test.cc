@@ -1,0 +1,246 @@
+// flexkv_bench with --data, --trace, --simulate and --html.
+#include <gmock/gmock.h>
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "tests/programs/process.h"
+
+namespace reckv {
+namespace {
+
+using Json = nlohmann::json;
+using testing::HasSubstr;
+using testing::Not;
+
+// With the test model a block is 16 KiB of K and V.
+const std::string kReturning =
+    " --data population=24,zipf=0.7,samples=150,prefix_tokens=64,prefix_count=2,output_tokens=1,"
+    "prompt_tokens=120,prompt_tokens_min=20,prompt_tokens_max=220,new_events=9 ";
+const std::string kShapes = RECKV_TEST_DATA_DIR "/log-shapes/";
+
+class WorkloadTest : public testing::Test {
+ protected:
+  static std::string Command(const std::string& flags) {
+    return Quoted(RECKV_BENCH_PROGRAM) + " --device cpu --threads 1 --model-dir " +
+           Quoted(RECKV_TEST_DATA_DIR "/models/items-only") + " " + flags;
+  }
+  Outcome Run(const std::string& flags) { return Process(folder_, Command(flags)).Finish(); }
+  std::string Output(const std::string& flags) {
+    const Outcome outcome = Run(flags);
+    if (outcome.status != 0) throw std::runtime_error(outcome.err);
+    return outcome.out;
+  }
+  Json Workload(const std::string& flags) {
+    return Json::parse(Output("--json - " + flags))["workload"];
+  }
+
+  TempFolder folder_;
+};
+
+TEST_F(WorkloadTest, AmpleTiersReuseExactlyWhatTheWorkloadAllows) {
+  // Of 150 shared tokens four pages are whole. 100 make three, which is under the floor.
+  const std::string data =
+      "--data 'prompt_tokens=70,output_tokens=2,samples=20,prefix_buckets[0].prefix_tokens=150,"
+      "prefix_buckets[0].prefix_count=2,prefix_buckets[1].prefix_tokens=100' ";
+  const Json workload = Workload(data);
+  EXPECT_EQ(workload["requests"], 20);
+  EXPECT_EQ(workload["history_tokens"], 10 * 220 + 10 * 170);
+  EXPECT_EQ(workload["reusable_tokens"], 8 * 128);
+  EXPECT_EQ(workload["reused_tokens"], 8 * 128);
+  EXPECT_EQ(workload["stats"]["misses_short_lcp"], 9);
+  EXPECT_EQ(workload["max_abs_error"], 0);
+  EXPECT_LE(workload["p50_ms"], workload["p99_ms"]);
+
+  const Json no_floor = Workload(data + "--prefix-cache-min-tokens 0 --gpu-cache-gb 0.00012");
+  EXPECT_EQ(no_floor["reusable_tokens"], 8 * 128 + 9 * 96);
+  EXPECT_EQ(no_floor["reused_tokens"], 8 * 128 + 9 * 96);
+  EXPECT_GT(no_floor["tokens"]["cpu"], 0);
+}
+
+TEST_F(WorkloadTest, AHistoryThatSlidesIsReusedOnlyBetweenSlides) {
+  const Json workload = Workload(
+      "--data population=1,samples=5,prompt_tokens=256,new_events=32,output_tokens=1 "
+      "--max-history-len 288 --history-stride 64");
+  // Its lengths are 256, 288, 256, 288 and 256.
+  EXPECT_EQ(workload["reusable_tokens"], 2 * 256);
+  EXPECT_EQ(workload["reused_tokens"], 2 * 256);
+  EXPECT_EQ(workload["max_abs_error"], 0);
+}
+
+TEST_F(WorkloadTest, SimulationCountsTheTokensOfARealRun) {
+  for (const std::string tiers :
+       {"--gpu-cache-gb 0.0006 --cpu-cache-gb 0",
+        "--gpu-cache-gb 0.0006 --cpu-cache-gb 0.0015 --warmup-requests 40",
+        "--gpu-cache-gb 0.0006 --cpu-cache-gb 0.0015 --eviction weighted",
+        "--gpu-cache-gb 0.0002 --cpu-cache-gb 0.001 --max-history-len 240",
+        "--gpu-cache-gb 0.0006 --cpu-cache-gb 0.0015 --ssd-cache-gb 0.02",
+        "--gpu-cache-gb 0.0006 --cpu-cache-gb 0 --ssd-cache-gb 0.02 --offload-codec int8"}) {
+    SCOPED_TRACE(tiers);
+    const Json real = Workload(kReturning + tiers);
+    const Json simulated = Workload(kReturning + tiers + " --simulate");
+    EXPECT_EQ(simulated["tokens"], real["tokens"]);
+    EXPECT_EQ(simulated["simulation"]["points"][0]["ssd_bytes_written"],
+              real["stats"]["ssd_bytes_written"]);
+    EXPECT_GT(real["stats"]["evicted_blocks"]["gpu"], 0);
+  }
+}
+
+TEST_F(WorkloadTest, SweepGivesAPointForEachCombinationAndLabelsItsProjection) {
+  const std::string flags = kReturning +
+                            "--simulate --gpu-cache-gb 0.0006 --cpu-cache-gb 0 --ssd-cache-gb "
+                            "0.001,1000 --eviction lru,weighted --rate 10 ";
+  const Json workload = Workload(flags + "--csv r.csv");
+  const Json& points = workload["simulation"]["points"];
+  ASSERT_EQ(points.size(), 4);
+  EXPECT_EQ(Lines(ReadWholeFile(folder_.path() / "r.csv")).size(), 5);
+  EXPECT_LT(points[0]["hit_rate"], points[1]["hit_rate"]);
+  EXPECT_EQ(points[1]["reused_tokens"], workload["reusable_tokens"]);
+  EXPECT_EQ(points[3]["eviction"], "weighted");
+  // 150 requests take 15 s.
+  EXPECT_DOUBLE_EQ(points[1]["ssd_write_gb_per_day"],
+                   points[1]["ssd_bytes_written"].get<double>() / (1 << 30) * 86400 / 15);
+  EXPECT_FALSE(workload.contains("p50_ms"));
+  EXPECT_THAT(Output(flags), HasSubstr("A projection, not a measurement"));
+
+  const Json budget = Workload(flags + "--ssd-write-gb-per-day 0.001")["simulation"]["points"][1];
+  EXPECT_LE(budget["ssd_bytes_written"], 0.001 * (1 << 30));
+  EXPECT_GT(budget["ssd_bytes_written"], 0);
+}
+
+TEST_F(WorkloadTest, SimulatedPlannerRecomputesWhatASlowDiskWouldDelay) {
+  const std::string flags = kReturning +
+                            "--simulate --gpu-cache-gb 0.0006 --cpu-cache-gb 0 --ssd-cache-gb 1 "
+                            "--costs tflops=0.01,ssd_gb_per_s=0.001 --restore ";
+  const Json load = Workload(flags + "load")["simulation"];
+  const Json automatic = Workload(flags + "auto")["simulation"];
+  EXPECT_GT(load["points"][0]["projected"]["mean_ms"], load["projected_no_cache_mean_ms"]);
+  EXPECT_LT(automatic["points"][0]["projected"]["mean_ms"], load["projected_no_cache_mean_ms"]);
+  EXPECT_EQ(Workload(kReturning + "--simulate --costs measure")["simulation"]["costs"]["origin"],
+            "measured");
+}
+
+TEST_F(WorkloadTest, ReplaysALogAndADryRunOnlyReadsIt) {
+  const std::string log = "--trace " + Quoted(kShapes + "spreadsheet.csv") +
+                          " --page-size 2 --prefix-cache-min-tokens 0 ";
+  const Json dry = Workload(log + "--dry-run");
+  EXPECT_EQ(dry["events"], 60);
+  EXPECT_EQ(dry["users"], 4);
+  EXPECT_FALSE(dry.contains("tokens"));
+  EXPECT_THAT(Output(log + "--dry-run"),
+              HasSubstr("digest    " + dry["digest"].get<std::string>()));
+
+  const Json real = Workload(log);
+  EXPECT_EQ(real["digest"], dry["digest"]);
+  EXPECT_EQ(real["stats"]["requests"], dry["requests"]);
+  EXPECT_GT(real["tokens"]["gpu"], 0);
+  EXPECT_EQ(real["reused_tokens"], real["reusable_tokens"]);
+  EXPECT_EQ(Workload(log + "--max-requests 3")["stats"]["requests"], 3);
+}
+
+TEST_F(WorkloadTest, ASecondRunOnOneFolderStartsAsColdAsTheFirst) {
+  const std::string flags =
+      "--data prompt_tokens=128,samples=4 --ssd-cache-gb 0.001 --ssd-cache-dir ssd";
+  for (int run = 0; run < 2; ++run) {
+    const Json workload = Workload(flags);
+    EXPECT_EQ(workload["tokens"]["computed"], 512);
+    EXPECT_EQ(workload["stats"]["blocks"]["ssd"], 16);
+  }
+  EXPECT_TRUE(std::filesystem::is_empty(folder_.path() / "ssd"));
+}
+
+TEST_F(WorkloadTest, ConcurrentVisitsOfOneUserAreRightAndLeakNoPage) {
+  const Json workload = Workload(kReturning +
+                                 "--concurrency 4 --check-requests 150 --gpu-cache-gb 0.001 "
+                                 "--cpu-cache-gb 0.0015 --ssd-cache-gb 0.002");
+  EXPECT_EQ(workload["stats"]["requests"], 150);
+  EXPECT_EQ(workload["checked_requests"], 150);
+  EXPECT_EQ(workload["max_abs_error"], 0);
+  EXPECT_EQ(workload["stats"]["leased_blocks"], 0);
+}
+
+// All arrive at once, so the last one waits for nearly the whole run.
+TEST_F(WorkloadTest, OpenLoopLatencyCountsTheQueue) {
+  const std::string data = "--data prompt_tokens=256,samples=40 ";
+  const Json burst = Workload(data + "--rate 1e9");
+  EXPECT_GT(burst["queued_ms"], burst["mean_ms"].get<double>() / 2);
+  EXPECT_EQ(Workload(data)["queued_ms"], 0);
+  EXPECT_GE(Workload(data + "--rate 200")["seconds"], 39.0 / 200);
+}
+
+TEST_F(WorkloadTest, ASignalStopsAReplayAndRemovesItsFolder) {
+  Process process(
+      folder_,
+      Command("--data prompt_tokens=256 --rate 0.01 --ssd-cache-gb 0.001 --ssd-cache-dir ."));
+  process.AwaitLog("options: ");
+  EXPECT_FALSE(std::filesystem::is_empty(folder_.path()));
+  EXPECT_EQ(process.Kill(SIGINT).status, -SIGINT);
+  EXPECT_TRUE(std::filesystem::is_empty(folder_.path()));
+}
+
+TEST_F(WorkloadTest, EveryKindOfRunMakesAWholePageThatLoadsNothing) {
+  folder_.Write("<b>&.csv", ReadWholeFile(kShapes + "movielens.csv"));
+  for (const std::string flags : {"--trace '<b>&.csv'", "--trace '<b>&.csv' --simulate",
+                                  "--history-len 0,160 --only-onboard --num-candidates 1 "
+                                  "--timed-iters 1 --cache-namespace '<b>&'"}) {
+    SCOPED_TRACE(flags);
+    const std::string page = Output("--html - " + flags);
+    for (const char* part :
+         {"Latency against history length", "Where the time went", "Tokens by tier",
+          "Hit rate against capacity", "usable cores", "--html - --", "&lt;b&gt;&amp;"}) {
+      EXPECT_THAT(page, HasSubstr(part));
+    }
+    for (const char* part : {"<b>", "<script", "<link", "src=", "http", "nan", "=\"inf"}) {
+      EXPECT_THAT(page, Not(HasSubstr(part)));
+    }
+    if (flags.starts_with("--history")) {
+      EXPECT_THAT(page, HasSubstr("ssd_hit does not pay at history 0"));
+    }
+  }
+}
+
+TEST_F(WorkloadTest, PageKeepsAPasswordOutOfItsCommand) {
+  EXPECT_THAT(Output(kReturning + "--dry-run --html - --remote-url redis://:hunter2@localhost:1"),
+              Not(HasSubstr("hunter2")));
+}
+
+TEST_F(WorkloadTest, BadInputIsOneLine) {
+  folder_.Write("bad.csv", "Title\nuser,item\n1,2\n1,300\n");
+  const std::string data = "--data prompt_tokens=200,samples=4 ";
+  const std::pair<std::string, std::string> kCases[] = {
+      {"--simulate", "--simulate needs a workload"},
+      {data + "--trace bad.csv", "keep one"},
+      {"--data samples=0", R"(--data: samples is "0")"},
+      {"--data prompt_tokens=5000", "max_seq_len is 4096"},
+      {"--trace bad.csv", R"(bad.csv: line 4: the item is "300")"},
+      {"--trace bad.csv --columns item=itme", "did you mean item?"},
+      {"--trace bad.csv --columns colour=2", "--columns: cannot use"},
+      {"--trace nowhere.csv", "cannot read nowhere.csv"},
+      {data + "--cpu-cache-gb 1,2", "add --simulate"},
+      {data + "--restore load,auto", "give one"},
+      {data + "--warmup-requests 4", "has 4 requests"},
+      {data + "--concurrency 0", "--concurrency"},
+      {data + "--cpu-cache-gb 1000000", "cpu_cache_gb"},
+      {data + "--simulate --gpu-cache-gb 0", "gpu_cache_gb"},
+      {data + "--simulate --costs tflop=1", "did you mean tflops?"},
+      {data + "--html no/r.html", "--html: cannot write"}};
+  for (const auto& [flags, message] : kCases) EXPECT_TRUE(Refused(Run(flags), message)) << flags;
+}
+
+TEST_F(WorkloadTest, MovieLensLogFitsItsModel) {
+  const std::string extra = RECKV_EXTRA_DATA_DIR;
+  const std::string log = extra + "/data/ml-latest-small/ratings.csv";
+  if (!std::filesystem::exists(log)) GTEST_SKIP() << "RECKV_EXTRA_DATA_DIR has no MovieLens log";
+  const std::string flags =
+      "--trace " + Quoted(log) + " --model-dir " + Quoted(extra + "/models/movielens");
+  const Json dry = Workload(flags + " --dry-run");
+  EXPECT_EQ(dry["events"], 100836);
+  EXPECT_EQ(dry["users"], 610);
+  const Json real = Workload(flags + " --max-requests 300");
+  EXPECT_GT(real["reused_tokens"], 0);
+  EXPECT_EQ(real["reused_tokens"], real["reusable_tokens"]);
+  EXPECT_EQ(real["max_abs_error"], 0);
+}
+
+}  // namespace
+}  // namespace reckv
