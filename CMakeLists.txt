@@ -6,6 +6,7 @@ option(RECKV_BUILD_PROGRAMS "Build reckv and the benchmarks" ${PROJECT_IS_TOP_LE
 option(RECKV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RECKV_BUILD_MICROBENCH "Build reckv_microbench with the programs" ON)
 option(RECKV_BUILD_PYTHON "Build the Python extension; pip turns this on" OFF)
+option(RECKV_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(RECKV_WERROR "Treat warnings as errors" OFF)
 set(RECKV_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
@@ -34,6 +35,10 @@ endif()
 
 if(RECKV_BUILD_PYTHON)
   add_subdirectory(python)
+endif()
+
+if(RECKV_INSTALL)
+  include(cmake/Install.cmake)
 endif()
 
 if(RECKV_BUILD_TESTS)

@@ -49,5 +49,6 @@ endif()
 # Links <target>'s users to <library>, except a program whose RECKV_CUDA_LIBRARY names another.
 function(reckv_link_cuda target library)
   set(other "$<TARGET_PROPERTY:RECKV_CUDA_LIBRARY>")
-  target_link_libraries(${target} INTERFACE "$<IF:$<BOOL:${other}>,${other},${library}>")
+  target_link_libraries(${target} INTERFACE
+    "$<BUILD_INTERFACE:$<IF:$<BOOL:${other}>,${other},${library}>>" $<INSTALL_INTERFACE:${library}>)
 endfunction()

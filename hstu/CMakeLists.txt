@@ -7,7 +7,7 @@ reckv_library(hstu
           cpu/thread_pool.cc
   LINK reckv::runtime reckv::storage reckv::base absl::cleanup absl::function_ref absl::hash
        absl::str_format absl::strings hwy::hwy absl::flat_hash_set
-       nlohmann_json::nlohmann_json Threads::Threads)
+       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads)
 
 add_subdirectory(cuda)
 reckv_link_cuda(reckv_hstu reckv::cuda_backend)
