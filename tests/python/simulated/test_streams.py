@@ -1,0 +1,131 @@
+"""DLPack and streams on simulated GPUs, where work that nothing waits for may never run."""
+
+import ctypes
+import sys
+from ctypes import c_int32, c_size_t, c_void_p
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import reckv
+
+probe = ctypes.CDLL(reckv._native.__file__)
+if not hasattr(probe, "ProbeReset"):
+    pytest.skip("needs the build over simulated GPUs", allow_module_level=True)
+probe.ProbeNewStream.restype = c_void_p
+probe.ProbeCopy.argtypes = [c_void_p, c_void_p, c_void_p, c_size_t]
+probe.ProbeSynchronize.argtypes = [c_void_p]
+
+LAYERS, PAGE_FLOATS = 2, 2 * 32 * 64
+HISTORY = [(1, range(32))]
+TRUTH = np.arange(LAYERS * PAGE_FLOATS, dtype=np.float32).reshape(LAYERS, -1)
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = [("data", c_void_p), ("device_type", c_int32), ("device_id", c_int32)]
+
+
+class Consumer:
+    """What from_dlpack gives a framework that works on `stream`."""
+
+    def __init__(self, tensor, stream):
+        self.stream = stream
+        self.capsule = tensor.__dlpack__(stream=stream)
+        unwrap = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(self.capsule, b"dltensor")
+        self.data = DLTensor.from_address(address).data
+
+    def write(self, offset, array):
+        assert not probe.ProbeCopy(self.stream, self.data + offset, array.ctypes.data, array.nbytes)
+
+    def read(self, offset, array):
+        assert not probe.ProbeCopy(self.stream, array.ctypes.data, self.data + offset, array.nbytes)
+
+
+def page_offset(cache, step, layer):
+    pages = cache.stats()["capacity_blocks"]["gpu"]
+    return (layer * pages + int(step.plan.kv_indices[0])) * PAGE_FLOATS * 4
+
+
+def write_page(cache, step, stream, values=TRUTH):
+    pool = Consumer(step.pool, stream)
+    for layer in range(LAYERS):
+        pool.write(page_offset(cache, step, layer), values[layer])
+
+
+def read_page(cache, own, reader):
+    seen = np.zeros_like(TRUTH)
+    with cache.begin(HISTORY, stream=own) as step:
+        assert step.plan.compute == [[]]
+        pool = Consumer(step.pool, reader)  # Taken once, before any load has arrived.
+        for layer in range(LAYERS):
+            assert step.wait_layer(layer) is not None
+            pool.read(page_offset(cache, step, layer), seen[layer])
+            probe.ProbeSynchronize(reader)
+    return seen
+
+
+@pytest.fixture(params=range(6))
+def cache(request):
+    probe.ProbeReset(request.param)
+    layout = reckv.KvLayout(LAYERS, 1, 64, "fp32", "toy")
+    one_page = TRUTH.nbytes / 2**30
+    options = {"gpu_cache_gb": one_page, "cpu_cache_gb": 0.001, "prefix_cache_min_tokens": 0}
+    with reckv.KvCache(layout, device="cuda:0", restore="load", **options) as cache:
+        yield cache
+
+
+def test_a_commit_waits_for_the_consumer_and_the_consumer_for_loads(cache):
+    own, writer, reader = (probe.ProbeNewStream() for _ in range(3))
+    with cache.begin(HISTORY, stream=own) as step:
+        assert (step.device, step.pool.__dlpack_device__()) == ("cuda:0", (2, 0))
+        write_page(cache, step, writer)
+        step.commit()
+    cache.flush()
+    cache.evict("gpu")
+    with cache.begin([(2, [5])]) as step:  # So that the page no longer holds the truth.
+        junk = -TRUTH
+        write_page(cache, step, None, junk)
+    np.testing.assert_array_equal(read_page(cache, own, reader), TRUTH)
+
+
+def test_pytorchs_current_stream_is_the_default(cache, monkeypatch):
+    current = SimpleNamespace(cuda_stream=probe.ProbeNewStream())
+    cuda = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda device: current)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    with cache.begin(HISTORY) as step:
+        pool = Consumer(step.pool, -1)  # DLPack's word for no ordering.
+        pool.stream = current.cuda_stream = probe.ProbeNewStream()
+        for layer in range(LAYERS):
+            pool.write(page_offset(cache, step, layer), TRUTH[layer])
+        step.commit()
+    cache.flush()
+    np.testing.assert_array_equal(read_page(cache, None, probe.ProbeNewStream()), TRUTH)
+
+
+def test_a_cancelled_steps_kernels_cannot_reach_the_next_owner(cache):
+    straggler, junk = probe.ProbeNewStream(), -TRUTH
+    with cache.begin([(2, [5])]) as step:
+        write_page(cache, step, straggler, junk)
+    with cache.begin(HISTORY) as step:
+        write_page(cache, step, None)
+        step.commit()
+    cache.flush()
+    probe.ProbeSynchronize(straggler)
+    np.testing.assert_array_equal(read_page(cache, None, None), TRUTH)
+
+
+def test_page_tables_arrive_before_the_consumer_and_leave_after_it(cache):
+    own, reader = probe.ProbeNewStream(), probe.ProbeNewStream()
+    resources = probe.ProbeLiveResources()
+    seen = np.full(4, -2, np.int32)
+    with cache.begin([(1, range(5))], stream=own) as step:
+        tables = [Consumer(table, reader) for table in step.page_tables]
+    for table, part in zip(tables, np.split(seen, [1, 3]), strict=True):
+        table.read(0, part)
+    assert probe.ProbeLiveResources() > resources
+    del step, tables, table
+    probe.ProbeSynchronize(own)
+    assert seen.tolist() == [0, 0, 1, 5]
+    assert probe.ProbeLiveResources() == resources
