@@ -1,0 +1,33 @@
+"""Runs the snippets of the manual as they are printed, from the root of the checkout."""
+
+import re
+import sys
+
+import pytest
+
+PAGES = ["README.md", "docs/embedding.md", "docs/migrating.md"]
+
+
+def snippets(root, page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (root / page).read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_python_snippets(page, root, run):
+    """A page's snippets are one program, in which each may use the names of those above it."""
+    found = snippets(root, page, "python")
+    assert found
+    run(sys.executable, "-W", "error::SyntaxWarning", "-c", "\n".join(found), cwd=root)
+
+
+def test_cpp_snippets(root, prefix, run, cmake, tmp_path):
+    """Each is a whole program, and is built by the CMake snippet of docs/embedding.md."""
+    programs = [snippet for page in PAGES for snippet in snippets(root, page, "cpp")]
+    assert len(programs) >= 2
+    project = "cmake_minimum_required(VERSION 3.25)\nproject(snippet CXX)\n"
+    lists = project + snippets(root, "docs/embedding.md", "cmake")[0]
+    (tmp_path / "CMakeLists.txt").write_text(lists)
+    for program in programs:
+        (tmp_path / "main.cc").write_text(program)
+        tree = cmake(tmp_path, tmp_path / "build", CMAKE_PREFIX_PATH=prefix)
+        assert run(tree / "service", cwd=root)
