@@ -19,7 +19,8 @@ stage() { say "$SECONDS s: $*"; }
 install_packages git python3-dev python3-venv redis-server
 work=$build_dir/packages
 venv=$work/venv
-[[ -x $venv/bin/uv ]] || { python3 -m venv "$venv" && "$venv/bin/pip" install -q "uv>=0.13"; }
+"$venv/bin/pip" --version &>/dev/null || python3 -m venv --clear "$venv" # Or it was moved.
+"$venv/bin/pip" install -q "uv>=0.13"
 # With its CUDA libraries PyTorch is gigabytes, which uv unpacks several times sooner than pip does.
 # Triton is only for its compiler.
 install_python() { "$venv/bin/uv" pip install -q --python "$venv" --system-certs "$@"; }
@@ -27,6 +28,7 @@ install_python -r pyproject.toml --extra test --excludes <(echo triton) &
 installing=$!
 trap 'kill "$installing" 2>/dev/null || true' EXIT
 
+# shellcheck disable=SC2119
 configure
 build reckv flexkv_bench reckv_cuda_sim
 rm -rf "$work/objects" "$work/simulated" "$build_dir/wheels"

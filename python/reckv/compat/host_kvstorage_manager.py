@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import reckv
-from reckv.errors import UnavailableError
+from reckv.errors import ResourceExhaustedError, UnavailableError
 
 
 class HostKVTaskStatus(enum.Enum):
@@ -49,7 +49,11 @@ class HostKVTaskHandle:
         """
         if self.handle is None or not self.is_layerwise:
             return
-        if self.status is HostKVTaskStatus.FAILED or self.handle.wait_layer(layer_idx) is None:
+        try:
+            failed = self.status is HostKVTaskStatus.FAILED or not self.handle.wait_layer(layer_idx)
+        except (ResourceExhaustedError, UnavailableError):  # From the replan that followed.
+            failed = True
+        if failed:
             self.status = HostKVTaskStatus.FAILED
             self.handle.cancel()
             raise UnavailableError(
