@@ -90,6 +90,19 @@ def test_a_commit_waits_for_the_consumer_and_the_consumer_for_loads(cache):
     np.testing.assert_array_equal(read_page(cache, own, reader), TRUTH)
 
 
+@pytest.mark.parametrize("taken", ["before", "after"])
+def test_a_consumer_sees_what_the_steps_stream_has_done(cache, taken):
+    own, reader = probe.ProbeNewStream(), probe.ProbeNewStream()
+    seen = np.zeros_like(TRUTH[0])
+    with cache.begin(HISTORY, stream=own) as step:
+        pool = Consumer(step.pool, reader) if taken == "before" else None
+        write_page(cache, step, own)
+        layer = step.wait_layer(0)
+        (pool or Consumer(layer, reader)).read(0, seen)
+        probe.ProbeSynchronize(reader)
+        np.testing.assert_array_equal(seen, TRUTH[0])
+
+
 def test_pytorchs_current_stream_is_the_default(cache, monkeypatch):
     current = SimpleNamespace(cuda_stream=probe.ProbeNewStream())
     cuda = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda device: current)
@@ -101,7 +114,7 @@ def test_pytorchs_current_stream_is_the_default(cache, monkeypatch):
             pool.write(page_offset(cache, step, layer), TRUTH[layer])
         step.commit()
     cache.flush()
-    np.testing.assert_array_equal(read_page(cache, None, probe.ProbeNewStream()), TRUTH)
+    np.testing.assert_array_equal(read_page(cache, 0, probe.ProbeNewStream()), TRUTH)
 
 
 def test_a_cancelled_steps_kernels_cannot_reach_the_next_owner(cache):
