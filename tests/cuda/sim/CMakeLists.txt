@@ -35,6 +35,3 @@ target_compile_definitions(reckv_cuda_sim PRIVATE
 target_compile_options(reckv_cuda_sim PRIVATE -O0)
 set_source_files_properties(cublas.cc fiber.cc gpu_memory.cc lanes.cc warp_instructions.cc
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
-
-# GCC lets a public struct have a member of a local type only in the main file.
-set_source_files_properties(nccl.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
