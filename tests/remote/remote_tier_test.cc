@@ -95,6 +95,7 @@ TEST_F(RemoteTierTest, ValuesExpire) {
 
 TEST_F(RemoteTierTest, DamagedValuesAreRecomputedAndReplaced) {
   layout.head_dim = 512;
+  Size(64, 128, 0);
   const ToyHistory small = HistoryOf(7, 512);
   Share(small);
   const RedisServer::Words keys = server().Keys();
