@@ -20,6 +20,13 @@ function(reckv_configure target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endfunction()
 
+# For a file of Highway kernels. Highway includes it once for each SIMD target, which it cannot do
+# from inside a unity file, and without optimisation it is too slow to test.
+function(reckv_simd_source file)
+  set_source_files_properties(${file} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                              COMPILE_OPTIONS "$<$<CONFIG:Sanitized>:-O1>")
+endfunction()
+
 # reckv_library(<name> SOURCES ... [LINK ...]) makes the static library reckv_<name>, which may
 # include the project's internal headers.
 function(reckv_library name)

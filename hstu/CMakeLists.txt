@@ -12,5 +12,4 @@ reckv_library(hstu
 add_subdirectory(cuda)
 reckv_link_cuda(reckv_hstu reckv::cuda_backend)
 
-# Highway includes this file once for each target, which it cannot do from inside another.
-set_source_files_properties(cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+reckv_simd_source(cpu/kernels.cc)

@@ -13,5 +13,4 @@ reckv_library(runtime
 add_subdirectory(cuda)
 reckv_link_cuda(reckv_runtime reckv::cuda_device)
 
-# Highway includes this file once for each target, which it cannot do from inside another.
-set_source_files_properties(cpu/codec_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+reckv_simd_source(cpu/codec_kernels.cc)

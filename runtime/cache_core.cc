@@ -210,7 +210,7 @@ Status CacheCore::Forget(UserId user) {
   const Chores chores = state_->janitor.Erase(user);
   state_->writer.Resume();
   state_->remote_writer.Resume();
-  const Status swept = SweepRemote(user);
+  Status swept = SweepRemote(user);
   RECKV_RETURN_IF_ERROR(AwaitRemoval(chores).At("the user's blocks may remain on disk"));
   return swept;
 }

@@ -22,7 +22,7 @@ SsdJanitor::SsdJanitor(Tiers& tiers, Duration patience)
     : tiers_(tiers), patience_(patience), chores_(tiers.ssds.size()) {}
 
 template <typename Wanted>
-Chores SsdJanitor::Add(std::deque<Pass> passes, Wanted wanted) {
+Chores SsdJanitor::Add(const std::deque<Pass>& passes, Wanted wanted) {
   Chores added;
   for (size_t folder = 0; folder < chores_.size(); ++folder) {
     SsdTier& ssd = tiers_.ssds[folder];

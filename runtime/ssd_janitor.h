@@ -47,7 +47,7 @@ class SsdJanitor final : public Stage {
 
  private:
   template <typename Wanted>
-  Chores Add(std::deque<Chore::Pass> passes, Wanted wanted);
+  Chores Add(const std::deque<Chore::Pass>& passes, Wanted wanted);
   void Advance(size_t folder, const std::shared_ptr<Chore>& chore, Time now);
   void Start(SsdTier& ssd, const std::shared_ptr<Chore>& chore);
 

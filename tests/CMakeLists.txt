@@ -12,7 +12,7 @@ function(reckv_test_program name)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   # Tests spend their time in the libraries, so theirs is better spent not optimising.
-  target_compile_options(${name} PRIVATE -O1)
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   target_compile_definitions(${name} PRIVATE
     RECKV_TEST_DATA_DIR="${PROJECT_SOURCE_DIR}/tests/data"
     RECKV_EXTRA_DATA_DIR="${RECKV_EXTRA_DATA_DIR}"

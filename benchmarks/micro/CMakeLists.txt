@@ -10,8 +10,7 @@ target_link_libraries(reckv_microbench PRIVATE
 # Loaded only when its suite runs: OpenBLAS starts spinning threads, which would disturb the others.
 target_link_libraries(reckv_microbench PRIVATE ${CMAKE_DL_LIBS})
 
-# Highway includes this file once for each target, which it cannot do from inside another.
-set_source_files_properties(ceilings.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+reckv_simd_source(ceilings.cc)
 
 if(RECKV_REMOTE)
   target_sources(reckv_microbench PRIVATE remote.cc)
