@@ -1,27 +1,51 @@
 #!/usr/bin/env bash
 # Runs clang-format, clang-tidy, ruff and shellcheck on all the code, tests too.
-# Usage: scripts/lint.sh
+# Usage: scripts/lint.sh [PATTERN]. With one, clang-tidy reads only the targets that match it.
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=common.sh
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 cd "$root"
 
-install_packages "${build_packages[@]}" git clang clang-format clang-tidy shellcheck python3-venv
-tools=$build_dir/lint-venv
-[[ -x $tools/bin/ruff ]] || { python3 -m venv "$tools" && "$tools/bin/pip" install -q "ruff==0.17.8"; }
+install_packages "${build_packages[@]}" git clang clang-format clang-tidy shellcheck python3-dev \
+  python3-venv
+work=$build_dir/lint
+"$work/venv/bin/ruff" --version &>/dev/null || {
+  python3 -m venv --clear "$work/venv"
+  "$work/venv/bin/pip" install -q "ruff==0.17.8" "nanobind>=3.1,<4"
+}
 
-git ls-files -z '*.h' '*.cc' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
-git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
-"$tools/bin/ruff" check
-"$tools/bin/ruff" format --check
+status=0
+git ls-files -z '*.h' '*.cc' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror || status=1
+git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources || status=1
+"$work/venv/bin/ruff" check || status=1
+"$work/venv/bin/ruff" format --check || status=1
 
-# The asan preset is a unity build, where clang-tidy reads the headers once for each target rather
-# than for each file. It has the CUDA sources too, through the simulator.
-cmake --preset asan >/dev/null
-listed() { sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' "$1/compile_commands.json" | sort -u; }
-tidy() { xargs -r -d '\n' -n 1 -P "$(job_count)" clang-tidy --quiet "$@"; }
-listed build-asan | tidy -p build-asan
-
+# In a unity build clang-tidy reads the headers once for each target rather than for each file. It
+# sees the CUDA kernels as the simulator compiles them, and checks the lock annotations too.
+cmake --preset release -B "$work" -DCMAKE_CXX_COMPILER=clang++ -DRECKV_WERROR=ON \
+  -DRECKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$work/venv/bin/python" >/dev/null
+python3 - "$work/compile_commands.json" <<'PYTHON'
+import json, sys
+commands = json.load(open(sys.argv[1]))
+ours = [one for one in commands if "nvcc" not in one["command"].split()[0]
+        and "nanobind-static.dir" not in one["command"]]
+json.dump(ours, open(sys.argv[1], "w"), indent=1)
+PYTHON
+compiled=$(sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' "$work/compile_commands.json" | sort -u)
+included=$(xargs -d '\n' sed -n 's/^#include "\(\/.*\)"$/\1/p' <<<"$compiled")
 # What only other configurations compile takes its flags from its neighbours.
-covered=$(listed build-asan | xargs -d '\n' grep -h '^#include "/' | cut -d '"' -f 2; listed build-asan)
-git ls-files '*.cc' | sed "s|^|$root/|" | grep -vxF "$covered" | tidy -p build-asan
+others=$(git ls-files '*.cc' | awk -v root="$root" '{ print root "/" $0 }' |
+  grep -vxF "$compiled"$'\n'"$included")
+nanobind=$("$work/venv/bin/python" -m nanobind --include_dir)
+python=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')
+
+tidy() {
+  { grep -E "$pattern" || true; } |
+    xargs -r -d '\n' -n 1 -P "$(job_count)" clang-tidy --quiet -p "$work" "$@" 2>&1 |
+    sed '/^[0-9]* warnings\? generated\.$/d'
+}
+pattern=${1:-}
+tidy <<<"$compiled" || status=1
+tidy --extra-arg={-I"$root",-I"$root/tests/cuda/sim/include",-isystem"$nanobind",-isystem"$python"} \
+  <<<"$others" || status=1
+exit "$status"

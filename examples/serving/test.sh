@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Tests the served example. Installs PyTriton into the virtual environment, which must have reckv.
+# Usage: examples/serving/test.sh VIRTUAL_ENVIRONMENT
+set -euo pipefail
+here=$(dirname "$(readlink -f "$0")")
+# shellcheck source-path=SCRIPTDIR source=../../scripts/common.sh
+source "$here/../../scripts/common.sh"
+
+if (($# != 1)) || ! "$1/bin/python" -c 'import reckv' 2>/dev/null; then
+  say "give one argument: a virtual environment in which reckv is installed"
+  exit 2
+fi
+install_packages redis-server "libpython$("$1/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')"
+"$1/bin/python" -m pip install --quiet --no-compile -r "$here/requirements.txt"
+# Triton starts a Python of its own, and finds it on the PATH.
+PATH=$(readlink -f "$1")/bin:$PATH exec python "$here/test_replicas.py"
