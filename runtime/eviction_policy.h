@@ -18,9 +18,10 @@ class EvictionPolicy {
       // A token's attention costs as much as its linears once 2.5 widths of tokens precede it.
       : weighted_(kind == Eviction::kWeighted), doubling_position_(attention_width * 5 / 2) {}
 
-  // `reused`: the block has been hit, or its owner has.
+  // `reused`: the block has been hit, or its owner has. Such a block ages 8 times slower, so a
+  // crowd of one-time visitors mostly evicts itself. docs/workloads.md compares the policies.
   int Rank(const BlockInfo& block, bool reused) const {
-    constexpr int kReuseRanks = 2;
+    constexpr int kReuseRanks = 3;
     constexpr int kMaxCostRanks = 4;
     if (!weighted_) return 0;
     const uint64_t cost = 1 + block.position / doubling_position_;
