@@ -42,14 +42,9 @@ void ComputeMeter::Calibrate(absl::FunctionRef<std::optional<PassSample>(int eve
     largest = *sample;
     if (largest.seconds > std::min(kLongEnoughSeconds, 32 * empty->seconds)) break;
   }
-  const double fixed_seconds = std::min(empty->seconds, largest.seconds / 2);
-  Assume(fixed_seconds, (largest.seconds - fixed_seconds) / largest.flops);
-}
-
-void ComputeMeter::Assume(double fixed_seconds, double seconds_per_flop) {
   MutexLock lock(mutex_);
-  fixed_seconds_ = fixed_seconds;
-  seconds_per_flop_ = seconds_per_flop;
+  fixed_seconds_ = std::min(empty->seconds, largest.seconds / 2);
+  seconds_per_flop_ = (largest.seconds - fixed_seconds_) / largest.flops;
 }
 
 void ComputeMeter::Record(const PassSample& sample) {

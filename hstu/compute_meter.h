@@ -23,20 +23,20 @@ class ComputeMeter {
  public:
   explicit ComputeMeter(const ModelConfig& config);
 
+  // In operations, where a ComputeCost would have seconds.
+  const ComputeCost& history_flops() const { return history_flops_; }
+  const ComputeCost& candidate_flops() const { return candidate_flops_; }
   // Of computing these ranges of the request's history, and its candidates.
   double Flops(const Request& request, std::span<const TokenRange> compute) const;
 
   // Sets the first estimates. `run` times an uncached pass over so many events, if it can.
   void Calibrate(absl::FunctionRef<std::optional<PassSample>(int events)> run);
-  // Sets them outright, for a device that is not there to be timed.
-  void Assume(double fixed_seconds, double seconds_per_flop);
   void Record(const PassSample& sample);
 
   // Nothing before a calibration has succeeded.
   std::optional<ComputeCost> Cost(std::span<const Request> batch) const;
 
  private:
-  // In operations, where a ComputeCost would have seconds.
   ComputeCost history_flops_;
   ComputeCost candidate_flops_;
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
@@ -183,19 +185,22 @@ std::string Draw(const BarChart& chart) {
     return std::accumulate(bar.values.begin(), bar.values.end(), 0.0);
   };
   double left = 0;
-  double largest = 0;
+  std::map<int, double> largest;
   for (const BarChart::Bar& bar : chart.bars) {
     left = std::max(left, kMargin + kLetterWidth * bar.label.size());
-    largest = std::max(largest, total_of(bar));
+    largest[bar.group] = std::max(largest[bar.group], total_of(bar));
   }
   const double length = kWidth - left - 130;
   double y = canvas.legend_bottom();
+  int group = chart.bars.front().group;
   for (const BarChart::Bar& bar : chart.bars) {
+    if (std::exchange(group, bar.group) != bar.group) y += kRowHeight / 2;
     canvas.Text(kMargin, y + 12, bar.label);
     double x = left;
     for (size_t i = 0; i < bar.values.size(); ++i) {
       if (bar.values[i] <= 0) continue;
-      const double width = length * bar.values[i] / (chart.same_length ? total_of(bar) : largest);
+      const double width =
+          length * bar.values[i] / (chart.same_length ? total_of(bar) : largest[bar.group]);
       canvas.Add(
           R"(<rect x="%.1f" y="%.1f" width="%.1f" height="16" fill="%s"><title>%s: %s %s</title></rect>)",
           x, y, width, chart.parts[i].color, Escape(chart.parts[i].name), Number(bar.values[i]),

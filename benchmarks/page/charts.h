@@ -40,13 +40,14 @@ struct BarChart {
   struct Bar {
     std::string label;
     std::vector<double> values;  // One for each part.
+    int group = 0;               // The bars of a group share a scale, and must be neighbours.
   };
 
   std::string title;
   std::string unit;
   bool same_length = false;  // Shows shares, not amounts.
   std::vector<Part> parts;
-  std::vector<Bar> bars;
+  std::vector<Bar> bars;  // At least one.
 };
 
 std::string Draw(LineChart chart);

@@ -28,7 +28,7 @@ constexpr const char* kHead = R"(<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>flexkv_bench report</title>
 <style>
-body { font: 15px/1.5 sans-serif; color: #24292f; background: #fff; max-width: 980px; margin: 2em auto; padding: 0 1em; }
+body { font: 15px/1.5 sans-serif; color: #24292f; background: #fff; max-width: 1120px; margin: 2em auto; padding: 0 1em; }
 h2 { margin-top: 1.6em; border-bottom: 1px solid #d0d7de; }
 svg { display: block; max-width: 860px; margin: 1em 0; }
 pre { background: #f6f8fa; padding: 1em; font-size: 11px; overflow-x: auto; }
@@ -172,14 +172,17 @@ struct ResultLine {
   double queued_ms = 0;
   TokenCounts tokens;
   size_t samples = 1;  // That `tokens` is the sum of.
+  int group = 0;       // One for each point of a sweep.
 };
 
 std::vector<ResultLine> EntriesOf(const Report& report, const WorkloadReport& workload) {
   std::vector<ResultLine> entries;
   entries.reserve(report.rows.size());
+  int group = 0;
   for (const Row& row : report.rows) {
+    if (!entries.empty() && report.rows[entries.size() - 1].point != row.point) ++group;
     entries.push_back({LabelOf(row), Summarize(row.samples_ms).mean_ms, row.stall_ms(), 0,
-                       row.tokens, row.samples_ms.size()});
+                       row.tokens, row.samples_ms.size(), group});
   }
   if (const std::optional<Replay>& replay = workload.replay) {
     entries.push_back(
@@ -202,10 +205,12 @@ std::string TimeSpent(const std::vector<ResultLine>& entries, bool simulated) {
   for (const ResultLine& entry : entries) {
     chart.bars.push_back(
         {entry.label,
-         {entry.mean_ms - entry.stall_ms - entry.queued_ms, entry.stall_ms, entry.queued_ms}});
+         {entry.mean_ms - entry.stall_ms - entry.queued_ms, entry.stall_ms, entry.queued_ms},
+         entry.group});
     chart.bars.back().values.resize(chart.parts.size());
   }
-  return Draw(chart);
+  return Draw(chart) +
+         (entries.back().group > 0 ? Paragraph("Each group has a scale of its own.") : "");
 }
 
 std::string TokensByTier(const std::vector<ResultLine>& entries, bool simulated) {
@@ -215,7 +220,7 @@ std::string TokensByTier(const std::vector<ResultLine>& entries, bool simulated)
   for (const TokenSource& source : kTokenSources)
     chart.parts.push_back({std::string(source.name), kColors[chart.parts.size()]});
   for (const ResultLine& entry : entries) {
-    BarChart::Bar& bar = chart.bars.emplace_back(BarChart::Bar{entry.label});
+    BarChart::Bar& bar = chart.bars.emplace_back(BarChart::Bar{entry.label, {}, entry.group});
     for (const TokenSource& source : kTokenSources)
       bar.values.push_back(Share(entry.tokens.*source.tokens, entry.samples));
   }

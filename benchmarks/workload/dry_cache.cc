@@ -27,12 +27,18 @@ TierIndex& DryCache::IndexOf(Source source) {
   return source == Source::kGpu ? gpu_ : source == Source::kCpu ? host_ : ssd_;
 }
 
-DryCache::Outcome DryCache::Serve(const Claim& claim, const ComputeCost& cost, Time now) {
+DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost& cost, Time now) {
   blocks_.clear();
-  blocks_.resize(claim.blocks.size());
-  if (claim.pages.size() > gpu_.capacity()) return Plan(claim, cost);  // It runs uncached.
-  const bool returning = Match(claim);
-  Outcome outcome = Plan(claim, cost);
+  for (const uint64_t key : history.keys) {
+    blocks_.push_back({{.key = {.low = key},
+                        .owner = history.user,
+                        .history_length = static_cast<uint32_t>(history.tokens),
+                        .position = static_cast<uint32_t>(blocks_.size() * options_.page_size)}});
+  }
+  const auto pages = static_cast<size_t>(history.pages);
+  if (pages > gpu_.capacity()) return Plan(history, cost);  // It runs uncached.
+  const bool returning = Match(history);
+  Outcome outcome = Plan(history, cost);
 
   // Hits are leased first. The pages that are no block take room too.
   for (Block& block : blocks_) {
@@ -43,31 +49,32 @@ DryCache::Outcome DryCache::Serve(const Claim& claim, const ComputeCost& cost, T
   for (Block& block : blocks_) {
     if (!block.page) block.page = gpu_.Allocate();
   }
-  std::vector<Lease> spare(claim.pages.size() - blocks_.size());
+  std::vector<Lease> spare(pages - blocks_.size());
   for (Lease& page : spare) page = gpu_.Allocate();
-  admission_.NoteVisit(claim.lines.front().user);
+  admission_.NoteVisit(history.user);
 
   Load();
-  Publish(claim, returning);
+  Publish(returning);
   WriteThrough(now);
   outcome.ssd_blocks_written = std::exchange(ssd_blocks_written_, 0);
   blocks_.clear();
   return outcome;
 }
 
-bool DryCache::Match(const Claim& claim) {
-  for (const BlockInfo& block : claim.blocks) {
-    for (const TierIndex* index : {&gpu_, &host_, &ssd_}) index->PrefetchFind(block.key);
+bool DryCache::Match(const KeyedHistory& history) {
+  for (const Block& block : blocks_) {
+    for (const TierIndex* index : {&gpu_, &host_, &ssd_}) index->PrefetchFind(block.info.key);
   }
   int64_t matched_tokens = 0;
   bool returning = false;
-  for (size_t i = 0; i < blocks_.size(); ++i) {
+  for (Block& block : blocks_) {
     for (const Source source : {Source::kGpu, Source::kCpu, Source::kSsd}) {
-      const std::optional<SlotId> slot = IndexOf(source).Find(claim.blocks[i].key);
+      const std::optional<SlotId> slot = IndexOf(source).Find(block.info.key);
       if (!slot) continue;
-      blocks_[i] = {source, *slot};
+      block.source = source;
+      block.slot = *slot;
       matched_tokens += options_.page_size;
-      returning = IndexOf(source).info(*slot).owner == claim.lines.front().user;
+      returning = IndexOf(source).info(*slot).owner == history.user;
       break;
     }
   }
@@ -77,13 +84,12 @@ bool DryCache::Match(const Claim& claim) {
   return returning;
 }
 
-DryCache::Outcome DryCache::Plan(const Claim& claim, const ComputeCost& cost) {
+DryCache::Outcome DryCache::Plan(const KeyedHistory& history, const ComputeCost& cost) {
   const int32_t page_size = options_.page_size;
-  const Claim::Line& line = claim.lines.front();
-  Outcome outcome = {.compute_seconds =
-                         ComputeSeconds(cost, {line.blocks * page_size, line.tokens})};
+  const auto blocks = static_cast<int32_t>(blocks_.size());
+  Outcome outcome = {.compute_seconds = ComputeSeconds(cost, {blocks * page_size, history.tokens})};
   items_.clear();
-  for (int32_t i = line.blocks - 1; i >= 0; --i) {
+  for (int32_t i = blocks - 1; i >= 0; --i) {
     const double seconds = ComputeSeconds(cost, {i * page_size, (i + 1) * page_size});
     if (blocks_[i].source == Source::kCompute) {
       outcome.compute_seconds += seconds;
@@ -110,7 +116,7 @@ DryCache::Outcome DryCache::Plan(const Claim& claim, const ComputeCost& cost) {
   };
   TokenCounts& tokens = outcome.tokens;
   tokens = {tokens_from(Source::kGpu), tokens_from(Source::kCpu), tokens_from(Source::kSsd)};
-  tokens.computed = line.tokens - tokens.gpu - tokens.cpu - tokens.ssd;
+  tokens.computed = history.tokens - tokens.gpu - tokens.cpu - tokens.ssd;
   return outcome;
 }
 
@@ -136,15 +142,15 @@ void DryCache::Load() {
 }
 
 // From the end, so that a history loses its tail first.
-void DryCache::Publish(const Claim& claim, bool returning) {
+void DryCache::Publish(bool returning) {
   for (size_t i = blocks_.size(); i-- > 0;) {
     Block& block = blocks_[i];
     if (block.source == Source::kCompute) {
-      if (gpu_.Publish(block.page, claim.blocks[i], returning)) {
+      if (gpu_.Publish(block.page, block.info, returning)) {
         origins_[PageOf(block.page)] = PageOrigin::kComputed;
         continue;
       }
-      block.page = gpu_.Acquire(gpu_.Find(claim.blocks[i].key).value());
+      block.page = gpu_.Acquire(gpu_.Find(block.info.key).value());
     }
     gpu_.Touch(block.page.slot());
   }

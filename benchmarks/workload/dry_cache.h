@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/claim.h"
+#include "benchmarks/workload/traffic.h"
 #include "runtime/restore_planner.h"
 #include "runtime/tier_index.h"
 #include "runtime/tiers.h"
@@ -38,11 +38,11 @@ class DryCache {
   // Borrows `options`.
   DryCache(const Options& options, const Setup& setup);
 
-  // `claim` has one line.
-  Outcome Serve(const Claim& claim, const ComputeCost& cost, Time now);
+  Outcome Serve(const KeyedHistory& history, const ComputeCost& cost, Time now);
 
  private:
   struct Block {
+    BlockInfo info;
     Source source = Source::kCompute;
     SlotId slot{};  // In the source.
     Lease from;     // Holds that slot during a load.
@@ -51,10 +51,10 @@ class DryCache {
 
   TierIndex& IndexOf(Source source);
   // True if the user finds blocks of their own.
-  bool Match(const Claim& claim);
-  Outcome Plan(const Claim& claim, const ComputeCost& cost);
+  bool Match(const KeyedHistory& history);
+  Outcome Plan(const KeyedHistory& history, const ComputeCost& cost);
   void Load();
-  void Publish(const Claim& claim, bool returning);
+  void Publish(bool returning);
   void WriteThrough(Time now);
   void WriteToSsd(const Lease& source, Time now);
 

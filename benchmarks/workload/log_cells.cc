@@ -159,11 +159,19 @@ std::optional<double> ParseDecimal(std::string_view cell) {
 
 int64_t ParseId(std::string_view cell) {
   std::string_view digits = cell;
-  if (cell.ends_with(".0") || cell.ends_with(",0")) digits.remove_suffix(2);
+  const size_t last = cell.find_last_not_of('0');
+  if (last != kNowhere && last + 1 < cell.size() && (cell[last] == '.' || cell[last] == ',')) {
+    digits = cell.substr(0, last);
+  }
   // "007" and "7" are two names.
   if (digits.size() == 1 || !digits.starts_with('0')) {
     if (const std::optional<int64_t> id = ParseAll<int64_t>(digits)) return *id;
     if (const std::optional<uint64_t> id = ParseAll<uint64_t>(digits)) return *id;
+  }
+  // As numpy.savetxt writes it. Without the sign, "1e5" may be a name in hexadecimal.
+  if (const size_t sign = cell.rfind('+'); sign != kNowhere && sign > 0) {
+    const std::optional<double> id = ParseAll<double>(cell);
+    if (id && std::abs(*id) <= 0x1p53 && *id == std::trunc(*id)) return static_cast<int64_t>(*id);
   }
   return static_cast<int64_t>(Hash64(std::as_bytes(std::span(cell)), 0));
 }

@@ -33,7 +33,8 @@ class RowSplitter {
 // A finite number, with a decimal point or comma.
 std::optional<double> ParseDecimal(std::string_view cell);
 
-// An integer of 64 bits, signed or not and perhaps ending in ".0", is itself. Other text is hashed.
+// An integer of 64 bits, signed or not and perhaps spelt as a float, is itself. Other text is
+// hashed.
 int64_t ParseId(std::string_view cell);
 
 enum class TimeFormat : uint8_t { kAuto, kS, kMs, kUs, kNs, kDays, kDayFirst, kMonthFirst };

@@ -231,6 +231,12 @@ Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnC
     layout.header = rows[*header];
     layout.first_row = *header + 1;
     layout.width = layout.header.size();
+  } else {
+    const auto is_comment = [](const std::string& line) {
+      return line.empty() || line.starts_with("# ") || line.starts_with("% ");
+    };
+    layout.first_row = std::ranges::find_if_not(lines, is_comment) - lines.begin();
+    rows.erase(rows.begin(), rows.begin() + layout.first_row);
   }
   RECKV_RETURN_IF_ERROR(ChooseColumns(rows, choices, layout));
   return layout;

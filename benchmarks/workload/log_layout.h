@@ -29,7 +29,7 @@ struct LogLayout {
   };
 
   std::string_view separator;
-  size_t first_row = 0;             // Among the lines given; those before are a title and a header.
+  size_t first_row = 0;             // Among the lines given; before it are titles and the header.
   std::vector<std::string> header;  // Empty if there is none.
   size_t width = 0;                 // Cells in a row, at most.
   std::array<std::optional<size_t>, kRoleNames.size()> columns;  // The user and the item are set.

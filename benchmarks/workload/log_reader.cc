@@ -18,6 +18,7 @@ namespace {
 constexpr size_t kMaxRowBytes = kMiB;
 constexpr size_t kMaxLogEvents = 1'000'000'000;
 constexpr size_t kLinesToDetect = 200;
+constexpr size_t kUsersAtOnce = 64;
 constexpr double kMaxMagnitude = 1e30;
 
 bool IsBlank(std::string_view line) {
@@ -44,6 +45,15 @@ double InferTicksPerSecond(const std::deque<Event>& events) {
   double ticks = 1;
   while (sample[sample.size() / 2] / ticks >= 1e11 && ticks < 1e9) ticks *= 1000;
   return ticks;
+}
+
+// A spreadsheet counts days from 1900, with the time of day as a fraction. These are 1990 to 2064.
+bool AreSpreadsheetDays(const std::deque<Event>& events) {
+  return std::ranges::all_of(
+             events,
+             [](const Event& event) { return event.time >= 32874 && event.time < 60000; }) &&
+         std::ranges::any_of(
+             events, [](const Event& event) { return event.time != std::trunc(event.time); });
 }
 
 // Takes lines, and holds the first ones back until they have shown the layout.
@@ -73,6 +83,7 @@ class LogBuilder {
     if (!splitter_) RECKV_RETURN_IF_ERROR(Detect());
     if (!open_row_.empty()) return UnclosedQuote();
     if (log_.events.empty()) return InvalidArgument("it holds no events; give a row for each");
+    IndexUsers();
     const std::string unit = SettleTimes();
     LogInfo("read %d events: %s%s", log_.events.size(), layout_.Describe(), unit);
     if (repeated_headers_ > 0) LogInfo("%d rows only repeat the header", repeated_headers_);
@@ -101,14 +112,31 @@ class LogBuilder {
     splitter_.emplace(layout_.separator);
     log_.has_actions = layout_.columns[kActionColumn] || !layout_.mask.empty();
     log_.has_times = layout_.columns[kTimeColumn].has_value();
+    if (log_.has_times && time_format_ == TimeFormat::kAuto) time_format_ = InferDateOrder();
+    const size_t header = layout_.header.empty() ? SIZE_MAX : layout_.first_row - 1;
     for (size_t i = 0; i < head_.size(); ++i) {
       if (i >= layout_.first_row) {
         RECKV_RETURN_IF_ERROR(Take(head_[i], first_line + i));
-      } else if (i + 1 < layout_.first_row && !IsBlank(head_[i])) {
-        LogInfo("line %d is above the header, and no event: %s", first_line + i, Quote(head_[i]));
+      } else if (i != header && !IsBlank(head_[i])) {
+        LogInfo("line %d is a title or a comment, and no event: %s", first_line + i,
+                Quote(head_[i]));
       }
     }
     return {};
+  }
+
+  // The order of day and month, if the first lines allow only one.
+  TimeFormat InferDateOrder() const {
+    const size_t column = layout_.columns[kTimeColumn].value();
+    RowSplitter splitter(layout_.separator);
+    for (const std::string& line : head_) {
+      splitter.Split(line);
+      if (column >= splitter.cells().size()) continue;
+      const bool day_first = ParseDate(splitter.cells()[column], TimeFormat::kDayFirst).ok();
+      if (day_first == ParseDate(splitter.cells()[column], TimeFormat::kMonthFirst).ok()) continue;
+      return day_first ? TimeFormat::kDayFirst : TimeFormat::kMonthFirst;
+    }
+    return TimeFormat::kAuto;
   }
 
   // A quoted cell may go on over several lines.
@@ -160,8 +188,7 @@ class LogBuilder {
       }
     }
     Event event = {.time = static_cast<double>(log_.events.size()),
-                   .item = ParseId(by_role[kItemColumn]),
-                   .user = IndexOf(ParseId(by_role[kUserColumn]))};
+                   .item = ParseId(by_role[kItemColumn])};
     if (log_.has_times) {
       RECKV_ASSIGN_OR_RETURN(event.time, ReadTime(by_role[kTimeColumn]));
     }
@@ -173,34 +200,47 @@ class LogBuilder {
     }
     if (checks_.item) RECKV_RETURN_IF_ERROR(checks_.item(event.item, by_role[kItemColumn]));
     log_.events.push_back(event);
+    user_indexes_.prefetch(pending_users_.emplace_back(ParseId(by_role[kUserColumn])));
+    if (pending_users_.size() == kUsersAtOnce) IndexUsers();
     return {};
   }
 
-  uint32_t IndexOf(int64_t user) {
-    const auto [entry, added] = user_indexes_.try_emplace(user, log_.users.size());
-    if (added) log_.users.push_back(user);
-    return entry->second;
+  // In batches, because with millions of users each lookup would wait for memory.
+  void IndexUsers() {
+    auto event = log_.events.end() - std::ssize(pending_users_);
+    for (const int64_t user : pending_users_) {
+      const auto [entry, added] = user_indexes_.try_emplace(user, log_.users.size());
+      if (added) log_.users.push_back(user);
+      (event++)->user = entry->second;
+    }
+    pending_users_.clear();
   }
 
   Result<double> ReadTime(std::string_view cell) {
     const std::optional<double> number = ParseDecimal(cell);
     Result<double> time = number && std::abs(*number) < kMaxMagnitude
                               ? Result<double>(*number)
-                              : ParseDate(cell, options_.time_format);
+                              : ParseDate(cell, time_format_);
     if (log_.events.empty()) times_are_dates_ = !number;
     if (!time.ok() || times_are_dates_ == !number) return time;
     return InvalidArgument("the time is %s, but earlier ones are %s; use one form throughout",
                            Quote(cell), times_are_dates_ ? "dates" : "numbers");
   }
 
-  // A word among numbers is more likely a slip than an action.
+  // A word among numbers is more likely a slip than an action, even in the first row.
   Result<float> ReadAction(std::string_view cell) {
     const std::optional<double> number = ParseDecimal(cell);
-    if (log_.events.empty()) actions_are_words_ = !number;
-    if (number && std::abs(*number) < kMaxMagnitude) return static_cast<float>(*number + 0.0);
-    if (actions_are_words_) return -2.0F - static_cast<float>(ParseId(cell) & 0x7FFFFF);
-    return InvalidArgument("the action is %s, but earlier ones are numbers; correct it",
-                           Quote(cell));
+    const bool word = !number || std::abs(*number) >= kMaxMagnitude;
+    if (log_.events.empty()) {
+      actions_are_words_ = word;
+      first_action_ = absl::StrFormat("line %d has %s", row_line_, Quote(cell));
+    }
+    if (word != actions_are_words_) {
+      return InvalidArgument("the action is %s, but %s; use either numbers or words throughout",
+                             Quote(cell), first_action_);
+    }
+    if (word) return -2.0F - static_cast<float>(ParseId(cell) & 0x7FFFFF);
+    return static_cast<float>(number.value_or(0) + 0.0);  // The sum turns -0 into 0.
   }
 
   Result<float> ReadMask(const std::vector<std::string_view>& cells) const {
@@ -227,7 +267,7 @@ class LogBuilder {
     if (format >= TimeFormat::kS && format <= TimeFormat::kNs) {
       log_.ticks_per_second =
           std::pow(1000, static_cast<int>(format) - static_cast<int>(TimeFormat::kS));
-    } else if (format == TimeFormat::kDays) {
+    } else if (format == TimeFormat::kDays || AreSpreadsheetDays(log_.events)) {
       for (Event& event : log_.events) event.time = std::round(event.time * 86400);
       return " in days";
     } else if (std::ranges::all_of(log_.events, is_date)) {
@@ -245,8 +285,10 @@ class LogBuilder {
   const EventChecks& checks_;
   Log log_;
   absl::flat_hash_map<int64_t, uint32_t> user_indexes_;
+  std::vector<int64_t> pending_users_;  // Of the last events, whose `user` is not set yet.
   std::vector<std::string> head_;
   LogLayout layout_;
+  TimeFormat time_format_ = options_.time_format;
   std::optional<RowSplitter> splitter_;  // Set once the layout is known.
   std::string open_row_;                 // The lines so far of a row whose quote is open.
   size_t lines_ = 0;
@@ -254,6 +296,7 @@ class LogBuilder {
   size_t repeated_headers_ = 0;
   bool times_are_dates_ = false;
   bool actions_are_words_ = false;
+  std::string first_action_;
 };
 
 Result<Log> ReadAll(cli::LineReader& input, LogBuilder builder) {

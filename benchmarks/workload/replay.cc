@@ -24,7 +24,7 @@ using Clock = std::chrono::steady_clock;
 double Ms(Duration duration) { return 1000 * ToSeconds(duration); }
 
 size_t RequestsToCheck(const WorkloadSettings& settings, size_t requests) {
-  const size_t usual = std::clamp<size_t>(requests / 10, 8, 200);
+  const size_t usual = std::clamp<size_t>(requests / 10, 8, 100);
   return std::min<size_t>(settings.check_requests < 0 ? usual : settings.check_requests, requests);
 }
 

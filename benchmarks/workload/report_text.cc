@@ -9,6 +9,10 @@ namespace {
 
 std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
 
+std::string Figure(double value) {
+  return value < 100 ? absl::StrFormat("%.3g", value) : absl::StrFormat("%.0f", value);
+}
+
 std::string ReplayLines(const Report& report, const Demand& demand, const Replay& replay) {
   const WorkloadSettings& settings = report.settings.workload;
   const TokenCounts& tokens = replay.tokens;
@@ -48,8 +52,7 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
     for (const TierInfo& tier : kTiers)
       cells.push_back(Percent(Share(point.tokens.*tier.tokens, demand.tokens)));
     cells.insert(cells.end(),
-                 {Percent(point.compute_saved),
-                  absl::StrFormat("%.*f", point.ssd_gb_per_day < 100 ? 3 : 0, point.ssd_gb_per_day),
+                 {Percent(point.compute_saved), Figure(point.ssd_gb_per_day),
                   Milliseconds(point.latency.mean_ms), Milliseconds(point.latency.p50_ms),
                   Milliseconds(point.latency.p99_ms)});
   }
@@ -58,14 +61,15 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
     costs.push_back(
         absl::StrFormat("%s=%.4g", std::string(field.name), simulation.costs.*field.value));
   }
-  return "\nSimulated:\n" + Align(lines) +
+  return "\nSimulated, under restore " + WordOf(simulation.points.front().options, "restore") +
+         ":\n" + Align(lines) +
          absl::StrFormat(
              "\nhit rate, gpu, cpu and ssd are shares of the history tokens, and compute saved of "
              "their arithmetic.\n* A projection, not a measurement, from %s costs: --costs %s\n"
              "  With no cache it is a mean of %s ms.\n"
-             "SSD writes take the traffic to span %.6g s; --rate changes that.\n",
+             "SSD writes take the traffic to span %s s; --rate changes that.\n",
              simulation.costs.origin, absl::StrJoin(costs, ","),
-             Milliseconds(simulation.points.front().uncached_mean_ms), simulation.seconds);
+             Milliseconds(simulation.points.front().uncached_mean_ms), Figure(simulation.seconds));
 }
 
 }  // namespace
@@ -82,9 +86,9 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
       workload.replay ? MachineLines(report) : "Model    " + report.model + " (not run)\n";
   absl::StrAppendFormat(
       &text,
-      "Traffic  %d requests of %d users, %d events; a working set of %.4g GiB\n"
+      "Traffic  %d requests of %d users, %d events; a working set of %s GiB\n"
       "%sAllowed  %d (%s) of %d history tokens can be reused\n",
-      facts.requests, facts.users, facts.events, demand.working_set_gb,
+      facts.requests, facts.users, facts.events, Figure(demand.working_set_gb),
       warmup > 0
           ? absl::StrFormat("Warm-up  the figures below leave out the first %d requests\n", warmup)
           : "",

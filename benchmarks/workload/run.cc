@@ -83,13 +83,13 @@ Status FitLengths(const Settings& settings, const Workload& workload, Weights& s
 Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights& shape,
                  Report& report) {
   WorkloadReport& results = report.workload.value();
-  report.options = FitTiers(settings, traffic, results.demand.value());
+  report.options = FitTiers(settings, traffic);
   Options without_ssd = report.options;  // It has no folder yet, and the model needs none.
   without_ssd.ssd_cache_gb = 0;
   RECKV_ASSIGN_OR_RETURN(Weights weights, WithTensors(settings, shape));
   RECKV_ASSIGN_OR_RETURN(const Model model, Ranker::MakeModel(std::move(weights), without_ssd));
   RECKV_ASSIGN_OR_RETURN(Replay replay,
-                         RunReplay(settings.workload, traffic.workload, model, report.options));
+                         RunReplay(settings.workload, traffic.workload(), model, report.options));
   report.device = model.device();
   report.io_engine = replay.stats.io_engine;
   report.direct_io = replay.stats.direct_io;
@@ -99,7 +99,8 @@ Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights
 
 Status AddSimulation(const Settings& settings, const Traffic& traffic, const Weights& shape,
                      Report& report) {
-  if (!traffic.options.remote_url.empty()) LogWarning("the simulation leaves out the remote tier");
+  if (!traffic.options().remote_url.empty())
+    LogWarning("the simulation leaves out the remote tier");
   Costs costs = settings.workload.costs;
   if (costs.origin == "measured") {
     RECKV_ASSIGN_OR_RETURN(const Weights weights, WithTensors(settings, shape));
@@ -111,8 +112,8 @@ Status AddSimulation(const Settings& settings, const Traffic& traffic, const Wei
   const bool sized = std::ranges::any_of(kTiers, [&](const TierInfo& tier) {
     return settings.chosen.given.contains(tier.size_option);
   });
-  RECKV_ASSIGN_OR_RETURN(Simulation simulation, Simulate(settings, traffic, results.demand.value(),
-                                                         costs, results.replay || !sized));
+  RECKV_ASSIGN_OR_RETURN(Simulation simulation,
+                         Simulate(settings, traffic, costs, results.replay || !sized));
   if (!results.replay) report.options = simulation.points.back().options;
   results.simulation = std::move(simulation);
   return {};
@@ -142,8 +143,9 @@ Result<Report> RunOn(const Settings& settings, Weights shape) {
       ShapeOf(options, {config.num_layers, config.num_heads, config.head_dim, config.dtype, "any"})
           .status());
   RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, shape, options));
-  const Traffic traffic = {workload, config, options, wanted.warmup_requests};
-  RECKV_ASSIGN_OR_RETURN(results.demand, traffic.Measure());
+  RECKV_ASSIGN_OR_RETURN(const Traffic traffic, Traffic::Hash(workload, Vocabulary(shape), options,
+                                                              wanted.warmup_requests));
+  results.demand = traffic.demand();
   if (!wanted.simulate) RECKV_RETURN_IF_ERROR(AddReplay(settings, traffic, shape, report));
   if (wanted.simulate || settings.WantsPage()) {
     const Status simulated = AddSimulation(settings, traffic, shape, report);

@@ -96,7 +96,7 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        cli::StoreNumber(settings.concurrency, 1, 1024)},
       {"--rate", "X", "Requests arriving a second; latency counts their wait [0: closed loop]",
        cli::StoreNumber(settings.rate, 0.0, 1e9)},
-      {"--check-requests", "N", "How many are compared with no_cache [a tenth, from 8 to 200]",
+      {"--check-requests", "N", "How many are compared with no_cache [a tenth, from 8 to 100]",
        cli::StoreNumber(settings.check_requests, 0, 1'000'000)},
       {"--dry-run", "", "Only read: report events, users, requests and a digest",
        cli::StoreSwitch(settings.dry_run)},

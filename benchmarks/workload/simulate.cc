@@ -42,15 +42,16 @@ Status Cross(const std::string& option, const std::vector<std::string>& words, b
 }
 
 // Each tier is an eighth of the one below it.
-Points ScaleTogether(const Points& points, const Traffic& traffic, const Demand& demand) {
+Points ScaleTogether(const Points& points, const Traffic& traffic) {
   Points scaled;
   for (const SimulatedPoint& point : points) {
     for (const uint64_t divisor : {16, 8, 4, 2, 1}) {
       SimulatedPoint& next = scaled.emplace_back(point);
-      uint64_t blocks = DivCeil(demand.blocks, divisor);
+      uint64_t blocks = DivCeil(traffic.demand().blocks, divisor);
       for (const Tier tier : {Tier::kSsd, Tier::kCpu, Tier::kGpu}) {
-        if (tier == Tier::kGpu) blocks = std::max(blocks, demand.longest_pages);
-        next.options.*InfoOf(tier).size_gb = GiBFor(traffic.config, traffic.options, tier, blocks);
+        if (tier == Tier::kGpu) blocks = std::max(blocks, traffic.demand().longest_pages);
+        next.options.*InfoOf(tier).size_gb =
+            GiBFor(traffic.config(), traffic.options(), tier, blocks);
         blocks /= 8;
       }
       next.capacity_gb = next.options.ssd_cache_gb;
@@ -60,10 +61,10 @@ Points ScaleTogether(const Points& points, const Traffic& traffic, const Demand&
 }
 
 // The sweep runs along the lowest tier that has a list, or failing that the lowest there is.
-Status PlanPoints(const Settings& settings, const Traffic& traffic, const Demand& demand,
-                  bool scale_tiers, Simulation& simulation) {
+Status PlanPoints(const Settings& settings, const Traffic& traffic, bool scale_tiers,
+                  Simulation& simulation) {
   const auto& sweeps = settings.workload.sweeps;
-  Points& points = simulation.points = {{.options = FitTiers(settings, traffic, demand)}};
+  Points& points = simulation.points = {{.options = FitTiers(settings, traffic)}};
   std::string along;
   Tier axis = points[0].options.ssd_cache_gb > 0   ? Tier::kSsd
               : points[0].options.cpu_cache_gb > 0 ? Tier::kCpu
@@ -80,7 +81,7 @@ Status PlanPoints(const Settings& settings, const Traffic& traffic, const Demand
   }
   if (scale_tiers) {
     simulation.swept = "ssd_cache_gb, with 1/8 of it in the host tier and 1/64 in the gpu tier";
-    points = ScaleTogether(points, traffic, demand);
+    points = ScaleTogether(points, traffic);
     return {};
   }
   simulation.swept = InfoOf(axis).size_option;
@@ -90,44 +91,45 @@ Status PlanPoints(const Settings& settings, const Traffic& traffic, const Demand
 }
 
 bool HasSpan(const Traffic& traffic) {
-  const std::vector<Visit>& visits = traffic.workload.visits;
-  return traffic.workload.has_times && visits.back().seconds > visits[traffic.warmup].seconds;
+  const std::vector<Visit>& visits = traffic.workload().visits;
+  return traffic.workload().has_times && visits.back().seconds > visits[traffic.warmup()].seconds;
 }
 
 class Simulator {
  public:
-  Simulator(const Traffic& traffic, const Demand& demand, const Costs& costs, double rate)
+  Simulator(const Traffic& traffic, const Costs& costs, double rate)
       : traffic_(traffic),
         costs_(costs),
+        meter_(traffic.config()),
         rate_(rate > 0 || HasSpan(traffic) ? rate : kAssumedRate),
-        slots_needed_(demand.blocks + demand.longest_pages) {}
+        slots_needed_(traffic.demand().blocks + traffic.demand().longest_pages) {}
 
   double seconds() const {
-    const size_t visits = traffic_.workload.visits.size();
-    return SecondsAt(rate_ > 0 ? visits : visits - 1) - SecondsAt(traffic_.warmup);
+    const size_t visits = traffic_.workload().visits.size();
+    return SecondsAt(rate_ > 0 ? visits : visits - 1) - SecondsAt(traffic_.warmup());
   }
 
   DryCache::Setup SetupOf(const Options& options) const {
-    const uint64_t bytes = BlockBytes(traffic_.config, options, Tier::kSsd);
+    const uint64_t bytes = BlockBytes(traffic_.config(), options, Tier::kSsd);
     double ssd_bytes_per_s = costs_.ssd_gb_per_s * kGiB;
     if (options.ssd_read_mb_per_s > 0)
       ssd_bytes_per_s = std::min(ssd_bytes_per_s, options.ssd_read_mb_per_s * kMiB);
     DryCache::Setup setup = {.slots_needed = slots_needed_,
                              .ssd_block_bytes = bytes,
-                             .attention_width = traffic_.config.attention_width(),
+                             .attention_width = traffic_.config().attention_width(),
                              .links = {.bus = {0, ToGiB(bytes) / costs_.bus_gb_per_s},
                                        .ssd = {kSsdLatencySeconds, bytes / ssd_bytes_per_s},
-                                       .layers = traffic_.config.num_layers}};
+                                       .layers = traffic_.config().num_layers}};
     for (const TierInfo& tier : kTiers) {
       setup.capacity.*tier.blocks =
-          FromGiB(options.*tier.size_gb) / BlockBytes(traffic_.config, options, tier.tier);
+          FromGiB(options.*tier.size_gb) / BlockBytes(traffic_.config(), options, tier.tier);
     }
     return setup;
   }
 
   uint64_t MemoryBytes(const Options& options) const {
     const DryCache::Setup setup = SetupOf(options);
-    uint64_t bytes = sizeof(double) * traffic_.workload.visits.size();
+    uint64_t bytes = sizeof(double) * traffic_.workload().visits.size();
     for (const TierInfo& tier : kTiers) {
       bytes += TierIndex::kBytesPerSlot * std::min(setup.capacity.*tier.blocks, slots_needed_);
     }
@@ -137,29 +139,28 @@ class Simulator {
   void Run(SimulatedPoint& point) const {
     const DryCache::Setup setup = SetupOf(point.options);
     DryCache cache(point.options, setup);
-    ComputeMeter meter(traffic_.config);
-    SetCosts(meter);
-    const size_t requests = traffic_.workload.visits.size() - traffic_.warmup;
+    const size_t requests = traffic_.workload().visits.size() - traffic_.warmup();
     std::vector<double> latencies_ms;
     latencies_ms.reserve(requests);
     double computed_seconds = 0;
     double history_seconds = 0;
     double other_seconds = 0;
-    traffic_.ForEach([&](size_t index, const Request& request, const Claim& claim) {
+    for (size_t index = 0; index < traffic_.workload().visits.size(); ++index) {
       constexpr double kLatestSeconds = 200 * 365 * kDaySeconds;  // A Time holds 292 years.
       const std::chrono::duration<double> since(std::min(SecondsAt(index), kLatestSeconds));
-      const ComputeCost cost = meter.Cost({&request, 1}).value();
+      const KeyedHistory history = traffic_.HistoryOf(index);
+      const ComputeCost cost = CostOf(history.tokens, traffic_.workload().visits[index].candidates);
       const DryCache::Outcome outcome =
-          cache.Serve(claim, cost, Time(std::chrono::duration_cast<Duration>(since)));
-      if (index < traffic_.warmup) return;
+          cache.Serve(history, cost, Time(std::chrono::duration_cast<Duration>(since)));
+      if (index < traffic_.warmup()) continue;
       point.tokens += outcome.tokens;
       point.ssd_bytes_written += outcome.ssd_blocks_written * setup.ssd_block_bytes;
       point.stall_ms += 1000 * outcome.stall_seconds / requests;
       latencies_ms.push_back(1000 * outcome.seconds);
       computed_seconds += outcome.compute_seconds;
-      history_seconds += ComputeSeconds(cost, {0, claim.lines.front().tokens});
+      history_seconds += ComputeSeconds(cost, {0, history.tokens});
       other_seconds += cost.other_seconds;
-    });
+    }
     point.compute_saved = Reused(point.tokens) == 0 ? 0 : 1 - computed_seconds / history_seconds;
     point.ssd_gb_per_day = ToGiB(point.ssd_bytes_written) / (seconds() / kDaySeconds);
     point.uncached_mean_ms = 1000 * (history_seconds + other_seconds) / requests;
@@ -168,18 +169,14 @@ class Simulator {
 
   // Doubles the history from one page to the longest, with the first request's candidates.
   std::vector<ProjectedLength> ProjectLengths(uint64_t longest_pages) const {
-    ComputeMeter meter(traffic_.config);
-    SetCosts(meter);
-    RestoreCosts costs = SetupOf(traffic_.options).links;
-    Request request = {.candidates =
-                           std::vector<int64_t>(traffic_.workload.visits.front().candidates)};
+    RestoreCosts costs = SetupOf(traffic_.options()).links;
+    const uint32_t candidates = traffic_.workload().visits.front().candidates;
     std::vector<ProjectedLength> lengths;
     for (int pages = 1; lengths.size() < 2 || static_cast<uint64_t>(pages) < 2 * longest_pages;
          pages *= 2) {
       ProjectedLength& length =
-          lengths.emplace_back(ProjectedLength{pages * traffic_.options.page_size});
-      request.items.resize(length.tokens);
-      const ComputeCost cost = meter.Cost({&request, 1}).value();
+          lengths.emplace_back(ProjectedLength{pages * traffic_.options().page_size});
+      const ComputeCost cost = CostOf(length.tokens, candidates);
       costs.fixed_compute_seconds = cost.other_seconds;
       length.uncached_ms = 1000 * (cost.other_seconds + ComputeSeconds(cost, {0, length.tokens}));
       for (const TierInfo& tier : kTiers) {
@@ -194,15 +191,21 @@ class Simulator {
   }
 
  private:
-  void SetCosts(ComputeMeter& meter) const {
-    meter.Assume(costs_.fixed_ms / 1000, 1e-12 / costs_.tflops);
+  ComputeCost CostOf(int32_t history_tokens, uint32_t candidates) const {
+    const double candidate_flops =
+        ComputeSeconds(meter_.candidate_flops(), {history_tokens, history_tokens + 1});
+    const double seconds_per_flop = 1e-12 / costs_.tflops;
+    return {meter_.history_flops().seconds_per_token * seconds_per_flop,
+            meter_.history_flops().seconds_per_token_pair * seconds_per_flop,
+            costs_.fixed_ms / 1000 + candidates * candidate_flops * seconds_per_flop};
   }
   double SecondsAt(size_t index) const {
-    return rate_ > 0 ? index / rate_ : traffic_.workload.visits[index].seconds;
+    return rate_ > 0 ? index / rate_ : traffic_.workload().visits[index].seconds;
   }
 
   const Traffic& traffic_;
   const Costs& costs_;
+  const ComputeMeter meter_;
   const double rate_;  // 0: the workload's own times.
   const uint64_t slots_needed_;
 };
@@ -229,37 +232,41 @@ Result<size_t> CheckPoints(const Simulator& simulator, const Points& points) {
 
 }  // namespace
 
-Options FitTiers(const Settings& settings, const Traffic& traffic, const Demand& demand) {
-  Options options = traffic.options;
+Options FitTiers(const Settings& settings, const Traffic& traffic) {
+  Options options = traffic.options();
   const auto fit = [&](Tier tier, uint64_t least_blocks, double most_gb) {
     if (settings.chosen.given.contains(InfoOf(tier).size_option)) return;
-    const auto gib = [&](uint64_t blocks) { return GiBFor(traffic.config, options, tier, blocks); };
+    const auto gib = [&](uint64_t blocks) {
+      return GiBFor(traffic.config(), options, tier, blocks);
+    };
     options.*InfoOf(tier).size_gb =
-        std::max(gib(least_blocks), std::min(gib(demand.blocks + least_blocks), most_gb));
+        std::max(gib(least_blocks), std::min(gib(traffic.demand().blocks + least_blocks), most_gb));
   };
-  fit(Tier::kGpu, demand.longest_pages * settings.workload.concurrency, Options().gpu_cache_gb);
+  fit(Tier::kGpu, traffic.demand().longest_pages * settings.workload.concurrency,
+      Options().gpu_cache_gb);
   fit(Tier::kCpu, 1, std::floor(ToGiB(AvailableMemoryBytes())) / 4);
   return options;
 }
 
-Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, const Demand& demand,
-                            const Costs& costs, bool scale_tiers) {
-  const Simulator simulator(traffic, demand, costs, settings.workload.rate);
+Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, const Costs& costs,
+                            bool scale_tiers) {
+  const Simulator simulator(traffic, costs, settings.workload.rate);
   Simulation simulation = {.costs = costs,
                            .seconds = simulator.seconds(),
-                           .lengths = simulator.ProjectLengths(demand.longest_pages)};
-  RECKV_RETURN_IF_ERROR(PlanPoints(settings, traffic, demand, scale_tiers, simulation));
+                           .lengths = simulator.ProjectLengths(traffic.demand().longest_pages)};
+  RECKV_RETURN_IF_ERROR(PlanPoints(settings, traffic, scale_tiers, simulation));
   Points& points = simulation.points;
   RECKV_ASSIGN_OR_RETURN(const size_t at_once, CheckPoints(simulator, points));
   cli::StartLog();
 
   std::atomic<size_t> next = 0;
-  std::vector<std::future<void>> workers(std::min<size_t>(at_once, traffic.options.threads));
+  std::vector<std::future<void>> workers(std::min<size_t>(at_once, traffic.options().threads));
   for (std::future<void>& worker : workers) {
     worker = std::async(std::launch::async, [&] {
       constexpr uint64_t kSlowTokens = 100'000'000;
       for (size_t i = 0; (i = next++) < points.size();) {
-        if (demand.tokens > kSlowTokens) LogInfo("simulating point %d of %d", i + 1, points.size());
+        if (traffic.demand().tokens > kSlowTokens)
+          LogInfo("simulating point %d of %d", i + 1, points.size());
         simulator.Run(points[i]);
       }
     });

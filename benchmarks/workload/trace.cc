@@ -4,7 +4,6 @@
 #include <bit>
 #include <cmath>
 #include <memory>
-#include <numeric>
 #include <span>
 #include <tuple>
 #include <utility>
@@ -59,14 +58,20 @@ EventChecks ChecksOf(const Vocabulary& vocabulary) {
   return checks;
 }
 
-// Each user's events, in time order and one user after another.
+// Each user's events, in time order. Users are numbered in the order of their ids.
 class Histories {
  public:
-  explicit Histories(Log& log) : users_(std::move(log.users)), starts_(users_.size() + 1) {
-    for (const Event& event : log.events) ++starts_[event.user + 1];
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    events_.resize(log.events.size());
-    std::vector<uint32_t> next = starts_;
+  explicit Histories(Log& log) : events_(log.events.size()) {
+    std::vector<uint32_t> next(log.users.size());  // First a count, then the next place to fill.
+    for (const Event& event : log.events) ++next[event.user];
+    std::vector<std::pair<int64_t, uint32_t>> by_id;
+    by_id.reserve(next.size());
+    for (const int64_t id : log.users) by_id.emplace_back(id, by_id.size());
+    std::ranges::sort(by_id);
+    for (const auto& [id, index] : by_id) {
+      users_.push_back(id);
+      starts_.push_back(starts_.back() + std::exchange(next[index], starts_.back()));
+    }
     for (const Event& event : std::exchange(log.events, {})) events_[next[event.user]++] = event;
     for (uint32_t user = 0; user < users(); ++user) {
       const auto own = std::span(events_).subspan(starts_[user], Of(user).size());
@@ -120,12 +125,12 @@ class Histories {
 
  private:
   std::vector<int64_t> users_;
-  std::vector<uint32_t> starts_;
+  std::vector<uint32_t> starts_ = {0};
   std::vector<Event> events_;
   std::vector<int64_t> action_ids_;  // Beside events_, if the model has actions.
 };
 
-// Visit::seconds is left in the log's unit.
+// By user, and with Visit::seconds in the log's unit.
 std::vector<Visit> CutIntoVisits(const Histories& histories, double gap, uint32_t most_events) {
   std::vector<Visit> visits;
   for (uint32_t user = 0; user < histories.users(); ++user) {
@@ -138,24 +143,25 @@ std::vector<Visit> CutIntoVisits(const Histories& histories, double gap, uint32_
       ++visits.back().candidates;
     }
   }
-  // Ties go by the ids, so that the order of users in the file does not matter.
-  std::ranges::sort(visits, [&](const Visit& a, const Visit& b) {
-    if (a.seconds != b.seconds) return a.seconds < b.seconds;
-    return std::tuple(histories.IdOf(a.user), a.events) <
-           std::tuple(histories.IdOf(b.user), b.events);
-  });
   return visits;
 }
 
+// Ties go by the ids, so that the order of users in the file does not matter.
+constexpr auto kArrivesEarlier = [](const Visit& a, const Visit& b) {
+  return std::tie(a.seconds, a.user, a.events) < std::tie(b.seconds, b.user, b.events);
+};
+
+// The digest is a sum, since the order among users comes from the times.
 WorkloadFacts FactsOf(const Histories& histories, std::span<const Visit> visits) {
   WorkloadFacts facts = {.requests = visits.size()};
   for (const Visit& visit : visits) {
     facts.events += visit.candidates;
     facts.users += visit.events == 0;
-    facts.digest = Mix(Mix(facts.digest, histories.IdOf(visit.user)), visit.candidates);
+    uint64_t digest = Mix(histories.IdOf(visit.user), visit.events);
     for (const Event& event : histories.Of(visit.user).subspan(visit.events, visit.candidates)) {
-      facts.digest = Mix(Mix(facts.digest, event.item), std::bit_cast<uint32_t>(event.action));
+      digest = Mix(Mix(digest, event.item), std::bit_cast<uint32_t>(event.action));
     }
+    facts.digest += digest;
   }
   return facts;
 }
@@ -171,11 +177,15 @@ Result<Workload> ReadTrace(const std::string& path, const TraceOptions& options,
   const double gap = log.has_times ? options.session_gap_s * log.ticks_per_second : 1;
   Workload workload = {.visits = CutIntoVisits(*histories, gap, options.request_events),
                        .has_times = log.has_times};
-  workload.visits.resize(std::min<uint64_t>(workload.visits.size(), max_requests));
-  const double start = workload.visits.front().seconds;
-  for (Visit& visit : workload.visits)
-    visit.seconds = (visit.seconds - start) / log.ticks_per_second;
-  workload.facts = FactsOf(*histories, workload.visits);
+  std::vector<Visit>& visits = workload.visits;
+  if (max_requests < visits.size()) {
+    std::ranges::nth_element(visits, visits.begin() + max_requests, kArrivesEarlier);
+    visits.resize(max_requests);
+  }
+  workload.facts = FactsOf(*histories, visits);  // Before the sort, it reads the events in order.
+  std::ranges::sort(visits, kArrivesEarlier);
+  const double start = visits.front().seconds;
+  for (Visit& visit : visits) visit.seconds = (visit.seconds - start) / log.ticks_per_second;
   histories->Translate(vocabulary, options.fold_ids, log.has_actions);
   workload.append = std::bind_front(&Histories::Append, histories, vocabulary);
   return workload;

@@ -7,47 +7,88 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "benchmarks/sizing.h"
+#include "runtime/block_keys.h"
 
 namespace reckv::bench {
 
-void Traffic::ForEach(
-    const std::function<void(size_t, const Request&, const Claim&)>& visit) const {
-  const BlockKeys keys("", "", "", options.page_size);
-  const HistoryCap cap(options);
-  Request request;
-  for (size_t i = 0; i < workload.visits.size(); ++i) {
-    workload.Fill(workload.visits[i], cap, request);
-    const std::vector<uint64_t> tokens = CacheTokens(request);
-    const History history = {request.user, tokens};
-    visit(i, request, Claim::Describe({&history, 1}, keys, options));
-  }
-}
-
-Result<Demand> Traffic::Measure() const {
-  constexpr uint64_t kLeastBytesPerBlock = 10;
-  const uint64_t blocks = workload.facts.events * (config.action_table ? 2 : 1) / options.page_size;
-  if (const uint64_t available = AvailableMemoryBytes(); blocks > available / kLeastBytesPerBlock) {
+Result<Traffic> Traffic::Hash(const Workload& workload, const Vocabulary& vocabulary,
+                              const Options& options, size_t warmup) {
+  constexpr uint64_t kBytesPerKey = 30;
+  Traffic traffic(workload, vocabulary, options, warmup);
+  uint64_t keys = 0;
+  const std::vector<size_t> run_ends = traffic.FindRuns(keys);
+  if (const uint64_t available = AvailableMemoryBytes(); keys > available / kBytesPerKey) {
     return ResourceExhausted(
         "the workload's histories make %d blocks, too many to count in %.2f GiB of memory; give "
         "fewer or shorter ones, a larger page_size or --max-requests",
-        blocks, ToGiB(available));
+        keys, ToGiB(available));
   }
-  Demand demand;
-  absl::flat_hash_set<uint64_t> seen;
-  ForEach([&](size_t index, const Request& /*request*/, const Claim& claim) {
-    for (const BlockInfo& block : claim.blocks) seen.prefetch(block.key.low);
-    int64_t matched = 0;
-    for (const BlockInfo& block : claim.blocks) {
-      if (!seen.insert(block.key.low).second) matched += options.page_size;
+  traffic.keys_.reserve(keys);
+  const BlockKeys hasher("", "", "", options.page_size);
+  Request request;
+  std::vector<BlockInfo> blocks;
+  for (const size_t index : run_ends) {
+    workload.Fill(workload.visits[index], traffic.cap_, request);
+    blocks.clear();
+    hasher.Append({request.user, CacheTokens(request)}, blocks);
+    for (const BlockInfo& block : blocks) traffic.keys_.push_back(block.key.low);
+  }
+  traffic.MeasureDemand();
+  return traffic;
+}
+
+int32_t Traffic::TokensOf(const Visit& visit) const {
+  return static_cast<int32_t>(vocabulary_.Tokens(visit.events - cap_.DroppedEvents(visit.events)));
+}
+
+KeyedHistory Traffic::HistoryOf(size_t request) const {
+  const Visit& visit = workload_.visits[request];
+  const int32_t tokens = TokensOf(visit);
+  const int32_t blocks =
+      tokens < options_.prefix_cache_min_tokens ? 0 : tokens / options_.page_size;
+  return {.user = visit.user,
+          .tokens = tokens,
+          .pages = DivCeil(tokens, options_.page_size),
+          .keys = std::span(keys_).subspan(first_keys_[request], blocks)};
+}
+
+std::vector<size_t> Traffic::FindRuns(uint64_t& keys) {
+  struct Run {
+    size_t dropped_events = SIZE_MAX;
+    uint64_t first_key = 0;
+  };
+  const std::vector<Visit>& visits = workload_.visits;
+  std::vector<Run> runs(size_t{1} + std::ranges::max(visits, {}, &Visit::user).user);  // By user.
+  std::vector<size_t> ends;
+  first_keys_.resize(visits.size());
+  for (size_t i = visits.size(); i-- > 0;) {
+    Run& run = runs[visits[i].user];
+    if (const size_t dropped = cap_.DroppedEvents(visits[i].events);
+        dropped != run.dropped_events) {
+      run = {dropped, keys};
+      keys += TokensOf(visits[i]) / options_.page_size;
+      ends.push_back(i);
     }
-    demand.longest_pages = std::max<uint64_t>(demand.longest_pages, claim.pages.size());
-    if (index < warmup) return;
-    if (matched >= options.prefix_cache_min_tokens) demand.reusable_tokens += matched;
-    demand.tokens += claim.lines.front().tokens;
-  });
-  demand.blocks = seen.size();
-  demand.working_set_gb = ToGiB(demand.blocks * BlockBytes(config, options, Tier::kCpu));
-  return demand;
+    first_keys_[i] = run.first_key;
+  }
+  return ends;
+}
+
+void Traffic::MeasureDemand() {
+  absl::flat_hash_set<uint64_t> seen(keys_.size());
+  for (size_t index = 0; index < workload_.visits.size(); ++index) {
+    const KeyedHistory history = HistoryOf(index);
+    // A key stands for all before it, so what has been seen is a prefix.
+    size_t matched = history.keys.size();
+    while (matched > 0 && seen.insert(history.keys[matched - 1]).second) --matched;
+    demand_.longest_pages = std::max<uint64_t>(demand_.longest_pages, history.pages);
+    if (index < warmup_) continue;
+    const int64_t tokens = matched * options_.page_size;
+    if (tokens >= options_.prefix_cache_min_tokens) demand_.reusable_tokens += tokens;
+    demand_.tokens += history.tokens;
+  }
+  demand_.blocks = seen.size();
+  demand_.working_set_gb = ToGiB(demand_.blocks * BlockBytes(config(), options_, Tier::kCpu));
 }
 
 }  // namespace reckv::bench

@@ -1,25 +1,62 @@
-// A workload as the cache sees it: blocks and their keys.
+// A workload as the cache sees it: the keys of its blocks.
 #pragma once
 
-#include <functional>
+#include <cstdint>
+#include <span>
+#include <vector>
 
 #include "benchmarks/workload/results.h"
-#include "runtime/claim.h"
 
 namespace reckv::bench {
 
-// Borrows what it refers to.
-struct Traffic {
-  // Hashes each request in turn as KvCache::Begin would. The claim has one line.
-  void ForEach(const std::function<void(size_t index, const Request&, const Claim&)>& visit) const;
+// A request's history.
+struct KeyedHistory {
+  UserId user = 0;
+  int32_t tokens = 0;
+  int32_t pages = 0;
+  // BlockKey::low of each whole page. None under the reuse floor.
+  std::span<const uint64_t> keys;
+};
 
-  // Takes 10 to 30 bytes for each distinct block, and refuses traffic for which memory lacks that.
-  Result<Demand> Measure() const;
+// Until the cap slides it, a user's history only grows. So the longest one of each such run is
+// hashed, once, and the earlier visits share its keys.
+class Traffic {
+ public:
+  // Borrows the first three. `warmup` is fewer requests than the workload has. Takes 20 to 40 bytes
+  // for each block, and refuses traffic for which memory lacks that.
+  static Result<Traffic> Hash(const Workload& workload, const Vocabulary& vocabulary,
+                              const Options& options, size_t warmup);
 
-  const Workload& workload;
-  const ModelConfig& config;
-  const Options& options;
-  size_t warmup = 0;  // Requests; fewer than the workload has.
+  const Workload& workload() const { return workload_; }
+  const ModelConfig& config() const { return vocabulary_.config(); }
+  const Options& options() const { return options_; }
+  size_t warmup() const { return warmup_; }
+  const Demand& demand() const { return demand_; }
+
+  KeyedHistory HistoryOf(size_t request) const;
+
+ private:
+  Traffic(const Workload& workload, const Vocabulary& vocabulary, const Options& options,
+          size_t warmup)
+      : workload_(workload),
+        vocabulary_(vocabulary),
+        options_(options),
+        cap_(options),
+        warmup_(warmup) {}
+
+  int32_t TokensOf(const Visit& visit) const;
+  // Sets first_keys_, and gives the requests that end a run, in the order of their keys.
+  std::vector<size_t> FindRuns(uint64_t& keys);
+  void MeasureDemand();
+
+  const Workload& workload_;
+  const Vocabulary vocabulary_;
+  const Options& options_;
+  const HistoryCap cap_;
+  const size_t warmup_;
+  std::vector<uint64_t> keys_;
+  std::vector<uint64_t> first_keys_;  // By request: an index into keys_.
+  Demand demand_;
 };
 
 }  // namespace reckv::bench

@@ -201,6 +201,7 @@ TEST_F(TrafficTest, ARequestEndsAtAPauseOrALimitAndEarlierEventsAreItsHistory) {
 
 TEST_F(TrafficTest, DigestFollowsIdsActionsAndBoundariesButNotTimes) {
   const uint64_t digest = DigestOf("1,5,2,100\n1,6,3,200\n");
+  EXPECT_EQ(DigestOf("1,5,2,100\n2,6,3,200\n"), DigestOf("2,6,3,100\n1,5,2,200\n"));
   EXPECT_EQ(DigestOf("1,5,2,700\n1,6,3,705\n"), digest);
   for (const char* other : {"2,5,2,100\n2,6,3,200\n", "1,5,2,100\n1,7,3,200\n",
                             "1,5,2,100\n1,6,4,200\n", "1,5,2,100\n1,6,3,9000\n"}) {
@@ -223,7 +224,14 @@ TEST_F(TrafficTest, LogSavedAnotherWayGivesTheSameDigest) {
         "b;20220415073434\nuser;item;time\nann;c;20220415073444\nann;d;20220415102124\n"}) {
     EXPECT_EQ(DigestOf(text), digest) << text;
   }
-  EXPECT_THAT(log_, testing::HasSubstr("line 1 is above the header"));
+  for (const char* text :
+       {"# From the shop\nann,a b,4/15/2022 07:34:34\nann,c,4/15/2022 07:34:44\nann,d,5/4/2022\n",
+        "ann,a b,44666.3157\nann,c,44666.3158\nann,d,44666.43\n"}) {
+    EXPECT_EQ(DigestOf(text), digest) << text;
+  }
+  EXPECT_EQ(DigestOf("1.000e+00 36.00 5 9\n"), DigestOf("1,36,5,9\n"));
+  EXPECT_NE(DigestOf("01,36,5,9\n"), DigestOf("1,36,5,9\n"));
+  EXPECT_THAT(log_, testing::HasSubstr("line 1 is a title"));
   EXPECT_EQ(DigestOf(AsciiToUtf16(clean)), digest);
 
   trace_.log.columns = Must(ParseColumnChoices("user=who,item=3,time=when"));
@@ -257,6 +265,7 @@ TEST_F(TrafficTest, UnreadableRowIsNamedByLineAndCause) {
       {top + std::string("1,2\0", 4), "line 4: it is not text"},
       {top + std::string(2 << 20, '1'), "line 4: it is over the limit"},
       {"1,2,3,01/02/2024\n", "--time-format dmy or mdy"},
+      {"1,2,#DIV/0!,4\n1,2,3,4\n", "line 1 has \"#DIV/0!\""},
       {"a,b,c\n1,2,3\n", "--columns user=1"},
       {"user,item\n", "no events"},
       {"", "no events"}};
