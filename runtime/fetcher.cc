@@ -50,6 +50,7 @@ FetchPtr Fetcher::Demand(size_t lane, SlotId slot) {
     its.urgent_bytes += UnrequestedBytes(*fetch);
     // A prefetch is one read, so one that has its page needs no more turns.
     if (!fetch->page) its.fresh.push_back(fetch);
+    has_stale_turns_ |= fetch->prefetch.has_value();
   }
   return fetch;
 }
@@ -102,7 +103,7 @@ void Fetcher::Abandon() {
 void Fetcher::End(Fetch& fetch, bool failed) {
   if (std::exchange(fetch.ended, true)) return;
   fetch.failed = failed;
-  has_failed_turns_ |= failed;
+  has_stale_turns_ |= failed;
   if (fetch.urgent) {
     --lanes_[fetch.lane].urgent_fetches;
     lanes_[fetch.lane].urgent_bytes -= UnrequestedBytes(fetch);
@@ -120,8 +121,10 @@ double Fetcher::DelaySeconds(const Lane& lane, Time now) {
 
 bool Fetcher::Prepare(Time now) {
   Watch(now);
-  if (std::exchange(has_failed_turns_, false)) {
+  // A turn that will never be taken would keep its fetch's host page from the others.
+  if (std::exchange(has_stale_turns_, false)) {
     for (Lane& lane : lanes_) {
+      std::erase_if(lane.background, [](const FetchPtr& fetch) { return fetch->urgent; });
       for (auto* turns : {&lane.fresh, &lane.started, &lane.background}) {
         std::erase_if(*turns, [](const FetchPtr& fetch) { return fetch->ended; });
       }
@@ -157,11 +160,9 @@ std::deque<FetchPtr>* Fetcher::NextTurn(Lane& lane) {
     if (has_page && !lane.fresh.empty()) return &lane.fresh;
     return lane.started.empty() ? nullptr : &lane.started;
   }
-  std::deque<FetchPtr>& background = lane.background;
-  while (!background.empty() && background.front()->urgent) background.pop_front();
   const bool may =
-      has_page && MayReadAhead() && !background.empty() && has_room(kBackgroundQueueSeconds);
-  return may ? &background : nullptr;
+      has_page && MayReadAhead() && !lane.background.empty() && has_room(kBackgroundQueueSeconds);
+  return may ? &lane.background : nullptr;
 }
 
 bool Fetcher::StartRead(Lane& lane, Time now) {

@@ -125,7 +125,7 @@ class Fetcher : public Stage {
   const int max_reads_in_flight_;
   std::vector<Lane> lanes_;
   absl::flat_hash_map<BlockKey, FetchPtr, BlockKeyHash> fetches_;
-  bool has_failed_turns_ = false;
+  bool has_stale_turns_ = false;
   std::vector<FetchPtr> unchecked_;
   std::vector<Check> checks_;
 };

@@ -203,6 +203,14 @@ TEST_F(FaultsTest, SkippedBlockIsWrittenOnALaterHitOrByFlush) {
   EXPECT_EQ(stats().blocks.ssd, 16);
 }
 
+TEST_F(FaultsTest, PrefetchThatAStepTakesOverLetsGoOfItsPage) {
+  Size(32, 2, 32);
+  Place(history, Tier::kSsd);
+  cache().Prefetch({history.user, history.tokens});
+  EXPECT_EQ(Serve(history), (TokenCounts{.ssd = 256}));
+  EXPECT_EQ(stats().load_timeouts, 0);
+}
+
 TEST_F(FaultsTest, FailedDeviceCopyIsRecomputed) {
   Place(history, Tier::kCpu);
   machine->device_failure_chance = 1;
