@@ -8,6 +8,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/codec_kernels.cc"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
 #include "base/simd-inl.h"
@@ -133,6 +134,22 @@ void Decode(const EncodedLayer& layer, DType dtype, const std::byte* encoded, st
   });
 }
 
+// A history is far larger than the caches, but memcpy sees only a page of it, and so would first
+// read every line that it is about to overwrite.
+void Copy(const std::byte* from, size_t bytes, std::byte* to) {
+  constexpr size_t kMinStreamedBytes = 32 << 10;
+  constexpr size_t kVectorBytes = kLanes * sizeof(uint32_t);
+  if (HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128 || bytes < kMinStreamedBytes ||
+      (reinterpret_cast<uintptr_t>(to) | bytes) % kVectorBytes != 0) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  for (size_t at = 0; at < bytes; at += kVectorBytes) {
+    hn::Stream(LoadBytes(kWords, from + at), kWords, reinterpret_cast<uint32_t*>(to + at));
+  }
+  hwy::FlushStream();
+}
+
 }  // namespace
 }  // namespace reckv::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -140,7 +157,7 @@ HWY_AFTER_NAMESPACE();
 namespace reckv::cpu::HWY_NAMESPACE {
 
 const CodecKernels* CodecKernelsIfSupported() {
-  static const CodecKernels kernels = {hwy::TargetName(HWY_TARGET), Encode, Decode};
+  static const CodecKernels kernels = {hwy::TargetName(HWY_TARGET), Encode, Decode, Copy};
   return RECKV_TARGET_IS_SUPPORTED ? &kernels : nullptr;
 }
 

@@ -13,6 +13,8 @@ struct CodecKernels {
   const char* target;
   void (*encode)(const EncodedLayer& layer, DType dtype, const std::byte* page, std::byte* encoded);
   void (*decode)(const EncodedLayer& layer, DType dtype, const std::byte* encoded, std::byte* page);
+  // Codec none. Large copies go around the processor's caches.
+  void (*copy)(const std::byte* from, size_t bytes, std::byte* to);
 };
 
 // Those that this processor runs, best first.

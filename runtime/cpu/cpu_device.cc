@@ -1,6 +1,5 @@
 #include "runtime/cpu/cpu_device.h"
 
-#include <cstring>
 #include <utility>
 
 #include "base/status.h"
@@ -26,7 +25,7 @@ class CpuDevice final : public Device {
   Result<FencePtr> Upload(std::span<const HostCopy> copies) override {
     for (const HostCopy& copy : copies) {
       if (shape_.codec == OffloadCodec::kNone) {
-        std::memcpy(Page(copy), copy.host, shape_.page_layer_bytes());
+        codec_.copy(copy.host, shape_.page_layer_bytes(), Page(copy));
       } else {
         codec_.decode(shape_.encoded(), shape_.layout.dtype, copy.host, Page(copy));
       }
@@ -37,7 +36,7 @@ class CpuDevice final : public Device {
   Result<FencePtr> Download(std::span<const HostCopy> copies) override {
     for (const HostCopy& copy : copies) {
       if (shape_.codec == OffloadCodec::kNone) {
-        std::memcpy(copy.host, Page(copy), shape_.page_layer_bytes());
+        codec_.copy(Page(copy), shape_.page_layer_bytes(), copy.host);
       } else {
         codec_.encode(shape_.encoded(), shape_.layout.dtype, Page(copy), copy.host);
       }

@@ -51,6 +51,24 @@ void CheckRoundTrip(const cpu::CodecKernels& kernels, const EncodedLayer& layer,
   }
 }
 
+TEST(CodecKernelsTest, EveryTargetCopiesAnySizeToAnyAddress) {
+  constexpr size_t kLarge = 64 * kKiB;
+  std::vector<std::byte> from(kLarge + 64);
+  std::ranges::generate(from, [random = std::mt19937(1)]() mutable { return std::byte(random()); });
+  for (const cpu::CodecKernels* kernels : cpu::SupportedCodecKernels()) {
+    for (const size_t bytes : {size_t{0}, size_t{100}, kLarge, kLarge + 2}) {
+      // One of the offsets is aligned for every vector.
+      for (size_t offset = 0; offset < 64; offset += 8) {
+        std::vector<std::byte> to(kLarge + 128);
+        std::vector<std::byte> expected = to;
+        std::copy_n(&from[2], bytes, &expected[offset]);
+        kernels->copy(&from[2], bytes, &to[offset]);
+        ASSERT_TRUE(to == expected) << kernels->target << ", " << bytes << " bytes at " << offset;
+      }
+    }
+  }
+}
+
 TEST(CodecKernelsTest, EveryTargetIsWithinHalfAStep) {
   for (const cpu::CodecKernels* kernels : cpu::SupportedCodecKernels()) {
     for (const OffloadCodec codec : {OffloadCodec::kInt8, OffloadCodec::kInt4}) {
