@@ -21,7 +21,7 @@ install(DIRECTORY include/reckv TYPE INCLUDE)
 
 configure_package_config_file(cmake/reckv-config.cmake.in package/reckv-config.cmake
                               INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO)
-write_basic_package_version_file(package/reckv-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(package/reckv-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/reckv-config.cmake
               ${PROJECT_BINARY_DIR}/package/reckv-config-version.cmake DESTINATION ${package_dir})
 

@@ -21,10 +21,11 @@ function(reckv_configure target)
 endfunction()
 
 # For a file of Highway kernels. Highway includes it once for each SIMD target, which it cannot do
-# from inside a unity file, and without optimisation it is too slow to test.
+# from inside a unity file, and without optimisation it is too slow to test. UBSan's checks in its
+# unrolled loops would take minutes to compile.
 function(reckv_simd_source file)
   set_source_files_properties(${file} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-                              COMPILE_OPTIONS "$<$<CONFIG:Sanitized>:-O1>")
+                              COMPILE_OPTIONS "$<$<CONFIG:Sanitized>:-O1;-fno-sanitize=undefined>")
 endfunction()
 
 # reckv_library(<name> SOURCES ... [LINK ...]) makes the static library reckv_<name>, which may

@@ -146,7 +146,7 @@ Status Ranker::RunUncached(std::span<const Request> batch, std::span<Answer> ans
 
 Status Ranker::RunCached(std::span<const Request> batch, std::span<Answer> answers, KvCache& cache,
                          Duration& waited) {
-  const Status status = [&]() -> Status {
+  Status status = [&]() -> Status {
     RECKV_ASSIGN_OR_RETURN(Step step, Begin(batch, cache, waited));
     return RunStep(batch, answers, step);
   }();

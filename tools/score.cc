@@ -102,7 +102,7 @@ Status Score(cli::Arguments arguments) {
   cli::StartLog(chosen->options);
   cli::Log("scoring on " + scorer->model().device() + (no_cache ? " with no cache" : ""));
 
-  const Status answered = AnswerAll(*input, *scorer);
+  Status answered = AnswerAll(*input, *scorer);
   // Every answer is out, and right. A failing disk only makes the next start colder.
   if (const Status flushed = no_cache ? Status() : scorer->cache()->Flush(); !flushed.ok()) {
     cli::Log("warning: the final flush: " + flushed.message());

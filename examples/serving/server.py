@@ -85,9 +85,7 @@ class Service:
         return [{"ok": True}] * len(texts)
 
 
-def bind(
-    triton: Triton, handler: Callable[[list[bytes]], list[Json]], config: ModelConfig
-) -> None:
+def bind(triton: Triton, handler: Callable[[list[bytes]], list[Json]], config: ModelConfig) -> None:
     def infer(request: NDArray[Any]) -> dict[str, NDArray[Any]]:
         answers = handler([bytes(text) for text in request[:, 0]])
         return {"answer": np.array([[json.dumps(one).encode()] for one in answers], object)}
@@ -153,7 +151,8 @@ def serve(flags: argparse.Namespace, model: reckv.Model, cache: reckv.KvCache) -
     )
     with Triton(config=config) as triton:
         batcher = DynamicBatcher(max_queue_delay_microseconds=flags.max_queue_delay_us)
-        bind(triton, service.rank, ModelConfig(max_batch_size=flags.max_batch_size, batcher=batcher))
+        batched = ModelConfig(max_batch_size=flags.max_batch_size, batcher=batcher)
+        bind(triton, service.rank, batched)
         bind(triton, service.prefetch, ModelConfig(max_batch_size=1))
         bind(triton, service.forget, ModelConfig(max_batch_size=1))
         print(f"serving on {flags.host}:{flags.http_port}", file=sys.stderr, flush=True)

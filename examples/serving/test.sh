@@ -11,6 +11,7 @@ if (($# != 1)) || ! "$1/bin/python" -c 'import reckv' 2>/dev/null; then
   exit 2
 fi
 install_packages redis-server "libpython$("$1/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')"
-"$1/bin/python" -m pip install --quiet --no-compile -r "$here/requirements.txt"
+"$1/bin/python" -m pip install --quiet "uv>=0.13"
+"$1/bin/uv" pip install --quiet --python "$1" --system-certs -r "$here/requirements.txt"
 # Triton starts a Python of its own, and finds it on the PATH.
 PATH=$(readlink -f "$1")/bin:$PATH exec python "$here/test_replicas.py"

@@ -51,7 +51,7 @@ void BindLayout(nb::module_& module) {
 
 // NOLINTNEXTLINE: the macro's own parameters.
 NB_MODULE(_native, module) {
-  using namespace reckv::python;
+  using namespace reckv::python;  // NOLINT(google-build-using-namespace): the macro is global.
   // A server's daemon threads rightly hold their model and cache to the end.
   nb::set_leak_warnings(false);
   module.attr("version") = RECKV_VERSION;

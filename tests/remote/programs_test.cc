@@ -14,7 +14,7 @@ class RemoteProgramsTest : public RemoteTest {
     Process process(folder, Quoted(program) + " " + flags + " --device cpu --model-dir " +
                                 Quoted(RECKV_TEST_DATA_DIR "/models/items-only"));
     if (!input.empty()) process.Send(input);
-    const Outcome outcome = process.Finish();
+    Outcome outcome = process.Finish();
     EXPECT_THAT(outcome.out + outcome.err, Not(HasSubstr("s3cret")));
     return outcome;
   }
