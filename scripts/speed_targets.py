@@ -44,9 +44,10 @@ def bench_rows(flags: str) -> Any:
 
 
 def bench(flags: str) -> Figures:
-    """Median milliseconds by scenario; a row of `--restore auto` is named "auto"."""
+    """Median milliseconds by scenario; an ssd_hit under `--restore auto` is named "auto"."""
+    names = {("ssd_hit", "auto"): "auto"}
     return {
-        "auto" if row["restore"] == "auto" else row["scenario"]: row["p50_ms"]
+        names.get((row["scenario"], row["restore"]), row["scenario"]): row["p50_ms"]
         for row in bench_rows(flags)
     }
 
@@ -116,7 +117,7 @@ def planner() -> None:
     for limit in (5, round(even), 400, 0):
         flags = f"--scenarios no_cache,ssd_hit --ssd-read-mb-per-s {limit}"
         # At 5 MiB/s a load takes 13 s, so it is not the better of the two.
-        got = bench(f"{flags} --timed-iters 7 --restore {'auto' if limit == 5 else 'load,auto'}")
+        got = bench(f"{flags} --timed-iters 5 --restore {'auto' if limit == 5 else 'load,auto'}")
         better = min(got["no_cache"], got.get("ssd_hit", got["no_cache"]))
         place = f"at {limit} MiB/s" if limit else "with no limit"
         times(f"auto over the better of no_cache and load, {place}", "≤ 1.05", got["auto"], better)

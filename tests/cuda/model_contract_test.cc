@@ -48,11 +48,12 @@ class ModelContract : public EachTargetTest {
   static CacheStats RunUnderLoad(const Options& options) {
     CheckedModel model(TinyConfig(), options);
     KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    std::vector<Request> everyone(9);
     std::vector<std::jthread> threads;
     for (int thread = 0; thread < 3; ++thread) {
       threads.emplace_back([&, thread] {
         std::mt19937_64 random(thread);
-        std::vector<Request> users(3);
+        const std::span users = std::span(everyone).subspan(3 * thread, 3);
         for (Request& user : users) user = RandomRequest(model.weights(), 20, 3, random);
         for (int turn = 0; turn < 15; ++turn) {
           Request& user = users[random() % users.size()];
@@ -62,7 +63,14 @@ class ModelContract : public EachTargetTest {
       });
     }
     threads.clear();
-    EXPECT_OK(cache.Flush());
+    // However the threads were scheduled, there and back again meets users in every tier.
+    for (int pass = 0; pass < 2; ++pass) {
+      for (const Request& user : everyone) {
+        model.Check({user}, &cache);
+        EXPECT_OK(cache.Flush());
+      }
+      std::ranges::reverse(everyone);
+    }
     return cache.Stats();
   }
 };
