@@ -100,6 +100,7 @@ class Fetcher : public Stage {
   // How long a new read would wait for its first byte.
   static double DelaySeconds(const Lane& lane, Time now);
   const std::vector<Lane>& lanes() const { return lanes_; }
+  int layers_per_read() const { return layers_per_read_; }
 
   Tiers& tiers_;
   Ledger prefetches_;

@@ -10,14 +10,22 @@ namespace {
 
 using Queue = RemoteRequest::Queue;
 
-constexpr uint64_t kMinRangeBytes = 128 * kKiB;
-constexpr int kMaxRangesInFlight = 64;
+// Redis is quickest with large ranges, and with few enough replies waiting to stay in its caches.
+constexpr uint64_t kMinRangeBytes = 384 * kKiB;
+constexpr uint64_t kRangeBytesInFlight = 4 * kMiB;
+constexpr uint64_t kMaxRangesInFlight = 64;
 constexpr size_t kMaxOpenInquiries = 1024;  // Beyond it, prefetches are dropped.
 constexpr Duration kRemeasureInterval = std::chrono::seconds(1);
 
+int RangesInFlight(const ImageLayout& image) {
+  const uint64_t range_bytes = std::min<uint64_t>(kMinRangeBytes, image.image_bytes());
+  return static_cast<int>(std::min(kRangeBytesInFlight / range_bytes, kMaxRangesInFlight));
+}
+
 }  // namespace
 
-RemoteReader::RemoteReader(Tiers& tiers) : Fetcher(tiers, {kMinRangeBytes, kMaxRangesInFlight}) {
+RemoteReader::RemoteReader(Tiers& tiers)
+    : Fetcher(tiers, {kMinRangeBytes, RangesInFlight(tiers.image())}) {
   if (tiers.remote) {
     AddLane(tiers.remote->index(), {/*bytes_per_second=*/1e9, /*latency_seconds=*/200e-6});
   }
@@ -88,7 +96,8 @@ LinkCost RemoteReader::Cost(Time now) const {
   const Lane& lane = lanes().front();
   return {.delay_seconds = DelaySeconds(lane, now),
           .seconds_per_block =
-              lane.meter.seconds_per_byte() * static_cast<double>(tiers_.image().image_bytes())};
+              lane.meter.seconds_per_byte() * static_cast<double>(tiers_.image().image_bytes()),
+          .layers_per_transfer = layers_per_read()};
 }
 
 void RemoteReader::Read(const Fetch& fetch, uint64_t begin, uint64_t end, ReadDone done) {

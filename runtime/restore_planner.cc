@@ -16,22 +16,21 @@ struct Work {
   int remote_blocks = 0;
 };
 
-double LinkSeconds(const LinkCost& link, int blocks, double share) {
-  return blocks == 0 ? 0 : link.delay_seconds + blocks * link.seconds_per_block * share;
+// Either the compute waits only for the first layers, or the last layers' compute waits for it all.
+double SecondsOver(const LinkCost& link, int blocks, int layers, double compute_seconds) {
+  if (blocks == 0) return compute_seconds;
+  const double share = static_cast<double>(std::min(link.layers_per_transfer, layers)) / layers;
+  const double load_seconds = blocks * link.seconds_per_block;
+  return link.delay_seconds +
+         std::max(load_seconds * share + compute_seconds, load_seconds + compute_seconds * share);
 }
 
-// When the first `share` of the layers is on the device. The hops overlap.
-double LoadedAt(const RestoreCosts& costs, const Work& work, double share) {
-  return std::max({LinkSeconds(costs.bus, work.bus_blocks, share),
-                   LinkSeconds(costs.ssd, work.ssd_blocks, share),
-                   LinkSeconds(costs.remote, work.remote_blocks, share)});
-}
-
-// Either the compute waits only for the first layer, or the last layer's compute waits for it all.
+// The hops overlap.
 double TotalSeconds(const RestoreCosts& costs, const Work& work) {
-  const double one_layer = 1.0 / costs.layers;
-  return std::max(LoadedAt(costs, work, one_layer) + work.compute_seconds,
-                  LoadedAt(costs, work, 1) + work.compute_seconds * one_layer);
+  return std::max(
+      {SecondsOver(costs.bus, work.bus_blocks, costs.layers, work.compute_seconds),
+       SecondsOver(costs.ssd, work.ssd_blocks, costs.layers, work.compute_seconds),
+       SecondsOver(costs.remote, work.remote_blocks, costs.layers, work.compute_seconds)});
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace reckv {
 struct LinkCost {
   double delay_seconds = 0;  // Before the first byte: latency, and what is queued already.
   double seconds_per_block = 0;
+  int layers_per_transfer = 1;  // Small layers travel, and so arrive, together.
 };
 
 struct RestoreCosts {

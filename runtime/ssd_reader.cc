@@ -57,7 +57,8 @@ LinkCost SsdReader::Cost(Time now) const {
   return {.delay_seconds = std::max(
               delay_seconds, limit_seconds_per_byte_ * static_cast<double>(unrequested_bytes)),
           .seconds_per_block = std::max(seconds_per_byte / folders, limit_seconds_per_byte_) *
-                               static_cast<double>(tiers_.image().image_bytes())};
+                               static_cast<double>(tiers_.image().image_bytes()),
+          .layers_per_transfer = layers_per_read()};
 }
 
 void SsdReader::Watch(Time now) {

@@ -128,6 +128,15 @@ TEST_F(RestoreTest, SplitBeatsBothWhereLoadingAndComputingTakeAsLong) {
   EXPECT_EQ(stats().replans, 0);
 }
 
+TEST(RestorePlannerTest, LayersThatArriveTogetherGiveNothingToOverlap) {
+  // Loading takes twice as long as computing.
+  RestoreCosts costs = {.ssd = {.seconds_per_block = 2e-3}, .layers = 8};
+  const std::vector<RestoreItem> items(64, {.compute_seconds = 1e-3, .ssd_blocks = 1});
+  EXPECT_LT(PlanRestore(costs, items).recompute, 50);
+  costs.ssd.layers_per_transfer = 16;
+  EXPECT_EQ(PlanRestore(costs, items).recompute, 64);
+}
+
 TEST_F(RestoreTest, PrefixOnlySplitKeepsAPrefix) {
   options.ssd_read_mb_per_s = 6 / no_cache_seconds;
   Place(history, Tier::kSsd);
