@@ -124,8 +124,10 @@ uint32_t SsdFiles::Slots() const {
 }
 
 Status SsdFiles::Scan(Visitor visit) const {
-  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::Map(format_.image().image_bytes()));
   const uint64_t data_end = data_.Size();
+  // A header may claim slots far larger than the whole file, and must not cost their size.
+  RECKV_ASSIGN_OR_RETURN(const Arena image,
+                         Arena::Map(std::min(format_.image().image_bytes(), data_end)));
   const uint32_t slots = Slots();
   std::vector<RecordBytes> chunk(kRecordsPerChunk);
   for (uint32_t i = 0; i < slots; ++i) {
@@ -148,7 +150,10 @@ Status SsdFiles::Scan(Visitor visit) const {
 }
 
 std::optional<BlockInfo> SsdFiles::Identify(SlotId slot, std::span<std::byte> buffer) const {
-  if (!data_.Read(format_.ImageOffset(slot), buffer).ok()) return std::nullopt;
+  if (buffer.size() < format_.image().image_bytes() ||
+      !data_.Read(format_.ImageOffset(slot), buffer).ok()) {
+    return std::nullopt;
+  }
   return format_.image().Identify(buffer.data());
 }
 

@@ -1,4 +1,5 @@
 // What an SSD folder keeps across restarts, damage and Forget, on the real disk.
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "reckv/ssd_folder.h"
@@ -144,6 +145,25 @@ TEST_F(RestartTest, DataCutOrFlippedUnderARunningCacheIsCountedAndRecomputed) {
   EXPECT_EQ(ServeAfterLoads(), (TokenCounts{.cpu = 192, .computed = 128}));
   EXPECT_EQ(stats().corrupt_blocks, 4);
   EXPECT_EQ(stats().ssd_folders_down, 0);
+}
+
+TEST_F(RestartTest, HeaderThatClaimsHugeSlotsCostsNoMemory) {
+  Geometry huge = GeometryOf(Must(ShapeOf(options, layout)));
+  huge.image = ImageLayout(/*layers=*/2, /*layer_bytes=*/400 * kMiB, /*codec=*/0);
+  std::array<std::byte, kFileHeaderBytes> header{};
+  EncodeFileHeader(huge, header);
+  const std::string bytes(reinterpret_cast<const char*>(header.data()), header.size());
+  for (const char* file : {kIndexFileName, kDataFileName}) {
+    folder.Write(file, bytes + std::string(4 * kRecordBytes, 'x'));
+  }
+  const auto peak_kib = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  const int64_t before = peak_kib();
+  EXPECT_EQ(Must(InspectSsdFolder(folder.path(), /*verify=*/false)).damaged_records, 4);
+  EXPECT_LT(peak_kib() - before, 100 * 1024);
 }
 
 TEST_F(RestartTest, EvictedBlocksStayEvicted) {
