@@ -20,9 +20,15 @@ if(NOT DEFINED RECKV_CUDA OR RECKV_CUDA)
     check_language(CUDA)
   endif()
   if(CMAKE_CUDA_COMPILER)
-    # sm_80 code also runs on sm_86 and sm_89. The driver compiles the PTX for later GPUs.
+    # Machine code runs on later GPUs of its major version. For any others the driver compiles the
+    # PTX of 90, unless it is older than the toolkit.
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+      set(architectures 80-real 90)
+      execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+      if(known MATCHES sm_120)
+        list(APPEND architectures 100-real 120-real)
+      endif()
+      set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPUs to compile for")
     endif()
     enable_language(CUDA)
     find_package(CUDAToolkit 12.0 QUIET)

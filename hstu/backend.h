@@ -6,10 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
+#include "base/status.h"
 #include "reckv/kv_cache.h"
 #include "reckv/stack.h"
-#include "reckv/status.h"
 
 namespace reckv {
 
@@ -96,26 +95,34 @@ class Pass {
   // Makes room for `plan`, which must outlive its stages. A replan calls this again.
   virtual Status Prepare(const PassPlan& plan, const PagePool& pool) = 0;
 
-  // The stages, in order: Embed, then Project, Restore and Mix for each layer, then Head. Only
-  // Prepare and Embed read the weights file, through ReadWeights, so a pass never computes with
+  // Runs the segments from `first` to before `end`; see RunStages. Only Prepare, segment 0 and the
+  // restoring of layer 0 read the weights file, through ReadWeights, so a pass never computes with
   // changed bytes.
-  virtual Status Embed() = 0;
-  // Input norm and the uvqk linear. Writes the history rows' K and V and any inputs, and reads no
-  // page.
-  virtual Status Project(int layer) = 0;
-  // Turns the restored pages' inputs into K and V. Only for a plan that has some.
+  virtual Status RunSegments(int first, int end) = 0;
+  // Turns the restored pages' inputs into K and V, after segment `layer` and before the next. Only
+  // for a plan that has some.
   virtual Status Restore(int layer) = 0;
-  // Attention over the pages, output norm, gate, projection and residual.
-  virtual Status Mix(int layer) = 0;
-  virtual Status Head() = 0;
-
-  // Runs `stages`, which calls only the five above, and always the same ones for one `id`.
-  // A backend may record them once and replay the record.
-  virtual Status Replayable(int /*id*/, absl::FunctionRef<Status()> stages) { return stages(); }
 
   // Waits for the stages and delivers [candidate rows][outputs], unless `logits` is empty.
   virtual Status ReadLogits(std::span<float> logits) = 0;
 };
+
+// Segment i is the work between the wait for layer i - 1 and the wait for layer i, so a model has
+// one more than it has layers. Its stages are:
+//   Embed       The rows' first x.
+//   Project(l)  Input norm and the uvqk linear. Writes the history rows' K and V and any inputs,
+//   and
+//               reads no page.
+//   Mix(l)      Attention over the pages, output norm, gate, projection and residual.
+//   Head        The logits.
+template <typename Stages>
+Status RunStages(Stages& stages, int first, int end, int layers) {
+  for (int segment = first; segment < end; ++segment) {
+    RECKV_RETURN_IF_ERROR(segment == 0 ? stages.Embed() : stages.Mix(segment - 1));
+    RECKV_RETURN_IF_ERROR(segment == layers ? stages.Head() : stages.Project(segment));
+  }
+  return {};
+}
 
 // A model's weights on one device. Any thread may start a pass.
 class Backend {

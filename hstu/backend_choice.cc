@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "base/status.h"
+#include "device/codec.h"
 #include "hstu/cpu/backend.h"
 #include "hstu/cpu/processor.h"
 #include "hstu/cuda/cuda_backend.h"
@@ -10,6 +11,14 @@ namespace reckv {
 
 int CpuThreads(const Options& options) {
   return options.threads > 0 ? options.threads : UsableCores();
+}
+
+int BatchTokens(const Options& options, bool on_cpu) {
+  // A CPU gains from a batch only until reading the weights is a small part of it.
+  constexpr int kOnCpu = 512;
+  constexpr int kOnGpu = 8192;
+  if (options.max_batch_tokens > 0) return options.max_batch_tokens;
+  return on_cpu ? kOnCpu : kOnGpu;
 }
 
 KvLayout LayoutOf(const ModelConfig& config, bool on_cpu, CpuMath cpu_math) {
@@ -36,9 +45,14 @@ Result<std::vector<std::unique_ptr<Backend>>> OpenBackends(const DeviceChoice& c
                            cpu::CpuBackend::Create(weights, threads, best));
     return backends;
   }
+  const cuda::BackendOptions cuda_options = {
+      .graphs = options.cuda_graphs,
+      .reserved_passes = options.cuda_passes,
+      .reserved_rows = BatchTokens(options, /*on_cpu=*/false),
+      .stores_inputs = StoresInputs(options.offload_codec)};
   for (const int ordinal : choice.cuda_ordinals) {
     RECKV_ASSIGN_OR_RETURN(backends.emplace_back(),
-                           cuda::OpenBackend(weights, ordinal, {.graphs = options.cuda_graphs}));
+                           cuda::OpenBackend(weights, ordinal, cuda_options));
   }
   return backends;
 }

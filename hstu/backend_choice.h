@@ -12,6 +12,8 @@ namespace reckv {
 
 // Options::threads, where 0 is every usable core.
 int CpuThreads(const Options& options);
+// Options::max_batch_tokens, where 0 is chosen by the device.
+int BatchTokens(const Options& options, bool on_cpu);
 
 // The model's layout on that kind of device, without its versions.
 KvLayout LayoutOf(const ModelConfig& config, bool on_cpu, CpuMath cpu_math);

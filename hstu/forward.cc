@@ -12,22 +12,6 @@ namespace {
 
 constexpr int32_t kScratchPageSize = 32;
 
-// The stages between the wait for layer `index` - 1 and the wait for layer `index`.
-Status RunSegment(Pass& pass, int index, int layers, bool restores = false) {
-  if (restores) RECKV_RETURN_IF_ERROR(pass.Restore(index - 1));
-  RECKV_RETURN_IF_ERROR(index == 0 ? pass.Embed() : pass.Mix(index - 1));
-  return index == layers ? pass.Head() : pass.Project(index);
-}
-
-Status RunUnbroken(Pass& pass, int layers) {
-  return pass.Replayable(/*id=*/layers + 1, [&]() -> Status {
-    for (int index = 0; index <= layers; ++index) {
-      RECKV_RETURN_IF_ERROR(RunSegment(pass, index, layers));
-    }
-    return {};
-  });
-}
-
 Status DeliverLogits(const ModelConfig& config, std::span<const RequestWork> batch, Pass& pass,
                      const PassPlan& plan) {
   if (std::ranges::all_of(batch, [](const RequestWork& work) {
@@ -114,17 +98,18 @@ Result<PassEnd> RunPass(const Weights& weights, std::span<const RequestWork> bat
   // A request that only warms the cache may have no rows, and still waits for its loads.
   const bool has_rows = plan.rows() + plan.restored_rows() > 0;
   if (has_rows) RECKV_RETURN_IF_ERROR(pass.Prepare(plan, pool));
-  if (has_rows && wait == nullptr) RECKV_RETURN_IF_ERROR(RunUnbroken(pass, layers));
+  if (has_rows && wait == nullptr) RECKV_RETURN_IF_ERROR(pass.RunSegments(0, layers + 1));
   for (int index = 0; wait != nullptr && index <= layers; ++index) {
     if (index > 0) {
       RECKV_ASSIGN_OR_RETURN(const LayerPages ready, (*wait)(index - 1));
       if (ready.replan) return PassEnd::kReplan;
     }
     if (!has_rows) continue;
-    const bool restores = plan.restored_rows() > 0 && index > inputs->restored_layers;
-    if (restores) inputs->restored_layers = index;
-    RECKV_RETURN_IF_ERROR(pass.Replayable(
-        restores ? -index : index, [&] { return RunSegment(pass, index, layers, restores); }));
+    if (plan.restored_rows() > 0 && index > inputs->restored_layers) {
+      inputs->restored_layers = index;
+      RECKV_RETURN_IF_ERROR(pass.Restore(index - 1));
+    }
+    RECKV_RETURN_IF_ERROR(pass.RunSegments(index, index + 1));
   }
   if (has_rows) RECKV_RETURN_IF_ERROR(DeliverLogits(weights.config, batch, pass, plan));
   return PassEnd::kDone;

@@ -75,11 +75,16 @@ class WorkspacePool {
     if (trimmer.joinable()) trimmer.join();
   }
 
-  // The one returned last, which is the likeliest to fit. Empty if none is idle.
-  Lease TakeIdle() {
+  // The one returned last, which is the likeliest to fit; of the preferred ones, if any is idle.
+  // Empty if none is.
+  Lease TakeIdle(bool (Workspace::*preferred)() const = nullptr) {
     Entries entry;
     const MutexLock lock(mutex_);
-    if (!idle_.empty()) entry.splice(entry.end(), idle_, idle_.begin());
+    const auto best = std::ranges::find_if(idle_, [&](const Entry& idle) {
+      return preferred == nullptr || (*idle.workspace.*preferred)();
+    });
+    if (!idle_.empty())
+      entry.splice(entry.end(), idle_, best != idle_.end() ? best : idle_.begin());
     return Lend(std::move(entry));
   }
 

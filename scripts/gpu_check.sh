@@ -2,8 +2,9 @@
 # Checks RecKV on a real GPU, which need not be in the machine that builds it.
 #
 #   scripts/gpu_check.sh                     builds build/reckv-gpu-check.tar.gz
-#   reckv-gpu-check/gpu_check.sh [FLAG...]   from the unpacked bundle, runs it and writes report.txt
+#   reckv-gpu-check/gpu_check.sh [FLAG...]   from the unpacked bundle, runs it
 #
+# It writes report.txt, in Markdown and short enough for a bug report, and all output to log.txt.
 # The flags go to every run of flexkv_bench. The time limits of the steps add up to under 8 minutes.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
@@ -24,7 +25,9 @@ make_bundle() {
     awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $3 }' |
     sort -u | xargs -r cp -L -t "$bundle/lib"
   cp -r "$root/tests/data/models" "$here"/{gpu_check.sh,torch_peer.py,torch_model.py,peer_engines.py} "$bundle"
-  git -C "$root" describe --always --dirty >"$bundle/version" 2>/dev/null || true
+  echo "RecKV $(git -C "$root" describe --always --dirty 2>/dev/null || true), compiled by CUDA" \
+    "$(sed -n 's/^set(CMAKE_CUDA_COMPILER_VERSION "\(.*\)")/\1/p' "$build_dir"/CMakeFiles/*/CMakeCUDACompiler.cmake)" \
+    "for $(sed -n 's/^CMAKE_CUDA_ARCHITECTURES:.*=//p' "$build_dir/CMakeCache.txt")" >"$bundle/version"
   tar -C "$build_dir" -czf "$bundle.tar.gz" reckv-gpu-check
 
   local mib=$(($(stat -c %s "$bundle.tar.gz") >> 20))
@@ -36,32 +39,48 @@ make_bundle() {
 }
 
 summary=()
+details=''
 failures=0
 
-# step NAME SECONDS COMMAND...
+# step NAME SECONDS SHOWN_LINES COMMAND... The report gets the last lines of its output: so many if it
+# passes, and 30 if not.
 step() {
-  local name=$1 limit=$2 status=0 start=$SECONDS
-  shift 2
-  printf '\n==== %s\n$ %s\n' "$name" "$*"
-  timeout --kill-after=2 "$limit" "$@" </dev/null || status=$?
-  if ((status == 0)); then
-    summary+=("passed   $name ($((SECONDS - start)) s)")
-    return
+  local name=$1 limit=$2 shown=$3 status=0 start=$SECONDS outcome=passed
+  shift 3
+  say "$name"
+  timeout --kill-after=1 "$limit" "$@" </dev/null >step.txt 2>&1 || status=$?
+  { printf '\n==== %s\n$ %s\n' "$name" "$*" && cat step.txt; } >>log.txt
+  if ((status != 0)); then
+    failures=$((failures + 1))
+    shown=30
+    outcome="**failed** with status $status"
+    if ((status == 124 || status == 137)); then outcome="**failed**: it was stopped"; fi
   fi
-  failures=$((failures + 1))
-  if ((status == 124 || status == 137)); then
-    summary+=("FAILED   $name (stopped after $((SECONDS - start)) s)")
-  else
-    summary+=("FAILED   $name (status $status)")
-  fi
+  summary+=("| $name | $outcome | $((SECONDS - start)) |")
+  if ((shown > 0)); then details+=$({ echo "\$ $*" && tail -n "$shown" step.txt; } | section "$name")$'\n'; fi
+  rm step.txt
 }
 
-skip() { summary+=("skipped  $1"); }
+skip() { summary+=("| $1 | skipped: $2 | |"); }
+
+# section TITLE quotes its input.
+section() {
+  printf '\n### %s\n\n````\n' "$1"
+  cut -c 1-250
+  printf '````\n'
+}
+
+describe_machine() {
+  cat version
+  echo "$(date -u '+%F %T UTC'), $(uname -srm), $(sed -n 's/^PRETTY_NAME=//p' /etc/os-release)"
+  echo "$(nproc) cores of $(sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo)"
+  timeout 5 nvidia-smi --format=csv \
+    --query-gpu=name,driver_version,memory.total,compute_cap,pcie.link.gen.max,pcie.link.width.max 2>&1 || true
+}
 
 # Sets the medians of hits.csv beside the targets, which are for an H100 and fail nothing.
 compare_with_targets() {
   [[ -s hits.csv && -s ceilings.txt ]] || return 0
-  printf '\n==== Against the targets for an H100\n'
   awk -F, -v bus="$(awk '/^upload.*contiguous/ { print $6 }' ceilings.txt)" '
     # A quoted cell, such as "cuda:0,1", may hold a comma.
     { gsub(/"[^"]*"/, "") }
@@ -76,54 +95,67 @@ compare_with_targets() {
       show("no_cache", 1.5)
       show("gpu_hit", 0.6)
       show("cpu_hit", 1.15 * (ms["gpu_hit"] > bus + 0 ? ms["gpu_hit"] : bus))
-    }' hits.csv
+    }' hits.csv | section 'Against the targets for an H100'
 }
 
 run_checks() {
-  echo "RecKV $(cat version), $(date -u '+%F %T UTC'), $(uname -srm)"
-  timeout 5 nvidia-smi --query-gpu=name,driver_version,memory.total,compute_cap --format=csv || true
-  rm -f hits.csv ceilings.txt
-
+  rm -f hits.csv ceilings.txt log.txt
   # The tests would skip without a GPU, and so pass. This does not.
-  step "bus and GEMM ceilings" 25 bash -o pipefail -c 'bin/cuda_ceilings | tee ceilings.txt'
+  step "bus and GEMM ceilings" 20 7 bash -o pipefail -c 'bin/cuda_ceilings | tee ceilings.txt'
+  if [[ ! -s ceilings.txt ]]; then
+    skip "all the rest" "no GPU works"
+    return
+  fi
+
   local tests=(bin/cuda_test --gtest_brief=1)
-  step "contract tests" 75 "${tests[@]}"
+  local variants='*Variant*:*Stack*' codecs='*Inputs*:*Codec*' engine='*Engine*' application='Application.*'
+  step "kernels, goldens and tiers" 55 0 "${tests[@]}" \
+    --gtest_filter="-$variants:$codecs:$engine:$application"
+  step "model variants" 20 0 "${tests[@]}" --gtest_filter="$variants"
+  step "codecs" 20 0 "${tests[@]}" --gtest_filter="$codecs"
+  step "the engine" 15 0 "${tests[@]}" --gtest_filter="$engine"
+  step "a capture beside a running cache" 10 0 "${tests[@]}" --gtest_filter="$application"
 
   local sanitizer
   if sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then
     # The tests provoke errors from the API on purpose, and check every result themselves.
     local sanitize=("$sanitizer" --error-exitcode 1 --report-api-errors no)
-    step "memcheck" 60 "${sanitize[@]}" --tool memcheck "${tests[@]}" \
-      --gtest_filter='Attention.*:GpuModel.*:*EveryTier*/cuda'
-    step "racecheck" 50 "${sanitize[@]}" --tool racecheck "${tests[@]}" \
-      --gtest_filter='Attention.*:GpuModel.ManyCandidates*'
+    step "memcheck" 50 0 "${sanitize[@]}" --tool memcheck "${tests[@]}" \
+      --gtest_filter='Attention.*:GpuModel.AnyShape*:*EveryTier*/cuda'
+    step "racecheck" 40 0 "${sanitize[@]}" --tool racecheck "${tests[@]}" --gtest_filter='Attention.*'
   else
-    skip "compute-sanitizer (not installed)"
+    skip "memcheck and racecheck" "compute-sanitizer is not installed"
   fi
 
   local bench=(bin/flexkv_bench --device cuda --warmup-iters 3)
-  local hit=(--only-onboard --history-len 1024 --timed-iters 50)
-  step "hits" 40 "${bench[@]}" "${hit[@]}" --csv hits.csv "$@"
-  step "hits without graphs" 25 "${bench[@]}" "${hit[@]}" --disable-cudagraph \
+  local hit=(--only-onboard --history-len 1024 --timed-iters 50) codec
+  step "hits" 25 12 "${bench[@]}" "${hit[@]}" --csv hits.csv "$@"
+  step "hits without graphs" 15 8 "${bench[@]}" "${hit[@]}" --disable-cudagraph \
     --scenarios no_cache,gpu_hit,cpu_hit "$@"
-  local codec
-  for codec in inputs inputs_int8; do
-    step "hits from $codec" 25 "${bench[@]}" "${hit[@]}" --offload-codec "$codec" "$@"
+  for codec in inputs inputs_int8 int8; do
+    step "hits from $codec" 15 8 "${bench[@]}" "${hit[@]}" --offload-codec "$codec" \
+      --scenarios no_cache,cpu_hit,ssd_hit "$@"
   done
-  step "sweep" 110 "${bench[@]}" --history-len 256,1024,4096 --batch-size 1,4 --timed-iters 5 "$@"
+  step "sweep" 70 45 "${bench[@]}" --history-len 256,1024,4096 --batch-size 1,4 --timed-iters 5 "$@"
+  step "a workload from three threads" 20 9 bin/flexkv_bench --device cuda --concurrency 3 \
+    --data population=50,samples=500,prompt_tokens=1024 "$@"
 
   local probe='import safetensors, torch; assert torch.cuda.is_available()'
-  if timeout 20 python3 -c "$probe" 2>/dev/null; then
-    step "PyTorch peer" 45 python3 torch_peer.py --device cuda --warmup-iters 3 \
+  if timeout 10 python3 -c "$probe" 2>/dev/null; then
+    step "PyTorch peer" 35 12 python3 torch_peer.py --device cuda --warmup-iters 3 \
       --golden-model models/context
   else
-    skip "PyTorch peer (python3 has no safetensors, or no torch that sees a GPU)"
+    skip "PyTorch peer" "python3 has no safetensors, or no torch that sees a GPU"
   fi
+}
 
-  compare_with_targets
-  printf '\n==== Summary, after %d s\n' "$SECONDS"
+write_report() {
+  echo "## RecKV GPU check: $failures steps failed, in $SECONDS s"
+  describe_machine | section "Machine"
+  printf '\n| Step | Outcome | Seconds |\n| --- | --- | --- |\n'
   printf '%s\n' "${summary[@]}"
-  ((failures == 0))
+  compare_with_targets
+  printf '%s' "$details"
 }
 
 if [[ -e $here/common.sh ]]; then
@@ -135,5 +167,9 @@ if [[ -e $here/common.sh ]]; then
 else
   cd "$here"
   export LD_LIBRARY_PATH=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-  run_checks "$@" 2>&1 | tee report.txt
+  say() { echo "gpu_check.sh: $*" >&2; }
+  run_checks "$@"
+  report=$(write_report)
+  echo "${report//"$here"/.}" | tee report.txt
+  ((failures == 0))
 fi

@@ -6,6 +6,16 @@ set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
 install_packages redis-server # The tests of the remote tier start their own.
+# With a CUDA toolkit, one test compares the simulator with the tables in NVIDIA's CuTe.
+if PATH=$PATH:/usr/local/cuda/bin have nvcc && [[ ! -d $build_dir/cutlass ]]; then
+  install_packages python3-pip
+  if python3 -m pip install -q --no-deps --no-compile --root-user-action ignore \
+    --target "$build_dir/cutlass" nvidia-cutlass==4.2.0.0 >&2; then
+    touch -c "$build_dir/CMakeCache.txt" # So that CMake looks again.
+  else
+    say "could not install nvidia-cutlass; cute_test is left out"
+  fi
+fi
 if [[ -n ${RECKV_EXTRA_DATA_DIR:-} ]]; then
   configure_all -DRECKV_EXTRA_DATA_DIR="$(realpath -m "$RECKV_EXTRA_DATA_DIR")"
 else

@@ -21,6 +21,7 @@
 #include "base/mutex.h"
 #include "base/status.h"
 #include "base/units.h"
+#include "hstu/backend_choice.h"
 #include "serving/request_cost.h"
 #include "serving/request_queue.h"
 
@@ -31,19 +32,15 @@ using serving::RequestCost;
 using serving::RequestQueue;
 using Reason = RequestQueue::Reason;
 
-// A CPU gains from a batch only until reading the weights is a small part of it.
-constexpr int kCpuBatchTokens = 512;
-constexpr int kGpuBatchTokens = 8192;
 // Beginning a step waits for the remote store's answer.
 constexpr size_t kStagersWithRemote = 5;
 
 Time Now() { return std::chrono::steady_clock::now(); }
 
 serving::QueueLimits LimitsOf(const Ranker& ranker, const KvCache* cache, const Options& options) {
-  const int usual_tokens = ranker.on_cpu() ? kCpuBatchTokens : kGpuBatchTokens;
   return {.devices = ranker.devices(),
           .requests = static_cast<size_t>(options.max_queued_requests),
-          .batch_tokens = options.max_batch_tokens > 0 ? options.max_batch_tokens : usual_tokens,
+          .batch_tokens = BatchTokens(options, ranker.on_cpu()),
           .max_wait = std::chrono::milliseconds(options.max_queue_ms),
           .pool_pages = cache ? static_cast<int64_t>(cache->Stats().capacity_blocks.gpu) : 0,
           .stagers = options.remote_url.empty() ? 1 : kStagersWithRemote,

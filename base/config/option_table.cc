@@ -93,6 +93,8 @@ std::span<const OptionRow> OptionTable() {
        "An engine sheds requests beyond so many unanswered ones"},
       {"max_queue_ms", Whole{&Options::max_queue_ms, 0, kDayMs},
        "An engine sheds a request that would wait longer for its batch; 0 is no limit"},
+      {"cuda_passes", Whole{&Options::cuda_passes, 0, 64},
+       "Passes at once for which a GPU reserves memory and graphs when a model loads"},
   };
   return *table;
 }

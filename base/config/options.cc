@@ -168,8 +168,9 @@ Status Options::Set(std::string_view name, std::string_view text) {
 }
 
 Status ValidateModelOptions(const Options& options) {
-  for (const std::string_view name : {"device", "threads", "cuda_graphs", "cpu_math", "audit_share",
-                                      "model_version", "max_history_len", "history_stride"}) {
+  for (const std::string_view name :
+       {"device", "threads", "cuda_graphs", "cuda_passes", "cpu_math", "audit_share",
+        "model_version", "max_history_len", "history_stride"}) {
     RECKV_RETURN_IF_ERROR(CheckRange(*FindOption(name), options));
   }
   if (options.max_history_len > 0 && options.history_stride > options.max_history_len) {

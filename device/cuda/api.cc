@@ -68,8 +68,14 @@ GpuScope::~GpuScope() {
 TraceRange::TraceRange(const char* name) { nvtxRangePushA(name); }
 TraceRange::~TraceRange() { nvtxRangePop(); }
 
+std::shared_timed_mutex& AllocatorLock() {
+  static auto* const lock = new std::shared_timed_mutex;  // Static objects free memory too.
+  return *lock;
+}
+
 Result<DeviceMemory> AllocateDevice(int ordinal, size_t bytes) {
   RECKV_ON_GPU(ordinal);
+  const std::shared_lock lock(AllocatorLock());
   void* memory = nullptr;
   const Status status = Check(cudaMalloc(&memory, bytes), "cudaMalloc");
   if (status.code() == StatusCode::kResourceExhausted) {
@@ -85,9 +91,17 @@ Result<DeviceMemory> AllocateDevice(int ordinal, size_t bytes) {
 
 Result<PinnedMemory> AllocatePinned(int ordinal, size_t bytes) {
   RECKV_ON_GPU(ordinal);
+  const std::shared_lock lock(AllocatorLock());
   void* memory = nullptr;
   RECKV_CUDA_TRY(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
   return PinnedMemory(static_cast<std::byte*>(memory), {ordinal});
+}
+
+Result<PinnedRange> Pin(int ordinal, std::span<std::byte> memory) {
+  RECKV_ON_GPU(ordinal);
+  const std::shared_lock lock(AllocatorLock());
+  RECKV_CUDA_TRY(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable));
+  return PinnedRange(memory.data(), {ordinal});
 }
 
 Result<OwnedStream> MakeStream(int ordinal) {

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <shared_mutex>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -47,6 +48,17 @@ class TraceRange {
   TraceRange& operator=(const TraceRange&) = delete;
 };
 
+// Allocating, pinning and freeing may wait for running kernels while they keep others from being
+// launched. That deadlocks a pair of NCCL kernels of which only one has been launched. So those
+// calls share this lock, and whoever launches such a pair holds it alone.
+std::shared_timed_mutex& AllocatorLock();
+
+template <auto kCall>
+cudaError_t UnderAllocatorLock(void* memory) {
+  const std::shared_lock lock(AllocatorLock());
+  return kCall(memory);
+}
+
 template <auto kDestroy>
 struct ReleaseOnGpu {
   int ordinal = 0;
@@ -61,14 +73,17 @@ struct ReleaseOnGpu {
 template <typename Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, ReleaseOnGpu<kDestroy>>;
 
-using DeviceMemory = Owned<std::byte*, cudaFree>;
-using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
+using DeviceMemory = Owned<std::byte*, UnderAllocatorLock<cudaFree>>;
+using PinnedMemory = Owned<std::byte*, UnderAllocatorLock<cudaFreeHost>>;
+using PinnedRange = Owned<std::byte*, UnderAllocatorLock<cudaHostUnregister>>;
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
 // These fail with kResourceExhausted if the memory is not there. It is not cleared.
 Result<DeviceMemory> AllocateDevice(int ordinal, size_t bytes);
 Result<PinnedMemory> AllocatePinned(int ordinal, size_t bytes);
+// Pins the caller's memory for every GPU.
+Result<PinnedRange> Pin(int ordinal, std::span<std::byte> memory);
 
 // A stream that does not synchronise with the default stream.
 Result<OwnedStream> MakeStream(int ordinal);

@@ -26,7 +26,7 @@ struct Shared {
 
   Mutex mutex;
   // The start of each pinned range.
-  std::vector<Owned<std::byte*, cudaHostUnregister>> pinned ABSL_GUARDED_BY(mutex);
+  std::vector<PinnedRange> pinned ABSL_GUARDED_BY(mutex);
 
   bool StartsPinnedRange(const std::byte* host) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return std::any_of(pinned.begin(), pinned.end(),
@@ -73,10 +73,9 @@ class CudaDevice final : public Device {
 
   Status PinHost(std::span<std::byte> memory) override {
     if (memory.empty()) return {};
-    RECKV_ON_GPU(ordinal_);
-    RECKV_CUDA_TRY(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable));
+    RECKV_ASSIGN_OR_RETURN(PinnedRange range, Pin(ordinal_, memory));
     const MutexLock lock(shared_->mutex);
-    shared_->pinned.emplace_back(memory.data(), ReleaseOnGpu<cudaHostUnregister>{ordinal_});
+    shared_->pinned.push_back(std::move(range));
     return {};
   }
 

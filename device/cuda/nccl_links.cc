@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -229,6 +231,8 @@ Status NcclLinks::Send(int from_rank, int to_rank, size_t bytes, Clock::time_poi
   const Rank& from = ranks_[from_rank];
   const Rank& to = ranks_[to_rank];
   RECKV_ON_GPU(from.ordinal);
+  const std::unique_lock no_allocations(AllocatorLock(), deadline);
+  if (!no_allocations.owns_lock()) return Late();
   return Group(
       [&]() -> Status {
         RECKV_RETURN_IF_ERROR(
@@ -284,18 +288,24 @@ Status NcclLinks::GiveUp(Status cause) {
 
 void NcclLinks::Abort() {
   if (!open_.exchange(false) || ranks_.empty()) return;
-  const auto warn_if_failed = [&](ncclResult_t result) {
-    const Status status = nccl_.Check(result, "closing NCCL");
+  const auto abort = [this](int ordinal, ncclComm_t communicator) {
+    const GpuScope scope(ordinal);
+    const Status status = nccl_.Check(nccl_.ncclCommAbort(communicator), "closing NCCL");
     if (!status.ok()) Log(LogLevel::kWarning, status.message());
   };
-  // In one group, because aborting one communicator can wait for a kernel of another.
-  const GpuScope first_gpu(ranks_.front().ordinal);
-  warn_if_failed(nccl_.ncclGroupStart());
+  // All at once. Even within a group, an abort stops only its own rank's kernels before it waits
+  // for NCCL's launching thread, which another rank's kernel may be holding up.
+  std::vector<std::jthread> threads;
   for (Rank& rank : ranks_) {
-    if (rank.communicator == nullptr) continue;
-    warn_if_failed(nccl_.ncclCommAbort(std::exchange(rank.communicator, nullptr)));
+    ncclComm_t communicator = std::exchange(rank.communicator, nullptr);
+    if (communicator == nullptr) continue;
+    try {
+      threads.emplace_back(abort, rank.ordinal, communicator);
+    } catch (const std::exception&) {
+      abort(rank.ordinal, communicator);
+    }
   }
-  warn_if_failed(nccl_.ncclGroupEnd());
+  threads.clear();
   // The unpacking that was queued behind an aborted receive still runs.
   for (const Rank& rank : ranks_) {
     const GpuScope scope(rank.ordinal);

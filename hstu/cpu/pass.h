@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "hstu/backend.h"
 #include "hstu/cpu/attention.h"
 #include "hstu/cpu/backend.h"
@@ -17,12 +18,16 @@ class CpuPass final : public Pass {
   Stream stream() override { return nullptr; }
   Result<PagePool> ScratchPool(int32_t pages, int32_t page_size, int layers) override;
   Status Prepare(const PassPlan& plan, const PagePool& pool) override;
-  Status Embed() override;
-  Status Project(int layer) override;
+  Status RunSegments(int first, int end) override {
+    return RunStages(*this, first, end, config_.num_layers);
+  }
   Status Restore(int layer) override;
-  Status Mix(int layer) override;
-  Status Head() override;
   Status ReadLogits(std::span<float> logits) override;
+
+  Status Embed();
+  Status Project(int layer);
+  Status Mix(int layer);
+  Status Head();
 
  private:
   // Calls `body` on all threads for each row in a range. It handles `columns` floats.

@@ -1,6 +1,6 @@
 set(sources attention.cu attention_check.cc attention_schedule.cc cuda_backend.cc device_model.cc
-            graph_cache.cc hash_kernels.cu input_kernels.cu linears.cc pass_layout.cc row_kernels.cu
-            workspace.cc)
+            graphs.cc hash_kernels.cu input_kernels.cu linears.cc pass_layout.cc row_kernels.cu
+            stages.cc workspace.cc)
 # The simulator compiles the same files.
 set_property(DIRECTORY PROPERTY RECKV_CUDA_SOURCES ${sources})
 
@@ -11,6 +11,13 @@ endif()
 
 reckv_library(cuda_backend
   SOURCES ${sources}
-  LINK reckv::base reckv::cuda_device CUDA::cudart_static absl::cleanup absl::function_ref
-       absl::str_format)
+  LINK reckv::base reckv::cuda_device CUDA::cudart_static absl::function_ref absl::str_format)
+if(RECKV_BUILD_TESTS)
+  # The tests read the very PTX that goes into the library. Its names depend on the architectures.
+  string(MD5 architectures "${CMAKE_CUDA_ARCHITECTURES}")
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/ptx-${architectures})
+  file(MAKE_DIRECTORY ${folder})
+  set_source_files_properties(attention.cu PROPERTIES COMPILE_OPTIONS "--keep;--keep-dir=${folder}")
+  set_target_properties(reckv_cuda_backend PROPERTIES RECKV_PTX_DIR ${folder})
+endif()
 target_include_directories(reckv_cuda_backend SYSTEM PRIVATE ${RECKV_CUBLASLT_INCLUDE_DIR})

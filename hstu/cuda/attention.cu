@@ -1,10 +1,22 @@
-// HSTU attention over pages: the sum over keys of SiLU(scale q.k + bias) v. A block takes one head
-// of one AttentionTile and writes its partial sums.
+// HSTU attention over pages: the sum over keys of SiLU(scale q.k + bias) v. A launch has as many
+// blocks as the GPU holds at once. Each takes one head of one AttentionTile after another, and
+// writes their partial sums.
 #include "device/cuda/kernel_tools.cuh"
 #include "hstu/cuda/uvqk.cuh"
 
 namespace reckv::cuda {
 namespace {
+
+// Calls `visit` with the tile and the head of each of this block's items.
+template <typename Visit>
+__device__ void ForEachItem(const AttentionArgs& args, Visit visit) {
+  for (int round = 0;; ++round) {
+    const int item = ItemOfBlock(round, blockIdx.x, gridDim.x);
+    if (item >= args.pass->tile_counts[args.schedule] * args.dims.heads) return;
+    const AttentionTile tile = args.pass->tiles[args.schedule][item / args.dims.heads];
+    visit(tile, item % args.dims.heads);
+  }
+}
 
 // The first key that the tile's row `query` sees.
 __device__ int FirstKey(const Scoring& scoring, const AttentionTile& tile, int query) {
@@ -14,16 +26,15 @@ __device__ int FirstKey(const Scoring& scoring, const AttentionTile& tile, int q
 }
 
 // From the product of a tile's row and a key that it may see, to that key's weight.
-__device__ float BiasedWeight(const AttentionArgs& args, const AttentionTile& tile, int query,
-                              int key, float product) {
+__device__ float BiasedWeight(const AttentionArgs& args, const AttentionTile& tile, int head,
+                              int query, int key, float product) {
   const Scoring& scoring = args.scoring;
   if (key < FirstKey(scoring, tile, query)) return 0;
-  const int head = blockIdx.x % args.dims.heads;
   const int distance = tile.first_position + (tile.candidates ? 0 : query) - key;
   float bias = BiasAt(scoring.by_distance, head, distance);
   if (scoring.by_bucket.values != nullptr) {
-    const int64_t gap =
-        args.sources[tile.first_row + query].query_time - (*args.key_times)[tile.first_time + key];
+    const int64_t gap = args.sources[tile.first_row + query].query_time -
+                        args.pass->key_times[tile.first_time + key];
     int bucket = 0;
     for (int end = scoring.by_bucket.columns - 1; bucket < end;) {
       const int middle = (bucket + end) / 2;
@@ -77,18 +88,17 @@ struct Fetch {
   }
 
   // Free of branches, so that the loads from the page table overlap.
-  static __device__ Fetch Keys(const AttentionArgs& args, const AttentionTile& tile, int first_key,
-                               int first_seen) {
-    const uint32_t page_size = args.pages.page_size;
+  static __device__ Fetch Keys(const int32_t* page_table, uint32_t page_size, int first_key,
+                               int first_seen, int key_end) {
     Fetch fetch;
     fetch.page_rows = 2 * page_size;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int key = first_key + TileRow(i);
-      const uint32_t real_key = min(key, tile.key_end - 1);
-      fetch.pages[i] = args.page_table[tile.first_page + real_key / page_size];
+      const uint32_t real_key = min(key, key_end - 1);
+      fetch.pages[i] = page_table[real_key / page_size];
       fetch.places[i] =
-          key >= first_seen && key < tile.key_end ? static_cast<int32_t>(real_key % page_size) : -1;
+          key >= first_seen && key < key_end ? static_cast<int32_t>(real_key % page_size) : -1;
     }
     return fetch;
   }
@@ -161,29 +171,61 @@ __device__ void AddValues(const SharedTile<T, D>& values, Weight weight, int lan
   }
 }
 
-__device__ float* PartialSum(const AttentionArgs& args, const AttentionTile& tile, int query) {
-  return args.partials + (tile.first_partial + int64_t{query} * tile.splits) * args.dims.width;
+template <typename T>
+__device__ T* PartialSum(const AttentionArgs& args, const AttentionTile& tile, int query) {
+  return static_cast<T*>(args.partials) +
+         (tile.first_partial + int64_t{query} * tile.splits) * args.dims.width;
 }
 
+// A lane holds two columns of each group. Neighbours swap so that each holds four of one group, and
+// the four lanes of a row then fill a 32-byte sector.
+template <typename T, int D>
+__device__ void StoreSums(const AttentionArgs& args, const AttentionTile& tile, int head,
+                          int first_query, int lane, const Accumulators<D / 8>& sums) {
+  const bool odd = lane % 2 == 1;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = first_query + lane / 4 + half * 8;
+    const int real_query = min(query, tile.rows - 1);
+    // Applied before the rounding, which keeps the sum of a long history within fp16's range.
+    const float factor = args.sources[tile.first_row + real_query].attention_factor;
+    T* out = PartialSum<T>(args, tile, real_query) + head * D + lane % 2 * 8 + lane % 4 / 2 * 4;
+#pragma unroll
+    for (int group = 0; group < D / 8; group += 2) {
+      const auto pair = [&](const float(&at)[4]) {
+        return PackPair(T{}, at[half * 2] * factor, at[half * 2 + 1] * factor);
+      };
+      const uint32_t first = pair(sums.at[group]);
+      const uint32_t second = pair(sums.at[group + 1]);
+      const uint32_t theirs = __shfl_xor_sync(0xFFFFFFFF, odd ? first : second, 1);
+      if (query != real_query) continue;
+      *reinterpret_cast<Packed<uint32_t, 2>*>(out + group * 8) = {
+          {odd ? theirs : first, odd ? second : theirs}};
+    }
+  }
+}
+
+// One item may follow another at once: after the last barrier only V is read, and the next V is
+// fetched after a barrier.
 template <typename T, int D, bool kPlain>
-__global__ void __launch_bounds__(kThreads) FusedAttentionKernel(const AttentionArgs args) {
-  const AttentionTile tile = args.tiles[blockIdx.x / args.dims.heads];
-  if (tile.rows == 0) return;
+__device__ void AttendFused(const AttentionArgs& args, const AttentionTile& tile, int head) {
   auto& shared = *reinterpret_cast<SharedTiles<T, D>*>(SharedMemory());
   const int width = args.dims.width;
-  const int head_begin = blockIdx.x % args.dims.heads * D;
+  const int head_begin = head * D;
   const int lane = threadIdx.x % kWarp;
   const int first_query = threadIdx.x / kWarp * kWarpQueries;
   const bool has_queries = first_query < tile.rows;  // A warp without any still fetches.
   const T* queries =
       static_cast<const T*>(args.uvqk) + PartOffset(args.dims, 0, kPartQ) + head_begin;
-  const T* keys = static_cast<const T*>(args.pages.data) + head_begin;
-  const T* values = keys + int64_t{args.pages.page_size} * width;
+  const int32_t page_size = args.pass->page_size;
+  const int32_t* page_table = args.pass->page_table + tile.first_page;
+  const T* keys = reinterpret_cast<const T*>(args.pass->pages.at(args.layer)) + head_begin;
+  const T* values = keys + int64_t{page_size} * width;
 
   Fetch<D>::Queries(tile).Start(shared.q, queries, kParts * width);
   const int first_seen =
       kPlain ? 0 : FirstKey(args.scoring, tile, 0);  // Earlier ones may be in no page.
-  Fetch<D> fetch = Fetch<D>::Keys(args, tile, tile.key_begin, first_seen);
+  Fetch<D> fetch = Fetch<D>::Keys(page_table, page_size, tile.key_begin, first_seen, tile.key_end);
   fetch.Start(shared.k, keys, width);
 
   Accumulators<D / 8> sums = {};
@@ -191,7 +233,7 @@ __global__ void __launch_bounds__(kThreads) FusedAttentionKernel(const Attention
     WaitForCopies();  // K
     __syncthreads();  // K is whole, and nobody still reads the last V.
     fetch.Start(shared.v, values, width);
-    fetch = Fetch<D>::Keys(args, tile, key + kTileKeys, first_seen);
+    fetch = Fetch<D>::Keys(page_table, page_size, key + kTileKeys, first_seen, tile.key_end);
     Scores scores = {};
     if (has_queries) Score(shared, first_query, lane, scores);
 
@@ -209,22 +251,19 @@ __global__ void __launch_bounds__(kThreads) FusedAttentionKernel(const Attention
         const int query = first_query + lane / 4 + i / 2 * 8;
         const int at = key + group * 8 + lane % 4 * 2 + i % 2;
         const bool real = visible && query < tile.rows && at < tile.key_end;
-        return real ? BiasedWeight(args, tile, query, at, scores.at[group][i]) : 0.0F;
+        return real ? BiasedWeight(args, tile, head, query, at, scores.at[group][i]) : 0.0F;
       }
     };
     if (has_queries) AddValues(shared.v, weight, lane, sums);
   }
+  if (has_queries) StoreSums<T, D>(args, tile, head, first_query, lane, sums);
+}
 
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int query = first_query + lane / 4 + half * 8;
-    if (query >= tile.rows) continue;
-    float* out = PartialSum(args, tile, query) + head_begin + lane % 4 * 2;
-#pragma unroll
-    for (int group = 0; group < D / 8; ++group) {
-      Store(Floats<2>{{sums.at[group][half * 2], sums.at[group][half * 2 + 1]}}, out + group * 8);
-    }
-  }
+template <typename T, int D, bool kPlain>
+__global__ void __launch_bounds__(kThreads) FusedAttentionKernel(const AttentionArgs args) {
+  ForEachItem(args, [&](const AttentionTile& tile, int head) {
+    AttendFused<T, D, kPlain>(args, tile, head);
+  });
 }
 
 // The simple kernel: a warp for each query. Its lanes score 32 keys, one each, and then share out
@@ -238,20 +277,21 @@ struct ScoredKeys {
 };
 
 template <typename T>
-__global__ void SimpleAttentionKernel(const AttentionArgs args) {
-  const AttentionTile tile = args.tiles[blockIdx.x / args.dims.heads];
+__device__ void AttendSimply(const AttentionArgs& args, const AttentionTile& tile, int head) {
   const int query = blockIdx.y * kSimpleWarps + threadIdx.x / kWarp;
   if (query >= tile.rows) return;
   ScoredKeys& scored = reinterpret_cast<ScoredKeys*>(SharedMemory())[threadIdx.x / kWarp];
   const int lane = threadIdx.x % kWarp;
   const int head_dim = args.dims.head_dim;
-  const int head_begin = blockIdx.x % args.dims.heads * head_dim;
+  const int head_begin = head * head_dim;
   const int64_t width = args.dims.width;
   const T* q = static_cast<const T*>(args.uvqk) +
                PartOffset(args.dims, tile.first_row + query, kPartQ) + head_begin;
-  const T* keys = static_cast<const T*>(args.pages.data) + head_begin;
-  const T* values = keys + args.pages.page_size * width;
-  float* out = PartialSum(args, tile, query) + head_begin;
+  const PassView& pass = *args.pass;
+  const T* keys = reinterpret_cast<const T*>(pass.pages.at(args.layer)) + head_begin;
+  const T* values = keys + pass.page_size * width;
+  const float factor = args.sources[tile.first_row + query].attention_factor;
+  float* out = PartialSum<float>(args, tile, query) + head_begin;
   const int key_end = min(tile.key_end, tile.first_position + query + 1);
 
   for (int dim = lane; dim < head_dim; dim += kWarp) out[dim] = 0;
@@ -260,12 +300,12 @@ __global__ void SimpleAttentionKernel(const AttentionArgs args) {
     const int count = min(kWarp, key_end - first_key);
     if (lane < count) {
       const int32_t slot =
-          KeySlot(args.page_table + tile.first_page, args.pages.page_size, first_key + lane);
+          KeySlot(pass.page_table + tile.first_page, pass.page_size, first_key + lane);
       float score = 0;
       for (int dim = 0; dim < head_dim; ++dim) {
         score += Widen(q[dim]) * Widen(keys[slot * width + dim]);
       }
-      scored.weights[lane] = BiasedWeight(args, tile, query, first_key + lane, score);
+      scored.weights[lane] = BiasedWeight(args, tile, head, query, first_key + lane, score);
       scored.slots[lane] = slot;
     }
     __syncwarp();
@@ -274,10 +314,16 @@ __global__ void SimpleAttentionKernel(const AttentionArgs args) {
       for (int i = 0; i < count; ++i) {
         sum += scored.weights[i] * Widen(values[scored.slots[i] * width + dim]);
       }
-      out[dim] += sum;
+      out[dim] += sum * factor;
     }
     __syncwarp();
   }
+}
+
+template <typename T>
+__global__ void SimpleAttentionKernel(const AttentionArgs args) {
+  ForEachItem(args,
+              [&](const AttentionTile& tile, int head) { AttendSimply<T>(args, tile, head); });
 }
 
 struct FusedKernel {
@@ -319,24 +365,22 @@ bool HasFusedAttention(const Dimensions& dims) {
   return FindFusedKernel(dims, true).function != nullptr;
 }
 
-cudaError_t PrepareFusedAttention(const Dimensions& dims) {
-  for (const bool plain : {true, false}) {
-    const FusedKernel kernel = FindFusedKernel(dims, plain);
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
-    if (error != cudaSuccess) return error;
-  }
-  return cudaSuccess;
+cudaError_t PrepareFusedAttention(const Dimensions& dims, bool plain, int* occupancy) {
+  const FusedKernel kernel = FindFusedKernel(dims, plain);
+  const cudaError_t error = cudaFuncSetAttribute(
+      kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
+  if (error != cudaSuccess) return error;
+  return cudaOccupancyMaxActiveBlocksPerMultiprocessor(occupancy, kernel.function, kThreads,
+                                                       kernel.shared_bytes);
 }
 
-cudaError_t LaunchFusedAttention(const AttentionArgs& args, int tiles, cudaStream_t stream) {
+cudaError_t LaunchFusedAttention(const AttentionArgs& args, int blocks, cudaStream_t stream) {
   const FusedKernel kernel = FindFusedKernel(args.dims, args.scoring.plain());
-  return Launch(kernel.function, tiles * args.dims.heads, kThreads, kernel.shared_bytes, stream,
-                args);
+  return Launch(kernel.function, blocks, kThreads, kernel.shared_bytes, stream, args);
 }
 
-cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int tiles, cudaStream_t stream) {
-  const dim3 grid(tiles * args.dims.heads, kTileQueries / kSimpleWarps);
+cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int blocks, cudaStream_t stream) {
+  const dim3 grid(blocks, kTileQueries / kSimpleWarps);
   return WithElement(args.dims.dtype, [&](auto element) {
     return Launch(SimpleAttentionKernel<decltype(element)>, grid, kSimpleWarps * kWarp,
                   kSimpleWarps * sizeof(ScoredKeys), stream, args);

@@ -23,7 +23,8 @@ AttentionCase::AttentionCase(const Dimensions& dimensions, int tokens_in_page, i
       rows(new_tokens + candidates),
       runs{{0, new_tokens, history_tokens - new_tokens, 0, false},
            {new_tokens, candidates, history_tokens, 0, true}},
-      page_table(DivCeil(history_tokens, page_size)) {
+      page_table(DivCeil(history_tokens, page_size)),
+      sources(rows) {
   const size_t slot_bytes = dims.width * ElementBytes(dims.dtype);
   uvqk.assign(rows * kParts * slot_bytes, kNan);
   pages.assign(page_table.size() * 2 * page_size * slot_bytes, kNan);
@@ -34,7 +35,10 @@ AttentionCase::AttentionCase(const Dimensions& dimensions, int tokens_in_page, i
       StoreElement(dims.dtype, value(random), &slots[slot * slot_bytes], i);
     }
   };
-  for (int row = 0; row < rows; ++row) fill(uvqk, row * kParts + kPartQ);
+  for (int row = 0; row < rows; ++row) {
+    fill(uvqk, row * kParts + kPartQ);
+    sources[row].attention_factor = 0.75F + value(random) / 4;
+  }
   for (size_t i = 0; i < page_table.size(); ++i) page_table[i] = page_table.size() - 1 - i;
   for (int position = 0; position < history_tokens; ++position) {
     const int32_t slot = KeySlot(page_table.data(), page_size, position);
@@ -43,65 +47,108 @@ AttentionCase::AttentionCase(const Dimensions& dimensions, int tokens_in_page, i
   }
 }
 
-Result<std::vector<float>> AttentionCase::Run(bool fused, int multiprocessors, int ordinal,
+AttentionCase& AttentionCase::AddBiases(int32_t window_tokens) {
+  constexpr size_t kDistances = 50;
+  window = window_tokens;
+  bucket_bounds = {1, 10, 100, 1000};
+  by_distance.resize(dims.heads * kDistances);
+  by_bucket.resize(dims.heads * (bucket_bounds.size() + 1));
+  std::minstd_rand random;
+  for (std::vector<float>* biases : {&by_distance, &by_bucket}) {
+    for (float& bias : *biases) bias = std::uniform_real_distribution<float>(-0.5, 0.5)(random);
+  }
+  const int32_t history_tokens = runs.back().first_position;
+  for (int64_t time = int64_t{1} << 33; std::ssize(key_times) < history_tokens;)
+    key_times.push_back(time += static_cast<int64_t>(random() % 40));
+  for (int row = 0; row < rows; ++row)
+    sources[row].query_time = key_times[std::min(runs[0].first_position + row, history_tokens - 1)];
+  return *this;
+}
+
+Result<std::vector<float>> AttentionCase::Run(bool fused, int blocks, int ordinal,
                                               cudaStream_t stream) const {
   RECKV_ON_GPU(ordinal);
-  AttentionSchedule schedule;
-  schedule.Plan(runs, rows, dims.heads, multiprocessors);
-  std::vector<float> partials(static_cast<size_t>(schedule.partials) * dims.width, NAN);
-  const auto put = [&](const auto& values) {
-    return CopyToDevice(ordinal, std::as_bytes(std::span(values)), stream);
+  AttentionSchedule schedule(dims.heads, blocks, window);
+  schedule.Plan(runs, rows);
+  const size_t width = dims.width;
+  const DType partial_type = fused ? dims.dtype : DType::kFp32;
+  std::vector<std::byte> partials(schedule.partials() * width * ElementBytes(partial_type), kNan);
+
+  std::vector<DeviceMemory> memory;
+  Status copied;
+  const auto put = [&]<typename Values>(const Values& values) {
+    Result<DeviceMemory> copy = CopyToDevice(ordinal, std::as_bytes(std::span(values)), stream);
+    if (!copy.ok()) copied = copy.status();
+    return reinterpret_cast<std::ranges::range_value_t<Values>*>(
+        copy.ok() ? memory.emplace_back(*std::move(copy)).get() : nullptr);
   };
-  RECKV_ASSIGN_OR_RETURN(const DeviceMemory gpu_tiles, put(schedule.tiles));
-  RECKV_ASSIGN_OR_RETURN(const DeviceMemory gpu_page_table, put(page_table));
-  RECKV_ASSIGN_OR_RETURN(const DeviceMemory gpu_uvqk, put(uvqk));
-  RECKV_ASSIGN_OR_RETURN(const DeviceMemory gpu_pages, put(pages));
-  RECKV_ASSIGN_OR_RETURN(const DeviceMemory gpu_partials, put(partials));
-  const AttentionArgs args{.dims = dims,
-                           .tiles = reinterpret_cast<const AttentionTile*>(gpu_tiles.get()),
-                           .page_table = reinterpret_cast<const int32_t*>(gpu_page_table.get()),
-                           .uvqk = gpu_uvqk.get(),
-                           .pages = {gpu_pages.get(), page_size},
-                           .partials = reinterpret_cast<float*>(gpu_partials.get()),
-                           .scoring = {1 / std::sqrt(static_cast<float>(dims.head_dim))}};
-  const auto tiles = static_cast<int>(schedule.tiles.size());
+  const auto put_bias = [&](const std::vector<float>& table) {
+    const auto columns = static_cast<int32_t>(table.size() / dims.heads);
+    return BiasTable{put(table), columns, columns};
+  };
+  const PassView view = {.pages = {put(pages)},
+                         .page_size = page_size,
+                         .page_table = put(page_table),
+                         .key_times = put(key_times),
+                         .tiles = {put(schedule.tiles())},
+                         .tile_counts = {static_cast<int32_t>(schedule.tiles().size())}};
+  const AttentionArgs args{
+      .dims = dims,
+      .pass = put(std::span(&view, 1)),
+      .layer = 0,
+      .schedule = kAllRows,
+      .sources = put(sources),
+      .uvqk = put(uvqk),
+      .partials = put(partials),
+      .scoring = {1 / std::sqrt(static_cast<float>(dims.head_dim)), window, put_bias(by_distance),
+                  put_bias(by_bucket), put(bucket_bounds)}};
+  RECKV_RETURN_IF_ERROR(copied);
   if (fused) {
-    RECKV_CUDA_TRY(PrepareFusedAttention(dims));
-    RECKV_CUDA_TRY(LaunchFusedAttention(args, tiles, stream));
+    RECKV_CUDA_TRY(LaunchFusedAttention(args, blocks, stream));
   } else {
-    RECKV_CUDA_TRY(LaunchSimpleAttention(args, tiles, stream));
+    RECKV_CUDA_TRY(LaunchSimpleAttention(args, blocks, stream));
   }
-  RECKV_CUDA_TRY(cudaMemcpyAsync(partials.data(), args.partials, partials.size() * sizeof(float),
+  RECKV_CUDA_TRY(cudaMemcpyAsync(partials.data(), args.partials, partials.size(),
                                  cudaMemcpyDeviceToHost, stream));
   RECKV_CUDA_TRY(cudaStreamSynchronize(stream));
 
-  const size_t width = dims.width;
   std::vector<float> sums(rows * width);
   for (int row = 0; row < rows; ++row) {
-    const auto [first, count] = schedule.row_partials[row];
+    const auto [first, count] = schedule.partials_of(row);
     for (size_t i = 0; i < count * width; ++i) {
-      sums[row * width + i % width] += partials[first * width + i];
+      sums[row * width + i % width] +=
+          LoadElement(partial_type, partials.data(), first * width + i);
     }
   }
   return sums;
 }
 
-Status CheckFusedAttention(const Dimensions& dims, int ordinal, cudaStream_t stream) {
+Result<int> CheckFusedAttention(const Dimensions& dims, bool biased, int ordinal,
+                                cudaStream_t stream) {
+  RECKV_ON_GPU(ordinal);
+  int occupancy = 0;
+  RECKV_CUDA_TRY(PrepareFusedAttention(dims, !biased, &occupancy));
+  if (occupancy == 0) return Unavailable("a multiprocessor has no room for one of its blocks");
+
   Dimensions two_heads = dims;
   two_heads.heads = 2;
   two_heads.width = 2 * dims.head_dim;
   // Three tiles of keys, the last ragged, and a causal edge that crosses from one into the next.
-  const AttentionCase small(two_heads, 24, 140, 20, 3);
-  RECKV_ASSIGN_OR_RETURN(const std::vector<float> fused, small.Run(true, 3, ordinal, stream));
-  RECKV_ASSIGN_OR_RETURN(const std::vector<float> simple, small.Run(false, 3, ordinal, stream));
-  // The sums are near 1. Rounding 140 weights to bf16 moves them by about 0.002.
-  constexpr float kTolerance = 0.03F;
+  // Each block takes more than one item.
+  constexpr int kBlocks = 3;
+  AttentionCase small(two_heads, 24, 140, 20, 3);
+  if (biased) small.AddBiases(/*window_tokens=*/100);
+  RECKV_ASSIGN_OR_RETURN(const std::vector<float> fused, small.Run(true, kBlocks, ordinal, stream));
+  RECKV_ASSIGN_OR_RETURN(const std::vector<float> simple,
+                         small.Run(false, kBlocks, ordinal, stream));
+  // The sums are near 1. Rounding them and their 140 weights to bf16 moves them by about 0.004.
+  constexpr float kTolerance = 0.05F;
   for (size_t i = 0; i < fused.size(); ++i) {
     if (!(std::abs(fused[i] - simple[i]) <= kTolerance)) {
       return Unavailable("it gave %g where the simple kernel gave %g", fused[i], simple[i]);
     }
   }
-  return {};
+  return occupancy;
 }
 
 }  // namespace reckv::cuda

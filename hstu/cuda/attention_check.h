@@ -17,9 +17,11 @@ struct AttentionCase {
   AttentionCase(const Dimensions& dimensions, int tokens_in_page, int history_tokens,
                 int new_tokens, int candidates);
 
+  // Gives it a window, and biases by distance and by time.
+  AttentionCase& AddBiases(int32_t window_tokens);
+
   // Runs the fused kernel or the simple one, and gives [rows][W].
-  Result<std::vector<float>> Run(bool fused, int multiprocessors, int ordinal,
-                                 cudaStream_t stream) const;
+  Result<std::vector<float>> Run(bool fused, int blocks, int ordinal, cudaStream_t stream) const;
 
   Dimensions dims;
   int32_t page_size;
@@ -28,9 +30,18 @@ struct AttentionCase {
   std::vector<int32_t> page_table;
   std::vector<std::byte> uvqk;
   std::vector<std::byte> pages;
+  std::vector<RowSource> sources;
+
+  int32_t window = 0;
+  std::vector<float> by_distance;  // [heads][some]
+  std::vector<float> by_bucket;    // Likewise.
+  std::vector<int64_t> bucket_bounds;
+  std::vector<int64_t> key_times;
 };
 
-// Prepares the fused kernel for `dims`, and fails unless it agrees with the simple one.
-Status CheckFusedAttention(const Dimensions& dims, int ordinal, cudaStream_t stream);
+// Prepares the fused kernel for `dims`, and fails unless it agrees with the simple one. Gives how
+// many of its blocks a multiprocessor holds.
+Result<int> CheckFusedAttention(const Dimensions& dims, bool biased, int ordinal,
+                                cudaStream_t stream);
 
 }  // namespace reckv::cuda

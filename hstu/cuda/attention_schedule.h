@@ -10,16 +10,45 @@
 
 namespace reckv::cuda {
 
-struct AttentionSchedule {
-  // Splits long key ranges until the launch has about two blocks for each multiprocessor, so that a
-  // few queries over a long history still fill the GPU. `rows` counts those outside `runs` too.
-  void Plan(std::span<const RowRun> runs, int32_t rows, int heads, int multiprocessors,
-            int32_t window = 0);
+// What an item costs besides its keys, in tiles of keys: fetching Q, and writing and rereading
+// sums.
+inline constexpr double kItemOverheadSteps = 1.5;
 
-  // Longest first, and padded to a power of two so that few graphs cover all passes.
-  std::vector<AttentionTile> tiles;
-  std::vector<RowPartials> row_partials;  // One for each row.
-  int32_t partials = 0;
+class AttentionSchedule {
+ public:
+  // For a launch of `blocks`, which all run at once.
+  AttentionSchedule(int heads, int blocks, int32_t window)
+      : heads_(heads), blocks_(blocks), window_(window) {}
+
+  // Splits long ranges of keys as far as that lets the launch finish sooner, so that a few queries
+  // over a long history still fill the GPU. `rows` counts those outside `runs` too.
+  void Plan(std::span<const RowRun> runs, int32_t rows);
+
+  // Splitting adds at most so many tiles.
+  int32_t max_extra_tiles() const;
+
+  std::span<const AttentionTile> tiles() const { return tiles_; }  // Longest first.
+  RowPartials partials_of(int32_t row) const { return row_partials_[row]; }
+  int32_t partials() const { return partials_; }
+
+ private:
+  // The length, in tiles of keys, beyond which a range is split.
+  int32_t ChooseLongest();
+  // Of the slowest block, with `lengths_` for the tiles.
+  double FinishingTime();
+
+  const int heads_;
+  const int blocks_;
+  const int32_t window_;
+
+  std::vector<AttentionTile> tiles_;
+  std::vector<RowPartials> row_partials_;
+  int32_t partials_ = 0;
+
+  // Kept only for their memory.
+  std::vector<AttentionTile> unsplit_;
+  std::vector<int32_t> lengths_;
+  std::vector<double> loads_;
 };
 
 }  // namespace reckv::cuda

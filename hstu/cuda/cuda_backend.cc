@@ -1,8 +1,10 @@
 // Lends each pass a workspace, and makes the right GPU current for whichever thread runs it.
 #include "hstu/cuda/cuda_backend.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/log.h"
 #include "hstu/cuda/device_model.h"
 #include "hstu/cuda/workspace.h"
 
@@ -11,11 +13,39 @@ namespace {
 
 using Lease = WorkspacePool<Workspace>::Lease;
 
+// A pass of more rows keeps the GPU busy for far longer than its launches take.
+constexpr int32_t kMaxReservedRows = 32'768;
+// Of the GPU's free memory, one part in so many may be reserved. The rest is for the cache.
+constexpr size_t kReservedShare = 8;
+
+// Nothing, if even the smallest passes would take too much.
+Result<std::optional<PassSizes>> SizesToReserve(const DeviceModel& model,
+                                                const BackendOptions& options) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+  const int32_t wanted =
+      options.reserved_passes > 0 ? std::min(options.reserved_rows, kMaxReservedRows) : 0;
+  std::optional<PassSizes> sizes;
+  int32_t rows = wanted;
+  for (; rows > 0; rows /= 2, sizes.reset()) {
+    sizes = PassSizes::Reserved(model, rows, options.stores_inputs);
+    const size_t bytes = options.reserved_passes * Workspace::DeviceBytesToReserve(model, *sizes);
+    if (bytes <= free_bytes / kReservedShare) break;
+  }
+  if (rows < wanted) {
+    LogInfo(
+        "GPU %d is short of memory, so passes of over %d tokens will allocate theirs and use no "
+        "graphs; lower cuda_passes to raise that",
+        model.gpu.ordinal, rows);
+  }
+  return sizes;
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::unique_ptr<DeviceModel> model, const BackendOptions& options)
       : model_(std::move(model)),
-        graphs_(options.graphs),
         workspaces_(std::make_unique<WorkspacePool<Workspace>>(options.workspaces)) {}
 
   ~CudaBackend() override {
@@ -24,6 +54,18 @@ class CudaBackend final : public Backend {
   }
 
   int ordinal() const { return model_->gpu.ordinal; }
+
+  Status Reserve(const BackendOptions& options) {
+    RECKV_ON_GPU(ordinal());
+    RECKV_ASSIGN_OR_RETURN(const std::optional<PassSizes> sizes, SizesToReserve(*model_, options));
+    // At least one, so that a broken cuBLASLt is found now and not by a request.
+    for (int i = 0; i < (sizes ? options.reserved_passes : 1); ++i) {
+      RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, Workspace::Open(*model_));
+      if (sizes) RECKV_RETURN_IF_ERROR(workspace->Reserve(*sizes, options.graphs));
+      workspaces_->Add(std::move(workspace));
+    }
+    return {};
+  }
 
   Result<std::unique_ptr<Pass>> StartPass() override;
 
@@ -36,14 +78,13 @@ class CudaBackend final : public Backend {
 
  private:
   Result<Lease> Take() {
-    if (Lease idle = workspaces_->TakeIdle(); !idle.empty()) return idle;
+    if (Lease idle = workspaces_->TakeIdle(&Workspace::is_reserved); !idle.empty()) return idle;
     RECKV_ON_GPU(ordinal());
-    RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, Workspace::Open(*model_, graphs_));
+    RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, Workspace::Open(*model_));
     return workspaces_->Add(std::move(workspace));
   }
 
   const std::unique_ptr<DeviceModel> model_;
-  const bool graphs_;
   std::unique_ptr<WorkspacePool<Workspace>> workspaces_;
 };
 
@@ -60,14 +101,10 @@ class CudaPass final : public Pass {
   Status Prepare(const PassPlan& plan, const PagePool& pool) override {
     return Run("reckv prepare", &Workspace::Prepare, plan, pool);
   }
-  Status Embed() override { return Run("reckv embed", &Workspace::Embed); }
-  Status Project(int layer) override { return Run("reckv project", &Workspace::Project, layer); }
-  Status Restore(int layer) override { return Run("reckv restore", &Workspace::Restore, layer); }
-  Status Mix(int layer) override { return Run("reckv mix", &Workspace::Mix, layer); }
-  Status Head() override { return Run("reckv head", &Workspace::Head); }
-  Status Replayable(int id, absl::FunctionRef<Status()> stages) override {
-    return Run("reckv stages", &Workspace::Replayable, id, stages);
+  Status RunSegments(int first, int end) override {
+    return Run("reckv layers", &Workspace::RunSegments, first, end);
   }
+  Status Restore(int layer) override { return Run("reckv restore", &Workspace::Restore, layer); }
   Status ReadLogits(std::span<float> logits) override {
     return Run("reckv read logits", &Workspace::ReadLogits, logits);
   }
@@ -95,10 +132,9 @@ Result<std::unique_ptr<Backend>> OpenBackend(const Weights& weights, int ordinal
                                              const BackendOptions& options) {
   RECKV_ASSIGN_OR_RETURN(std::unique_ptr<DeviceModel> model,
                          DeviceModel::Load(weights, ordinal, options));
-  std::unique_ptr<Backend> backend = std::make_unique<CudaBackend>(std::move(model), options);
-  // Makes the first workspace, so that a broken cuBLASLt is found now and not by a request.
-  RECKV_RETURN_IF_ERROR(backend->StartPass().status());
-  return backend;
+  auto backend = std::make_unique<CudaBackend>(std::move(model), options);
+  RECKV_RETURN_IF_ERROR(backend->Reserve(options));
+  return std::unique_ptr<Backend>(std::move(backend));
 }
 
 }  // namespace reckv::cuda

@@ -13,6 +13,10 @@ namespace reckv::cuda {
 
 struct BackendOptions {
   bool graphs = true;
+  // Memory and graphs are made at open for so many passes at once, of up to so many rows.
+  int reserved_passes = 0;
+  int32_t reserved_rows = 0;
+  bool stores_inputs = false;  // Those passes will meet an inputs codec.
   // Embedding tables move to the GPU, smallest first, while they fit in this. The others stay in
   // host memory or in the file. The default is a quarter of the GPU's free memory, which leaves
   // most to the cache.

@@ -148,21 +148,26 @@ class Loader {
   cudaStream_t stream_;
 };
 
-bool CanUseFusedAttention(const DeviceModel& model, cudaStream_t stream) {
+void ChooseAttention(DeviceModel& model, cudaStream_t stream) {
+  // Each of the simple kernel's blocks is sixteen small ones.
+  model.attention_blocks = model.gpu.multiprocessors;
   if (!HasFusedAttention(model.dims)) {
     LogInfo(
         "attention uses the simple CUDA kernel; the fused one needs bf16 or fp16 and a head_dim of "
         "32, 64, 128 or 256");
-    return false;
+    return;
   }
-  const Status status = CheckFusedAttention(model.dims, model.gpu.ordinal, stream);
-  if (!status.ok()) {
+  const Result<int> occupancy = CheckFusedAttention(
+      model.dims, !model.layers.front().scoring.plain(), model.gpu.ordinal, stream);
+  if (!occupancy.ok()) {
     LogWarning(
         "the fused attention kernel failed its check on GPU %d (%s); using the simple one, "
         "which is much slower",
-        model.gpu.ordinal, status.message());
+        model.gpu.ordinal, occupancy.status().message());
+    return;
   }
-  return status.ok();
+  model.fused_attention = true;
+  model.attention_blocks *= *occupancy;
 }
 
 }  // namespace
@@ -195,7 +200,7 @@ Result<std::unique_ptr<DeviceModel>> DeviceModel::Load(const Weights& weights, i
   RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
   RECKV_RETURN_IF_ERROR(
       loader.AddTables(weights.embeddings, options.table_budget_bytes.value_or(free_bytes / 4)));
-  model->fused_attention = CanUseFusedAttention(*model, stream.get());
+  ChooseAttention(*model, stream.get());
   return model;
 }
 

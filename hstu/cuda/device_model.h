@@ -41,6 +41,7 @@ struct DeviceModel {
   ModelConfig config;
   Dimensions dims;
   bool fused_attention = false;
+  int attention_blocks = 0;  // As many as the GPU runs at once.
 
   std::vector<Table> tables;
   std::shared_ptr<WeightsFile> file;  // As in Weights.

@@ -19,15 +19,19 @@ template <bool kStore>
 __global__ void StoredRowsKernel(const StoredRowsArgs args) {
   const int64_t row = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarp;
   if (row >= args.rows || args.sources[row].input_offset < 0) return;
-  std::byte* const stored = args.layer + args.sources[row].input_offset;
-  int used_bytes = static_cast<int>(sizeof(RowRange)) + args.code_bytes;
-  if (args.max_code > 0) {
+  const PassView& pass = *args.pass;
+  // Layer 0 has no stored input, and so no slots.
+  std::byte* const stored =
+      (kStore ? pass.input_slots.at(args.layer - 1) : pass.pages.at(args.layer)) +
+      args.sources[row].input_offset;
+  int used_bytes = static_cast<int>(sizeof(RowRange)) + pass.code_bytes;
+  if (pass.max_code > 0) {
     const CodecRow<float> codec = {args.x + row * args.dims.hidden,
                                    reinterpret_cast<RowRange*>(stored),
                                    reinterpret_cast<uint8_t*>(stored) + sizeof(RowRange),
                                    args.dims.hidden,
-                                   args.code_bytes,
-                                   args.max_code};
+                                   pass.code_bytes,
+                                   pass.max_code};
     kStore ? EncodeRow(codec) : DecodeRow(codec);
   } else {
     used_bytes = args.dims.hidden * (args.dims.dtype == DType::kFp32 ? 4 : 2);
@@ -42,7 +46,7 @@ __global__ void StoredRowsKernel(const StoredRowsArgs args) {
   }
   // Padding must not keep another user's bytes.
   const int padding = used_bytes + static_cast<int>(threadIdx.x % kWarp);
-  if (kStore && padding < args.row_bytes) stored[padding] = std::byte{0};
+  if (kStore && padding < pass.stored_row_bytes) stored[padding] = std::byte{0};
 }
 
 }  // namespace

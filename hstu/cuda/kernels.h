@@ -1,8 +1,8 @@
 // The kernels of a forward pass. Each takes a plain view by value and runs on the current GPU.
 // Pointers are to device memory. A `void*` holds elements of the model's dtype.
 //
-// No argument depends on more than the bucketed shape of a pass. What differs between two passes of
-// one shape is read from device memory, so that a recorded graph serves them both.
+// No argument depends on more than a bucketed count of rows. All else that differs between passes
+// is read from their PassView and RowSources, so that a graph recorded at open serves any of them.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -52,17 +52,21 @@ struct Scoring {
   }
 };
 
-// One layer of a PagePool, seen as slots of W elements. A token's V is page_size slots after its K.
-struct PageSlots {
-  void* data;
-  int32_t page_size;
-};
-
-// The slot of the K at `position` of the request whose pages start at `page_table`.
+// A layer of pages is slots of W elements, and a token's V is page_size slots after its K. This is
+// the slot of the K at `position` of the request whose pages start at `page_table`.
 __host__ __device__ inline int32_t KeySlot(const int32_t* page_table, int32_t page_size,
                                            int32_t position) {
   return page_table[position / page_size] * 2 * page_size + position % page_size;
 }
+
+// The partial sums whose total is one row's attention over the pages.
+struct RowPartials {
+  int32_t first = 0;
+  int32_t count = 0;
+};
+
+// The last layer attends for the candidates alone, so a pass has two schedules.
+enum Schedule : int { kAllRows, kCandidateRows, kSchedules };
 
 // The defaults describe a row that only pads its pass to a bucket.
 struct RowSource {
@@ -70,6 +74,7 @@ struct RowSource {
   int32_t position_row = -1;             // -1 for none.
   int32_t key_slot = -1;                 // -1 if the row's K and V go to no page.
   DType embedding_dtype = DType::kFp32;
+  bool candidate = false;
   // Where its stored input is within a layer: of the pages if it is restored, else of the slots.
   int64_t input_offset = -1;
   // As in RowInput.
@@ -78,13 +83,14 @@ struct RowSource {
   int32_t age_row = -1;
   float attention_factor = 0;
   float* state = nullptr;  // A second place for a candidate's row of LaunchUnitRows.
+  RowPartials partials[kSchedules] = {};
 };
 
-// The work of one block, for each head: up to kTileQueries neighbouring rows of one request against
+// One item of work for each head: up to kTileQueries neighbouring rows of one request against
 // a range of its keys. With no softmax, the results for several ranges simply add.
 struct AttentionTile {
   int32_t first_row = 0;
-  int32_t rows = 0;            // 0 in a tile that only pads.
+  int32_t rows = 0;
   int32_t first_position = 0;  // Row i sees keys up to first_position + i.
   int32_t first_page = 0;      // Where the request starts in the page table.
   int32_t key_begin = 0;
@@ -95,10 +101,34 @@ struct AttentionTile {
   int32_t first_time = 0;  // Where the request starts in the key times.
 };
 
-// The partial sums whose total is one row's attention over the pages.
-struct RowPartials {
-  int32_t first = 0;
-  int32_t count = 0;
+// The item, of tiles times heads, that a block of an attention launch takes in its turn `round`.
+// Tiles come longest first, so going back and forth evens out the blocks' loads.
+__host__ __device__ inline int ItemOfBlock(int round, int block, int blocks) {
+  return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
+}
+
+// The layers of a PagePool.
+struct Layers {
+  __host__ __device__ std::byte* at(int layer) const { return data + layer * stride_bytes; }
+
+  std::byte* data = nullptr;
+  size_t stride_bytes = 0;
+};
+
+// What the rows of one pass share. It lies in device memory.
+struct PassView {
+  Layers pages;
+  int32_t page_size = 1;
+  const int32_t* page_table = nullptr;
+  const int64_t* key_times = nullptr;
+  const AttentionTile* tiles[kSchedules] = {};
+  int32_t tile_counts[kSchedules] = {};
+
+  // Under an inputs codec. A stored row is `normed` if max_code is 0, and otherwise `x`, rounded.
+  Layers input_slots;
+  int32_t stored_row_bytes = 0;
+  int32_t code_bytes = 0;
+  int32_t max_code = 0;
 };
 
 struct NormWeights {
@@ -144,15 +174,13 @@ struct NormArgs {
 };
 cudaError_t LaunchNorm(const NormArgs& args, int rows, cudaStream_t stream);
 
-// Moves rows between the pass and their stored form: `normed` if max_code is 0, and otherwise `x`.
+// Stores the inputs of `layer` in their slots, or fetches them from the pages.
 struct StoredRowsArgs {
   Dimensions dims;
+  const PassView* pass;
+  int32_t layer;
   int32_t rows;
   const RowSource* sources;
-  std::byte* layer;
-  int32_t row_bytes;
-  int32_t code_bytes;
-  int32_t max_code;
   float* x;
   void* normed;
 };
@@ -161,14 +189,16 @@ cudaError_t LaunchStoredRows(const StoredRowsArgs& args, bool store, cudaStream_
 // Bias and SiLU for Q, K and V, fused with the page append. Q stays in place. So does a candidate's
 // V, and the weight with which it attends to itself is noted for LaunchGate.
 struct ActivateArgs {
+  enum Rows : uint8_t { kAll, kHistoryWithoutQueries, kCandidates };
+
   Dimensions dims;
+  const PassView* pass;
+  int32_t layer;
   int32_t rows;
-  int32_t first_query_row;  // Earlier rows have no Q.
-  int32_t first_candidate_row;
+  Rows which;
   const RowSource* sources;
-  const float* bias;  // [4W]
-  void* uvqk;         // [rows][4W]
-  PageSlots pages;
+  const float* bias;   // [4W]
+  void* uvqk;          // [rows][4W]
   float* own_weights;  // [rows][heads]
   bool silu = true;
   Scoring scoring = {};
@@ -177,31 +207,29 @@ cudaError_t LaunchActivate(const ActivateArgs& args, cudaStream_t stream);
 
 struct AttentionArgs {
   Dimensions dims;
-  const AttentionTile* tiles;
-  const int32_t* page_table;
+  const PassView* pass;
+  int32_t layer;
+  Schedule schedule;
+  const RowSource* sources;
   const void* uvqk;
-  PageSlots pages;
-  float* partials;  // [partial sums][W], not yet divided by scaling_seqlen.
-  Scoring scoring = {};
-  // For time biases. The second says where this pass's key times are.
-  const RowSource* sources = nullptr;
-  const int64_t* const* key_times = nullptr;
+  void* partials;  // [partial sums][W], each already times its row's attention_factor.
+  Scoring scoring;
 };
-// Any dtype and shape, in float arithmetic.
-cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int tiles, cudaStream_t stream);
-// On tensor cores. PrepareFusedAttention must have succeeded on this GPU.
-cudaError_t LaunchFusedAttention(const AttentionArgs& args, int tiles, cudaStream_t stream);
+// Any dtype and shape. Its arithmetic and its partial sums are float.
+cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int blocks, cudaStream_t stream);
+// On tensor cores, with partial sums in the model's dtype.
+cudaError_t LaunchFusedAttention(const AttentionArgs& args, int blocks, cudaStream_t stream);
 bool HasFusedAttention(const Dimensions& dims);
-cudaError_t PrepareFusedAttention(const Dimensions& dims);
+// Must succeed on a GPU before that launch. Says how many of its blocks a multiprocessor holds.
+cudaError_t PrepareFusedAttention(const Dimensions& dims, bool plain, int* occupancy);
 
-// gated = SiLU(u + bias) * LayerNorm(attention), for rows from first_row on. With `concat` it
-// follows SiLU(u + bias) and attention themselves.
+// gated = SiLU(u + bias) * LayerNorm(attention). With `concat` it follows SiLU(u + bias) and
+// attention themselves.
 struct GateArgs {
   Dimensions dims;
-  int32_t first_row;
-  int32_t first_candidate_row;
-  const RowPartials* row_partials;
-  const float* partials;
+  Schedule schedule;
+  const void* partials;
+  bool float_partials;
   const float* own_weights;
   const RowSource* sources;
   const void* uvqk;

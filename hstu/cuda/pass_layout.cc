@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/units.h"
+#include "device/codec.h"
 
 namespace reckv::cuda {
 namespace {
@@ -30,14 +31,8 @@ class Carver {
   size_t used_ = 0;
 };
 
-PassInputs::Attention Place(const AttentionSchedule& schedule, Carver& carver) {
-  return {carver.Take<AttentionTile>(schedule.tiles.size()),
-          carver.Take<RowPartials>(schedule.row_partials.size())};
-}
-
-void WriteSchedule(const AttentionSchedule& schedule, const PassInputs::Attention& to) {
-  std::copy(schedule.tiles.begin(), schedule.tiles.end(), to.tiles);
-  std::copy(schedule.row_partials.begin(), schedule.row_partials.end(), to.row_partials);
+AttentionSchedule ScheduleFor(const DeviceModel& model) {
+  return {model.dims.heads, model.attention_blocks, model.config.form.window};
 }
 
 }  // namespace
@@ -47,28 +42,82 @@ int32_t BucketRows(int32_t rows) {
   return RoundUp(rows, std::max(16, eighth));
 }
 
-void PassLayout::Plan(const PassPlan& plan) {
+PassSizes PassSizes::Reserved(const DeviceModel& model, int32_t rows, bool restores) {
+  constexpr size_t kSmallPageTokens = 8;
+  const size_t bucket = BucketRows(rows);
+  const size_t extra_tiles = ScheduleFor(model).max_extra_tiles();
+  const size_t history_tokens = kHistoryTokensPerRow * bucket;
+  const bool gathers =
+      model.config.kind == ModelKind::kStack ||
+      std::ranges::any_of(model.tables, [](const auto& table) { return table.device == nullptr; });
+  const size_t gathered_row = gathers ? RoundUp<size_t>(model.dims.hidden * sizeof(float), 16) : 0;
+  return {.rows = {BucketRows(rows), BucketRows(rows), restores ? BucketRows(rows) : 0},
+          .partials = bucket + extra_tiles * kTileQueries,
+          .tiles = {bucket + extra_tiles, bucket + extra_tiles},
+          .pages = history_tokens / kSmallPageTokens,
+          .key_times = model.config.form.time_buckets.empty() ? 0 : history_tokens,
+          .gathered_bytes = (restores ? 2 : 1) * bucket * gathered_row};
+}
+
+PassInputs PassSizes::PlaceInputs(std::byte* base) const {
+  Carver carver(base);
+  return {.view = carver.Take<PassView>(1),
+          .sources = carver.Take<RowSource>(rows.all + rows.restored),
+          .tiles = {carver.Take<AttentionTile>(tiles[kAllRows]),
+                    carver.Take<AttentionTile>(tiles[kCandidateRows])},
+          .page_table = carver.Take<int32_t>(pages),
+          .key_times = carver.Take<int64_t>(key_times),
+          .gathered_rows = carver.Take<std::byte>(gathered_bytes),
+          .bytes = carver.used()};
+}
+
+Activations PassSizes::PlaceActivations(const DeviceModel& model, std::byte* base) const {
+  const Dimensions& dims = model.dims;
+  const size_t all = rows.all;
+  const size_t with_restored = all + rows.restored;
+  const size_t element = ElementBytes(dims.dtype);
+  const size_t head = size_t{1} * rows.candidates * model.config.widest_head_row();
+  Carver carver(base);
+  return {.x = carver.Take<float>(with_restored * dims.hidden),
+          .normed = carver.Take<std::byte>(with_restored * dims.hidden * element),
+          .uvqk = carver.Take<std::byte>(with_restored * kParts * dims.width * element),
+          .gated = carver.Take<std::byte>(all * model.config.projected_width() * element),
+          .own_weights = carver.Take<float>(all * dims.heads),
+          .head = {carver.Take<float>(head), carver.Take<float>(head)},
+          .partials = carver.Take<std::byte>(partials * dims.width *
+                                             (model.fused_attention ? element : sizeof(float))),
+          .bytes = carver.used()};
+}
+
+bool PassSizes::HoldsActivationsOf(const PassSizes& pass) const {
+  return pass.rows.all <= rows.all && pass.partials <= partials &&
+         pass.rows.all + pass.rows.restored <= rows.all + rows.restored;
+}
+
+PassLayout::PassLayout(const DeviceModel& model)
+    : model_(model), schedules_{ScheduleFor(model), ScheduleFor(model)} {}
+
+const PassSizes& PassLayout::Plan(const PassPlan& plan) {
   plan_ = &plan;
-  history_rows_ = BucketRows(plan.history_rows);
-  candidate_rows_ = BucketRows(plan.candidate_rows());
-  restored_rows_ = BucketRows(plan.restored_rows());
-  gathered_bytes_ = 0;
-  for (const RowInput& input : plan.stored.restored_rows) gathered_bytes_ += GatheredBytes(input);
-  for (const RowInput& input : plan.inputs) gathered_bytes_ += GatheredBytes(input);
+  sizes_ = {.rows = {BucketRows(plan.rows()), BucketRows(plan.candidate_rows()),
+                     BucketRows(plan.restored_rows())},
+            .pages = plan.pages.size(),
+            .key_times = plan.key_times.size()};
+  for (const RowInput& input : plan.stored.restored_rows)
+    sizes_.gathered_bytes += GatheredBytes(input);
+  for (const RowInput& input : plan.inputs) sizes_.gathered_bytes += GatheredBytes(input);
 
   runs_ = plan.runs;
-  size_t history_runs = 0;
-  for (RowRun& run : runs_) {
-    if (run.candidates) {
-      run.first_row += history_rows_ - plan.history_rows;
-    } else {
-      ++history_runs;
-    }
+  for (RowRun& run : runs_)
+    run.first_row += run.candidates ? -plan.history_rows : plan.candidate_rows();
+  schedules_[kAllRows].Plan(runs_, plan.rows());
+  schedules_[kCandidateRows].Plan(
+      {std::ranges::find(runs_, true, &RowRun::candidates), runs_.end()}, plan.rows());
+  for (const Schedule schedule : {kAllRows, kCandidateRows}) {
+    sizes_.tiles[schedule] = schedules_[schedule].tiles().size();
+    sizes_.partials = std::max<size_t>(sizes_.partials, schedules_[schedule].partials());
   }
-  const int heads = model_.dims.heads;
-  schedule_.Plan(runs_, rows(), heads, model_.gpu.multiprocessors, model_.config.form.window);
-  last_layer_schedule_.Plan(std::span(runs_).subspan(history_runs), rows(), heads,
-                            model_.gpu.multiprocessors, model_.config.form.window);
+  return sizes_;
 }
 
 size_t PassLayout::GatheredBytes(const RowInput& input) const {
@@ -80,44 +129,30 @@ size_t PassLayout::GatheredBytes(const RowInput& input) const {
   return table.device != nullptr ? 0 : RoundUp<size_t>(table.host.row_bytes(), 16);
 }
 
-PassInputs PassLayout::PlaceInputs(std::byte* base) const {
-  Carver carver(base);
-  return {.sources = carver.Take<RowSource>(rows() + restored_rows_),
-          .attention = Place(schedule_, carver),
-          .last_layer_attention = Place(last_layer_schedule_, carver),
-          .key_times_at = carver.Take<const int64_t*>(1),
-          .page_table = carver.Take<int32_t>(plan_->pages.size()),
-          .key_times = carver.Take<int64_t>(plan_->key_times.size()),
-          .gathered_rows = carver.Take<std::byte>(gathered_bytes_),
-          .bytes = carver.used()};
+PassView PassLayout::ViewOf(const PagePool& pool, const PassInputs& device) const {
+  const StoredInputs& stored = plan_->stored;
+  const EncodedLayer encoded = {RoundingOf(stored.codec), 1, model_.dims.hidden};
+  return {.pages = {pool.data, pool.layer_stride_bytes},
+          .page_size = pool.page_size,
+          .page_table = device.page_table,
+          .key_times = device.key_times,
+          .tiles = {device.tiles[kAllRows], device.tiles[kCandidateRows]},
+          .tile_counts = {static_cast<int32_t>(sizes_.tiles[kAllRows]),
+                          static_cast<int32_t>(sizes_.tiles[kCandidateRows])},
+          .input_slots = {stored.slots.data, stored.slots.layer_stride_bytes},
+          .stored_row_bytes = static_cast<int32_t>(stored.row_bytes),
+          .code_bytes = encoded.code_bytes(),
+          .max_code = stored.codec == OffloadCodec::kInputs ? 0 : encoded.max_code()};
 }
 
-Activations PassLayout::PlaceActivations(std::byte* base) const {
-  const Dimensions& dims = model_.dims;
-  const size_t all_rows = rows() + restored_rows_;
-  const size_t element = ElementBytes(dims.dtype);
-  const size_t head_width = model_.config.widest_head_row();
-  const size_t partials = std::max(schedule_.partials, last_layer_schedule_.partials);
-  Carver carver(base);
-  return {.x = carver.Take<float>(all_rows * dims.hidden),
-          .normed = carver.Take<std::byte>(all_rows * dims.hidden * element),
-          .uvqk = carver.Take<std::byte>(all_rows * kParts * dims.width * element),
-          .gated = carver.Take<std::byte>(size_t{1} * rows() * model_.config.projected_width() *
-                                          element),
-          .own_weights = carver.Take<float>(all_rows * dims.heads),
-          .head = {carver.Take<float>(candidate_rows_ * head_width),
-                   carver.Take<float>(candidate_rows_ * head_width)},
-          .partials = carver.Take<float>(partials * dims.width),
-          .bytes = carver.used()};
-}
-
-void PassLayout::Write(int32_t page_size, WeightsFile::Reader& reader, const PassInputs& host,
+void PassLayout::Write(const PagePool& pool, WeightsFile::Reader& reader, const PassInputs& host,
                        const PassInputs& device) const {
-  WriteSchedule(schedule_, host.attention);
-  WriteSchedule(last_layer_schedule_, host.last_layer_attention);
-  std::copy(plan_->pages.begin(), plan_->pages.end(), host.page_table);
-  std::copy(plan_->key_times.begin(), plan_->key_times.end(), host.key_times);
-  *host.key_times_at = device.key_times;
+  const int32_t page_size = pool.page_size;
+  *host.view = ViewOf(pool, device);
+  for (const Schedule schedule : {kAllRows, kCandidateRows})
+    std::ranges::copy(schedules_[schedule].tiles(), host.tiles[schedule]);
+  std::ranges::copy(plan_->pages, host.page_table);
+  std::ranges::copy(plan_->key_times, host.key_times);
 
   size_t gathered = 0;
   const auto source_of = [&](const RowInput& input) {
@@ -149,12 +184,15 @@ void PassLayout::Write(int32_t page_size, WeightsFile::Reader& reader, const Pas
     return source;
   };
 
-  std::fill_n(host.sources, rows() + restored_rows_, RowSource());
+  std::fill_n(host.sources, sizes_.rows.all + sizes_.rows.restored, RowSource());
   const StoredInputs& stored = plan_->stored;
   const RowInput* input = plan_->inputs.data();
   for (const RowRun& run : runs_) {
     for (int32_t i = 0; i < run.rows; ++i) {
       RowSource& source = host.sources[run.first_row + i] = source_of(*input++);
+      source.candidate = run.candidates;
+      for (const Schedule schedule : {kAllRows, kCandidateRows})
+        source.partials[schedule] = schedules_[schedule].partials_of(run.first_row + i);
       if (run.candidates) continue;
       source.key_slot = KeySlot(&plan_->pages[run.first_page], page_size, run.first_position + i);
       source.input_offset = stored.SlotOffset(run.first_page, run.first_position + i);
@@ -162,7 +200,7 @@ void PassLayout::Write(int32_t page_size, WeightsFile::Reader& reader, const Pas
   }
   const auto slot_bytes = static_cast<int64_t>(model_.dims.width * ElementBytes(model_.dims.dtype));
   for (int32_t i = 0; i < plan_->restored_rows(); ++i) {
-    RowSource& source = host.sources[rows() + i] = source_of(stored.restored_rows[i]);
+    RowSource& source = host.sources[sizes_.rows.all + i] = source_of(stored.restored_rows[i]);
     source.key_slot = KeySlot(stored.restored_pages.data(), page_size, i);
     const int32_t token = i % page_size;
     source.input_offset =

@@ -1,8 +1,7 @@
 // Where everything of one pass lies in device memory. This is host arithmetic only.
 //
-// History rows, candidate rows and restored rows are each padded to a bucket, and the arrays whose
-// size depends on more than the buckets come last. So every address is the same for all passes of
-// one shape.
+// The candidates' rows come first, then the histories', then padding up to a bucket, and then any
+// restored rows. So all layers but the last depend on one count of rows, and the last on another.
 #pragma once
 
 #include <cstddef>
@@ -18,18 +17,18 @@ namespace reckv::cuda {
 // Rounds up by at most an eighth, or to a multiple of 16.
 int32_t BucketRows(int32_t rows);
 
-// What the host tells the kernels. It travels in one copy.
-struct PassInputs {
-  struct Attention {
-    AttentionTile* tiles;
-    RowPartials* row_partials;
-  };
+// Each count is a bucket, so `candidates` takes in some of the rows that follow them.
+struct RowCounts {
+  int32_t all = 0;
+  int32_t candidates = 0;
+  int32_t restored = 0;
+};
 
+// What the host tells the kernels. It travels in one copy, and the first two never move.
+struct PassInputs {
+  PassView* view;
   RowSource* sources;
-  Attention attention;
-  Attention last_layer_attention;
-  const int64_t**
-      key_times_at;  // Points to `key_times`, whose place depends on more than the shape.
+  AttentionTile* tiles[kSchedules];
   int32_t* page_table;
   int64_t* key_times;
   std::byte* gathered_rows;  // From the tables that stay on the host, or from the caller.
@@ -43,50 +42,51 @@ struct Activations {
   std::byte* gated;
   float* own_weights;
   float* head[2];  // The head's layers read one and write the other.
-  float* partials;
+  std::byte* partials;
   size_t bytes;
+};
+
+// The lengths of a pass's arrays: those that it needs, or those that are reserved for any pass.
+struct PassSizes {
+  // Enough for passes of `rows`, and as many restored ones if `restores`, whose histories have up
+  // to kHistoryTokensPerRow times that many tokens.
+  static PassSizes Reserved(const DeviceModel& model, int32_t rows, bool restores);
+  static constexpr size_t kHistoryTokensPerRow = 32;
+
+  // With a null `base`, only the `bytes` of the result mean anything.
+  PassInputs PlaceInputs(std::byte* base) const;
+  Activations PlaceActivations(const DeviceModel& model, std::byte* base) const;
+  bool HoldsActivationsOf(const PassSizes& pass) const;
+
+  RowCounts rows;
+  size_t partials = 0;
+  size_t tiles[kSchedules] = {};
+  size_t pages = 0;
+  size_t key_times = 0;
+  size_t gathered_bytes = 0;
 };
 
 class PassLayout {
  public:
-  explicit PassLayout(const DeviceModel& model) : model_(model) {}
+  explicit PassLayout(const DeviceModel& model);
 
-  // `plan` must outlive the calls to Place and Write that follow.
-  void Plan(const PassPlan& plan);
-
-  // Both are padded, and the candidates start at history_rows().
-  int32_t history_rows() const { return history_rows_; }
-  int32_t candidate_rows() const { return candidate_rows_; }
-  int32_t rows() const { return history_rows_ + candidate_rows_; }
-  // These follow all the others, in `sources`, `x`, `normed` and `uvqk`.
-  int32_t restored_rows() const { return restored_rows_; }
-  const StoredInputs& stored() const { return plan_->stored; }
-  // The last layer attends for the candidates alone.
-  int32_t tiles(bool last_layer) const {
-    return static_cast<int32_t>((last_layer ? last_layer_schedule_ : schedule_).tiles.size());
-  }
-
-  // With a null `base`, only the `bytes` of the result mean anything.
-  PassInputs PlaceInputs(std::byte* base) const;
-  Activations PlaceActivations(std::byte* base) const;
+  // `plan` must outlive the call to Write that follows.
+  const PassSizes& Plan(const PassPlan& plan);
 
   // Fills `host`, which is to be copied to `device`.
-  void Write(int32_t page_size, WeightsFile::Reader& reader, const PassInputs& host,
+  void Write(const PagePool& pool, WeightsFile::Reader& reader, const PassInputs& host,
              const PassInputs& device) const;
 
  private:
   // The room that the embedding of `input` takes in gathered_rows.
   size_t GatheredBytes(const RowInput& input) const;
+  PassView ViewOf(const PagePool& pool, const PassInputs& device) const;
 
   const DeviceModel& model_;
   const PassPlan* plan_ = nullptr;
-  int32_t history_rows_ = 0;
-  int32_t candidate_rows_ = 0;
-  int32_t restored_rows_ = 0;
-  size_t gathered_bytes_ = 0;
-  std::vector<RowRun> runs_;  // The plan's, in padded rows.
-  AttentionSchedule schedule_;
-  AttentionSchedule last_layer_schedule_;
+  PassSizes sizes_;
+  std::vector<RowRun> runs_;  // The plan's, in its order, but with the rows that they have here.
+  AttentionSchedule schedules_[kSchedules];
 };
 
 }  // namespace reckv::cuda

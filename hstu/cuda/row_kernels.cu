@@ -139,16 +139,19 @@ __global__ void ActivateKernel(const ActivateArgs args) {
   const auto head = static_cast<int>(task % dims.heads);
   const int head_begin = head * dims.head_dim;
   const int64_t key_slot = args.sources[row].key_slot;
-  const bool candidate = row >= args.first_candidate_row;
+  const bool candidate = args.sources[row].candidate;
+  if (args.which == (candidate ? ActivateArgs::kHistoryWithoutQueries : ActivateArgs::kCandidates))
+    return;
+  const int32_t page_size = args.pass->page_size;
   T* uvqk = static_cast<T*>(args.uvqk);
-  T* pages = static_cast<T*>(args.pages.data);
+  T* pages = reinterpret_cast<T*>(args.pass->pages.at(args.layer));
 
   float own_score = 0;
   for (int column = head_begin + lane * N; column < head_begin + dims.head_dim;
        column += kWarp * N) {
     const Floats<N> k = Activated<T, N>(dims, uvqk, args.bias, row, kPartK, column, args.silu);
     const Floats<N> v = Activated<T, N>(dims, uvqk, args.bias, row, kPartV, column, args.silu);
-    if (row >= args.first_query_row) {
+    if (args.which != ActivateArgs::kHistoryWithoutQueries) {
       const Floats<N> q = Activated<T, N>(dims, uvqk, args.bias, row, kPartQ, column, args.silu);
       Store(q, uvqk + PartOffset(dims, row, kPartQ) + column);
       for (int i = 0; i < N; ++i) own_score += q.at[i] * Rounded<T>(k.at[i]);
@@ -157,7 +160,7 @@ __global__ void ActivateKernel(const ActivateArgs args) {
       Store(v, uvqk + PartOffset(dims, row, kPartV) + column);
     } else if (key_slot >= 0) {
       Store(k, pages + key_slot * dims.width + column);
-      Store(v, pages + (key_slot + args.pages.page_size) * dims.width + column);
+      Store(v, pages + (key_slot + page_size) * dims.width + column);
     }
   }
   if (!candidate) return;
@@ -169,27 +172,31 @@ __global__ void ActivateKernel(const ActivateArgs args) {
 template <typename T, int N>
 __global__ void GateKernel(const GateArgs args) {
   const Dimensions& dims = args.dims;
-  const int64_t row = args.first_row + int64_t{blockIdx.x};
-  const RowPartials partials = args.row_partials[row];
-  const float factor = args.sources[row].attention_factor;
+  const int64_t row = blockIdx.x;
+  const RowSource& source = args.sources[row];
+  const RowPartials partials = source.partials[args.schedule];
   const int group_width = dims.width / args.groups;
   const int group_begin = blockIdx.y * group_width;
   T* const gated_row = static_cast<T*>(args.gated) + (args.concat ? 3 * row + 2 : row) * dims.width;
   const auto attention = [&](int column) {
     column += group_begin;
     Floats<N> sum = {};
-    if (row >= args.first_candidate_row) {
+    if (source.candidate) {
       sum = Load<N>(static_cast<const T*>(args.uvqk) + PartOffset(dims, row, kPartV) + column);
-      const float weight = args.own_weights[row * dims.heads + column / dims.head_dim];
+      const float weight =
+          args.own_weights[row * dims.heads + column / dims.head_dim] * source.attention_factor;
       for (float& value : sum.at) value *= weight;
     }
-    const float* first = args.partials + int64_t{partials.first} * dims.width + column;
+    const auto add = [&](const auto* all) {
 #pragma unroll 8
-    for (int split = 0; split < partials.count; ++split) {
-      const Floats<N> partial = Load<N>(first + int64_t{split} * dims.width);
-      for (int i = 0; i < N; ++i) sum.at[i] += partial.at[i];
-    }
-    for (float& value : sum.at) value *= factor;
+      for (int split = 0; split < partials.count; ++split) {
+        const Floats<N> partial =
+            Load<N>(all + (int64_t{partials.first} + split) * dims.width + column);
+        for (int i = 0; i < N; ++i) sum.at[i] += partial.at[i];
+      }
+    };
+    args.float_partials ? add(static_cast<const float*>(args.partials))
+                        : add(static_cast<const T*>(args.partials));
     if (args.concat) Store(sum, gated_row - dims.width + column);
     return sum;
   };

@@ -20,8 +20,8 @@ enum class SsdAdmission : uint8_t { kAll, kReturning };
 enum class CpuMath : uint8_t { kAuto, kFp32, kInt16 };
 
 // Pass the same Options to Model::Load and KvCache::Open. Load checks only what a model uses:
-// device, threads, cuda_graphs, cpu_math, audit_share, model_version, max_history_len and
-// history_stride. Open checks every field, and Validate does so before any long work.
+// device, threads, cuda_graphs, cuda_passes, cpu_math, audit_share, model_version, max_history_len
+// and history_stride. Open checks every field, and Validate does so before any long work.
 struct Options {
   // "cpu", "cuda", "cuda:0,1", or "auto": a usable GPU, else the CPU.
   std::string device = "auto";
@@ -98,6 +98,10 @@ struct Options {
   int max_queued_requests = 4096;
   // or if it would wait longer than this for its batch to start. 0 is no limit.
   int max_queue_ms = 0;
+
+  // On each GPU, Model::Load sets aside memory and records graphs for so many passes at once, of up
+  // to max_batch_tokens each. Further or larger passes allocate as they go, and use no graphs.
+  int cuda_passes = 3;
 
   // Sets the field called `name` from text, as a flag or a config file spells it.
   Status Set(std::string_view name, std::string_view text);

@@ -15,7 +15,7 @@ target_link_libraries(cuda_contract PUBLIC reckv::engine reckv_test_goldens GTes
 reckv_test(cuda_test SOURCES real_targets.cc LINK cuda_contract LABEL cuda)
 
 if(RECKV_CUDA)
-  target_sources(cuda_test PRIVATE kernels_test.cc real_libraries_test.cc stack_test.cc)
+  target_sources(cuda_test PRIVATE application_test.cc kernels_test.cc real_libraries_test.cc stack_test.cc)
   target_link_libraries(cuda_test PRIVATE CUDA::cudart_static)
 
   add_executable(cuda_ceilings ceilings.cc)
@@ -25,25 +25,14 @@ if(RECKV_CUDA)
   target_include_directories(cuda_ceilings PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(cuda_ceilings PRIVATE
     reckv::cuda_backend reckv::hstu reckv::cuda_device reckv::storage CUDA::cudart_static)
-
-  set(targets sm_80 sm_90)
-  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND targets sm_120)
-  endif()
-  foreach(target ${targets})
-    add_test(NAME CompilerOutput.AttentionOn_${target}
-             COMMAND ${CMAKE_COMMAND} -DNVCC=${CMAKE_CUDA_COMPILER} -DTARGET=${target}
-                     -DSOURCE_DIR=${PROJECT_SOURCE_DIR}
-                     -P ${CMAKE_CURRENT_SOURCE_DIR}/compiler_output.cmake)
-    set_tests_properties(CompilerOutput.AttentionOn_${target} PROPERTIES LABELS cuda TIMEOUT 300)
-  endforeach()
 endif()
 
 if(RECKV_CUDA_SIMULATOR)
   add_subdirectory(sim)
 
-  add_library(cuda_sim_cases OBJECT faults_test.cc kernels_test.cc simulated_targets.cc
-              simulator_test.cc stack_test.cc)
+  add_library(cuda_sim_cases OBJECT application_test.cc faults_test.cc kernels_test.cc
+              peer_faults_test.cc schedule_test.cc simulated_targets.cc simulator_test.cc
+              stack_test.cc workspace_test.cc)
   reckv_configure(cuda_sim_cases)
   target_include_directories(cuda_sim_cases PRIVATE ${PROJECT_SOURCE_DIR})
   reckv_use_simulated_headers(cuda_sim_cases)
@@ -56,4 +45,8 @@ if(RECKV_CUDA_SIMULATOR)
   set_target_properties(cuda_sim_test PROPERTIES RECKV_CUDA_LIBRARY reckv_cuda_sim)
 
   include(mutants.cmake)
+endif()
+
+if(RECKV_CUDA)
+  add_subdirectory(ptx)
 endif()

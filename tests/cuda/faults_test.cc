@@ -1,7 +1,5 @@
-// What only a simulated GPU can show: absent parts, failures, and which calls a request makes.
+// What only a simulated GPU can show: absent parts, and calls that fail.
 #include <cuda_runtime.h>
-
-#include <thread>
 
 #include "device/cuda/api.h"
 #include "device/device_choice.h"
@@ -20,8 +18,6 @@ namespace {
 
 using testing::HasSubstr;
 using SimulatedGpu = TargetTest;
-
-constexpr int kBothGpus[] = {0, 1};
 
 TEST_F(SimulatedGpu, AutoSaysWhyItTookTheCpuAndCudaIsRefused) {
   const std::pair<sim::Setup, const char*> machines[] = {
@@ -70,43 +66,6 @@ TEST_F(SimulatedGpu, AFusedKernelThatFailsItsCheckIsReplaced) {
   }
 }
 
-TEST_F(SimulatedGpu, ASteadyHitIsOneGraphWithNoAllocationOrDeviceWideWait) {
-  for (const bool graphs : {true, false}) {
-    Options options = TinyOptions("cuda");
-    options.cuda_graphs = graphs;
-    CheckedModel model(TinyConfig(), options);
-    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
-    const std::vector<Request> users = WarmUsersOneByOne(model, cache);
-    for (int i = 0; i < 2; ++i) model.Check({users[i]}, &cache);
-
-    const sim::Counters before = sim::ReadCounters();
-    EXPECT_EQ(model.Check({users[2]}, &cache).gpu, 32);
-    const sim::Counters hit = sim::ReadCounters();
-    EXPECT_EQ(hit.graph_launches - before.graph_launches, graphs ? 1 : 0);
-    // The inputs and the logits; then the embedding, six for each layer, and five for the head.
-    EXPECT_EQ(hit.kernel_launches - before.kernel_launches, graphs ? 2 : 2 + 18);
-
-    ASSERT_OK(cache.Evict(Tier::kGpu));
-    EXPECT_EQ(model.Check({users[3]}, &cache).cpu, 32);
-    const sim::Counters after = sim::ReadCounters();
-    EXPECT_EQ(after.allocations, before.allocations);
-    EXPECT_EQ(after.device_synchronizations, before.device_synchronizations);
-  }
-}
-
-TEST_F(SimulatedGpu, AGraphIsNotReplayedOverAnotherCachesPool) {
-  const Options options = TinyOptions("cuda");
-  CheckedModel model(TinyConfig(), options);
-  KvCache first = Must(KvCache::Open(options, model->kv_layout()));
-  KvCache second = Must(KvCache::Open(options, model->kv_layout()));
-  const std::vector<Request> of_first = WarmUsersOneByOne(model, first);
-  const std::vector<Request> of_second = WarmUsersOneByOne(model, second);
-  for (size_t i = 0; i < of_first.size(); ++i) {
-    EXPECT_EQ(model.Check({of_first[i]}, &first).gpu, 32);
-    EXPECT_EQ(model.Check({of_second[i]}, &second).gpu, 32);
-  }
-}
-
 TEST_F(SimulatedGpu, AnUploadIsOneBatchOrElseMergedCopies) {
   for (const bool batches : {true, false}) {
     sim::Reset({.has_batch_copies = batches});
@@ -119,7 +78,7 @@ TEST_F(SimulatedGpu, AnUploadIsOneBatchOrElseMergedCopies) {
 
 TEST_F(SimulatedGpu, UnderWsl2HostCopiesAreNotBatched) {
   sim::Reset({.uses_host_pointers = false});
-  CopyBench bench(Must(cuda::OpenGpus(kBothGpus, kSmallPool)));
+  CopyBench bench(Must(cuda::OpenGpus({{0, 1}}, kSmallPool)));
   ASSERT_OK(Await(bench.device(0).Upload(bench.Whole(bench.source()))));
   ASSERT_OK(Await(bench.device(1).CopyFromPeer(bench.device(0), bench.Across(3))));
   ASSERT_OK(Await(bench.device(1).Download(bench.Whole(bench.sink(), 3))));
@@ -144,25 +103,6 @@ TEST_F(SimulatedGpu, AFailedQueryEndsAFenceOnlyIfTheContextIsLost) {
   sim::LoseContexts(false);
 }
 
-TEST_F(SimulatedGpu, AnApplicationMayCaptureAGraphBesideARunningCache) {
-  const Options options = TinyOptions("cuda");
-  CheckedModel model(TinyConfig(), options);
-  KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
-  const cuda::OwnedStream stream = Must(cuda::MakeStream(0));
-  ASSERT_EQ(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
-  std::jthread([&] {
-    const std::vector<Request> users = WarmUsersOneByOne(model, cache);
-    EXPECT_OK(cache.Evict(Tier::kGpu));
-    EXPECT_EQ(model.Check(users, &cache).computed, 0);
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    EXPECT_EQ(mode, cudaStreamCaptureModeGlobal);
-  }).join();
-  cudaGraph_t graph = nullptr;
-  ASSERT_EQ(cudaStreamEndCapture(stream.get(), &graph), cudaSuccess);
-  cudaGraphDestroy(graph);
-}
-
 TEST_F(SimulatedGpu, AFailedUploadLeavesNothingRunning) {
   sim::Reset({.has_batch_copies = false});
   CopyBench bench(Must(cuda::OpenGpus({{0}}, kSmallPool)));
@@ -171,45 +111,6 @@ TEST_F(SimulatedGpu, AFailedUploadLeavesNothingRunning) {
                     "cudaMemcpyAsync"));
   ASSERT_OK(Await(bench.device().Download(bench.Whole(bench.sink()))));
   EXPECT_TRUE(std::ranges::equal(bench.sink().first(64), bench.source().first(64)));
-}
-
-TEST_F(SimulatedGpu, ABatchThatDoesNotFitFailsCleanlyAndSmallerOnesStillRun) {
-  sim::Reset({.memory_bytes = 5 * kMiB});
-  CheckedModel model(TinyConfig(), TinyOptions("cuda"));
-  const Request huge = model.MakeRequest(1000, 1000);
-  EXPECT_TRUE(
-      Fails(model->forward_nokvcache({&huge, 1}), StatusCode::kResourceExhausted, "GiB free"));
-  model.Check({model.MakeRequest(20, 3)});
-}
-
-TEST_F(SimulatedGpu, AnIdleWorkspaceGivesBackItsMemoryAndStillWorks) {
-  const Weights weights = Must(RandomWeights(TinyConfig(), 1));
-  std::mt19937_64 random;
-  const Request request = RandomRequest(weights, 8, 2, random);
-  const WorkspaceLimits limits = {.stale_bytes = 0, .min_keep = std::chrono::milliseconds(5)};
-  const auto backend = Must(cuda::OpenBackend(weights, 0, {.graphs = false, .workspaces = limits}));
-  for (int round = 0; round < 2; ++round) {
-    int64_t resources = 0;
-    {
-      PassPlan plan;
-      const std::unique_ptr<Pass> pass = Must(backend->StartPass());
-      const PagePool pool = Must(pass->ScratchPool(1, 16, 1));
-      Answer answer;
-      const TokenRange all = {0, 16};
-      const int32_t page = 0;
-      const RequestWork work = {
-          .request = &request, .compute = {&all, 1}, .pages = {&page, 1}, .answer = &answer};
-      ASSERT_OK(RunPass(weights, {&work, 1}, pool, nullptr, *pass, plan));
-      EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, request), 0.01));
-      resources = sim::ReadCounters().live_resources;
-    }
-    constexpr int kBuffers = 5;
-    const auto freed = [&] { return resources - sim::ReadCounters().live_resources; };
-    for (int tries = 0; tries < 30'000 && freed() < kBuffers; ++tries) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-    ASSERT_EQ(freed(), kBuffers);
-  }
 }
 
 TEST_F(SimulatedGpu, TablesInTheFileAreUploadedOrGatheredUntilItIsCut) {
@@ -249,7 +150,8 @@ TEST_F(SimulatedGpu, NoFailedCallGoesUnnoticed) {
   const Request request = RandomRequest(weights, 2, 1, random);
   const std::vector<double> expected = ReferenceLogits(weights, request);
   const auto serve = [&]() -> Status {
-    const Result<std::unique_ptr<Backend>> backend = cuda::OpenBackend(weights, 0, {});
+    const Result<std::unique_ptr<Backend>> backend =
+        cuda::OpenBackend(weights, 0, {.reserved_passes = 1, .reserved_rows = 16});
     if (!backend.ok()) return backend.status();
     Status first_failure;
     for (int pass = 0; pass < 3; ++pass) {
@@ -264,57 +166,20 @@ TEST_F(SimulatedGpu, NoFailedCallGoesUnnoticed) {
   sim::Reset({});
   ASSERT_OK(serve());
   const int64_t calls = sim::ReadCounters().calls;
+  const int64_t captures = sim::ReadCounters().captures;
   int survived = 0;
   for (int64_t call = 0; call < calls; ++call) {
     SCOPED_TRACE(call);
     sim::FailCall(call);
+    const int64_t captures_before = sim::ReadCounters().captures;
     const Status status = serve();
-    if (status.ok() && TakeWarnings().empty()) ++survived;
+    const bool recorded_again = sim::ReadCounters().captures - captures_before > captures;
+    if (status.ok() && TakeWarnings().empty() && !recorded_again) ++survived;
     ASSERT_EQ(sim::ReadCounters().live_resources, 0);
     sim::FailCall(-1);
   }
   TakeWarnings();
   EXPECT_EQ(survived, 0);
-}
-
-TEST_F(SimulatedGpu, APeerCopyThatFailsOrStallsEndsWithAnErrorAndClosesTheLinks) {
-  for (const auto fault :
-       {sim::NcclFault::kRefusesCalls, sim::NcclFault::kFailsLater, sim::NcclFault::kStalls}) {
-    sim::SetNcclFault(sim::NcclFault::kNone);
-    CopyBench bench(Must(cuda::OpenGpus(kBothGpus, kSmallPool, std::chrono::milliseconds(20))));
-    sim::SetNcclFault(fault);
-    const Result<FencePtr> first = bench.device(1).CopyFromPeer(bench.device(0), bench.Across(0));
-    const Result<FencePtr> second = bench.device(0).CopyFromPeer(bench.device(1), bench.Across(0));
-    EXPECT_FALSE(Await(first).ok());
-    EXPECT_FALSE(Await(second).ok());
-    EXPECT_FALSE(bench.device(0).ReachesPeers());
-    EXPECT_THAT(TakeWarnings(), HasSubstr("lower tiers"));
-
-    // Nothing of the failed copies lands on top of their replacement.
-    ASSERT_OK(Await(bench.device(1).Upload(bench.Whole(bench.source()))));
-    EXPECT_OK(cuda::OpenGpus({{1}}, kSmallPool));  // Closing this drains the whole GPU.
-    ASSERT_OK(Await(bench.device(1).Download(bench.Whole(bench.sink()))));
-    EXPECT_TRUE(bench.SinkEqualsSource());
-  }
-}
-
-TEST_F(SimulatedGpu, WithoutWorkingNcclBlocksComeFromTheHostTier) {
-  const std::pair<bool, sim::NcclFault> cases[] = {{false, sim::NcclFault::kNone},
-                                                   {true, sim::NcclFault::kRefusesCalls},
-                                                   {true, sim::NcclFault::kFailsLater}};
-  for (const auto& [has_nccl, fault] : cases) {
-    sim::Reset({.has_nccl = has_nccl});
-    const Options options = TinyOptions("cuda:0,1");
-    CheckedModel model(TinyConfig(), options);
-    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
-    const std::vector<Request> users = WarmUsersOneByOne(model, cache);
-    sim::SetNcclFault(fault);
-    const TokenCounts tokens = model.Check(users, &cache);
-    EXPECT_GT(tokens.cpu, 0);
-    EXPECT_EQ(tokens.computed, 0);
-    EXPECT_EQ(cache.Stats().peer_blocks, 0);
-    EXPECT_THAT(TakeWarnings(), HasSubstr("lower tiers"));
-  }
 }
 
 }  // namespace

@@ -139,10 +139,9 @@ TEST_P(ModelContract, TwoGpusShareTheLoad) {
   EXPECT_EQ(stats.device_errors, 0);
 }
 
-TEST_P(ModelContract, AnEngineServesFromEveryGpu) {
-  if (!HasTwoGpus()) GTEST_SKIP() << "it takes two GPUs";
+TEST_P(ModelContract, AnEngineServesFromEveryDevice) {
   for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInputs}) {
-    Options options = TinyOptions("cuda:0,1", /*gpu_blocks=*/12);
+    Options options = TinyOptions(HasTwoGpus() ? "cuda:0,1" : target().device, /*gpu_blocks=*/12);
     options.offload_codec = codec;
     CheckedModel model(TinyConfig(), options);
     KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
@@ -159,7 +158,7 @@ TEST_P(ModelContract, AnEngineServesFromEveryGpu) {
                                GpuTolerance(DType::kFp16)));
       }
       ASSERT_OK(cache.Flush());
-      EXPECT_GT(cache.Stats().blocks.gpu, 12);
+      EXPECT_GT(cache.Stats().blocks.gpu, HasTwoGpus() ? 12 : 0);
       ASSERT_OK(cache.Evict(Tier::kGpu));
     }
     EXPECT_GT(cache.Stats().tokens.cpu, 0);

@@ -33,7 +33,8 @@ inline Options TinyOptions(const std::string& device, int gpu_blocks = 64, int c
           .prefix_cache_min_tokens = 0,
           .model_version = "tiny",
           .load_timeout_ms = 60'000,  // Simulated kernels are slow.
-          .restore = Restore::kLoad};
+          .restore = Restore::kLoad,
+          .max_batch_tokens = 160};  // So that the longer tests outgrow what is reserved.
 }
 
 class CheckedModel {

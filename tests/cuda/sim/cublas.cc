@@ -179,6 +179,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* found) {
   if (Call().Fails()) return CUBLAS_STATUS_EXECUTION_FAILED;
+  ++Call()->counters.heuristics;
   if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
   results[0].algo = preference->allowed;
   *found = 1;

@@ -123,6 +123,13 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceSynchronize() {
+  const Call call;
+  if (call->BreaksCapturesOn(call->CurrentGpu())) return cudaErrorStreamCaptureUnsupported;
+  call->SynchronizeGpu(call->CurrentGpu());
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   const Call call;
   if (call.Fails()) return cudaErrorUnknown;
@@ -175,6 +182,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   const Call call;
+  ++call->counters.captures;
   if (call.Fails()) return cudaErrorUnknown;
   if (stream == nullptr) return cudaErrorStreamCaptureUnsupported;
   if (call->Resolve(stream).capture) return cudaErrorIllegalState;
@@ -203,6 +211,12 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return Destroy(executable); }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
+  const Call call;
+  if (call.Fails()) return cudaErrorUnknown;
+  return call->Resolve(stream).gpu == executable->graph.gpu ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   const Call call;
   if (call.Fails()) return cudaErrorUnknown;
@@ -223,7 +237,18 @@ cudaError_t AllowSharedMemory(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
+// Registers are not simulated, and are taken to allow two blocks.
+cudaError_t BlocksPerMultiprocessor(int* blocks, size_t shared_bytes) {
+  constexpr size_t kReservedBytes = 1024;  // Of shared memory, in each block.
+  const Call call;
+  if (call.Fails()) return cudaErrorUnknown;
+  const size_t all_bytes = call->setup.shared_bytes_per_block + kReservedBytes;
+  *blocks = std::min(static_cast<int>(all_bytes / (shared_bytes + kReservedBytes)), 2);
+  return cudaSuccess;
+}
+
 cudaError_t QueueKernel(const cudaLaunchConfig_t& config, const void* kernel,
+                        const std::type_info& argument_type, std::span<const std::byte> argument,
                         std::function<void()> thread_body) {
   const Call call;
   if (call.Fails()) return cudaErrorUnknown;
@@ -238,6 +263,10 @@ cudaError_t QueueKernel(const cudaLaunchConfig_t& config, const void* kernel,
   const auto& allowed = call->gpus[gpu].shared_bytes_allowed;
   if (config.dynamicSmemBytes > (allowed.contains(kernel) ? allowed.at(kernel) : 48 * 1024)) {
     return cudaErrorInvalidValue;
+  }
+  if (call->substitute) {
+    if (auto body = call->substitute({argument_type, argument, grid.y}))
+      thread_body = std::move(body);
   }
   return call->Launch(config.stream, [gpu, config, body = std::move(thread_body)] {
     RunKernel(gpu, config, body);

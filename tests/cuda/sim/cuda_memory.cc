@@ -9,6 +9,7 @@
 #include "tests/cuda/sim/machine.h"
 
 using reckv::sim::Call;
+using reckv::sim::EnterAllocator;
 using reckv::sim::machine;
 using reckv::sim::Require;
 
@@ -83,6 +84,7 @@ cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  EnterAllocator();
   const Call call;
   if (call.Fails()) return cudaErrorUnknown;
   if (call->BreaksAnyCapture()) return cudaErrorStreamCaptureUnsupported;
@@ -94,16 +96,18 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* memory) {
+  EnterAllocator();
   const Call call;
   if (call->BreaksAnyCapture()) return cudaErrorStreamCaptureUnsupported;
   const int gpu = call->CurrentGpu();
-  call->SynchronizeGpu(gpu);
+  call->BeforeFree();
   if (!call->gpus[gpu].memory.Free(memory)) return cudaErrorInvalidValue;
   --call->counters.live_resources;
   return cudaSuccess;
 }
 
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  EnterAllocator();
   const Call call;
   if (call.Fails()) return cudaErrorUnknown;
   if (call->BreaksAnyCapture()) return cudaErrorStreamCaptureUnsupported;
@@ -114,16 +118,15 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
 }
 
 cudaError_t cudaFreeHost(void* memory) {
-  {
-    const Call call;
-    call->SynchronizeGpu(call->CurrentGpu());
-  }
+  EnterAllocator();
+  Call()->BeforeFree();
   const cudaError_t result = cudaHostUnregister(memory);
   if (result == cudaSuccess) delete[] static_cast<std::byte*>(memory);
   return result;
 }
 
 cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags) {
+  EnterAllocator();
   const Call call;
   if (call.Fails()) return cudaErrorUnknown;
   Require(flags == cudaHostRegisterPortable, "only portable pinned memory is simulated");
@@ -131,6 +134,7 @@ cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaHostUnregister(void* memory) {
+  EnterAllocator();
   const Call call;
   call->CurrentGpu();
   if (call->pinned.erase(static_cast<std::byte*>(memory)) == 0) {

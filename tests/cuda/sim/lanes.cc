@@ -143,6 +143,7 @@ void RunKernel(int gpu, const cudaLaunchConfig_t& config,
   block.body = &thread_body;
   block.shared_bytes = config.dynamicSmemBytes;
   blockDim = config.blockDim;
+  gridDim = config.gridDim;
   std::vector<int> warps(blockDim.x / kWarpLanes);
   std::iota(warps.begin(), warps.end(), 0);
   std::vector<unsigned> blocks(size_t{config.gridDim.x} * config.gridDim.y);
@@ -155,6 +156,12 @@ void RunKernel(int gpu, const cudaLaunchConfig_t& config,
 }
 
 std::byte* SharedMemory() { return block.shared.data(); }
+
+void RequireGlobal(const void* address, size_t bytes) {
+  Require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "a global address is misaligned");
+  Require(machine().gpus[block.gpu].memory.Holds(address, bytes),
+          "a global address lies outside the GPU's allocations");
+}
 
 void SyncBlock() { Wait(Stop::kBlockBarrier); }
 void SyncWarp() { Wait(Stop::kWarpBarrier); }
@@ -170,9 +177,7 @@ float ShuffleXor(unsigned lanes, float value, int distance) {
 
 void CopyAsync(void* shared, const void* global, bool present) {
   RequireSharedChunk(shared);
-  Require(reinterpret_cast<uintptr_t>(global) % kCopyBytes == 0, "cp.async's source is misaligned");
-  Require(machine().gpus[block.gpu].memory.Holds(global, kCopyBytes),
-          "cp.async's source lies outside the GPU's allocations");
+  RequireGlobal(global, kCopyBytes);
   std::fill_n(static_cast<std::byte*>(shared), kCopyBytes, kPoison);
   block.lanes[threadIdx.x].copies.push_back({shared, present ? global : nullptr});
 }

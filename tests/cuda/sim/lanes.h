@@ -20,8 +20,11 @@ void RunKernel(int gpu, const cudaLaunchConfig_t& config, const std::function<vo
 inline dim3 threadIdx;
 inline dim3 blockIdx;
 inline dim3 blockDim;
+inline dim3 gridDim;
 
 std::byte* SharedMemory();
+// Aborts unless the bytes are aligned to their size, and within one of the GPU's allocations.
+void RequireGlobal(const void* address, size_t bytes);
 
 void SyncBlock();
 void SyncWarp();

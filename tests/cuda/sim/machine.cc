@@ -1,5 +1,6 @@
 #include "tests/cuda/sim/machine.h"
 
+#include <chrono>
 #include <utility>
 
 namespace reckv::sim {
@@ -119,9 +120,20 @@ void Machine::SynchronizeGpu(int gpu) {
   }
 }
 
+void Machine::BeforeFree() {
+  ++counters.frees;
+  if (setup.frees_wait) SynchronizeGpu(CurrentGpu());
+}
+
 bool Machine::BreaksCapture(CUstream_st& stream) {
   if (stream.capture) stream.capture->invalidated = true;
   return stream.capture.has_value();
+}
+
+bool Machine::BreaksCapturesOn(int gpu) {
+  bool breaks = false;
+  for (CUstream_st& stream : streams_) breaks |= stream.gpu == gpu && BreaksCapture(stream);
+  return breaks;
 }
 
 bool Machine::BreaksAnyCapture() {
@@ -136,6 +148,29 @@ bool Machine::BreaksAnyCapture() {
     }
   }
   return breaks;
+}
+
+void BlockUntil(const std::function<bool()>& done, const char* otherwise) {
+  const auto locked = [&] {
+    const Call call;
+    return done();
+  };
+  for (int waited_ms = 0; !locked(); ++waited_ms) {
+    Require(waited_ms < 10'000, otherwise);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void EnterAllocator() {
+  std::shared_ptr<bool> aborted;
+  {
+    const Call call;
+    aborted = call->lone_nccl_kernel;
+    if (aborted == nullptr) return;
+    ++call->allocators_behind_nccl;
+  }
+  BlockUntil([&] { return *aborted; }, "an allocation waits for an NCCL kernel that waits for it");
+  --Call()->allocators_behind_nccl;
 }
 
 void Reset(const Setup& setup) {
@@ -156,5 +191,11 @@ void FailCall(int64_t calls_before) {
 void LoseContexts(bool lost) { Call()->lost = lost; }
 
 void SetNcclFault(NcclFault fault) { Call()->nccl_fault = fault; }
+
+void BetweenNcclLaunches(std::function<void()> action) {
+  Call()->between_nccl_launches = std::move(action);
+}
+
+void SubstituteKernels(KernelSubstitute substitute) { Call()->substitute = std::move(substitute); }
 
 }  // namespace reckv::sim

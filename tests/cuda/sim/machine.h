@@ -85,10 +85,12 @@ class Machine {
   bool RunUntil(Point point);
   void WaitFor(Point point);
   void SynchronizeGpu(int gpu);
+  void BeforeFree();
 
   // For calls that capture forbids. If they say yes, they have also spoiled the capture.
   static bool BreaksCapture(CUstream_st& stream);
   bool BreaksAnyCapture();
+  bool BreaksCapturesOn(int gpu);  // Whatever their mode.
 
   const Setup setup;
   std::minstd_rand random;
@@ -96,6 +98,11 @@ class Machine {
   int64_t failing_call = -1;
   bool lost = false;
   NcclFault nccl_fault = NcclFault::kNone;
+  std::function<void()> between_nccl_launches;
+  // While an NCCL kernel spins for a peer that is yet to be launched: whether it has been aborted.
+  std::shared_ptr<bool> lone_nccl_kernel;
+  int allocators_behind_nccl = 0;  // They hold the driver's lock, so that peer cannot be launched.
+  KernelSubstitute substitute;
   std::deque<Gpu> gpus;
   std::map<const std::byte*, size_t> pinned;  // Start to size.
 
@@ -125,6 +132,11 @@ class Call {
  private:
   std::lock_guard<std::mutex> lock_;
 };
+
+// For what another thread must end. These two are called without a Call.
+void BlockUntil(const std::function<bool()>& done, const char* otherwise);
+// An allocation or a free may wait for the running kernels, and keeps others from being launched.
+void EnterAllocator();
 
 inline thread_local int current_gpu = 0;
 inline thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;

@@ -1,6 +1,6 @@
 // NCCL's send and receive, for non-blocking communicators driven by one thread. A group's work
-// reaches its streams only after some polls, and each side holds up its stream until the other has
-// arrived.
+// reaches its streams only after some polls, the sender's before the receiver's, and each side
+// holds up its stream until the other has arrived.
 #include <nccl.h>
 
 #include <cstring>
@@ -31,6 +31,7 @@ struct Group {
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
   int polls_left = 0;
+  bool sender_launched = false;
 };
 
 }  // namespace reckv::sim
@@ -84,6 +85,22 @@ ncclResult_t AddTransfer(std::vector<Transfer> Group::*side, const void* data, s
   return ncclSuccess;
 }
 
+// Takes the group a step further. True once all of it is queued.
+bool Launch(Group& group, std::function<void()>& between_launches) {
+  if (--group.polls_left > 0) return false;
+  if (group.sends.empty()) return true;
+  if (!std::exchange(group.sender_launched, true)) {
+    machine().lone_nccl_kernel = group.sends.front().communicator->aborted;
+    between_launches = std::exchange(machine().between_nccl_launches, nullptr);
+    return false;
+  }
+  if (machine().allocators_behind_nccl > 0) return false;
+  machine().lone_nccl_kernel = nullptr;
+  for (size_t i = 0; i < group.sends.size(); ++i) QueueMessage(group.sends[i], group.receives[i]);
+  group.sends.clear();
+  return true;
+}
+
 }  // namespace
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "simulated error"; }
@@ -129,28 +146,32 @@ ncclResult_t ncclGroupEnd() {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
-  const Call call;
-  if (Group* group = communicator->in_progress.get()) {
-    if (--group->polls_left > 0) {
+  std::function<void()> between_launches;
+  {
+    const Call call;
+    if (communicator->in_progress == nullptr) {
+      *state = communicator->error;
+    } else if (Launch(*communicator->in_progress, between_launches)) {
+      communicator->in_progress = nullptr;
+      *state = ncclSuccess;
+    } else {
       *state = ncclInProgress;
-      return ncclSuccess;
     }
-    for (size_t i = 0; i < group->sends.size(); ++i)
-      QueueMessage(group->sends[i], group->receives[i]);
-    group->sends.clear();
-    communicator->in_progress = nullptr;
-    *state = ncclSuccess;
-    return ncclSuccess;
   }
-  *state = communicator->error;
+  if (between_launches) between_launches();
   return ncclSuccess;
 }
 
+// As in NCCL, it stops this rank's kernels, and then joins the thread that launches everyone's.
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
-  const Call call;
-  Require(open_group != nullptr, "communicators aborted one by one may wait for each other");
-  *communicator->aborted = true;
-  --call->counters.live_resources;
+  {
+    const Call call;
+    *communicator->aborted = true;
+    if (call->lone_nccl_kernel == communicator->aborted) call->lone_nccl_kernel = nullptr;
+  }
+  reckv::sim::BlockUntil([] { return machine().allocators_behind_nccl == 0; },
+                         "aborting one communicator waits for the kernel of another");
+  --Call()->counters.live_resources;
   delete communicator;
   return ncclSuccess;
 }

@@ -6,6 +6,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <span>
+#include <typeinfo>
 
 namespace reckv::sim {
 
@@ -29,11 +32,15 @@ struct Setup {
   bool has_cublas = true;
   bool has_nccl = true;
   bool wrong_mma = false;  // The tensor cores give wrong sums.
+  bool frees_wait = true;  // For the GPU's work. CUDA says that they may, and promises nothing.
 };
 
 struct Counters {
   int64_t calls = 0;  // Those that FailCall can strike.
   int64_t allocations = 0;
+  int64_t frees = 0;
+  int64_t captures = 0;
+  int64_t heuristics = 0;  // cuBLASLt's searches for an algorithm.
   int64_t device_synchronizations = 0;
   int64_t kernel_launches = 0;  // Made one by one; cuBLASLt's count too.
   int64_t graph_launches = 0;
@@ -54,5 +61,17 @@ void FailCall(int64_t calls_before);
 // Makes every such call fail from now on, as after a kernel's illegal access.
 void LoseContexts(bool lost = true);
 void SetNcclFault(NcclFault fault);
+// Calls `action` once: when NCCL has launched the next message's sender, but not its receiver.
+void BetweenNcclLaunches(std::function<void()> action);
+
+// Offered each launch, with its argument. What it returns, unless that is empty, runs on each
+// thread in place of the kernel.
+struct KernelLaunch {
+  const std::type_info& argument_type;
+  std::span<const std::byte> argument;
+  unsigned grid_rows;
+};
+using KernelSubstitute = std::function<std::function<void()>(const KernelLaunch&)>;
+void SubstituteKernels(KernelSubstitute substitute);
 
 }  // namespace reckv::sim

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <functional>
+#include <span>
+#include <typeinfo>
 
 #define CUDART_VERSION 13000
 
@@ -88,6 +90,7 @@ cudaError_t cudaGetLastError();
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* ordinal);
+cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal);
 
@@ -121,12 +124,15 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
                                           unsigned long long flags);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream);
 
 namespace reckv::sim {
 cudaError_t AllowSharedMemory(const void* kernel, int bytes);
 cudaError_t QueueKernel(const cudaLaunchConfig_t& config, const void* kernel,
+                        const std::type_info& argument_type, std::span<const std::byte> argument,
                         std::function<void()> thread_body);
+cudaError_t BlocksPerMultiprocessor(int* blocks, size_t shared_bytes);
 }  // namespace reckv::sim
 
 template <typename Kernel>
@@ -134,9 +140,15 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute /*attribute*/
   return reckv::sim::AllowSharedMemory(reinterpret_cast<const void*>(kernel), value);
 }
 
-template <typename... Parameters, typename... Args>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
-                               const Args&... args) {
-  return reckv::sim::QueueKernel(*config, reinterpret_cast<const void*>(kernel),
-                                 [=] { kernel(args...); });
+template <typename Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel* /*kernel*/,
+                                                          int /*threads*/, size_t shared_bytes) {
+  return reckv::sim::BlocksPerMultiprocessor(blocks, shared_bytes);
+}
+
+template <typename Parameter, typename Argument>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameter),
+                               const Argument& argument) {
+  return reckv::sim::QueueKernel(*config, reinterpret_cast<const void*>(kernel), typeid(Argument),
+                                 std::as_bytes(std::span(&argument, 1)), [=] { kernel(argument); });
 }

@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -16,6 +17,7 @@ namespace reckv::cuda {
 
 using sim::blockDim;
 using sim::blockIdx;
+using sim::gridDim;
 using sim::threadIdx;
 using std::max;
 using std::min;
@@ -25,6 +27,10 @@ inline void __syncthreads() { sim::SyncBlock(); }
 inline void __syncwarp() { sim::SyncWarp(); }
 inline float __shfl_xor_sync(unsigned lanes, float value, int distance) {
   return sim::ShuffleXor(lanes, value, distance);
+}
+
+inline uint32_t __shfl_xor_sync(unsigned lanes, uint32_t value, int distance) {
+  return std::bit_cast<uint32_t>(sim::ShuffleXor(lanes, std::bit_cast<float>(value), distance));
 }
 
 struct Bf16 {

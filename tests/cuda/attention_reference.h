@@ -1,0 +1,89 @@
+// An AttentionCase in float64, and a kernel's distance from that.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "base/float16.h"
+#include "device/cuda/api.h"
+#include "hstu/cuda/attention_check.h"
+#include "tests/support/status.h"
+
+namespace reckv::cuda {
+
+inline Dimensions Heads(DType dtype, int heads, int head_dim) {
+  return {dtype, 0, heads, head_dim, heads * head_dim};
+}
+
+inline double ReferenceBias(const AttentionCase& c, int head, int row, int position, int key) {
+  if (c.key_times.empty()) return 0;
+  const auto at = [&](const std::vector<float>& table, size_t column) {
+    const size_t columns = table.size() / c.dims.heads;
+    return table[head * columns + std::min(column, columns - 1)];
+  };
+  const int64_t gap = std::abs(c.sources[row].query_time - c.key_times[key]);
+  return at(c.by_distance, position - key) +
+         at(c.by_bucket, std::ranges::upper_bound(c.bucket_bounds, gap) - c.bucket_bounds.begin());
+}
+
+inline std::vector<double> ReferenceAttention(const AttentionCase& c) {
+  const size_t width = c.dims.width;
+  const auto slot = [&](const std::vector<std::byte>& slots, size_t index) {
+    std::vector<double> values(width);
+    for (size_t i = 0; i < width; ++i) {
+      values[i] = LoadElement(c.dims.dtype, slots.data(), index * width + i);
+    }
+    return values;
+  };
+  const int history = c.runs.back().first_position;
+  std::vector<std::vector<double>> keys;
+  std::vector<std::vector<double>> values;
+  for (int position = 0; position < history; ++position) {
+    const size_t page = c.page_table[position / c.page_size];
+    keys.push_back(slot(c.pages, 2 * page * c.page_size + position % c.page_size));
+    values.push_back(slot(c.pages, (2 * page + 1) * c.page_size + position % c.page_size));
+  }
+  std::vector<double> sums(c.rows * width);
+  for (int row = 0; row < c.rows; ++row) {
+    const std::vector<double> q = slot(c.uvqk, row * kParts + kPartQ);
+    const int position = std::min(c.runs[0].first_position + row, history);
+    const int first_key = c.window > 0 ? std::max(position - c.window, 0) : 0;
+    for (int key = first_key; key <= std::min(position, history - 1); ++key) {
+      for (int head = 0; head < c.dims.heads; ++head) {
+        const int begin = head * c.dims.head_dim;
+        const int end = begin + c.dims.head_dim;
+        double score = 0;
+        for (int i = begin; i < end; ++i) score += q[i] * keys[key][i];
+        score = score / std::sqrt(c.dims.head_dim) + ReferenceBias(c, head, row, position, key);
+        const double weight = c.sources[row].attention_factor * score / (1 + std::exp(-score));
+        for (int i = begin; i < end; ++i) sums[row * width + i] += weight * values[key][i];
+      }
+    }
+  }
+  return sums;
+}
+
+inline testing::AssertionResult MatchesFloat64(const AttentionCase& c, bool fused, int blocks) {
+  const OwnedStream stream = Must(MakeStream(0));
+  int occupancy = 0;
+  if (fused)
+    Must(Check(PrepareFusedAttention(c.dims, c.key_times.empty(), &occupancy), "preparing"));
+  const std::vector<float> sums = Must(c.Run(fused, blocks, 0, stream.get()));
+  const std::vector<double> expected = ReferenceAttention(c);
+  // The fused kernel rounds each weight, which is under 1, and those errors add like a random walk.
+  // It also rounds each partial sum, which such a walk bounds too.
+  const double rounding = c.dims.dtype == DType::kBf16 ? 0x1p-8 : 0x1p-11;
+  const double tolerance = fused ? rounding * std::sqrt(c.runs.back().first_position) : 1e-4;
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (std::abs(sums[i] - expected[i]) <= tolerance) continue;
+    return testing::AssertionFailure()
+           << "row " << i / c.dims.width << ", column " << i % c.dims.width << " is " << sums[i]
+           << ", not " << expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace reckv::cuda

@@ -1,0 +1,175 @@
+// What a pass asks of a simulated GPU: its memory, its graphs and its waits.
+#include <thread>
+
+#include "hstu/cuda/cuda_backend.h"
+#include "hstu/forward.h"
+#include "tests/cuda/models.h"
+#include "tests/cuda/sim/simulator.h"
+#include "tests/cuda/targets.h"
+
+namespace reckv {
+namespace {
+
+using Workspaces = TargetTest;
+
+TEST_F(Workspaces, ASteadyHitIsTwoGraphsWithNoAllocationOrDeviceWideWait) {
+  for (const bool graphs : {true, false}) {
+    Options options = TinyOptions("cuda");
+    options.cuda_graphs = graphs;
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    const std::vector<Request> users = WarmUsersOneByOne(model, cache);
+    for (int i = 0; i < 2; ++i) model.Check({users[i]}, &cache);
+
+    const sim::Counters before = sim::ReadCounters();
+    EXPECT_EQ(model.Check({users[2]}, &cache).gpu, 32);
+    const sim::Counters hit = sim::ReadCounters();
+    EXPECT_EQ(hit.graph_launches - before.graph_launches, graphs ? 2 : 0);
+    // The inputs and the logits; then the embedding, six for each layer, two more for the last, and
+    // five for the head.
+    EXPECT_EQ(hit.kernel_launches - before.kernel_launches, graphs ? 2 : 2 + 20);
+
+    ASSERT_OK(cache.Evict(Tier::kGpu));
+    EXPECT_EQ(model.Check({users[3]}, &cache).cpu, 32);
+    const sim::Counters after = sim::ReadCounters();
+    EXPECT_EQ(after.allocations, before.allocations);
+    EXPECT_EQ(after.device_synchronizations, before.device_synchronizations);
+  }
+}
+
+// Misses, hits from both tiers, batches and uncached passes, of ever new shapes.
+TEST_F(Workspaces, FromItsFirstRequestAMixedLoadAllocatesFreesAndRecordsNothing) {
+  for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInputs}) {
+    Options options = TinyOptions("cuda", /*gpu_blocks=*/24);
+    options.offload_codec = codec;
+    options.max_batch_tokens = 512;
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    const sim::Counters opened = sim::ReadCounters();
+
+    std::vector<std::jthread> callers;
+    for (int caller = 0; caller < 3; ++caller) {
+      callers.emplace_back([&, caller] {
+        std::mt19937_64 random(caller);
+        const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+        std::vector<Request> users(3);
+        for (Request& user : users) user = RandomRequest(model.weights(), below(40), 1, random);
+        for (int turn = 0; turn < 12; ++turn) {
+          std::ranges::shuffle(users, random);
+          AppendEvents(model.weights(), below(5), random, users[0]);
+          users[0].candidates = RandomRequest(model.weights(), 0, below(50), random).candidates;
+          model.Check({users.begin(), users.begin() + 1 + below(2)},
+                      turn % 4 < 3 ? &cache : nullptr);
+          if (turn % 5 == 4) {
+            EXPECT_OK(cache.Evict(Tier::kGpu));
+          }
+        }
+      });
+    }
+    callers.clear();
+
+    const sim::Counters after = sim::ReadCounters();
+    for (const auto counter :
+         {&sim::Counters::allocations, &sim::Counters::frees, &sim::Counters::captures,
+          &sim::Counters::heuristics, &sim::Counters::device_synchronizations}) {
+      EXPECT_EQ(after.*counter, opened.*counter);
+    }
+    EXPECT_GE(after.graph_launches - opened.graph_launches, 36);
+    EXPECT_GT(cache.Stats().tokens.gpu, 0);
+    EXPECT_GT(cache.Stats().tokens.cpu, 0);
+  }
+}
+
+TEST_F(Workspaces, APassBeyondTheLimitsCostsTheOthersNoGraph) {
+  CheckedModel model(TinyConfig(), TinyOptions("cuda"));
+  const int64_t captures = sim::ReadCounters().captures;
+  model.Check({model.MakeRequest(150, 3)});
+  const int64_t replays = sim::ReadCounters().graph_launches;
+  model.Check({model.MakeRequest(10, 3)});
+  EXPECT_GT(sim::ReadCounters().graph_launches, replays);
+  EXPECT_EQ(sim::ReadCounters().captures, captures);
+}
+
+TEST_F(Workspaces, ABufferGrowsOnlyAfterAnAbandonedPassHasLeftIt) {
+  sim::Reset({.frees_wait = false});
+  ModelConfig config = TinyConfig();
+  config.num_layers = 1;
+  const Weights weights = Must(RandomWeights(config, 1));
+  std::mt19937_64 random;
+  const Request small = RandomRequest(weights, 8, 2, random);
+  const Request large = RandomRequest(weights, 8, 200, random);
+  const auto backend = Must(cuda::OpenBackend(weights, 0, {}));
+  PassPlan plan;
+  const std::unique_ptr<Pass> pass = Must(backend->StartPass());
+  const PagePool pool = Must(pass->ScratchPool(2, 16, 1));
+  Answer answer;
+  const TokenRange all = {0, 16};
+  const auto run = [&](const Request& request, bool computes, int32_t page, const LayerWait* wait) {
+    const RequestWork work{.request = &request,
+                           .compute = {&all, computes ? 1U : 0U},
+                           .pages = {&page, 1},
+                           .answer = &answer};
+    return Must(RunPass(weights, {&work, 1}, pool, wait, *pass, plan));
+  };
+  const auto replan = [](int) { return Result<LayerPages>({.replan = true}); };
+  const LayerWait wait = replan;
+  ASSERT_EQ(run(small, true, 0, &wait), PassEnd::kReplan);
+  ASSERT_EQ(run(large, true, 1, nullptr), PassEnd::kDone);
+  ASSERT_EQ(run(small, false, 0, nullptr), PassEnd::kDone);
+  EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, small), 0.01));
+}
+
+TEST_F(Workspaces, AGraphIsNotReplayedOverAnotherCachesPool) {
+  const Options options = TinyOptions("cuda");
+  CheckedModel model(TinyConfig(), options);
+  KvCache first = Must(KvCache::Open(options, model->kv_layout()));
+  KvCache second = Must(KvCache::Open(options, model->kv_layout()));
+  const std::vector<Request> of_first = WarmUsersOneByOne(model, first);
+  const std::vector<Request> of_second = WarmUsersOneByOne(model, second);
+  for (size_t i = 0; i < of_first.size(); ++i) {
+    EXPECT_EQ(model.Check({of_first[i]}, &first).gpu, 32);
+    EXPECT_EQ(model.Check({of_second[i]}, &second).gpu, 32);
+  }
+}
+
+TEST_F(Workspaces, ABatchThatDoesNotFitFailsCleanlyAndSmallerOnesStillRun) {
+  sim::Reset({.memory_bytes = 5 * kMiB});
+  CheckedModel model(TinyConfig(), TinyOptions("cuda"));
+  const Request huge = model.MakeRequest(1000, 1000);
+  EXPECT_TRUE(
+      Fails(model->forward_nokvcache({&huge, 1}), StatusCode::kResourceExhausted, "GiB free"));
+  model.Check({model.MakeRequest(20, 3)});
+}
+
+TEST_F(Workspaces, AnIdleWorkspaceGivesBackItsMemoryAndStillWorks) {
+  const Weights weights = Must(RandomWeights(TinyConfig(), 1));
+  std::mt19937_64 random;
+  const Request request = RandomRequest(weights, 8, 2, random);
+  const WorkspaceLimits limits = {.stale_bytes = 0, .min_keep = std::chrono::milliseconds(5)};
+  const auto backend = Must(cuda::OpenBackend(weights, 0, {.graphs = false, .workspaces = limits}));
+  for (int round = 0; round < 2; ++round) {
+    int64_t resources = 0;
+    {
+      PassPlan plan;
+      const std::unique_ptr<Pass> pass = Must(backend->StartPass());
+      const PagePool pool = Must(pass->ScratchPool(1, 16, 1));
+      Answer answer;
+      const TokenRange all = {0, 16};
+      const int32_t page = 0;
+      const RequestWork work = {
+          .request = &request, .compute = {&all, 1}, .pages = {&page, 1}, .answer = &answer};
+      ASSERT_OK(RunPass(weights, {&work, 1}, pool, nullptr, *pass, plan));
+      EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, request), 0.01));
+      resources = sim::ReadCounters().live_resources;
+    }
+    constexpr int kBuffers = 5;
+    const auto freed = [&] { return resources - sim::ReadCounters().live_resources; };
+    for (int tries = 0; tries < 30'000 && freed() < kBuffers; ++tries) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    ASSERT_EQ(freed(), kBuffers);
+  }
+}
+
+}  // namespace
+}  // namespace reckv
