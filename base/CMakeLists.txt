@@ -1,7 +1,7 @@
 reckv_library(base
   SOURCES hash.cc hash_words.cc log.cc machine.cc quote.cc text_file.cc
-          config/config_file.cc config/nearest_name.cc config/option_table.cc config/options.cc
-          config/remote_url.cc config/yaml_tree.cc
+          config/config_file.cc config/flexkv_keys.cc config/folders.cc config/nearest_name.cc
+          config/option_table.cc config/options.cc config/remote_url.cc config/yaml_tree.cc
   LINK absl::str_format absl::strings PkgConfig::libxxhash Threads::Threads yaml-cpp)
 
 # Its loads must stay one word wide: see HashWords.

@@ -1,12 +1,13 @@
 reckv_library(bench
   SOURCES settings.cc sizing.cc ssd_folder.cc
-          report/charts.cc report/page.cc report/report_json.cc report/report_text.cc
-          report/summary.cc report/table.cc
+          logs/cells.cc logs/column_names.cc logs/column_values.cc logs/columns.cc logs/events.cc
+          logs/json_rows.cc logs/layout.cc logs/reader.cc logs/times.cc
+          report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc
+          report/report_text.cc report/sections.cc report/summary.cc report/table.cc report/words.cc
           scenarios/check.cc scenarios/requests.cc scenarios/stage.cc scenarios/sweep.cc
-          workload/data_spec.cc workload/dry_cache.cc workload/load.cc
-          workload/log_cells.cc workload/log_layout.cc
-          workload/log_reader.cc workload/measure_costs.cc workload/replay.cc
-          workload/report_text.cc workload/run.cc workload/settings.cc workload/simulate.cc
+          workload/advice.cc workload/conclusion.cc workload/data_spec.cc workload/dry_cache.cc
+          workload/load.cc workload/measure_costs.cc workload/replay.cc workload/report_text.cc
+          workload/run.cc workload/settings.cc workload/simulate.cc workload/simulator.cc
           workload/slo.cc workload/synthetic.cc workload/trace.cc workload/traffic.cc
   LINK reckv::base reckv::cli reckv::engine reckv::hstu reckv::runtime reckv::storage absl::flat_hash_map
        absl::flat_hash_set absl::inlined_vector

@@ -171,7 +171,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
        {"--append-history-len", "N", "New events in the timed request [1024]",
         StoreEvents(settings.append_history_len)},
        {"--only-onboard", "", "Append nothing", cli::StoreSwitch(only_onboard)},
-       {"--num-candidates", "N", "Candidates for each user [256]",
+       {"--num-candidates", "N",
+        "Candidates for each user [256; for a log, the events of a request]",
         StoreCount(settings.num_candidates)},
        {"--batch-size", "LIST", "Users in a request; a list sweeps [1]",
         cli::StoreList(settings.batch_sizes, StoreCount)},
@@ -210,6 +211,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   if (!go_on) return {std::nullopt};
 
   if (only_onboard) settings.append_history_len = 0;
+  if (given.contains("--num-candidates"))
+    settings.workload.trace_options.candidates = settings.num_candidates;
   if (disable_graphs) RECKV_RETURN_IF_ERROR(option_flags.Set("cuda_graphs", "false"));
   if (!settings.restores.empty()) {
     RECKV_RETURN_IF_ERROR(option_flags.Set("restore", settings.restores.front()));

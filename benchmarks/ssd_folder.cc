@@ -9,7 +9,7 @@
 #include <string>
 
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
+#include "base/config/folders.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/units.h"
@@ -48,8 +48,7 @@ Result<std::string> FindDisk(double size_gb) {
 }  // namespace
 
 Result<std::vector<cli::TemporaryFolder>> MakeTemporarySsd(Options& options) {
-  std::vector<std::string> parents =
-      absl::StrSplit(options.ssd_cache_dir, ';', absl::SkipWhitespace());
+  std::vector<std::string> parents = SplitFolders(options.ssd_cache_dir);
   if (parents.empty()) {
     RECKV_ASSIGN_OR_RETURN(parents.emplace_back(), FindDisk(options.ssd_cache_gb));
   }

@@ -1,10 +1,13 @@
-find_package(CLI11 REQUIRED)
+find_package(CLI11 2.1 REQUIRED)
+find_package(ZLIB 1.2 REQUIRED)
 
 # Glue that the programs share. It knows the cache and the model only through the installed headers,
 # and borrows nothing from base/ but its helpers for text.
 reckv_library(cli
-  SOURCES files.cc flags.cc json.cc option_flags.cc program.cc temporary_folder.cc wording.cc
-  LINK reckv::base reckv::runtime CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+  SOURCES files.cc flags.cc json.cc line_reader.cc option_flags.cc program.cc temporary_folder.cc
+          wording.cc
+  LINK reckv::base reckv::runtime CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads
+       ZLIB::ZLIB)
 target_include_directories(reckv_cli PUBLIC include)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS RECKV_VERSION="${PROJECT_VERSION}")

@@ -5,6 +5,9 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=common.sh
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
+log_file=$build_dir/setup.log
+mkdir -p "$build_dir"
+: >"$log_file"
 # shellcheck disable=SC2119 # The arguments are not for CMake.
 configure
 build flexkv_bench

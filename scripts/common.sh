@@ -9,12 +9,44 @@ build_dir=$root/build
 build_packages=(
   g++ cmake ninja-build pkg-config libabsl-dev liburing-dev libxxhash-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libyaml-cpp-dev libgtest-dev libgmock-dev libbenchmark-dev libhiredis-dev
+  libssl-dev zlib1g-dev
 )
 # What `reckv serve` needs besides.
-server_packages=(libgrpc++-dev libprotobuf-dev protobuf-compiler libboost-dev libssl-dev zlib1g-dev)
+server_packages=(libgrpc++-dev libprotobuf-dev protobuf-compiler libboost-dev)
 
 say() { echo "${0##*/}: $*" >&2; }
 have() { command -v "$1" >/dev/null; }
+
+# quietly LABEL COMMAND... runs it with its output on stderr. If the script has set `log_file`, the
+# output goes there, and stderr gets only a build's progress and a failure's last lines.
+quietly() {
+  local label=$1
+  shift
+  if [[ -z ${log_file:-} ]]; then
+    "$@" </dev/null >&2
+  elif ! NINJA_STATUS='[%f/%t] ' "$@" </dev/null 2>&1 | tee -a "$log_file" | show_progress "$label"; then
+    tail -n 30 "$log_file" >&2
+    say "$label failed; all of its output is in $log_file"
+    return 1
+  fi
+}
+
+# show_progress LABEL reads Ninja's output. On a terminal it rewrites one line, and elsewhere it
+# prints one for each quarter of the steps.
+show_progress() {
+  local line done steps quarter=-1 start=$SECONDS
+  while IFS= read -r line; do
+    [[ $line =~ ^\[([0-9]+)/([1-9][0-9]*)\] ]] || continue
+    done=${BASH_REMATCH[1]} steps=${BASH_REMATCH[2]}
+    if [[ -t 2 ]]; then
+      printf '\r%s: %s, step %d of %d, %d s ' "${0##*/}" "$1" "$done" "$steps" $((SECONDS - start)) >&2
+    elif ((4 * done / steps > quarter)); then
+      say "$1, step $done of $steps"
+    fi
+    quarter=$((4 * done / steps))
+  done
+  if [[ -t 2 ]] && ((quarter >= 0)); then echo >&2; fi
+}
 
 # install_packages NAME... installs those that are missing. Without apt it only names them.
 install_packages() {
@@ -30,13 +62,17 @@ install_packages() {
   done
   ((${#missing[@]} > 0)) || return 0
 
-  say "installing ${missing[*]}"
+  if [[ -n ${log_file:-} ]] && ((${#missing[@]} > 3)); then
+    say "installing ${#missing[@]} packages with apt"
+  else
+    say "installing ${missing[*]}"
+  fi
   if ((EUID != 0)); then as_root=(sudo); fi
   local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=120)
   if ((EUID == 0)) || { have sudo && sudo true; }; then
     # One unreachable source fails the update, though the packages may come from another.
-    "${apt[@]}" update </dev/null >&2 || true
-    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >&2 && return 0
+    quietly "apt-get update" "${apt[@]}" update || true
+    quietly installing "${apt[@]}" install -y --no-install-recommends "${missing[@]}" && return 0
   fi
   say "cannot install packages; as root, run: apt-get update && apt-get install ${missing[*]}"
   return 1
@@ -109,9 +145,10 @@ configure() {
   # A checkout that was moved or copied has a build tree that points at the old place.
   if ! grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build_dir/CMakeCache.txt" ||
     [[ ! -e $build_dir/build.ninja && ! -e $build_dir/Makefile ]]; then
-    cmake -S "$root" --preset release --fresh "$@" </dev/null >&2
+    say "configuring $build_dir"
+    quietly configuring cmake -S "$root" --preset release --fresh "$@"
   elif (($# > 0)); then
-    cmake -S "$root" -B "$build_dir" "$@" </dev/null >&2
+    quietly configuring cmake -S "$root" -B "$build_dir" "$@"
   fi
 }
 
@@ -130,6 +167,6 @@ configure_all() {
 
 # build TARGET...
 build() {
-  cmake --build "$build_dir" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(job_count)}" \
-    --target "$@" </dev/null >&2
+  quietly building cmake --build "$build_dir" \
+    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(job_count)}" --target "$@"
 }

@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=common.sh
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
-install_packages redis-server # The tests of the remote tier start their own.
+install_packages redis-server openssl # The tests of the remote tier start their own servers.
 # With a CUDA toolkit, one test compares the simulator with the tables in NVIDIA's CuTe.
 if PATH=$PATH:/usr/local/cuda/bin have nvcc && [[ ! -d $build_dir/cutlass ]]; then
   install_packages python3-pip

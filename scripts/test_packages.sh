@@ -16,7 +16,7 @@ if [[ $* != "" && $* != --compile-all ]]; then
 fi
 stage() { say "$SECONDS s: $*"; }
 
-install_packages git python3-dev python3-venv redis-server openssl
+install_packages git mount python3-dev python3-venv redis-server openssl
 work=$build_dir/packages
 venv=$work/venv
 "$venv/bin/pip" --version &>/dev/null || python3 -m venv --clear "$venv" # Or it was moved.
@@ -39,9 +39,8 @@ if (($# == 0)); then
   export CMAKE_CUDA_COMPILER_LAUNCHER=$CMAKE_CXX_COMPILER_LAUNCHER
 fi
 
-stage "building the wheel"
-"$venv/bin/pip" wheel -q --no-deps --wheel-dir "$build_dir/wheels" \
-  --config-settings=cmake.define.RECKV_WERROR=ON .
+stage "the wheel"
+scripts/wheel.sh "$build_dir/wheels" --config-settings=cmake.define.RECKV_WERROR=ON
 wait "$installing"
 trap - EXIT
 install_python --no-deps --reinstall "$build_dir"/wheels/*.whl

@@ -1,8 +1,8 @@
-#include <algorithm>
-#include <array>
 #include <map>
 
 #include "absl/strings/str_join.h"
+#include "base/config/flexkv_keys.h"
+#include "base/config/folders.h"
 #include "base/config/nearest_name.h"
 #include "base/config/option_table.h"
 #include "base/config/yaml_tree.h"
@@ -20,47 +20,6 @@ using Kind = YamlNode::Kind;
 
 constexpr size_t kMaxConfigBytes = 128 * kKiB;
 
-// FlexKV features that RecKV lacks. A file that turns one on must not run without it in silence.
-constexpr auto kMissingFeatures = std::to_array<std::string_view>(
-    {"enable_gds", "enable_nixl", "enable_p2p_cpu", "enable_p2p_ssd", "enable_3rd_remote",
-     "use_mooncake_store_backend"});
-
-// The settings of those features, and the tuning of FlexKV's own internals. A final '*' stands for
-// any ending.
-constexpr auto kKeysWithoutEffect = std::to_array<std::string_view>({"use_hugepage_cpu_buffer",
-                                                                     "use_hugepage_tmp_buffer",
-                                                                     "hugepage_size_bytes",
-                                                                     "kv_cache_dtype",
-                                                                     "redis_*",
-                                                                     "local_*",
-                                                                     "mooncake_*",
-                                                                     "node_ttl_seconds",
-                                                                     "swa_multi_*",
-                                                                     "server_client_mode",
-                                                                     "server_recv_port",
-                                                                     "index_accel",
-                                                                     "cpu_layout_type",
-                                                                     "ssd_layout_type",
-                                                                     "remote_layout_type",
-                                                                     "gds_layout_type",
-                                                                     "use_ce_transfer_*",
-                                                                     "transfer_sms_*",
-                                                                     "transfer_num_cta_*",
-                                                                     "iouring_entries",
-                                                                     "iouring_flags",
-                                                                     "max_file_size_gb",
-                                                                     "evict_ratio",
-                                                                     "hit_reward_seconds",
-                                                                     "enable_trace",
-                                                                     "trace_*"});
-
-bool Matches(std::string_view key, std::span<const std::string_view> patterns) {
-  return std::any_of(patterns.begin(), patterns.end(), [&](std::string_view pattern) {
-    return pattern.ends_with('*') ? key.starts_with(pattern.substr(0, pattern.size() - 1))
-                                  : key == pattern;
-  });
-}
-
 std::string Show(const YamlNode& node) {
   if (node.kind == Kind::kScalar) return Quote(node.text);
   if (node.kind == Kind::kNull) return "empty";
@@ -68,8 +27,13 @@ std::string Show(const YamlNode& node) {
 }
 
 Status UnknownKey(const std::string& key) {
-  std::vector<std::string_view> known(kMissingFeatures.begin(), kMissingFeatures.end());
-  known.insert(known.end(), kKeysWithoutEffect.begin(), kKeysWithoutEffect.end());
+  if (key == "CacheConfig" || key == "ModelConfig" || key == "cache_config") {
+    return InvalidArgument(
+        "%s is FlexKV's older form, which counts blocks; give cpu_cache_gb, ssd_cache_gb and "
+        "ssd_cache_dir at the top level",
+        key);
+  }
+  std::vector<std::string_view> known = FlexKvKeys();
   for (const OptionRow& row : OptionTable()) known.push_back(row.name);
   return InvalidArgument("unknown key %s; %s", Quote(key), SuggestName(key, known));
 }
@@ -123,9 +87,11 @@ struct Config {
       settings.push_back(std::move(setting));
       return {};
     }
-    if (Matches(key.text, kMissingFeatures)) return CheckFeatureIsOff(key.text, value);
-    if (!Matches(key.text, kKeysWithoutEffect)) return UnknownKey(key.text);
-    keys_without_effect.push_back(Quote(key.text));
+    if (IsMissingFlexKvFeature(key.text)) return CheckFeatureIsOff(key.text, value);
+    if (!IsFlexKvKeyWithoutEffect(key.text)) return UnknownKey(key.text);
+    const std::string_view ours = OptionLike(key.text);
+    keys_without_effect.push_back(Quote(key.text) +
+                                  (ours.empty() ? "" : " (see " + std::string(ours) + ")"));
     return {};
   }
 };

@@ -11,7 +11,7 @@ namespace {
 
 // Bounds the work that a huge name can cause.
 constexpr size_t kMaxComparedBytes = 64;
-constexpr size_t kMaxListedNames = 8;
+constexpr size_t kMaxListedNames = 12;
 
 char Fold(char c) { return c == '-' ? '_' : absl::ascii_tolower(c); }
 
@@ -30,20 +30,27 @@ size_t Distance(std::string_view name, std::string_view known) {
   return row.back();
 }
 
-}  // namespace
-
-std::string_view NearestName(std::string_view name, std::span<const std::string_view> known) {
-  const auto nearest =
-      std::min_element(known.begin(), known.end(), [&](std::string_view a, std::string_view b) {
-        return Distance(name, a) < Distance(name, b);
-      });
-  return nearest == known.end() ? std::string_view() : *nearest;
+// A few wrong letters, or a name that lacks its last word or has one too many.
+bool IsNear(std::string_view name, std::string_view known) {
+  constexpr size_t kShortestStem = 4;
+  const size_t distance = Distance(name, known);
+  const size_t shorter = std::min(name.size(), known.size());
+  return distance <= std::max<size_t>(known.size() >= 4 ? 2 : 1, shorter / 4) ||
+         (shorter >= kShortestStem &&
+          Distance(name.substr(0, shorter), known.substr(0, shorter)) == 0);
 }
 
+}  // namespace
+
 std::string SuggestName(std::string_view name, std::span<const std::string_view> known) {
-  const std::string nearest(NearestName(name, known));
-  if (Distance(name, nearest) <= nearest.size() / 2) return "did you mean " + nearest + "?";
-  return known.size() > kMaxListedNames ? "the nearest is " + nearest : "use " + ListNames(known);
+  std::string_view nearest;
+  for (const std::string_view one : known) {
+    if (IsNear(name, one) && (nearest.empty() || Distance(name, one) < Distance(name, nearest)))
+      nearest = one;
+  }
+  if (!nearest.empty()) return "did you mean " + std::string(nearest) + "?";
+  return known.size() > kMaxListedNames ? "check its spelling, or remove it"
+                                        : "use " + ListNames(known);
 }
 
 std::string ListNames(std::span<const std::string_view> names) {

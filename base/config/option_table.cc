@@ -5,9 +5,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_split.h"
-
 namespace reckv {
 namespace {
 
@@ -104,12 +101,6 @@ const OptionRow* FindOption(std::string_view name) {
     if (row.name == name) return &row;
   }
   return nullptr;
-}
-
-std::vector<std::string> SplitFolders(const std::string& text) {
-  std::vector<std::string> folders = absl::StrSplit(text, ';', absl::SkipWhitespace());
-  for (std::string& folder : folders) absl::StripAsciiWhitespace(&folder);
-  return folders;
 }
 
 }  // namespace reckv

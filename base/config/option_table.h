@@ -58,9 +58,6 @@ Status ValidateModelOptions(const Options& options);
 // Likewise for an engine.
 Status ValidateEngineOptions(const Options& options);
 
-// The folders that a value of ssd_cache_dir names, without the spaces around them.
-std::vector<std::string> SplitFolders(const std::string& text);
-
 // Every spelling of true and false that YAML and flags use.
 std::optional<bool> ParseSwitch(std::string_view text);
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "base/config/folders.h"
 #include "base/config/nearest_name.h"
 #include "base/config/option_table.h"
 #include "base/config/remote_url.h"
@@ -163,6 +164,9 @@ Status Options::Set(std::string_view name, std::string_view text) {
   const auto parse = [&](const auto& kind) { return Parse(kind, text, changed); };
   if (!std::visit(parse, row->kind) || !IsInRange(*row, changed))
     return Refuse(*row, changed, Quote(text));
+  if (name == "ssd_cache_dir") {
+    RECKV_ASSIGN_OR_RETURN(changed.ssd_cache_dir, ExpandFolders(text));
+  }
   *this = std::move(changed);
   return {};
 }
@@ -191,6 +195,7 @@ Status ValidateEngineOptions(const Options& options) {
 Status Options::Validate() const {
   for (const Row& row : OptionTable()) RECKV_RETURN_IF_ERROR(CheckRange(row, *this));
   RECKV_RETURN_IF_ERROR(ValidateModelOptions(*this));
+  RECKV_RETURN_IF_ERROR(ExpandFolders(ssd_cache_dir).status());
   if (ssd_cache_gb > 0 && ssd_cache_dir.find_first_not_of("; ") == std::string::npos) {
     return InvalidArgument(
         "ssd_cache_gb is %g, but ssd_cache_dir names no folder; name one, or set the size to 0",

@@ -101,6 +101,15 @@ Result<NodePtr> ParseYaml(const std::string& text) {
       return InvalidArgument("line %d: a no-break space follows the colon; type a plain space",
                              1 + std::count(text.data(), text.data() + space, '\n'));
     }
+    for (size_t at = 0, line = 1;
+         at < text.size() && std::cmp_less_equal(line, error.mark.line + 1); ++line) {
+      const size_t start = text.find_first_not_of(' ', at);
+      if (start != std::string::npos && text[start] == '\t' &&
+          text.find('{') != text.find_first_not_of(" \t\n"))
+        return InvalidArgument("line %d: it is indented with a tab, which YAML forbids; use spaces",
+                               line);
+      at = std::min(text.find('\n', at), text.size()) + 1;
+    }
     return InvalidArgument("line %d: %s; correct the YAML or JSON there", error.mark.line + 1,
                            error.msg);
   }

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "benchmarks/report/words.h"
 #include "cli/json.h"
 
 namespace reckv::bench {
@@ -18,10 +19,6 @@ constexpr double kWidth = 760;
 constexpr double kMargin = 16;
 constexpr double kLetterWidth = 7.2;  // A generous guess, since the font is the reader's.
 constexpr double kRowHeight = 20;
-
-std::string Number(double value) {
-  return value >= 1000 ? absl::StrFormat("%.0f", value) : absl::StrFormat("%.3g", value);
-}
 
 // A title, a legend, and whatever is added below them.
 class Canvas {
@@ -98,21 +95,43 @@ std::vector<double> LogTicks(double low, double high) {
   }
 }
 
+// The same at even steps, of which there are about five.
+std::vector<double> LinearTicks(double low, double high) {
+  const double range = std::max({high - low, high / 20, 1e-3});
+  double step = std::pow(10, std::floor(std::log10(range / 6)));
+  for (const double factor : {2.0, 2.5, 2.0}) {
+    if (range / step > 6) step *= factor;
+  }
+  std::vector<double> ticks;
+  for (double steps = std::floor(low / step); ticks.size() < 2 || ticks.back() < high; ++steps) {
+    ticks.push_back(steps * step);
+  }
+  return ticks;
+}
+
+std::string XText(const LineChart& chart, double x) {
+  return chart.x_in_gib ? Bytes(x) : Figure(x);
+}
+std::string YText(const LineChart& chart, double y) {
+  return Figure(y) + (chart.y_in_percent ? "%" : "");
+}
+
 std::string StrokeOf(const Line& line) {
   return absl::StrFormat(R"(stroke="%s" stroke-width="2"%s)", line.color,
                          line.dashed ? R"( stroke-dasharray="5 3")" : "");
 }
 
-void DrawLine(Line line, const Scale& x, const Scale& y, Canvas& canvas) {
+void DrawLine(const LineChart& chart, Line line, const Scale& x, const Scale& y, Canvas& canvas) {
   std::ranges::sort(line.points, {}, &Line::Point::x);
   std::string path;
   for (const Line::Point& point : line.points)
     absl::StrAppendFormat(&path, "%.1f,%.1f ", x.At(point.x), y.At(point.y));
   canvas.Add(R"(<polyline points="%s" fill="none" %s/>)", path, StrokeOf(line));
+  if (!line.marked) return;
   for (const Line::Point& point : line.points) {
     const std::string at = absl::StrFormat(R"(cx="%.1f" cy="%.1f")", x.At(point.x), y.At(point.y));
     canvas.Add(R"(<circle %s r="3" fill="%s"><title>%s at %s: %s</title></circle>)", at, line.color,
-               Escape(line.name), Number(point.x), Number(point.y));
+               Escape(line.name), XText(chart, point.x), YText(chart, point.y));
     if (point.ringed)
       canvas.Add(R"(<circle %s r="8" fill="none" stroke="#cf222e" stroke-width="1.5"/>)", at);
   }
@@ -134,6 +153,9 @@ std::string Escape(std::string_view text) {
       clean, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
 }
 
+std::string Heading(std::string_view text) { return "<h2>" + Escape(text) + "</h2>\n"; }
+std::string Paragraph(std::string_view text) { return "<p>" + Escape(text) + "</p>\n"; }
+
 std::string Draw(LineChart chart) {
   constexpr double kLeft = 72;
   constexpr double kRight = kWidth - 24;
@@ -154,25 +176,25 @@ std::string Draw(LineChart chart) {
   const double lowest =
       *xs.begin() > 0 || xs.size() == 1 ? *xs.begin() : *std::next(xs.begin()) / 2;
   const Scale x = {lowest, *xs.rbegin(), kLeft + 20, kRight - 20};
-  const std::vector<double> ticks = chart.percent ? std::vector<double>{0, 20, 40, 60, 80, 100}
-                                                  : LogTicks(*ys.begin(), *ys.rbegin());
-  const Scale y = {ticks.front(), ticks.back(), bottom, top, !chart.percent};
+  const bool log = !chart.y_in_percent && *ys.rbegin() > 10 * *ys.begin();
+  const std::vector<double> ticks = (log ? LogTicks : LinearTicks)(*ys.begin(), *ys.rbegin());
+  const Scale y = {ticks.front(), ticks.back(), bottom, top, log};
 
   for (const double tick : ticks) {
     canvas.Rule(kLeft, y.At(tick), kRight, y.At(tick));
-    canvas.Text(kLeft - 6, y.At(tick) + 4, Number(tick), R"(text-anchor="end")");
+    canvas.Text(kLeft - 6, y.At(tick) + 4, YText(chart, tick), R"(text-anchor="end")");
   }
   double free_from = 0;
   for (const double tick : xs) {
     if (x.At(tick) < free_from) continue;
-    free_from = x.At(tick) + kLetterWidth * (Number(tick).size() + 2);
+    free_from = x.At(tick) + kLetterWidth * (XText(chart, tick).size() + 2);
     canvas.Rule(x.At(tick), top, x.At(tick), bottom);
-    canvas.Text(x.At(tick), bottom + 18, Number(tick), R"(text-anchor="middle")");
+    canvas.Text(x.At(tick), bottom + 18, XText(chart, tick), R"(text-anchor="middle")");
   }
   canvas.Text(std::midpoint(kLeft, kRight), bottom + 38, chart.x_label, R"(text-anchor="middle")");
   canvas.Text(-std::midpoint(top, bottom), 22, chart.y_label,
               R"svg(text-anchor="middle" transform="rotate(-90)")svg");
-  for (Line& line : chart.lines) DrawLine(std::move(line), x, y, canvas);
+  for (Line& line : chart.lines) DrawLine(chart, std::move(line), x, y, canvas);
   return canvas.Finish(bottom + 50);
 }
 
@@ -190,7 +212,7 @@ std::string Draw(const BarChart& chart) {
     left = std::max(left, kMargin + kLetterWidth * bar.label.size());
     largest[bar.group] = std::max(largest[bar.group], total_of(bar));
   }
-  const double length = kWidth - left - 130;
+  const double length = std::max(kWidth - left - 130, 100.0);
   double y = canvas.legend_bottom();
   int group = chart.bars.front().group;
   for (const BarChart::Bar& bar : chart.bars) {
@@ -203,7 +225,7 @@ std::string Draw(const BarChart& chart) {
           length * bar.values[i] / (chart.same_length ? total_of(bar) : largest[bar.group]);
       canvas.Add(
           R"(<rect x="%.1f" y="%.1f" width="%.1f" height="16" fill="%s"><title>%s: %s %s</title></rect>)",
-          x, y, width, chart.parts[i].color, Escape(chart.parts[i].name), Number(bar.values[i]),
+          x, y, width, chart.parts[i].color, Escape(chart.parts[i].name), Figure(bar.values[i]),
           Escape(chart.unit));
       if (chart.same_length && width > 36) {
         canvas.Text(x + width / 2, y + 12, absl::StrFormat("%.0f%%", 100 * width / length),
@@ -211,7 +233,7 @@ std::string Draw(const BarChart& chart) {
       }
       x += width;
     }
-    canvas.Text(x + 6, y + 12, Number(total_of(bar)) + " " + chart.unit);
+    canvas.Text(x + 6, y + 12, Figure(total_of(bar)) + " " + chart.unit);
     y += kRowHeight;
   }
   return canvas.Finish(y + 8);

@@ -9,6 +9,8 @@ namespace reckv::bench {
 
 // For HTML and SVG, in text and in attributes.
 std::string Escape(std::string_view text);
+std::string Heading(std::string_view text);
+std::string Paragraph(std::string_view text);
 
 struct Line {
   struct Point {
@@ -21,15 +23,17 @@ struct Line {
   std::string color;
   bool dashed = false;
   std::vector<Point> points;
+  bool marked = true;  // Whether its points get dots.
 };
 
-// x is logarithmic.
+// x is logarithmic. y covers just the points, and is logarithmic if they differ tenfold.
 struct LineChart {
   std::string title;
   std::string x_label;
   std::string y_label;
-  bool percent = false;     // y runs from 0 to 100. Otherwise it is logarithmic too.
   std::vector<Line> lines;  // With at least one point in all.
+  bool x_in_gib = false;
+  bool y_in_percent = false;
 };
 
 struct BarChart {

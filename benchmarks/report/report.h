@@ -29,6 +29,9 @@ struct Row {
 
   double PerSample(uint64_t total) const { return static_cast<double>(total) / samples_ms.size(); }
   double stall_ms() const { return PerSample(stall_us) / 1000; }
+  std::string label() const {
+    return std::string(scenario.name) + (scenario.tier && restore == "auto" ? " (auto)" : "");
+  }
   // Says that nothing was cached and why, or is empty.
   std::string note() const {
     return scenario.tier && point.cached_tokens == 0 ? "nothing was cached: " + point.why_uncached
@@ -53,6 +56,9 @@ struct Report {
 
 // The median of no_cache over the median of `row`, if no_cache ran.
 std::optional<double> SpeedUp(const Report& report, const Row& row);
+
+// That median, or else the one uncached pass that the row was checked against.
+double UncachedMs(const Report& report, const Row& row);
 
 std::string FormatTable(const Report& report);
 std::string FormatCsv(const Report& report);

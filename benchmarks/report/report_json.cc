@@ -83,18 +83,44 @@ Json PointJson(const SimulatedPoint& point, const Demand& demand) {
   json.update({{"compute_saved", point.compute_saved},
                {"ssd_bytes_written", point.ssd_bytes_written},
                {"ssd_write_gb_per_day", point.ssd_gb_per_day},
-               {"projected", LatencyJson(point.latency)}});
+               {"projected", LatencyJson(point.latency)},
+               {kRemoteSize, point.remote_gb},
+               {"offload_codec", WordOf(point.options, "offload_codec")},
+               {"ssd_drive_writes_per_day", point.ssd_drive_writes_per_day()}});
+  return json;
+}
+
+Json HitJson(const ProjectedHit& hit) {
+  return {{"projected_hit_ms", hit.ms},
+          {"projected_no_cache_ms", hit.uncached_ms},
+          {"pays", hit.pays()}};
+}
+
+Json PlanJson(const Plan& plan, const Demand& demand) {
+  Json json = {{"tier", InfoOf(plan.tier).name}, {"reaches_target", plan.reaches}};
+  json.update(PointJson(plan.point, demand));
+  json.update(HitJson(plan.hit));
+  json["read_gb_per_s"] = plan.read_gb_per_s;
   return json;
 }
 
 Json SimulationJson(const Simulation& simulation, const Demand& demand) {
-  Json json = {{"costs", {{"origin", simulation.costs.origin}}},
+  Json json = {{"costs", {{"origin", simulation.costs.OriginName()}}},
                {"seconds", simulation.seconds},
                {"projected_no_cache_mean_ms", simulation.points.front().uncached_mean_ms}};
   for (const CostField& field : kCostFields)
     json["costs"][std::string(field.name)] = simulation.costs.*field.value;
   for (const SimulatedPoint& point : simulation.points)
     json["points"].push_back(PointJson(point, demand));
+  json["scale"] = simulation.scale;
+  for (const Source tier : kCacheTiers)
+    json["tiers"][std::string(InfoOf(tier).name)] =
+        HitJson(simulation.hits[static_cast<size_t>(tier)]);
+  if (const std::optional<Advice>& advice = simulation.advice) {
+    json["target_hit_rate"] = advice->target_hit_rate;
+    json["recommendation"] = PlanJson(advice->best(), demand);
+    for (const Plan& plan : advice->plans) json["plans"].push_back(PlanJson(plan, demand));
+  }
   return json;
 }
 
@@ -129,7 +155,7 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
                {"events", facts.events},
                {"digest", facts.DigestText()}};
   if (!workload.demand) return json;
-  json["warmup_requests"] = report.settings.workload.warmup_requests;
+  json["warmup_requests"] = workload.warmup_requests;
   json["working_set_gb"] = workload.demand->working_set_gb;
   if (workload.slo) return json;
   json.update(ReuseJson(workload.tokens(), *workload.demand));
@@ -151,6 +177,7 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
 Json WorkloadJson(const Report& report, const WorkloadReport& workload) {
   Json json = {{"source", workload.source}};
   json.update(WorkloadLineJson(report, workload));
+  json["skipped_rows"] = workload.facts.skipped_rows;
   if (workload.replay) json["stats"] = Json::parse(cli::StatsJson(workload.replay->stats));
   if (workload.slo) json["slo"] = SloJson(report.settings.workload.slo_ms, *workload.slo);
   if (workload.simulation)

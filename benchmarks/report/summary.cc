@@ -34,4 +34,9 @@ std::optional<double> SpeedUp(const Report& report, const Row& row) {
   return std::nullopt;
 }
 
+double UncachedMs(const Report& report, const Row& row) {
+  const std::optional<double> speed_up = SpeedUp(report, row);
+  return speed_up ? *speed_up * Summarize(row.samples_ms).p50_ms : row.reference_ms;
+}
+
 }  // namespace reckv::bench

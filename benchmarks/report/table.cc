@@ -6,8 +6,6 @@
 
 namespace reckv::bench {
 
-std::string Milliseconds(double ms) { return absl::StrFormat("%.*f", ms < 10 ? 3 : 1, ms); }
-
 std::string Align(const std::vector<Cells>& lines) {
   std::vector<int> widths(lines.front().size());
   for (const Cells& cells : lines) {
@@ -24,20 +22,26 @@ std::string Align(const std::vector<Cells>& lines) {
   return text;
 }
 
+std::string DeviceOf(const Report& report) {
+  if (report.device != "cpu") return report.device;
+  return absl::StrFormat("cpu, %d threads, %s (no GPU: the gpu tier is a pool in host memory)",
+                         report.options.threads, report.cpu_math);
+}
+
 std::string MachineLines(const Report& report) {
-  std::string device = report.device;
-  if (device == "cpu") {
-    absl::StrAppendFormat(&device,
-                          ", %d threads, %s (no GPU: the gpu tier is a pool in host memory)",
-                          report.options.threads, report.cpu_math);
-  }
   std::string io = "none (no SSD tier)";
   if (report.io_engine != "none") {
     io = absl::StrFormat("%s, %s, in %s", report.io_engine,
                          report.direct_io ? "direct" : "through the page cache",
                          report.options.ssd_cache_dir);
   }
-  return absl::StrFormat("Device   %s\nI/O      %s\nModel    %s\n", device, io, report.model);
+  return Labelled("Device", DeviceOf(report)) + Labelled("I/O", io) +
+         Labelled("Model", report.model);
+}
+
+std::string Labelled(const char* label, const std::string& text) {
+  constexpr int kIndent = 9;
+  return Wrap(absl::StrFormat("%-*s%s", kIndent, label, text), kIndent);
 }
 
 }  // namespace reckv::bench

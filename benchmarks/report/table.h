@@ -5,18 +5,24 @@
 #include <vector>
 
 #include "benchmarks/report/report.h"
+#include "benchmarks/report/words.h"
 
 namespace reckv::bench {
 
 using Cells = std::vector<std::string>;
 
-std::string Milliseconds(double ms);
-
 // The first column goes to the left, and the others to the right.
 std::string Align(const std::vector<Cells>& lines);
 
+// A label, and its text in a column beside it.
+std::string Labelled(const char* label, const std::string& text);
+
+std::string DeviceOf(const Report& report);
 // The device, the I/O mode and the model, a line each.
 std::string MachineLines(const Report& report);
+
+// A line for each tier that could reach the target, under a line of titles.
+std::vector<Cells> PlanTable(const Advice& advice, const Demand& demand);
 
 // FormatTable for a report with a workload.
 std::string WorkloadTable(const Report& report, const WorkloadReport& workload);

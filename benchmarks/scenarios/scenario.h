@@ -41,17 +41,26 @@ constexpr const TierInfo& InfoOf(Tier tier) { return kTiers[static_cast<size_t>(
 // Source lists the tiers first, in the same order.
 constexpr Source SourceOf(Tier tier) { return static_cast<Source>(tier); }
 
+// Every place that a hit can come from.
+inline constexpr std::array kCacheTiers = {Source::kGpu, Source::kCpu, Source::kSsd,
+                                           Source::kRemote};
+
 struct TokenSource {
   std::string_view name;
   uint64_t TokenCounts::*tokens;
+  const char* in_words;
 };
 
 // In the order of Source.
 inline constexpr auto kTokenSources =
-    std::to_array<TokenSource>({{"gpu", &TokenCounts::gpu},
-                                {"cpu", &TokenCounts::cpu},
-                                {"ssd", &TokenCounts::ssd},
-                                {"remote", &TokenCounts::remote},
-                                {"computed", &TokenCounts::computed}});
+    std::to_array<TokenSource>({{"gpu", &TokenCounts::gpu, "the gpu tier"},
+                                {"cpu", &TokenCounts::cpu, "host memory"},
+                                {"ssd", &TokenCounts::ssd, "the SSD"},
+                                {"remote", &TokenCounts::remote, "the remote tier"},
+                                {"computed", &TokenCounts::computed, "computed"}});
+
+constexpr const TokenSource& InfoOf(Source source) {
+  return kTokenSources[static_cast<size_t>(source)];
+}
 
 }  // namespace reckv::bench

@@ -12,6 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/config/yaml_tree.h"
@@ -100,13 +101,40 @@ Status FlattenMap(const YamlNode& map, std::optional<size_t> bucket, Entries& en
   return {};
 }
 
+// The value of `key`, if `node` has it. A scenario file has the settings of a load beside it.
+std::shared_ptr<const YamlNode> Inside(const std::shared_ptr<const YamlNode>& node,
+                                       std::string_view key) {
+  std::shared_ptr<const YamlNode> inside;
+  std::vector<std::string> others;
+  for (size_t i = 0; node->kind == Kind::kMap && i < node->children.size(); i += 2) {
+    if (node->children[i]->text == key) {
+      inside = node->children[i + 1];
+    } else {
+      others.push_back(Quote(node->children[i]->text));
+    }
+  }
+  if (inside && !others.empty()) {
+    LogWarning(
+        "--data: only the scenario's data is read, and not its %s; set the load with --rate, "
+        "--concurrency and --max-requests",
+        absl::StrJoin(others, ", "));
+  }
+  return inside ? inside : node;
+}
+
 Status Flatten(const std::string& text, Entries& entries) {
   if (text.find('=') < text.find_first_of(":#")) return FlattenPairs(text, entries);
   RECKV_ASSIGN_OR_RETURN(std::shared_ptr<const YamlNode> root, ParseYaml(text));
-  if (root->kind == Kind::kMap && root->children.size() == 2 && root->children[0]->text == "data") {
-    root = root->children[1];
+  for (const char* wrapper : {"spec", "data"}) root = Inside(root, wrapper);
+  if (root->kind == Kind::kList && root->children.size() > 1) {
+    return AtLine(InvalidArgument("data lists %d sources; keep one", root->children.size()),
+                  root->line);
   }
   if (root->kind == Kind::kList && root->children.size() == 1) root = root->children[0];
+  // Older scenario files hold the description as a string of JSON.
+  if (root->kind == Kind::kScalar && root->text.starts_with('{')) {
+    RECKV_ASSIGN_OR_RETURN(root, ParseYaml(root->text));
+  }
   if (root->kind == Kind::kNull) return {};
   return root->kind == Kind::kScalar ? FlattenPairs(root->text, entries)
                                      : FlattenMap(*root, std::nullopt, entries);
@@ -131,14 +159,18 @@ std::vector<Key> KeysOf(PrefixBucket& bucket) {
 }
 
 auto SpreadsOf(DataSpec& spec) {
-  return std::array{std::pair<std::string, Spread*>{"prompt_tokens", &spec.prompt_tokens},
-                    std::pair<std::string, Spread*>{"output_tokens", &spec.output_tokens},
-                    std::pair<std::string, Spread*>{"new_events", &spec.new_events}};
+  return std::array{
+      std::pair<std::string, Spread*>{"prompt_tokens", &spec.prompt_tokens},
+      std::pair<std::string, Spread*>{"output_tokens", &spec.output_tokens},
+      std::pair<std::string, Spread*>{"new_events", &spec.new_events},
+      std::pair<std::string, Spread*>{"first_prompt_tokens", &spec.first_prompt_tokens},
+      std::pair<std::string, Spread*>{"first_output_tokens", &spec.first_output_tokens}};
 }
 
 std::vector<Key> KeysOf(DataSpec& spec, PrefixBucket& shorthand) {
   std::vector<Key> keys = KeysOf(shorthand);
   keys.back() = NumberKey("samples", spec.samples, 1, kMaxSamples);
+  keys.push_back(NumberKey("turns", spec.turns, 1, kMaxSamples));
   keys.push_back(NumberKey("population", spec.population, 1, kMaxSamples));
   keys.push_back(NumberKey("zipf", spec.zipf, 0, 10, false));
   keys.push_back(NumberKey("one_time_share", spec.one_time_share, 0, 1, false));
@@ -171,6 +203,11 @@ Status Store(const Entry& entry, const std::vector<Key>& keys) {
 }
 
 Status CheckSpec(DataSpec& spec) {
+  if (spec.turns > 1 && spec.population > 0)
+    return InvalidArgument("turns and population both make users return; keep one");
+  if (spec.turns * spec.samples > kMaxSamples)
+    return InvalidArgument("samples times turns is over the limit of %.0f requests; lower one",
+                           kMaxSamples);
   if (!spec.prompt_tokens.mean) {
     return InvalidArgument("prompt_tokens is missing; give it, as in %s", kExample);
   }
@@ -189,6 +226,12 @@ Status CheckSpec(DataSpec& spec) {
     return InvalidArgument("every bucket_weight is 0; raise at least one");
   }
   return {};
+}
+
+// guidellm's keys for the text itself, for pauses, and for a chat's tools.
+bool IsWithoutEffect(const std::string& key) {
+  return key == "source" || key == "kind" || key == "branches" || key.starts_with("delay") ||
+         key.starts_with("tool") || key == "server_tool_call_turns";
 }
 
 Result<DataSpec> ParseSpec(const std::string& text) {
@@ -210,8 +253,9 @@ Result<DataSpec> ParseSpec(const std::string& text) {
     if (!seen.emplace(entry.bucket, entry.key).second) {
       return AtLine(InvalidArgument("%s appears twice; keep one", Quote(entry.key)), entry.line);
     }
-    if (!entry.bucket && (entry.key == "source" || entry.key == "kind")) {
-      LogWarning("--data: guidellm's %s has no effect, since no text is made", entry.key);
+    if (!entry.bucket && IsWithoutEffect(entry.key)) {
+      if (entry.text != "synthetic_text")
+        LogWarning("--data: guidellm's %s has no effect here", Quote(entry.key));
       continue;
     }
     const Status stored = Store(entry, entry.bucket ? KeysOf(spec.buckets.back()) : keys);

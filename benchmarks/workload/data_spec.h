@@ -29,6 +29,10 @@ struct DataSpec {
   Spread prompt_tokens;               // Has a mean.
   Spread output_tokens;
   double samples = 1000;
+  // Each sample is a new user who sends so many requests, each with a further prompt.
+  double turns = 1;
+  Spread first_prompt_tokens;  // With a mean, they replace those two in a user's first request.
+  Spread first_output_tokens;
 
   double population = 0;  // 0: every sample is a new user.
   double zipf = 1;

@@ -12,6 +12,7 @@ namespace reckv::bench {
 namespace {
 
 constexpr double kSsdLatencySeconds = 100e-6;
+constexpr double kRemoteLatencySeconds = 200e-6;
 
 uint32_t SlotsFor(uint64_t capacity, const DryCache::Setup& setup) {
   return static_cast<uint32_t>(std::min(capacity, setup.slots_needed));
@@ -35,7 +36,9 @@ DryCache::Setup DryCache::Setup::Of(const Options& options, const KvLayout& layo
           .eviction = {options.eviction, int64_t{layout.num_heads} * layout.head_dim},
           .links = {.bus = {0, ToGiB(bytes) / costs.bus_gb_per_s},
                     .tiers = {{kSsdLatencySeconds, static_cast<double>(bytes) / ssd_bytes_per_s,
-                               LayersPerRead(kMinSsdReadBytes, image.layer_bytes())}},
+                               LayersPerRead(kMinSsdReadBytes, image.layer_bytes())},
+                              {kRemoteLatencySeconds, ToGiB(bytes) / costs.remote_gb_per_s,
+                               LayersPerRead(kMinRemoteReadBytes, image.layer_bytes())}},
                     .layers = image.layers()},
           .codec = page.codec};
 }
@@ -45,15 +48,30 @@ DryCache::DryCache(const Options& options, const Setup& setup)
       links_(setup.links),
       codec_(setup.codec),
       placement_(setup.capacity.cpu, setup.capacity.gpu),
-      gpu_(SlotsFor(setup.capacity.gpu, setup), setup.eviction),
+      kept_pages_(SlotsFor(setup.capacity.gpu, setup)),
+      gpu_(SlotsFor(setup.capacity.gpu + setup.working_pages, setup), setup.eviction),
       host_(SlotsFor(setup.capacity.cpu, setup), setup.eviction),
       ssd_(SlotsFor(setup.capacity.ssd, setup), setup.eviction),
+      remote_(SlotsFor(setup.remote_blocks, setup), EvictionPolicy()),
       admission_(options, setup.ssd_block_bytes) {}
 
-DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost& cost, Time now) {
+Sequence DryCache::Start(const KeyedHistory& history) {
   Sequence sequence = Sequence::After({}, history.user, history.tokens, policy_.options);
   sequence.window = history.window;
   routes_.assign(sequence.blocks, Route::kCompute);
+  return sequence;
+}
+
+DryCache::Outcome DryCache::Project(const KeyedHistory& history, const ComputeCost& cost,
+                                    Route route, size_t blocks) {
+  Sequence sequence = Start(history);
+  std::fill_n(routes_.begin(), blocks, route);
+  KeepUsableMatches(policy_, history.user, sequence, routes_);
+  return Plan(sequence, cost);
+}
+
+DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost& cost, Time now) {
+  Sequence sequence = Start(history);
   if (std::cmp_greater(sequence.pages, gpu_.capacity())) {
     return Plan(sequence, cost);  // It runs uncached.
   }
@@ -67,24 +85,29 @@ DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost
   Outcome outcome = Plan(sequence, cost);
   blocks_.erase(blocks_.begin(), blocks_.begin() + sequence.unread);
   routes_.erase(routes_.begin(), routes_.begin() + sequence.unread);
-  const std::vector<Lease> other_pages = Reserve(sequence);
+  std::vector<Lease> other_pages = Reserve(sequence);
   admission_.NoteVisit(history.user);
   Load();
   Commit(sequence);
   WriteBack(now);
   outcome.ssd_blocks_written = std::exchange(ssd_blocks_written_, 0);
   blocks_.clear();
+  other_pages.clear();
+  EmptyWorkingPages();
   return outcome;
 }
 
+void DryCache::EmptyWorkingPages() {
+  for (std::vector<Lease> taken; gpu_.blocks() > kept_pages_;) taken.push_back(gpu_.Allocate());
+}
+
 void DryCache::Match(Sequence& sequence) {
-  static constexpr std::array kNearestFirst = {Route::kResident, Route::kBus, kFromSsd};
   for (const Block& block : blocks_) {
-    for (const Route route : kNearestFirst) SourceOf(route).PrefetchFind(block.info.key);
+    for (const Route route : kRoutes) SourceOf(route).PrefetchFind(block.info.key);
   }
   UserId last_owner = 0;
   for (size_t i = 0; i < routes_.size(); ++i) {
-    for (const Route route : kNearestFirst) {
+    for (const Route route : kRoutes) {
       const std::optional<SlotId> slot = SourceOf(route).Find(blocks_[i].info.key);
       if (!slot) continue;
       routes_[i] = route;
@@ -102,8 +125,9 @@ DryCache::Outcome DryCache::Plan(Sequence& sequence, const ComputeCost& cost) {
     return std::ranges::count(routes_, route) * policy_.options.page_size;
   };
   TokenCounts tokens = {tokens_by(Route::kResident), tokens_by(Route::kBus), tokens_by(kFromSsd)};
+  tokens.remote = tokens_by(kFromRemote);
   tokens.computed = sequence.tokens - sequence.unread * policy_.options.page_size - tokens.gpu -
-                    tokens.cpu - tokens.ssd;
+                    tokens.cpu - tokens.ssd - tokens.remote;
   return {.tokens = tokens,
           .seconds = split.seconds,
           .compute_seconds = split.seconds - split.stall_seconds - cost.other_seconds,
@@ -126,15 +150,15 @@ std::vector<Lease> DryCache::Reserve(const Sequence& sequence) {
   return other_pages;
 }
 
-// A block from the SSD passes through the host tier, and stays there. Where that is full of this
+// A block from below passes through the host tier, and stays there. Where that is full of this
 // request's blocks, the ones that have arrived make room.
 void DryCache::Load() {
   const PageOrigin origin = OriginOfLoad(codec_);
-  for (const Route route : {kFromSsd, Route::kBus, kFromSsd}) {
+  for (const Route route : {kFromSsd, kFromRemote, Route::kBus, kFromSsd, kFromRemote}) {
     for (size_t i = 0; i < routes_.size(); ++i) {
       if (routes_[i] != route || !blocks_[i].from) continue;
       Block& block = blocks_[i];
-      if (route == kFromSsd && host_.capacity() > 0) {
+      if (route != Route::kBus && host_.capacity() > 0) {
         if (host_.available() == 0) break;
         host_.Publish(host_.Allocate(), block.from.info(), /*reused=*/true);
       }
@@ -158,26 +182,33 @@ void DryCache::WriteBack(Time now) {
     const BlockInfo& info = block.page.info();
     const std::optional<SlotId> on_ssd = ssd_.Find(info.key);
     if (on_ssd) ssd_.Touch(*on_ssd);
-    const bool ssd_wants = !on_ssd && ssd_.capacity() > 0 && admission_.WouldAdmit(info.owner, now);
+    const std::optional<SlotId> in_store = remote_.Find(info.key);
+    if (in_store) remote_.Touch(*in_store);
+    const bool wanted_below =
+        (!on_ssd && ssd_.capacity() > 0 && admission_.WouldAdmit(info.owner, now)) ||
+        (!in_store && remote_.capacity() > 0);
     const std::optional<SlotId> on_host = host_.Find(info.key);
     if (on_host) host_.Touch(*on_host);
-    if (on_host && ssd_wants) from_host.push_back(host_.Acquire(*on_host));
-    if (on_host || !placement_.ShouldDownload(gpu_.origin(block.page.slot()), ssd_wants)) {
+    if (on_host && wanted_below) from_host.push_back(host_.Acquire(*on_host));
+    if (on_host || !placement_.ShouldDownload(gpu_.origin(block.page.slot()), wanted_below)) {
       block.page = {};
     }
   }
-  for (Lease& page : from_host) WriteToSsd(std::exchange(page, {}), now);
+  for (Lease& page : from_host) WriteBelow(std::exchange(page, {}), now);
   for (const Block& block : blocks_) {
     if (!block.page) continue;
     gpu_.NoteDownload(block.page);
     if (host_.capacity() > 0)
       host_.Publish(host_.Allocate(), block.page.info(), block.page.reused());
-    WriteToSsd(block.page, now);
+    WriteBelow(block.page, now);
   }
 }
 
-void DryCache::WriteToSsd(const Lease& source, Time now) {
+void DryCache::WriteBelow(const Lease& source, Time now) {
   const BlockInfo& info = source.info();
+  if (remote_.capacity() > 0 && !remote_.Find(info.key)) {
+    remote_.Publish(remote_.Allocate(), info, source.reused());
+  }
   if (ssd_.capacity() == 0 || ssd_.Find(info.key) || !admission_.Admit(info.owner, now)) return;
   ssd_.Publish(ssd_.Allocate(), info, source.reused());
   ++ssd_blocks_written_;

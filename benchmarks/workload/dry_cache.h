@@ -1,10 +1,11 @@
-// A cache that moves no bytes, with one device and one SSD folder, serving one request at a time
-// and finishing its write-backs in between.
+// A cache that moves no bytes, with one device, one SSD folder and a remote store of its own. It
+// serves one request at a time, and finishes its write-backs in between.
 //
 // Every decision is made by runtime/plan and runtime/index, as in a real cache. What is here only
 // carries them out, at once and in order. tests/programs/dry_cache_test.cc compares the two.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -19,6 +20,9 @@ namespace reckv::bench {
 class DryCache {
  public:
   static constexpr Route kFromSsd = RouteFromTier(0);
+  static constexpr Route kFromRemote = RouteFromTier(1);
+  static constexpr std::array kRoutes = {Route::kResident, Route::kBus, kFromSsd,
+                                         kFromRemote};  // By Source.
 
   struct Setup {
     // Where a real cache measures its links, this one takes their speeds from `costs`.
@@ -26,6 +30,10 @@ class DryCache {
                     uint64_t slots_needed);
 
     BlockCounts capacity;
+    uint64_t remote_blocks = 0;
+    // So many more pages serve a request, and are emptied after it. A pool that is shrunk to suit a
+    // sample of the users needs them.
+    uint64_t working_pages = 0;
     // No index is made larger than this, which must be more than the traffic can fill.
     uint64_t slots_needed = 0;
     uint64_t ssd_block_bytes = 0;
@@ -46,6 +54,8 @@ class DryCache {
   DryCache(const Options& options, const Setup& setup);
 
   Outcome Serve(const KeyedHistory& history, const ComputeCost& cost, Time now);
+  // What the request would take if its first `blocks` came by `route`. It changes no tier.
+  Outcome Project(const KeyedHistory& history, const ComputeCost& cost, Route route, size_t blocks);
 
   BlockCounts blocks() const { return {gpu_.blocks(), host_.blocks(), ssd_.blocks()}; }
   BlockCounts evicted_blocks() const {
@@ -61,8 +71,10 @@ class DryCache {
   };
 
   TierIndex& SourceOf(Route route) {
+    if (route == kFromRemote) return remote_;
     return route == Route::kResident ? gpu_ : route == Route::kBus ? host_ : ssd_;
   }
+  Sequence Start(const KeyedHistory& history);
   void Match(Sequence& sequence);
   Outcome Plan(Sequence& sequence, const ComputeCost& cost);
   // Gives every block its page, and returns the pages that hold no block.
@@ -70,15 +82,18 @@ class DryCache {
   void Load();
   void Commit(const Sequence& sequence);
   void WriteBack(Time now);
-  void WriteToSsd(const Lease& source, Time now);
+  void WriteBelow(const Lease& source, Time now);
+  void EmptyWorkingPages();
 
   const BatchPolicy policy_;
   const RestoreCosts links_;
   const OffloadCodec codec_;
   const Placement placement_;
+  const uint32_t kept_pages_;
   PoolIndex gpu_;
   TierIndex host_;
   TierIndex ssd_;
+  TierIndex remote_;
   WriteAdmission admission_;
 
   // Of the request being served.

@@ -21,6 +21,7 @@ Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
                     .chosen = {settings.chosen.options, {"restore"}}};
   Options& options = brief.chosen.options;
   options.ssd_cache_gb = options.ssd_write_gb_per_day = options.ssd_read_mb_per_s = 0;
+  options.page_size = std::min(options.page_size, std::max(events / 4, 1));
   // Restoring would pass for a slow link.
   if (StoresInputs(options.offload_codec)) options.offload_codec = OffloadCodec::kNone;
   options.prefix_cache_min_tokens = options.max_history_len = options.history_stride = 0;
@@ -52,7 +53,9 @@ Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
                .fixed_ms = 1000 * hit,
                .bus_gb_per_s = gib_per_s(Source::kCpu),
                .ssd_gb_per_s = gib_per_s(Source::kSsd),
-               .origin = "measured"};
+               .origin = Costs::Origin::kMeasured,
+               .known = {"tflops", "fixed_ms", "bus_gb_per_s", "ssd_gb_per_s"},
+               .device = model.device()};
 }
 
 }  // namespace reckv::bench

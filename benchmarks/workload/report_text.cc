@@ -1,4 +1,6 @@
 // A workload's results as people read them.
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -7,28 +9,22 @@
 namespace reckv::bench {
 namespace {
 
-std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
-
-std::string Figure(double value) {
-  return value < 100 ? absl::StrFormat("%.3g", value) : absl::StrFormat("%.0f", value);
-}
-
 std::string ReplayLines(const Report& report, const Demand& demand, const Replay& replay) {
   const WorkloadSettings& settings = report.settings.workload;
   const TokenCounts& tokens = replay.tokens;
-  std::string text = absl::StrFormat("Achieved %d (%s) were reused\nTokens  ",
-                                     Reused(tokens, demand), Percent(HitRate(tokens, demand)));
+  Cells sources;
+  uint64_t unread = demand.tokens;
   for (const TokenSource& source : kTokenSources) {
-    absl::StrAppendFormat(&text, " %s %d (%s)%s", std::string(source.name), tokens.*source.tokens,
-                          Percent(Share(tokens.*source.tokens, demand.tokens)),
-                          source.name == "computed" ? "\n" : ",");
+    sources.push_back(absl::StrCat(std::string(source.name), " ",
+                                   Percent(Share(tokens.*source.tokens, demand.tokens))));
+    unread -= tokens.*source.tokens;
   }
-  const uint64_t unread =
-      Reused(tokens, demand) - tokens.gpu - tokens.cpu - tokens.ssd - tokens.remote;
-  if (unread > 0) {
-    absl::StrAppendFormat(&text, "         and %d (%s) were beyond the attention window\n", unread,
-                          Percent(Share(unread, demand.tokens)));
-  }
+  if (unread > 0)
+    sources.push_back("beyond the attention window " + Percent(Share(unread, demand.tokens)));
+  std::string text =
+      absl::StrFormat("Achieved %s (%s) were reused\n", Count(Reused(tokens, demand)),
+                      Percent(HitRate(tokens, demand))) +
+      Labelled("Tokens", absl::StrJoin(sources, ", "));
   const Summary& latency = replay.latency;
   absl::StrAppendFormat(&text, "Latency  mean %s, p50 %s, p90 %s, p99 %s, max %s ms%s\n",
                         Milliseconds(latency.mean_ms), Milliseconds(latency.p50_ms),
@@ -47,7 +43,7 @@ std::string ReplayLines(const Report& report, const Demand& demand, const Replay
   return text;
 }
 
-std::string SloLines(double slo_ms, const SloSearch& slo) {
+std::string SloLines(const SloSearch& slo) {
   std::vector<Cells> lines = {{"cache", "requests/s", "p50 ms", "p90 ms", "p99 ms", "hit rate",
                                "requests", "within the limit"}};
   for (const LoadCurve* curve : {&slo.cached, &slo.uncached}) {
@@ -58,80 +54,120 @@ std::string SloLines(double slo_ms, const SloSearch& slo) {
                        absl::StrCat(trial.requests), trial.within_slo ? "yes" : "no"});
     }
   }
-  const auto rate = [](const LoadCurve& curve) {
-    return absl::StrFormat(
-        "%s, of a capacity of %s",
-        curve.rate > 0 ? Figure(curve.rate) + " requests/s" : "no rate that was tried",
-        Figure(curve.capacity));
-  };
   return absl::StrFormat(
-      "Checked  %d requests against no_cache in each trial: largest error %.2g\n\n%s\n"
-      "Arrivals are Poisson, and each request is timed from when it was due. A trial that must "
-      "fail stops early.\n"
-      "The p99 is within %g ms at\n  with the cache     %s\n  without the cache  %s\n%s",
-      slo.checked_requests, slo.max_abs_error, Align(lines), slo_ms, rate(slo.cached),
-      rate(slo.uncached),
-      slo.uncached.rate > 0 ? absl::StrFormat("The cache serves %.2f times the rate.\n",
-                                              slo.cached.rate / slo.uncached.rate)
-                            : "");
+      "Checked  %d requests against no_cache in each trial: largest error %.2g\n\n%s\n%s",
+      slo.checked_requests, slo.max_abs_error, Align(lines),
+      Wrap("Arrivals are Poisson, and each request is timed from when it was due. A trial that "
+           "must fail stops early."));
+}
+
+// Columns that would say the same on every line are left out.
+std::string PointLines(const Demand& demand, const Simulation& simulation) {
+  const std::vector<SimulatedPoint>& points = simulation.points;
+  std::vector<Cells> lines(points.size() + 1);
+  const auto column = [&](const std::string& title, const auto& cell) {
+    lines[0].push_back(title);
+    for (size_t i = 0; i < points.size(); ++i) lines[i + 1].push_back(cell(points[i]));
+  };
+  using Of = const SimulatedPoint&;
+  const auto any = [&](const auto& holds) { return std::ranges::any_of(points, holds); };
+  if (any([&](Of point) { return point.options.eviction != points[0].options.eviction; })) {
+    column("eviction", [](Of point) { return WordOf(point.options, "eviction"); });
+  }
+  std::vector<Source> tiers;
+  for (const Source tier : kCacheTiers) {
+    if (!any([&](Of point) { return point.size_gb(tier) > 0; })) continue;
+    tiers.push_back(tier);
+    column(std::string(InfoOf(tier).name), [&](Of point) { return Bytes(point.size_gb(tier)); });
+  }
+  column("hit rate", [&](Of point) { return Percent(HitRate(point.tokens, demand)); });
+  column("% by tier", [&](Of point) {
+    return absl::StrJoin(tiers, "+", [&](std::string* text, Source tier) {
+      absl::StrAppendFormat(text, "%.0f",
+                            100 * Share(point.tokens.*InfoOf(tier).tokens, demand.tokens));
+    });
+  });
+  column("saved", [](Of point) { return Percent(point.compute_saved); });
+  if (std::ranges::count(tiers, Source::kSsd) > 0) {
+    column("writes/day", [](Of point) { return Bytes(point.ssd_gb_per_day); });
+  }
+  column("*mean ms", [](Of point) { return Milliseconds(point.latency.mean_ms); });
+  column("*p99 ms", [](Of point) { return Milliseconds(point.latency.p99_ms); });
+  if (simulation.advice) lines.back().front().insert(0, "advised: ");
+  return Align(lines);
 }
 
 std::string SimulationLines(const Demand& demand, const Simulation& simulation) {
-  std::vector<Cells> lines = {{"eviction", "gpu GiB", "cpu GiB", "ssd GiB", "hit rate", "gpu",
-                               "cpu", "ssd", "compute saved", "SSD GiB/day", "*mean ms", "*p50 ms",
-                               "*p99 ms"}};
-  for (const SimulatedPoint& point : simulation.points) {
-    Cells& cells = lines.emplace_back(Cells{WordOf(point.options, "eviction")});
-    for (const TierInfo& tier : kTiers) cells.push_back(absl::StrCat(point.options.*tier.size_gb));
-    cells.push_back(Percent(HitRate(point.tokens, demand)));
-    for (const TierInfo& tier : kTiers)
-      cells.push_back(Percent(Share(point.tokens.*tier.tokens, demand.tokens)));
-    cells.insert(cells.end(),
-                 {Percent(point.compute_saved), Figure(point.ssd_gb_per_day),
-                  Milliseconds(point.latency.mean_ms), Milliseconds(point.latency.p50_ms),
-                  Milliseconds(point.latency.p99_ms)});
-  }
   Cells costs;
+  Cells unknown;
   for (const CostField& field : kCostFields) {
     costs.push_back(
         absl::StrFormat("%s=%.4g", std::string(field.name), simulation.costs.*field.value));
+    if (!simulation.costs.known.contains(field.name)) unknown.emplace_back(field.name);
   }
-  return "\nSimulated, under restore " + WordOf(simulation.points.front().options, "restore") +
-         ":\n" + Align(lines) +
-         absl::StrFormat(
-             "\nhit rate, gpu, cpu and ssd are shares of the history tokens, and compute saved of "
-             "their arithmetic.\n* A projection, not a measurement, from %s costs: --costs %s\n"
-             "  With no cache it is a mean of %s ms.\n"
-             "SSD writes take the traffic to span %s s; --rate changes that.\n",
-             simulation.costs.origin, absl::StrJoin(costs, ","),
-             Milliseconds(simulation.points.front().uncached_mean_ms), Figure(simulation.seconds));
+  std::string text =
+      Labelled("Span", TimeSpan(simulation.seconds)) + "\nSimulated, under restore " +
+      WordOf(simulation.points.front().options, "restore") + ":\n" + PointLines(demand, simulation);
+  if (simulation.advice) {
+    text += "\nThe least of each tier that " +
+            std::string(simulation.advice->best().reaches ? "reaches the target"
+                                                          : "comes nearest to the target") +
+            ":\n" + Align(PlanTable(*simulation.advice, demand));
+  }
+  return text +
+         "\nThe hit rate is a share of the history tokens, and saved a share of their "
+         "arithmetic.\n" +
+         Wrap(absl::StrFormat(
+                  "* A projection, not a measurement, from %s costs: --costs %s%s",
+                  simulation.costs.OriginName(), absl::StrJoin(costs, ","),
+                  unknown.empty() ? "" : " (round numbers stand in for " + ListOf(unknown) + ")"),
+              2);
 }
 
 }  // namespace
 
+std::vector<Cells> PlanTable(const Advice& advice, const Demand& demand) {
+  std::vector<Cells> lines = {
+      {"tier", "size", "codec", "hit rate", "writes/day", "*hit ms", "*no cache ms", "pays"}};
+  for (const Plan& plan : advice.plans) {
+    const SimulatedPoint& point = plan.point;
+    lines.push_back(
+        {absl::StrCat(InfoOf(plan.tier).in_words, &plan == &advice.best() ? " (advised)" : ""),
+         Bytes(point.size_gb(plan.tier)), WordOf(point.options, "offload_codec"),
+         Percent(HitRate(point.tokens, demand)), Bytes(point.ssd_gb_per_day),
+         Milliseconds(plan.hit.ms), Milliseconds(plan.hit.uncached_ms),
+         plan.hit.pays() ? "yes" : "no"});
+  }
+  return lines;
+}
+
 std::string WorkloadTable(const Report& report, const WorkloadReport& workload) {
   const WorkloadFacts& facts = workload.facts;
   if (!workload.demand) {
-    return absl::StrFormat("events    %d\nusers     %d\nrequests  %d\ndigest    %s\n", facts.events,
-                           facts.users, facts.requests, facts.DigestText());
+    return absl::StrFormat(
+        "events    %d\nusers     %d\nrequests  %d\ndigest    %s\n%s", facts.events, facts.users,
+        facts.requests, facts.DigestText(),
+        facts.skipped_rows > 0 ? absl::StrFormat("skipped   %d\n", facts.skipped_rows) : "");
   }
   const Demand& demand = *workload.demand;
-  const uint64_t warmup = report.settings.workload.warmup_requests;
-  std::string text = workload.replay || workload.slo ? MachineLines(report)
-                                                     : "Model    " + report.model + " (not run)\n";
+  std::string text =
+      workload.replay || workload.slo ? MachineLines(report) : Labelled("Model", report.model);
+  text +=
+      Labelled("Traffic", absl::StrFormat("%s requests of %s users, %s events; a working set of %s",
+                                          Count(facts.requests), Count(facts.users),
+                                          Count(facts.events), Bytes(demand.working_set_gb)));
+  if (facts.skipped_rows > 0)
+    text += Labelled("Skipped", Count(facts.skipped_rows) + " of the log's rows");
+  if (workload.warmup_requests > 0) {
+    text += Labelled("Warm-up", "the figures below leave out the first " +
+                                    Count(workload.warmup_requests) + " requests");
+  }
   absl::StrAppendFormat(
-      &text,
-      "Traffic  %d requests of %d users, %d events; a working set of %s GiB\n"
-      "%sAllowed  %d (%s) of %d history tokens can be reused\n",
-      facts.requests, facts.users, facts.events, Figure(demand.working_set_gb),
-      warmup > 0
-          ? absl::StrFormat("Warm-up  the figures below leave out the first %d requests\n", warmup)
-          : "",
-      demand.reusable_tokens, Percent(Share(demand.reusable_tokens, demand.tokens)), demand.tokens);
-  if (workload.replay) text += ReplayLines(report, demand, *workload.replay);
-  if (workload.slo) text += SloLines(report.settings.workload.slo_ms, *workload.slo);
-  if (workload.simulation) text += SimulationLines(demand, *workload.simulation);
-  return text;
+      &text, "Allowed  %s (%s) of %s history tokens can be reused\n", Count(demand.reusable_tokens),
+      Percent(Share(demand.reusable_tokens, demand.tokens)), Count(demand.tokens));
+  if (workload.slo) return text + SloLines(*workload.slo);
+  if (workload.replay) return text + ReplayLines(report, demand, *workload.replay);
+  return workload.simulation ? text + SimulationLines(demand, *workload.simulation) : text;
 }
 
 }  // namespace reckv::bench

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "benchmarks/report/summary.h"
+#include "benchmarks/scenarios/scenario.h"
 #include "benchmarks/workload/settings.h"
 #include "benchmarks/workload/workload.h"
 
@@ -69,11 +70,19 @@ struct SloSearch {
   CacheStats stats;  // Of the last cached trial.
 };
 
+// Sizes and rates are for all of --scale-users. Counts are of the workload itself.
 struct SimulatedPoint {
+  double& size_gb(Source tier) {
+    return tier == Source::kRemote ? remote_gb : options.*InfoOf(static_cast<Tier>(tier)).size_gb;
+  }
+  double size_gb(Source tier) const { return const_cast<SimulatedPoint&>(*this).size_gb(tier); }
+  double ssd_drive_writes_per_day() const {
+    return options.ssd_cache_gb > 0 ? ssd_gb_per_day / options.ssd_cache_gb : 0;
+  }
+
   Options options;
-  // Points of one series differ only along the sweep, whose position is `capacity_gb`.
-  std::string series;
-  double capacity_gb = 0;
+  double remote_gb = 0;
+  std::string series;  // Points of one series differ only in the size of the tier that is swept.
 
   TokenCounts tokens;
   double compute_saved = 0;  // The share of the histories' arithmetic.
@@ -84,25 +93,64 @@ struct SimulatedPoint {
   double uncached_mean_ms = 0;
 };
 
+// The mean of the workload's requests that can hit, if all that they reuse is loaded from one tier.
+struct ProjectedHit {
+  double saved_ms() const { return uncached_ms - ms; }
+  bool pays() const { return saved_ms() > 0; }
+
+  double ms = 0;
+  double uncached_ms = 0;
+};
+
+// One way to the target hit rate: the least of one tier that gets there, or as near as it can.
+struct Plan {
+  struct Codec {
+    OffloadCodec codec;
+    double size_gb = 0;  // In proportion to its blocks; not simulated.
+    ProjectedHit hit;
+  };
+
+  Source tier;
+  SimulatedPoint point;
+  ProjectedHit hit;
+  bool reaches = false;
+  bool gpu_holds_one_history = false;
+  double read_gb_per_s = 0;   // From the tier, on average.
+  std::vector<Codec> codecs;  // Those that were considered.
+};
+
+struct Advice {
+  const Plan& best() const { return plans[recommended]; }
+
+  double target_hit_rate = 0;
+  std::vector<Plan> plans;  // From the top tier down.
+  size_t recommended = 0;
+};
+
 // One history, all in one place and all loaded.
 struct ProjectedLength {
   int tokens = 0;
-  std::array<double, 3> hit_ms = {};  // By Tier.
+  std::array<double, kCacheTiers.size()> hit_ms = {};  // By Source.
   double uncached_ms = 0;
 };
 
 struct Simulation {
   Costs costs;
-  double seconds = 0;  // That the traffic spans.
-  std::string swept;   // What capacity_gb measures.
-  std::vector<SimulatedPoint> points;
+  double scale = 1;        // --scale-users over the workload's users.
+  double seconds = 0;      // That the traffic spans.
+  bool own_times = false;  // Otherwise that follows from a rate.
+  Source swept = Source::kSsd;
+  std::vector<SimulatedPoint> points;  // With advice, the last is what it recommends.
   std::vector<ProjectedLength> lengths;
+  std::array<ProjectedHit, kCacheTiers.size()> hits;  // By Source, under the last point's codec.
+  std::optional<Advice> advice;
 };
 
 // A dry run has only the first two. A replay has a simulation too if a page is to show one.
 struct WorkloadReport {
   std::string source;
   WorkloadFacts facts;
+  uint64_t warmup_requests = 0;
   std::optional<Demand> demand;
   std::optional<Replay> replay;
   std::optional<Simulation> simulation;

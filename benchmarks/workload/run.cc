@@ -112,23 +112,30 @@ Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights
   return {};
 }
 
+// A measurement that nobody asked for does not fail the run.
+Result<Costs> FindCosts(const Settings& settings, const Weights& shape) {
+  const Costs& given = settings.workload.costs;
+  // Beside a replay only the hit rates are shown, and the costs change none unless they are
+  // planned.
+  const bool matter = settings.workload.simulate || given.origin == Costs::Origin::kMeasured ||
+                      settings.chosen.options.restore == Restore::kAuto;
+  if (!settings.workload.measure_costs || !matter) return given;
+  LogInfo("measuring this machine's costs; for another machine, state them with --costs");
+  RECKV_ASSIGN_OR_RETURN(const Weights weights, WithTensors(settings, shape));
+  Result<Costs> measured = MeasureCosts(settings, weights);
+  if (measured.ok()) return measured;
+  if (given.origin == Costs::Origin::kMeasured) return measured.status().At("--costs measure");
+  LogWarning("the costs cannot be measured (%s); state them with --costs",
+             measured.status().message());
+  return given;
+}
+
 Status AddSimulation(const Settings& settings, const Traffic& traffic, const Weights& shape,
                      Report& report) {
-  if (!traffic.options().remote_url.empty())
-    LogWarning("the simulation leaves out the remote tier");
-  Costs costs = settings.workload.costs;
-  if (costs.origin == "measured") {
-    RECKV_ASSIGN_OR_RETURN(const Weights weights, WithTensors(settings, shape));
-    const Result<Costs> measured = MeasureCosts(settings, weights);
-    if (!measured.ok()) return measured.status().At("--costs measure");
-    costs = *measured;
-  }
   WorkloadReport& results = report.workload.value();
-  const bool sized = std::ranges::any_of(kTiers, [&](const TierInfo& tier) {
-    return settings.chosen.given.contains(tier.size_option);
-  });
   RECKV_ASSIGN_OR_RETURN(Simulation simulation,
-                         Simulate(settings, traffic, costs, results.replay || !sized));
+                         Simulate(settings, traffic, /*beside_replay=*/results.replay.has_value(),
+                                  [&] { return FindCosts(settings, shape); }));
   if (!results.replay) report.options = simulation.points.back().options;
   results.simulation = std::move(simulation);
   return {};
@@ -143,8 +150,8 @@ Result<Report> RunOn(const Settings& settings, Weights shape) {
                    .model = DescribeModel(settings, config),
                    .device = "none",
                    .options = options};
-  WorkloadReport& results =
-      report.workload.emplace(WorkloadReport{wanted.data + wanted.trace, workload.facts});
+  WorkloadReport& results = report.workload.emplace(
+      WorkloadReport{wanted.data + wanted.trace, workload.facts, wanted.warmup_requests});
   if (wanted.dry_run) {
     cli::StartLog();
     return report;
@@ -188,6 +195,7 @@ Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& 
           "population=500,zipf=0.8,samples=3000,prompt_tokens=%d,new_events=0,output_tokens=1",
           tokens),
       .simulate = true,
+      .measure_costs = false,  // Only its hit rates are shown.
       .sweeps = {{"eviction", {"lru", "weighted"}}}};
   example.chosen.options.remote_url.clear();
   RECKV_ASSIGN_OR_RETURN(Report report, RunOn(example, weights));

@@ -2,8 +2,10 @@
 
 #include <array>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "cli/wording.h"
@@ -32,10 +34,12 @@ cli::Setter StoreColumns(ColumnChoices& target) {
   };
 }
 
-cli::Setter StoreCosts(Costs& costs) {
-  return [&costs](const std::string& text) -> Status {
-    costs.origin = text == "measure" ? "measured" : "stated";
-    if (text == "measure") return {};
+cli::Setter StoreCosts(WorkloadSettings& settings) {
+  return [&settings](const std::string& text) -> Status {
+    Costs& costs = settings.costs;
+    settings.measure_costs = text == "measure";
+    costs.origin = settings.measure_costs ? Costs::Origin::kMeasured : Costs::Origin::kStated;
+    if (settings.measure_costs) return {};
     RECKV_ASSIGN_OR_RETURN(const std::vector<std::string> pairs, cli::SplitList(text));
     for (const std::string& pair : pairs) {
       const std::pair<std::string, std::string> parts =
@@ -45,6 +49,31 @@ cli::Setter StoreCosts(Costs& costs) {
       const double least = field->value == &Costs::fixed_ms ? 0 : 1e-6;
       RECKV_RETURN_IF_ERROR(
           cli::StoreNumber(costs.*field->value, least, 1e6)(parts.second).At(parts.first));
+      costs.known.insert(field->name);
+    }
+    return {};
+  };
+}
+
+cli::Setter StoreHitRate(double& target) {
+  return [&target](const std::string& text) -> Status {
+    absl::string_view number = text;
+    const double whole = absl::ConsumeSuffix(&number, "%") ? 100 : 1;
+    if (!absl::SimpleAtod(number, &target) || !(target > 0 && target <= whole)) {
+      return InvalidArgument("the value is %s; give a share above 0 and up to 1, as 0.8 or 80%%",
+                             cli::Quote(text));
+    }
+    target /= whole;
+    return {};
+  };
+}
+
+cli::Setter StoreRemoteSizes(WorkloadSettings& settings) {
+  return [&settings](const std::string& text) -> Status {
+    RECKV_ASSIGN_OR_RETURN(settings.sweeps[kRemoteSize], cli::SplitList(text));
+    for (const std::string& word : settings.sweeps[kRemoteSize]) {
+      double size = 0;
+      RECKV_RETURN_IF_ERROR(cli::StoreNumber(size, 0.0, 1e9)(word));
     }
     return {};
   };
@@ -82,6 +111,8 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        StoreColumns(trace.log.columns)},
       {"--time-format", "WORD", "s, ms, us, ns or days; for dates dmy or mdy [auto]",
        StoreTimeFormat(trace.log.time_format)},
+      {"--skip-bad-rows", "", "Count and skip the rows of a log that cannot be read",
+       cli::StoreSwitch(trace.log.skip_bad_rows)},
       {"--session-gap-s", "X", "A longer pause in a user's events ends a request [1800]",
        cli::StoreNumber(trace.session_gap_s, 0.0, 1e12)},
       {"--request-events", "N", "And so does this many events [64]",
@@ -104,8 +135,15 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        cli::StoreSwitch(settings.dry_run)},
       {"--simulate", "", "Run only the tiers' indexes, over a sweep of sizes",
        cli::StoreSwitch(settings.simulate)},
-      {"--costs", "LIST", "measure, or as in tflops=100,fixed_ms=1,bus_gb_per_s=25,ssd_gb_per_s=3",
-       StoreCosts(settings.costs)}};
+      {"--target-hit-rate", "X", "With --simulate: the smallest tiers that reach it, as 0.8 or 80%",
+       StoreHitRate(settings.target_hit_rate)},
+      {"--scale-users", "N",
+       "With --simulate: sizes are for N users who behave like the workload's",
+       cli::StoreNumber<uint64_t>(settings.scale_users, 1, 100'000'000'000)},
+      {FlagOf(kRemoteSize), "LIST", "With --simulate: GiB in a remote tier [0]",
+       StoreRemoteSizes(settings)},
+      {"--costs", "LIST", "As in tflops=100,fixed_ms=1,bus_gb_per_s=25,ssd_gb_per_s=3 [measure]",
+       StoreCosts(settings)}};
 }
 
 // Warns of the flags that this kind of run ignores.
@@ -116,10 +154,9 @@ void WarnOfIdleFlags(const WorkloadSettings& settings, const std::set<std::strin
     }
   };
   if (settings.trace.empty()) {
-    warn({"--columns", "--time-format", "--session-gap-s", "--request-events", "--fold-ids"},
+    warn({"--columns", "--time-format", "--session-gap-s", "--request-events", "--fold-ids",
+          "--skip-bad-rows"},
          "without --trace");
-  } else {
-    warn({"--num-candidates"}, "on a log, whose events are the candidates");
   }
   if (settings.slo_ms > 0) warn({"--rate", "--concurrency"}, "with --slo-ms");
   if (settings.simulate) warn({"--concurrency", "--check-requests"}, "with --simulate");
@@ -154,6 +191,10 @@ Status CheckWorkloadFlags(const WorkloadSettings& settings, const std::set<std::
   }
   if (settings.slo_ms > 0 && settings.simulate)
     return InvalidArgument("--slo-ms measures, and --simulate does not; keep one");
+  for (const char* flag : {"--target-hit-rate", "--scale-users", "--remote-cache-gb"}) {
+    if (given.contains(flag) && !settings.simulate)
+      return InvalidArgument("%s is for a simulation; add --simulate", flag);
+  }
   size_t points = 1;
   for (const auto& [name, words] : settings.sweeps) {
     if (words.size() > 1 && !settings.simulate) {

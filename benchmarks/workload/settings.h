@@ -15,11 +15,20 @@ namespace reckv::bench {
 
 // What latency is projected from. The defaults are round numbers, and describe no real machine.
 struct Costs {
+  enum class Origin : uint8_t { kAssumed, kStated, kMeasured };
+
+  const char* OriginName() const {
+    return std::array{"assumed", "stated", "measured"}[static_cast<size_t>(origin)];
+  }
+
   double tflops = 100;
   double fixed_ms = 1;  // For each request.
   double bus_gb_per_s = 25;
   double ssd_gb_per_s = 3;
-  std::string origin = "assumed";  // Or "stated" or "measured".
+  double remote_gb_per_s = 1;
+  Origin origin = Origin::kAssumed;
+  std::set<std::string_view> known;  // The names of those that were stated or measured.
+  std::string device;                // That they were measured on.
 };
 
 struct CostField {
@@ -30,7 +39,11 @@ inline constexpr auto kCostFields =
     std::to_array<CostField>({{"tflops", &Costs::tflops},
                               {"fixed_ms", &Costs::fixed_ms},
                               {"bus_gb_per_s", &Costs::bus_gb_per_s},
-                              {"ssd_gb_per_s", &Costs::ssd_gb_per_s}});
+                              {"ssd_gb_per_s", &Costs::ssd_gb_per_s},
+                              {"remote_gb_per_s", &Costs::remote_gb_per_s}});
+
+// The store's size is its server's setting, so only a simulation has this one.
+inline constexpr const char* kRemoteSize = "remote_cache_gb";
 
 struct WorkloadSettings {
   std::string data;
@@ -44,7 +57,10 @@ struct WorkloadSettings {
   double slo_ms = 0;        // Above 0, it finds the highest rate whose p99 is within this.
   bool dry_run = false;
   bool simulate = false;
+  double target_hit_rate = 0;  // Above 0, a simulation finds the tiers that reach it.
+  uint64_t scale_users = 0;    // Above 0, a simulation's sizes and rate are for so many users.
   Costs costs;
+  bool measure_costs = true;  // Unless they are stated.
   // The words given for each option that a simulation can sweep.
   std::map<std::string, std::vector<std::string>> sweeps;
 

@@ -74,9 +74,10 @@ std::vector<Prefix> DealPrefixes(const DataSpec& spec, uint32_t users, Random& r
 
 // The user of each sample. Users are numbered in the order of their first visits.
 std::vector<uint32_t> DrawUsers(const DataSpec& spec, Random& random) {
-  std::vector<uint32_t> users(static_cast<size_t>(spec.samples));
+  std::vector<uint32_t> users(static_cast<size_t>(spec.samples * spec.turns));
   if (spec.population == 0) {
-    std::iota(users.begin(), users.end(), 0);
+    // Everyone takes a turn before anyone takes the next.
+    for (size_t i = 0; i < users.size(); ++i) users[i] = i % static_cast<size_t>(spec.samples);
     return users;
   }
   std::vector<double> cumulative(static_cast<size_t>(spec.population));
@@ -184,17 +185,25 @@ Workload MakeSynthetic(const DataSpec& spec, const Vocabulary& vocabulary,
   std::vector<uint32_t> events;  // By user, for those seen so far.
   uint64_t digest = options.seed;
   for (const uint32_t user : users) {
-    if (user == events.size()) {
-      const int64_t tokens = prefixes[user].tokens + DrawLength(spec.prompt_tokens, 0, random);
-      events.push_back(
-          DivCeil<int64_t>(std::max<int64_t>(tokens - vocabulary.config().Tokens(0), 0),
-                           vocabulary.config().tokens_per_event()));
+    const bool first = user == events.size();
+    const auto draw = [&](const Spread& usual, const Spread& at_first, double otherwise) {
+      return DrawLength(first && at_first.mean ? at_first : usual, otherwise, random);
+    };
+    const auto events_in = [&](int64_t tokens) {
+      return DivCeil<int64_t>(std::max<int64_t>(tokens, 0), vocabulary.config().tokens_per_event());
+    };
+    if (first) {
+      events.push_back(events_in(prefixes[user].tokens +
+                                 int64_t{draw(spec.prompt_tokens, spec.first_prompt_tokens, 0)} -
+                                 vocabulary.config().Tokens(0)));
     } else {
-      events[user] =
-          std::min(events[user] + DrawLength(spec.new_events, 1, random), kMaxHistoryEvents);
+      const int64_t more = spec.turns > 1 ? events_in(DrawLength(spec.prompt_tokens, 0, random))
+                                          : DrawLength(spec.new_events, 1, random);
+      events[user] = std::min<int64_t>(events[user] + more, kMaxHistoryEvents);
     }
     const Visit& visit = workload.visits.emplace_back(
-        Visit{user, events[user], DrawLength(spec.output_tokens, options.candidates, random)});
+        Visit{user, events[user],
+              draw(spec.output_tokens, spec.first_output_tokens, options.candidates)});
     for (const uint32_t part :
          {user, visit.events, visit.candidates, prefixes[user].number, prefixes[user].tokens}) {
       digest = Mix(digest, part);

@@ -116,8 +116,12 @@ class Histories {
       request.context.push_back(Fold(vocabulary.context(table), request.user));
     }
     const std::span<const Event> own = Of(visit.user);
-    for (uint32_t i = first_event; i < visit.events + vocabulary.CandidatesOf(visit); ++i) {
-      (i < visit.events ? request.items : request.candidates).push_back(own[i].item);
+    for (uint32_t i = first_event; i < visit.events; ++i) request.items.push_back(own[i].item);
+    for (uint32_t i = visit.events; i < visit.events + vocabulary.CandidatesOf(visit); ++i) {
+      request.candidates.push_back(i < own.size()
+                                       ? own[i].item
+                                       : vocabulary.items().IdOfRow(static_cast<int64_t>(
+                                             Mix(visit.user, i) % vocabulary.items().rows())));
     }
     if (vocabulary.config().uses_time()) {
       for (uint32_t i = first_event; i < visit.events; ++i)
@@ -132,7 +136,7 @@ class Histories {
  private:
   int64_t SecondsOf(const Event& event) const {
     return static_cast<int64_t>(
-        std::clamp(std::floor(event.time / ticks_per_second_), -1e18, 1e18));
+        std::clamp<Ticks>(std::floor(event.time / ticks_per_second_), -1e18, 1e18));
   }
 
   double ticks_per_second_;
@@ -150,7 +154,7 @@ std::vector<Visit> CutIntoVisits(const Histories& histories, double gap, uint32_
     for (uint32_t i = 0; i < own.size(); ++i) {
       if (i == 0 || own[i].time - own[i - 1].time > gap ||
           visits.back().candidates == most_events) {
-        visits.push_back({.user = user, .events = i, .seconds = own[i].time});
+        visits.push_back({.user = user, .events = i, .seconds = static_cast<double>(own[i].time)});
       }
       ++visits.back().candidates;
     }
@@ -199,9 +203,13 @@ Result<Workload> ReadTrace(const std::string& path, const TraceOptions& options,
     visits.resize(max_requests);
   }
   workload.facts = FactsOf(*histories, visits);  // Before the sort, it reads the events in order.
+  workload.facts.skipped_rows = log.skipped_rows;
   std::ranges::sort(visits, kArrivesEarlier);
   const double start = visits.front().seconds;
-  for (Visit& visit : visits) visit.seconds = (visit.seconds - start) / log.ticks_per_second;
+  for (Visit& visit : visits) {
+    visit.seconds = (visit.seconds - start) / log.ticks_per_second;
+    if (options.candidates > 0) visit.candidates = options.candidates;
+  }
   histories->Translate(vocabulary, options.fold_ids, log.has_actions);
   workload.append = std::bind_front(&Histories::Append, histories, vocabulary);
   return workload;

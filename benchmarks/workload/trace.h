@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "benchmarks/workload/log_reader.h"
+#include "benchmarks/logs/reader.h"
 #include "benchmarks/workload/workload.h"
 
 namespace reckv::bench {
@@ -17,6 +17,9 @@ struct TraceOptions {
   int request_events = 64;
   // Maps every id and action into the model's tables. Otherwise one that they lack is an error.
   bool fold_ids = false;
+  // Above 0, every request has so many candidates: the user's next events, and then arbitrary
+  // items.
+  int candidates = 0;
 };
 
 Result<Workload> ReadTrace(const std::string& path, const TraceOptions& options,

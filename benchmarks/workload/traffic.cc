@@ -81,11 +81,13 @@ std::vector<size_t> Traffic::FindRuns(uint64_t& keys) {
 
 void Traffic::MeasureDemand() {
   absl::flat_hash_set<uint64_t> seen(keys_.size());
+  blocks_seen_before_.reserve(workload_.visits.size());
   for (size_t index = 0; index < workload_.visits.size(); ++index) {
     const KeyedHistory history = HistoryOf(index);
     // A key stands for all before it, so what has been seen is a prefix.
     size_t matched = history.keys.size();
     while (matched > 0 && seen.insert(history.keys[matched - 1]).second) --matched;
+    blocks_seen_before_.push_back(static_cast<uint32_t>(matched));
     demand_.longest_pages = std::max<uint64_t>(demand_.longest_pages, history.pages);
     if (index < warmup_) continue;
     const int64_t tokens = matched * options_.page_size;

@@ -35,6 +35,8 @@ class Traffic {
   const Demand& demand() const { return demand_; }
 
   KeyedHistory HistoryOf(size_t request) const;
+  // How many of its first blocks an earlier request had too.
+  uint32_t BlocksSeenBefore(size_t request) const { return blocks_seen_before_[request]; }
 
  private:
   Traffic(const Workload& workload, const Vocabulary& vocabulary, const Options& options,
@@ -57,6 +59,7 @@ class Traffic {
   const size_t warmup_;
   std::vector<uint64_t> keys_;
   std::vector<uint64_t> first_keys_;  // By request: an index into keys_.
+  std::vector<uint32_t> blocks_seen_before_;
   Demand demand_;
 };
 

@@ -27,6 +27,7 @@ struct WorkloadFacts {
   uint64_t users = 0;
   uint64_t requests = 0;
   uint64_t digest = 0;  // Of the ids, the actions and the requests' boundaries.
+  uint64_t skipped_rows = 0;
 
   std::string DigestText() const { return absl::StrFormat("%016x", digest); }
 };

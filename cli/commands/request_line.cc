@@ -97,10 +97,7 @@ struct SharedCursor {
 class LineBuilder {
  public:
   LineBuilder(std::string_view text, const LineRules& rules)
-      : null_is_unset_(rules.null_is_unset),
-        text_(text),
-        unread_(text),
-        line_{.op = rules.implied_op} {}
+      : text_(text), unread_(text), line_{.op = rules.implied_op} {}
 
   Result<RequestLine> Build() && {
     Json::sax_parse(SharedCursor{&unread_}, SharedCursor{}, this);
@@ -114,9 +111,13 @@ class LineBuilder {
   bool number_float(double /*value*/, const std::string& text) {
     return Expects(Key::Kind::kRanking) ? SetRanking(text) : Misplaced(cli::Quote(text));
   }
+  // As if the key were left out. But in an op, that could widen it from one user to all.
   bool null() {
-    return (null_is_unset_ && (Expects(Key::Kind::kRanking) || Expects(Key::Kind::kTime))) ||
-           Misplaced("null");
+    if (key_ == nullptr || ids_ != nullptr || Expects(Key::Kind::kUser) ||
+        Expects(Key::Kind::kUsers))
+      return Misplaced("null");
+    line_.keys.pop_back();
+    return true;
   }
   bool boolean(bool value) {
     if (!Expects(Key::Kind::kSwitch)) return Misplaced(value ? "true" : "false");
@@ -280,7 +281,6 @@ class LineBuilder {
     return false;
   }
 
-  bool null_is_unset_;
   std::string_view text_;
   std::string_view unread_;
   std::string_view list_;   // The text from the latest list of ids on.

@@ -35,7 +35,6 @@ struct RequestLine {
 // How the server's lines differ from those of `reckv score`.
 struct LineRules {
   std::optional<std::string> implied_op;  // The line need not name it.
-  bool null_is_unset = false;             // For a ranking option and for `time`.
 };
 
 // A pure function that takes any bytes. It builds no tree, and stops at the first thing that a line

@@ -5,6 +5,7 @@
 #include "answer_json.h"
 #include "cli/files.h"
 #include "cli/flags.h"
+#include "cli/line_reader.h"
 #include "cli/option_flags.h"
 #include "cli/wording.h"
 #include "ranking_keys.h"

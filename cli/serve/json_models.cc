@@ -30,7 +30,7 @@ void Acknowledge(size_t lines, Call& call) {
 
 // A line may name its op, if that is the model's.
 Result<RequestLine> Parse(std::string_view text, const std::optional<std::string>& op) {
-  RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseRequestLine(text, {op, /*null_is_unset=*/true}));
+  RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseRequestLine(text, {op}));
   if (line.op == op) return line;
   return InvalidArgument("the op is %s; leave it out, and call rank, prefetch or forget",
                          Quote(line.op.value_or("")));

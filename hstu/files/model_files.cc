@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/log.h"
+#include "base/quote.h"
 #include "base/status.h"
 #include "base/text_file.h"
 #include "base/units.h"
@@ -285,12 +286,31 @@ Status ReadTensors(size_t max_table_bytes, Weights& weights) {
   return CopyTensors(max_table_bytes, weights, *storage);
 }
 
+// Hugging Face saves a large model as model-00001-of-00004.safetensors and so on.
+Status RefuseShards(const std::filesystem::path& whole) {
+  std::error_code error;
+  if (std::filesystem::exists(whole, error)) return {};
+  for (std::filesystem::directory_iterator entry(whole.parent_path(), error), end;
+       !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.ends_with(".safetensors.index.json") ||
+        (name.ends_with(".safetensors") && name.find("-of-") != std::string::npos)) {
+      return InvalidArgument(
+          "%s holds sharded safetensors (%s), which RecKV does not read; load the shards with "
+          "safetensors.torch.load_file, and save all their tensors as one model.safetensors",
+          whole.parent_path().native(), Quote(name));
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<Weights> LoadWeights(const std::filesystem::path& folder, size_t max_copied_table_bytes) {
   const std::filesystem::path tensors_path = folder / "model.safetensors";
   Weights weights;
   RECKV_RETURN_IF_ERROR(ReadConfig(folder / "config.json", weights));
+  RECKV_RETURN_IF_ERROR(RefuseShards(tensors_path));
   RECKV_ASSIGN_OR_RETURN(weights.file, WeightsFile::Open(tensors_path));
   const Status status = ReadTensors(max_copied_table_bytes, weights);
   if (status.ok()) return weights;

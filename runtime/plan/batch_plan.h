@@ -49,6 +49,8 @@ void KeepUsableMatches(const BatchPolicy& policy, UserId last_owner, Sequence& s
 
 // Smaller reads waste the disk: see docs/ssd-format.md.
 inline constexpr uint64_t kMinSsdReadBytes = 128 * kKiB;
+// Redis is quickest with large ranges.
+inline constexpr uint64_t kMinRemoteReadBytes = 384 * kKiB;
 
 // How many of a block's layers one read brings from a lower tier: its
 // LinkCost::layers_per_transfer.

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "base/config/option_table.h"
+#include "base/config/folders.h"
 #include "base/log.h"
 #include "base/prometheus.h"
 #include "base/status.h"

@@ -62,8 +62,9 @@ Status RedisChannel::Connect() {
   wants_new_connection_ = false;
   greeted_ = false;
   server_ = {};
-  RECKV_RETURN_IF_ERROR(
-      connection_.Open(setup_.endpoint, std::bind_front(&RedisChannel::Deliver, this)));
+  const RedisAccess& access = *setup_.access;
+  RECKV_RETURN_IF_ERROR(connection_.Open(setup_.endpoint, access.tls ? &*access.tls : nullptr,
+                                         std::bind_front(&RedisChannel::Deliver, this)));
   opened_at_ = heartbeat_at_ = Clock::now();
 
   const auto check = [this](bool to_auth) {
@@ -71,10 +72,10 @@ Status RedisChannel::Connect() {
       if (refusal_.ok()) refusal_ = CheckGreeting(answer.error(), to_auth);
     };
   };
-  if (!setup_.user.empty()) {
-    Ask({{"AUTH", setup_.user, setup_.password}, nullptr}, check(true));
-  } else if (!setup_.password.empty()) {
-    Ask({{"AUTH", setup_.password}, nullptr}, check(true));
+  if (!access.user.empty()) {
+    Ask({{"AUTH", access.user, access.password}, nullptr}, check(true));
+  } else if (!access.password.empty()) {
+    Ask({{"AUTH", access.password}, nullptr}, check(true));
   }
   Ask({{"PING"}, nullptr}, check(false));
   for (RedisCommand& question : RedisIdentity::Questions()) {
@@ -88,9 +89,18 @@ Status RedisChannel::Connect() {
 Status RedisChannel::Reconnect(Status loss) {
   const bool was_idle = greeted_ && connection_.idle();
   if (was_idle && Clock::now() - opened_at_ > kShortestIdleLife) losses_in_a_row_ = 0;
-  if (!ever_greeted_ || ++losses_in_a_row_ > kMaxLossesInARow) return loss;
+  if (!ever_greeted_) return loss.message() == ClosedByPeer().message() ? WithTlsHint(loss) : loss;
+  if (++losses_in_a_row_ > kMaxLossesInARow) return loss;
   after_loss_ = true;
   return Connect();
+}
+
+// When only one side speaks TLS, the server closes the connection or stays silent.
+Status RedisChannel::WithTlsHint(const Status& failure) const {
+  if (!setup_.endpoint.socket_path.empty()) return failure;
+  return Unavailable("%s; check that the server %s", failure.message(),
+                     setup_.access->tls ? "takes TLS on this port, and wants no ssl_certfile"
+                                        : "does not want TLS, which is rediss://");
 }
 
 void RedisChannel::Ask(RedisCommand question, RedisCommand::Done done) {
@@ -134,7 +144,7 @@ Status RedisChannel::Prepare() {
 
 pollfd RedisChannel::watched() const {
   pollfd entry = {.fd = connection_.fd(), .events = POLLIN};
-  if (connection_.has_unsent()) entry.events = POLLIN | POLLOUT;
+  if (connection_.wants_to_send()) entry.events = POLLIN | POLLOUT;
   return entry;
 }
 
@@ -147,11 +157,13 @@ RedisChannel::Clock::duration RedisChannel::LongestTurn() const {
 }
 
 RedisChannel::Clock::duration RedisChannel::sleep_limit() const {
+  if (connection_.holds_input()) return {};
   return connection_.idle() ? kLongestSleep : LongestTurn();
 }
 
 Status RedisChannel::Move(int ready_events) {
   Status moved;
+  if (connection_.holds_input()) ready_events |= POLLIN;
   if ((ready_events & ~POLLOUT) != 0) moved = connection_.Receive();
   if ((ready_events & POLLOUT) != 0 && moved.ok()) moved = connection_.Send();
   // Later answers of a greeting may give a better reason than the first.
@@ -192,7 +204,8 @@ Status RedisChannel::CountSilence(bool socket_was_ready) {
   const Clock::time_point now = Clock::now();
   silence_ += std::min(now - std::exchange(silence_counted_at_, now), LongestTurn());
   if (socket_was_ready || silence_ < Timeout()) return {};
-  return Unavailable("no answer in %d ms", Timeout() / std::chrono::milliseconds(1));
+  const Status silent = Unavailable("no answer in %d ms", Timeout() / std::chrono::milliseconds(1));
+  return setup_.access->tls && !ever_greeted_ ? WithTlsHint(silent) : silent;
 }
 
 }  // namespace reckv

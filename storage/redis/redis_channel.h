@@ -8,11 +8,19 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 
 #include "storage/redis/redis_connection.h"
 #include "storage/redis/redis_identity.h"
 
 namespace reckv {
+
+// What it takes to be let in, at any node of one store.
+struct RedisAccess {
+  std::string user;
+  std::string password;
+  std::optional<TlsClient> tls;
+};
 
 // Used by one thread. After an error it can only be closed.
 class RedisChannel {
@@ -21,10 +29,9 @@ class RedisChannel {
 
   struct Setup {
     Endpoint endpoint;
-    std::string user;
-    std::string password;
-    Clock::duration timeout{};  // For an answer.
-    bool no_touch = false;      // Whether its reads should not count as uses of a key.
+    const RedisAccess* access = nullptr;  // Borrowed.
+    Clock::duration timeout{};            // For an answer.
+    bool no_touch = false;                // Whether its reads should not count as uses of a key.
     RedisConnection::Deliver deliver;
     // May refuse a server that has answered the greeting. `after_loss`: the peer had closed the
     // connection before this one.
@@ -48,6 +55,7 @@ class RedisChannel {
  private:
   Status Connect();
   Status Reconnect(Status loss);
+  Status WithTlsHint(const Status& failure) const;
   void Ask(RedisCommand question, RedisCommand::Done done);
   void Deliver(RedisCommand command, RedisAnswer answer);
   Status Verdict() const;

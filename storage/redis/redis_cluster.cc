@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
+#include "storage/redis/redis_slots.h"
 
 namespace reckv {
 namespace {
@@ -18,28 +18,6 @@ constexpr int kMaxRedirections = 5;
 constexpr auto kMapInterval = std::chrono::milliseconds(500);
 constexpr auto kMinMapWait = std::chrono::seconds(1);
 constexpr RedisNode::Clock::duration kMapWaitTurn = std::chrono::milliseconds(200);
-
-struct SlotRange {
-  size_t first;
-  size_t last;
-  Endpoint master;
-};
-
-// A node that does not know its own address gives none: it is the one that was asked.
-Endpoint Resolve(absl::string_view host, int port, const RedisNode& asked) {
-  return {host.empty() ? asked.endpoint().host : std::string(host), port};
-}
-
-// An entry of CLUSTER SLOTS is [first, last, [host, port, ...], replicas...].
-std::optional<SlotRange> ParseRange(const redisReply& entry, const RedisNode& asked) {
-  if (entry.elements < 3 || entry.element[2]->elements < 2) return std::nullopt;
-  const auto first = static_cast<size_t>(entry.element[0]->integer);
-  const auto last = static_cast<size_t>(entry.element[1]->integer);
-  if (first > last || last >= RedisCluster::kSlots) return std::nullopt;
-  const redisReply* const* const master = entry.element[2]->element;
-  return SlotRange{first, last,
-                   Resolve(TextOf(*master[0]), static_cast<int>(master[1]->integer), asked)};
-}
 
 void LogDown(const RedisNode& node) {
   LogWarning("remote node %s is out of service (%s); its blocks are recomputed until it answers",
@@ -61,11 +39,14 @@ uint16_t RedisCluster::SlotOf(absl::string_view key) {
   }();
   uint16_t crc = 0;
   for (const char c : key) crc = (crc << 8) ^ kTable[(crc >> 8) ^ static_cast<uint8_t>(c)];
-  return crc % kSlots;
+  return crc % kRedisSlots;
 }
 
-RedisCluster::RedisCluster(RemoteUrl url, Clock::duration timeout)
-    : url_(std::move(url)), timeout_(timeout), slots_(kSlots) {}
+RedisCluster::RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Clock::duration timeout)
+    : seeds_(std::move(seeds)),
+      access_(std::move(access)),
+      timeout_(timeout),
+      slots_(kRedisSlots) {}
 
 RedisCluster::~RedisCluster() {
   std::map<Endpoint, NodePtr> nodes;
@@ -81,7 +62,7 @@ Status RedisCluster::Connect() {
   std::vector<NodePtr> down;
   {
     MutexLock lock(mutex_);
-    for (const Endpoint& seed : url_.endpoints) RECKV_RETURN_IF_ERROR(NodeAt(seed).status());
+    for (const Endpoint& seed : seeds_) RECKV_RETURN_IF_ERROR(NodeAt(seed).status());
     const bool mapped = AwaitMap(0);
     if (!mapped && unusable_.code() == StatusCode::kInvalidArgument) return unusable_;
     for (const auto& [endpoint, node] : nodes_) {
@@ -113,7 +94,7 @@ Result<RedisCluster::Survey> RedisCluster::Resurvey() {
   MutexLock lock(mutex_);
   if (AwaitMap(maps)) return survey_;
   RECKV_RETURN_IF_ERROR(unusable_);
-  const RedisNode& seed = *nodes_.at(url_.endpoints.front());
+  const RedisNode& seed = *nodes_.at(seeds_.front());
   return Unavailable("remote node %s is out of service (%s)", seed.endpoint().ToString(),
                      seed.state() == State::kDown ? seed.failure().message() : "no answer");
 }
@@ -139,7 +120,8 @@ size_t RedisCluster::CountNodes(State state) const {
 Result<RedisCluster::NodePtr> RedisCluster::NodeAt(const Endpoint& endpoint) {
   if (const auto known = nodes_.find(endpoint); known != nodes_.end()) return known->second;
   if (closing_) return Unavailable("the cache is closing");
-  auto node = std::make_shared<RedisNode>(endpoint, url_, timeout_, static_cast<Listener&>(*this));
+  auto node =
+      std::make_shared<RedisNode>(endpoint, access_, timeout_, static_cast<Listener&>(*this));
   RECKV_RETURN_IF_ERROR(node->Start());
   return nodes_[endpoint] = node;
 }
@@ -202,7 +184,7 @@ void RedisCluster::Tick(RedisNode& node) {
     for (const auto& [master, slots] : survey_.masters) {
       if (master->state() != State::kDown) served += slots;
     }
-    if (!map_is_stale_ && served == kSlots) return;
+    if (!map_is_stale_ && served == kRedisSlots) return;
   }
   AskForMap(node);
 }
@@ -233,11 +215,11 @@ Status RedisCluster::CheckSingleServer(const RedisNode& node, absl::string_view 
         "and CLUSTER NODES",
         address, Quote(std::string(error)));
   }
-  if (url_.endpoints.size() == 1) return {};
+  if (seeds_.size() == 1) return {};
   return InvalidArgument(
       "remote_url names %d nodes, but %s is not in cluster mode; name one server, or nodes of one "
       "cluster",
-      url_.endpoints.size(), address);
+      seeds_.size(), address);
 }
 
 void RedisCluster::TakeMap(RedisNode& from, const RedisAnswer& answer) {
@@ -246,18 +228,16 @@ void RedisCluster::TakeMap(RedisNode& from, const RedisAnswer& answer) {
   changed_.NotifyAll();
   std::vector<SlotRange> ranges;
   if (clustered) {
-    for (const redisReply* entry : std::span(answer.reply->element, answer.reply->elements)) {
-      if (std::optional<SlotRange> range = ParseRange(*entry, from)) ranges.push_back(*range);
-    }
+    ranges = ParseSlotMap(*answer.reply, from.endpoint());
     if (ranges.empty() && maps_ > 0) return;  // It has been reset, and knows less than we do.
   } else {
     unusable_ = CheckSingleServer(from, answer.error());
     if (!unusable_.ok()) return;
-    ranges = {{0, kSlots - 1, from.endpoint()}};
+    ranges = {{0, kRedisSlots - 1, from.endpoint()}};
   }
 
   Survey survey = {.clustered = clustered};
-  std::vector<NodePtr> slots(kSlots);
+  std::vector<NodePtr> slots(kRedisSlots);
   for (const SlotRange& range : ranges) {
     const Result<NodePtr> master = NodeAt(range.master);
     unusable_ = master.status();
@@ -279,7 +259,7 @@ void RedisCluster::RetireUnusedNodes() {
     if (closing_ || map_is_stale_) return;
     for (const auto& [endpoint, node] : nodes_) {
       if (node->state() == State::kDown && !survey_.masters.contains(node) &&
-          std::ranges::count(url_.endpoints, endpoint) == 0) {
+          std::ranges::count(seeds_, endpoint) == 0) {
         retired.push_back(node);
       }
     }
@@ -288,21 +268,14 @@ void RedisCluster::RetireUnusedNodes() {
   for (const NodePtr& node : retired) node->Stop();
 }
 
-// "MOVED slot host:port" holds from now on, and "ASK slot host:port" for this command only.
 bool RedisCluster::Redirect(const RedisNode& from, RedisCommand& command, absl::string_view error) {
-  const bool moved = absl::StartsWith(error, "MOVED ");
-  if (!moved && !absl::StartsWith(error, "ASK ")) return false;
-  const absl::string_view address = error.substr(error.rfind(' ') + 1);
-  const size_t colon = address.rfind(':');
-  int port = 0;
-  if (++command.redirections > kMaxRedirections || colon == absl::string_view::npos ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port)) {
-    return false;
-  }
+  const std::optional<Redirection> redirection = ParseRedirection(error, from.endpoint());
+  if (!redirection || ++command.redirections > kMaxRedirections) return false;
+  const bool moved = redirection->permanent;
   NodePtr target;
   {
     MutexLock lock(mutex_);
-    Result<NodePtr> node = NodeAt(Resolve(address.substr(0, colon), port, from));
+    Result<NodePtr> node = NodeAt(redirection->target);
     if (!node.ok()) return false;
     target = *std::move(node);
     if (moved) slots_[command.slot.value_or(0)] = target;

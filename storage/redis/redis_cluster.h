@@ -16,7 +16,6 @@ class RedisCluster final : private RedisNode::Listener {
   using NodePtr = std::shared_ptr<RedisNode>;
   using Clock = RedisNode::Clock;
 
-  static constexpr size_t kSlots = 16384;
   // For a key without a {hash tag}.
   static uint16_t SlotOf(absl::string_view key);
 
@@ -25,7 +24,7 @@ class RedisCluster final : private RedisNode::Listener {
     std::map<NodePtr, size_t> masters;  // With the number of slots that each has.
   };
 
-  RedisCluster(RemoteUrl url, Clock::duration timeout);
+  RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Clock::duration timeout);
   ~RedisCluster() override;
 
   // Waits a moment for the nodes. Fails only if the URL or the credentials are wrong.
@@ -54,7 +53,8 @@ class RedisCluster final : private RedisNode::Listener {
   Result<NodePtr> NodeAt(const Endpoint& endpoint) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   size_t CountNodes(RedisNode::State state) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const RemoteUrl url_;
+  const std::vector<Endpoint> seeds_;  // The nodes that the URL names.
+  const RedisAccess access_;
   const Clock::duration timeout_;
   std::atomic<uint64_t> outages_ = 0;
 

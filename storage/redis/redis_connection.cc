@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <cstring>
 #include <utility>
 
@@ -21,6 +20,7 @@ namespace {
 
 constexpr absl::string_view kLineEnd = "\r\n";
 constexpr size_t kLongestLengthLine = 24;
+constexpr size_t kMaxArrayElements = 1 << 20;  // A slot map has up to 16,384.
 constexpr size_t kPiecesPerSend = 192;
 // So that a stream of values leaves turns for the node's other connections.
 constexpr int kReadsPerTurn = 8;
@@ -32,6 +32,20 @@ void AppendWords(RedisCommand::Words words, std::string& text) {
 }
 
 Status NotRedis() { return Unavailable("its answers are not in the Redis protocol"); }
+
+// hiredis allocates an array as soon as it has read its length, which may be any number.
+void BoundArrays(redisReader& reader) {
+  static const redisReplyObjectFunctions plain = *reader.fn;
+  static redisReplyObjectFunctions bounded = [] {
+    redisReplyObjectFunctions functions = plain;
+    functions.createArray = [](const redisReadTask* task, auto elements) {
+      return std::cmp_greater(elements, kMaxArrayElements) ? nullptr
+                                                           : plain.createArray(task, elements);
+    };
+    return functions;
+  }();
+  reader.fn = &bounded;
+}
 
 }  // namespace
 
@@ -52,13 +66,16 @@ void RedisConnection::Free::operator()(redisContext* context) const {
   redisFree(context);
 }
 
-Status RedisConnection::Open(const Endpoint& endpoint, Deliver deliver) {
+Status RedisConnection::Open(const Endpoint& endpoint, const TlsClient* tls, Deliver deliver) {
   static std::atomic<uint64_t> opened = 0;
   number_ = ++opened;
   deliver_ = std::move(deliver);
-  context_.reset(redisConnectNonBlock(endpoint.host.c_str(), endpoint.port));
+  context_.reset(endpoint.socket_path.empty()
+                     ? redisConnectNonBlock(endpoint.host.c_str(), endpoint.port)
+                     : redisConnectUnixNonBlock(endpoint.socket_path.c_str()));
   if (!context_) return Unavailable("out of memory");
   if (context_->err != 0) return Unavailable("%s", context_->errstr);
+  BoundArrays(*context_->reader);
   fcntl(fd(), F_SETFD, FD_CLOEXEC);
   CloseOnFork(fd());
   // hiredis 1.x leaves Nagle's algorithm on, which holds a short command back for a delayed ACK.
@@ -67,6 +84,8 @@ Status RedisConnection::Open(const Endpoint& endpoint, Deliver deliver) {
   // Closing discards what is unsent, so that a write that was given up cannot arrive much later.
   const linger at_once = {.l_onoff = 1, .l_linger = 0};
   setsockopt(fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+  RECKV_ASSIGN_OR_RETURN(stream_,
+                         tls != nullptr ? tls->Connect(fd(), endpoint.host) : PlainStream(fd()));
   return {};
 }
 
@@ -74,10 +93,9 @@ std::deque<RedisCommand> RedisConnection::Close() {
   return std::exchange(*this, RedisConnection()).commands_;
 }
 
-Status RedisConnection::SocketError(int error) {
-  if (error == EAGAIN || error == EINTR) return {};
-  lost_ = true;
-  return Unavailable("%s", ErrnoText(error));
+Status RedisConnection::Fail(Status error) {
+  lost_ = error.code() == StatusCode::kUnavailable;
+  return error;
 }
 
 void RedisConnection::Add(RedisCommand command) {
@@ -102,11 +120,10 @@ Status RedisConnection::Send() {
     add(command.value.data(), command.value.size());
     add(command.tail.data(), command.tail.size());
   }
-  const msghdr message = {.msg_iov = pieces.data(), .msg_iovlen = count};
-  const ssize_t sent = sendmsg(fd(), &message, MSG_NOSIGNAL);
-  if (sent < 0) return SocketError(errno);
+  const Result<size_t> sent = stream_->Write(std::span(pieces).first(count));
+  if (!sent.ok()) return Fail(sent.status());
 
-  for (sent_bytes_ += sent; has_unsent(); ++sent_commands_) {
+  for (sent_bytes_ += *sent; has_unsent(); ++sent_commands_) {
     const RedisCommand& command = commands_[sent_commands_];
     const size_t size = command.head.size() + command.value.size() + command.tail.size();
     if (sent_bytes_ < size) break;
@@ -123,18 +140,14 @@ Status RedisConnection::Receive() {
     }
     const std::array<iovec, 2> pieces = {
         {{rest.data(), rest.size()}, {buffer_.data() + buffered_, buffer_.size() - buffered_}}};
-    const ssize_t received = readv(fd(), pieces.data(), pieces.size());
-    if (received < 0) return SocketError(errno);
-    if (received == 0) {
-      lost_ = true;
-      return Unavailable("it closed the connection");
-    }
+    const Result<size_t> received = stream_->Read(pieces);
+    if (!received.ok()) return Fail(received.status());
 
-    const size_t direct = std::min<size_t>(received, rest.size());
+    const size_t direct = std::min(*received, rest.size());
     if (landed_) *landed_ += direct;
-    buffered_ += received - direct;
+    buffered_ += *received - direct;
     RECKV_RETURN_IF_ERROR(Parse());
-    if (static_cast<size_t>(received) < pieces[0].iov_len + pieces[1].iov_len) break;
+    if (*received < pieces[0].iov_len + pieces[1].iov_len) break;
   }
   return {};
 }

@@ -17,6 +17,7 @@
 
 #include "absl/strings/string_view.h"
 #include "base/config/remote_url.h"
+#include "storage/redis/tls.h"
 
 namespace reckv {
 
@@ -64,8 +65,8 @@ class RedisConnection {
   using Clock = std::chrono::steady_clock;
   using Deliver = std::function<void(RedisCommand, RedisAnswer)>;
 
-  // Waits for name resolution, but not for the peer.
-  Status Open(const Endpoint& endpoint, Deliver deliver);
+  // Waits for name resolution, but not for the peer. `tls` may be null.
+  Status Open(const Endpoint& endpoint, const TlsClient* tls, Deliver deliver);
   // Gives back the commands that have no answer yet, in order.
   std::deque<RedisCommand> Close();
 
@@ -73,7 +74,9 @@ class RedisConnection {
   // Whether the error was the socket's, such as a close by the peer, and not the protocol's.
   bool lost() const { return lost_; }
   bool idle() const { return commands_.empty(); }
-  bool has_unsent() const { return sent_commands_ < commands_.size(); }
+  // Whether to call Send once the socket has room, and Receive whether or not it has input.
+  bool wants_to_send() const { return has_unsent() && !stream_->awaits_peer(); }
+  bool holds_input() const { return stream_->holds_input(); }
   // When the last answer came, or the wait for the next began if that is later.
   Clock::time_point quiet_since() const { return quiet_since_; }
 
@@ -87,11 +90,13 @@ class RedisConnection {
     void operator()(redisContext* context) const;
   };
 
-  Status SocketError(int error);
+  bool has_unsent() const { return sent_commands_ < commands_.size(); }
+  Status Fail(Status error);
   Status Parse();
   Status Answer(RedisAnswer answer);
 
   std::unique_ptr<redisContext, Free> context_;
+  std::unique_ptr<ByteStream> stream_;
   Deliver deliver_;
   uint64_t number_ = 0;
   bool lost_ = false;

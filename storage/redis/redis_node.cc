@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <csignal>
 #include <system_error>
 #include <utility>
 
@@ -29,9 +30,9 @@ constexpr Duration kRestWhenFull = seconds(1);
 
 }  // namespace
 
-RedisNode::RedisNode(Endpoint endpoint, const RemoteUrl& url, Clock::duration timeout,
+RedisNode::RedisNode(Endpoint endpoint, const RedisAccess& access, Clock::duration timeout,
                      Listener& listener)
-    : endpoint_(std::move(endpoint)), url_(url), timeout_(timeout), listener_(listener) {}
+    : endpoint_(std::move(endpoint)), access_(access), timeout_(timeout), listener_(listener) {}
 
 Status RedisNode::Start() {
   RECKV_ASSIGN_OR_RETURN(doorbell_, Doorbell::Create());
@@ -100,6 +101,12 @@ void RedisNode::GoDown(Status failure) {
 
 void RedisNode::Run() {
   pthread_setname_np(pthread_self(), "reckv-remote");
+  // OpenSSL writes without MSG_NOSIGNAL. That signal goes to the thread that wrote.
+  sigset_t broken_pipe;
+  sigemptyset(&broken_pipe);
+  sigaddset(&broken_pipe, SIGPIPE);
+  pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
+
   Duration rest_after_service = kFirstRest;
   Duration rest = kFirstRest;
   for (State before = State::kNew; !stopping_; before = State::kDown) {
@@ -136,8 +143,7 @@ Status RedisNode::Greet(Channels& channels) {
   for (size_t i = 0; i < kChannels; ++i) {
     RECKV_RETURN_IF_ERROR(channels[i].Open({
         .endpoint = endpoint_,
-        .user = url_.user,
-        .password = url_.password,
+        .access = &access_,
         .timeout = timeout_,
         // A sweep should not make every value look recently used.
         .no_touch = i == kSweepChannel,

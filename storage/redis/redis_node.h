@@ -43,8 +43,9 @@ class RedisNode {
                           absl::string_view error) = 0;
   };
 
-  // Borrows `url`, for its credentials, and `listener`.
-  RedisNode(Endpoint endpoint, const RemoteUrl& url, Clock::duration timeout, Listener& listener);
+  // Borrows `access` and `listener`.
+  RedisNode(Endpoint endpoint, const RedisAccess& access, Clock::duration timeout,
+            Listener& listener);
   ~RedisNode() { Stop(); }
 
   Status Start();
@@ -57,7 +58,8 @@ class RedisNode {
   bool full() const { return Clock::now() < full_until_.load(); }
   // Whether its server said, when last greeted, that it runs in cluster mode.
   bool in_cluster_mode() const { return in_cluster_mode_; }
-  // Why it last went down. kInvalidArgument if it refused the credentials, or is a Sentinel.
+  // Why it last went down. kInvalidArgument if either side refused the other's credentials, or if
+  // it is a Sentinel.
   Status failure() const;
 
   // Each command's `done` runs once: on the node's thread, or here if the node is down.
@@ -80,7 +82,7 @@ class RedisNode {
   void GoDown(Status failure);
 
   const Endpoint endpoint_;
-  const RemoteUrl& url_;
+  const RedisAccess& access_;
   const Clock::duration timeout_;
   Listener& listener_;
   std::shared_ptr<Doorbell> doorbell_;

@@ -2,16 +2,14 @@
 
 #include <algorithm>
 #include <future>
-#include <map>
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "storage/redis/redis_identity.h"
+#include "storage/redis/redis_slots.h"
 
 namespace reckv {
 namespace {
@@ -23,43 +21,6 @@ constexpr int kMaxSweepAttempts = 3;
 
 Status SlotsMoved() {
   return Unavailable("the remote cluster is moving slots, or its masters disagree about them");
-}
-
-// The slots as one master sees them.
-struct SlotView {
-  std::string self;  // Its id and epoch, which changes whenever it gains a slot.
-  std::map<std::string, std::string> ranges_by_owner;
-
-  bool operator==(const SlotView&) const = default;
-};
-
-// Reads CLUSTER NODES. Fails if a slot is on its way, or if the node does not have `mapped_slots`.
-Result<SlotView> ParseSlotView(absl::string_view nodes, size_t mapped_slots) {
-  constexpr size_t kId = 0;
-  constexpr size_t kFlags = 2;
-  constexpr size_t kEpoch = 6;
-  constexpr size_t kFirstRange = 8;
-  SlotView view;
-  size_t own_slots = 0;
-  for (const absl::string_view line : absl::StrSplit(nodes, '\n')) {
-    const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ');
-    if (fields.size() <= kFirstRange) continue;
-    const bool own = absl::StrContains(fields[kFlags], "myself");
-    if (own) view.self = absl::StrCat(fields[kId], " ", fields[kEpoch]);
-    for (const absl::string_view range : std::span(fields).subspan(kFirstRange)) {
-      size_t first = 0;
-      size_t last = 0;
-      // "5" or "5-9". A slot on its way is in brackets.
-      if (!absl::SimpleAtoi(range.substr(0, range.find('-')), &first) ||
-          !absl::SimpleAtoi(range.substr(range.find('-') + 1), &last)) {
-        return SlotsMoved();
-      }
-      if (own) own_slots += last - first + 1;
-      absl::StrAppend(&view.ranges_by_owner[std::string(fields[kId])], " ", range);
-    }
-  }
-  if (own_slots != mapped_slots) return SlotsMoved();
-  return view;
 }
 
 // One master's part of a sweep, all on one connection. That connection is new, because the node's
@@ -77,7 +38,9 @@ class MasterSweep {
 
   Result<SlotView> ViewSlots() {
     RECKV_ASSIGN_OR_RETURN(const RedisAnswer nodes, Call({"CLUSTER", "NODES"}, REDIS_REPLY_STRING));
-    return ParseSlotView(TextOf(*nodes.reply), mapped_slots_);
+    std::optional<SlotView> view = ParseSlotView(TextOf(*nodes.reply));
+    if (!view || view->own_slots != mapped_slots_) return SlotsMoved();
+    return *std::move(view);
   }
 
   Status Erase(const std::string& prefix, size_t head_bytes, const RemoteStore::HeadTest& doomed) {

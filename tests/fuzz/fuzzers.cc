@@ -2,9 +2,11 @@
 
 #include <cstring>
 
+#include "base/config/remote_url.h"
 #include "cli/commands/scorer.h"
 #include "reckv/hstu.h"
 #include "reckv/ssd_folder.h"
+#include "tests/fuzz/memory_file.h"
 #include "tests/support/cache_test.h"
 
 namespace reckv {
@@ -128,14 +130,44 @@ bool AnswerRequests(std::string_view input) {
   return accepted;
 }
 
+std::string UrlSeed() {
+  return "rediss://ranker:s%33cret@a.invalid:1,[::1]/0?ssl_ca_certs=/a%20b.pem";
+}
+
+bool ParseUrl(std::string_view input) {
+  const Result<RemoteUrl> url = RemoteUrl::Parse(input);
+  if (!url.ok()) return false;
+  // What is shown of it must be the same URL without its credentials.
+  const Result<RemoteUrl> shown = RemoteUrl::Parse(HideCredentials(input));
+  if (url->endpoints.empty() ||
+      (shown.ok() && !shown->password.empty() && shown->password != "***"))
+    throw std::runtime_error("a URL has no node, or shows its password");
+  return true;
+}
+
+std::string ConfigSeed() {
+  return "cpu_cache_gb: 2\nssd_cache_dir: [a, b]\nenable_gds: false\nevict_ratio: 0.1\n";
+}
+
+bool ReadConfig(std::string_view input) { return ReadConfigFile(MemoryFile(input).path()).ok(); }
+
 }  // namespace
 
 std::span<const Fuzzer> Fuzzers() {
   static const std::array kFuzzers = {
 #ifdef RECKV_SERVER
-      kHttpFuzzer, kGrpcFuzzer,
+      kHttpFuzzer,
+      kGrpcFuzzer,
 #endif
-      Fuzzer{"model", ModelSeed, LoadModel}, Fuzzer{"ssd", SsdSeed, OpenSsdFolder},
+#ifdef RECKV_REMOTE
+      kRedisFuzzer,
+#endif
+      kLogFuzzer,
+      kDataFuzzer,
+      Fuzzer{"url", UrlSeed, ParseUrl},
+      Fuzzer{"config", ConfigSeed, ReadConfig},
+      Fuzzer{"model", ModelSeed, LoadModel},
+      Fuzzer{"ssd", SsdSeed, OpenSsdFolder},
       Fuzzer{"requests", RequestsSeed, AnswerRequests}};
   return kFuzzers;
 }

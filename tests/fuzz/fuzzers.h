@@ -16,7 +16,10 @@ struct Fuzzer {
 
 std::span<const Fuzzer> Fuzzers();
 
-// Among those, if the server is built.
+// Among those. The last three are there if their part is built.
+extern const Fuzzer kLogFuzzer;
+extern const Fuzzer kDataFuzzer;
+extern const Fuzzer kRedisFuzzer;
 extern const Fuzzer kHttpFuzzer;
 extern const Fuzzer kGrpcFuzzer;
 

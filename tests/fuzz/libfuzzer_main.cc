@@ -18,8 +18,10 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   const std::string_view name = *argc > 2 ? (*argv)[1] : "";
   const auto found = std::ranges::find(fuzzers, name, &reckv::Fuzzer::name);
   if (found == fuzzers.end()) {
-    std::fputs("usage: reckv_fuzz model|ssd|requests|http|grpc CORPUS_FOLDER [-max_total_time=N]\n",
-               stderr);
+    std::string names;
+    for (const reckv::Fuzzer& fuzzer : fuzzers) names.append(" ").append(fuzzer.name);
+    std::fprintf(stderr, "usage: reckv_fuzz NAME CORPUS_FOLDER [-max_total_time=N]\nnames:%s\n",
+                 names.c_str());
     std::exit(2);
   }
   chosen = &*found;

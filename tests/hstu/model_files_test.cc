@@ -87,6 +87,12 @@ TEST_F(ModelFilesTest, ReadsConfigsAsEditorsSaveThem) {
   }
 }
 
+TEST_F(ModelFilesTest, NamesShardedTensors) {
+  folder_.Write("config.json", config_);
+  folder_.Write("model-00001-of-00002.safetensors", "");
+  EXPECT_TRUE(Fails(LoadWeights(folder_.path()), kInvalid, "sharded safetensors"));
+}
+
 TEST_F(ModelFilesTest, RefusesBadConfigs) {
   for (const Edit& edit : std::initializer_list<Edit>{
            {"hstu-1", "hstu-3", "format is \"reckv-hstu-3\""},

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "base/config/folders.h"
 #include "base/text_file.h"
 #include "reckv/log.h"
 #include "reckv/options.h"
@@ -51,6 +52,23 @@ TEST_F(ConfigFileTest, ReadsAFlexKvFileAndReportsWhatHasNoEffect) {
   EXPECT_THAT(log_, HasSubstr("use_hugepage_cpu_buffer"));
   EXPECT_THAT(log_, HasSubstr("redis_password"));
   EXPECT_THAT(log_, Not(HasSubstr("hunter2")));
+}
+
+TEST_F(ConfigFileTest, FlexKvsShapeAndTuningKeysHaveNoEffect) {
+  const Settings settings =
+      Read(ReadWholeFile(RECKV_TEST_DATA_DIR "/more-shapes/flexkv-with-shape.yml") +
+           "iouring_entries: 512\n");
+  EXPECT_EQ(settings.at("cpu_cache_gb"), "0.01");
+  EXPECT_THAT(log_, testing::AllOf(HasSubstr("num_kv_heads"), HasSubstr("iouring_entries")));
+}
+
+TEST(FoldersTest, HomeAndVariablesAreExpandedAndAUrlIsRefused) {
+  setenv("HOME", "/home/me", 1);
+  setenv("RECKV_TEST_DISK", "/disk", 1);
+  EXPECT_EQ(Must(ExpandFolders("~/kv;${RECKV_TEST_DISK}/a~b")), "/home/me/kv;/disk/a~b");
+  EXPECT_TRUE(Fails(ExpandFolders("${RECKV_TEST_UNSET}/kv"), kInvalid, "RECKV_TEST_UNSET"));
+  EXPECT_TRUE(Fails(Options{.ssd_cache_gb = 1, .ssd_cache_dir = "s3://bucket/kv"}.Validate(),
+                    kInvalid, "URL"));
 }
 
 TEST_F(ConfigFileTest, EveryWayOfSavingGivesTheSameSettings) {

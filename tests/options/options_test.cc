@@ -97,7 +97,6 @@ TEST(NearestNameTest, SuggestsASlipAndOtherwiseLists) {
   constexpr auto kKnown = std::to_array<std::string_view>({"user", "items", "actions"});
   EXPECT_EQ(SuggestName("itmes", kKnown), "did you mean items?");
   EXPECT_EQ(SuggestName("weather", kKnown), "use user, items or actions");
-  EXPECT_EQ(NearestName("user", {}), "");
 }
 
 TEST(QuoteTest, GivesOneShortLineOfAscii) {

@@ -40,7 +40,7 @@ TEST(RequestLineTest, RefusalNamesPlaceAndValue) {
       {R"({"user": 1, "items": [-9223372036854775809]})", "at most 64 bits"},
       {R"({"user": 1, "items": [[1]]})", "items[0] is a list"},
       {R"({"user": 1, "items": 3})", "items is 3; give a list"},
-      {R"({"user": 1, "actions": null})", "actions is null"},
+      {R"({"user": 1, "actions": [null]})", "actions[0] is null"},
       {R"({"user": {}})", "user is an object"},
       {R"({"items": [1]})", R"(no "user")"},
       {R"({"user": 1, "tier": "gpu"})", R"(takes no "tier")"},

@@ -45,6 +45,28 @@ class ScoreTest : public testing::Test {
   TempFolder folder_;
 };
 
+TEST_F(ScoreTest, NullIsAsIfLeftOutUnlessThatWouldWidenAnOp) {
+  const std::string plain = R"({"user": 7, "items": [10, 11], "candidates": [5, 6]})"
+                            "\n";
+  EXPECT_EQ(Score("", ReadWholeFile(RECKV_TEST_DATA_DIR "/more-shapes/null-option.jsonl")).out,
+            Score("", plain + plain).out);
+  for (const char* line :
+       {R"({"op": "evict", "tier": "gpu", "user": null})", R"({"op": "forget", "user": null})",
+        R"({"op": "evict", "tier": null})"}) {
+    EXPECT_EQ(Score("", line).status, 2) << line;
+  }
+}
+
+TEST_F(ScoreTest, ATildeIsTheHomeFolder) {
+  std::filesystem::create_directory(folder_.path() / "home");
+  const Outcome outcome =
+      Run("env HOME=\"$PWD/home\" " +
+          Command("--config " + Quoted(RECKV_TEST_DATA_DIR "/more-shapes/tilde.yml")));
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_TRUE(exists(folder_.path() / "home/kv"));
+  EXPECT_FALSE(exists(folder_.path() / "~"));
+}
+
 TEST_F(ScoreTest, MatchesTheGoldensSinglyAndAsABatch) {
   Json golden;
   Json batch;
@@ -192,7 +214,7 @@ TEST_F(ScoreTest, RanksByTheRequestThenTheDefaultSinglyAndInABatch) {
   EXPECT_EQ(batch[0]["ranked"], plain["ranked"]);
   EXPECT_NEAR(batch[1]["ranked"].at(1)["score"].get<double>(),
               plain["logits"][0][0].get<double>() - 100, 1e-4);
-  for (const std::string bad : {R"("top_p": 1.5)", R"("task": 1)", R"("top_k": null)"}) {
+  for (const std::string bad : {R"("top_p": 1.5)", R"("task": 1)", R"("top_k": "2")"}) {
     EXPECT_TRUE(Ask(process, request + ", " + bad + '}').contains("error")) << bad;
   }
   EXPECT_TRUE(Refused(Run(Command("--default-min-p 2")), "--default-min-p: min_p is"));

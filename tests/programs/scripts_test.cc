@@ -41,8 +41,22 @@ TEST_F(ScriptsTest, BenchInstallsOnlyWhatIsMissingAndLeavesStdoutToTheProgram) {
   const Outcome outcome = Run("MISSING=libhwy-dev", "bench.sh --model-dir 'my model'");
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_EQ(outcome.out, "my model\n");
-  EXPECT_THAT(outcome.err, HasSubstr("install -y --no-install-recommends libhwy-dev\n"));
-  EXPECT_THAT(outcome.err, HasSubstr("--target flexkv_bench\n"));
+  const std::string log = ReadWholeFile(folder_.path() / "a checkout/build/setup.log");
+  EXPECT_THAT(log, HasSubstr("install -y --no-install-recommends libhwy-dev\n"));
+  EXPECT_THAT(log, HasSubstr("--target flexkv_bench\n"));
+}
+
+TEST_F(ScriptsTest, BenchShowsOnlyTheProgressOfABuildUnlessItFails) {
+  const std::string build = R"([ "$1" = --build ] || exit 0; seq -f '[%g/200] Compiling' 200;)";
+  AddProgram("bin/cmake", build);
+  const Outcome quiet = Run("", "bench.sh --model-dir .");
+  EXPECT_THAT(quiet.err, HasSubstr("building, step 100 of 200\n"));
+  EXPECT_LE(Lines(quiet.err).size(), 6) << quiet.err;
+
+  AddProgram("bin/cmake", build + "echo a.cc: error; exit 1");
+  const Outcome failed = Run("", "bench.sh --model-dir .");
+  EXPECT_EQ(failed.status, 1);
+  EXPECT_THAT(failed.err, testing::AllOf(HasSubstr("a.cc: error"), HasSubstr("setup.log")));
 }
 
 TEST_F(ScriptsTest, TestPassesOnItsArgumentsAndTheDataFolder) {

@@ -145,6 +145,21 @@ TEST_F(TrafficTest, ReturningUsersExtendTheirHistoriesAndFollowZipf) {
   EXPECT_NEAR(Synthetic("population=1,one_time_share=0.5,prompt_tokens=1").facts.users, 500, 60);
 }
 
+TEST_F(TrafficTest, EachTurnExtendsAUsersHistory) {
+  const Workload workload = Synthetic(RECKV_TEST_DATA_DIR "/more-shapes/turns.yml");
+  std::map<UserId, std::vector<int64_t>> lengths;
+  for (const Request& request : RequestsOf(workload))
+    lengths[request.user].push_back(HistoryTokens(request));
+  EXPECT_EQ(lengths.size(), 4);
+  for (const auto& [user, turns] : lengths) {
+    ASSERT_EQ(turns.size(), 3);
+    EXPECT_TRUE(turns[0] < turns[1] && turns[1] < turns[2]);
+  }
+  const std::string scenario =
+      R"({"profile": "sweep", "data": ["prompt_tokens=200,output_tokens=8,samples=4,turns=3"]})";
+  EXPECT_EQ(Synthetic(folder_.Write("chat.json", scenario)).facts.digest, workload.facts.digest);
+}
+
 TEST_F(TrafficTest, BadDescriptionNamesTheKey) {
   const std::pair<std::string, std::string> kCases[] = {
       {"samples=5", "prompt_tokens is missing"},
@@ -162,6 +177,7 @@ TEST_F(TrafficTest, BadDescriptionNamesTheKey) {
       {"prompt_tokens: 1\nprefix_buckets:\n  - prefix_count: 0", "line 3: prefix_count"},
       {"prompt_tokens: 1\nprefix_buckets: 4", "line 2: prefix_buckets is not a list"},
       {"{\"prompt_tokens\": " + std::string(5000, '['), "line 1"},
+      {RECKV_TEST_DATA_DIR "/more-shapes/tab-indent.yml", "tab"},
       {"nowhere.yaml", "nowhere.yaml"}};
   for (const auto& [text, message] : kCases) {
     EXPECT_TRUE(Fails(ReadDataSpec(text), kInvalid, message)) << text;
@@ -263,10 +279,10 @@ TEST_F(TrafficTest, UnreadableRowIsNamedByLineAndCause) {
       {top + "1,\"2,3,4\n1,2,3,4\n", "line 4: a quote opens"},
       {top + "1,\"2\"x,3,4\n", "line 4: text follows"},
       {top + std::string("1,2\0", 4), "line 4: it is not text"},
-      {top + std::string(2 << 20, '1'), "line 4: it is over the limit"},
+      {top + std::string(65 << 20, '1'), "line 4: it is over the limit"},
       {"1,2,3,01/02/2024\n", "--time-format dmy or mdy"},
-      {"1,2,#DIV/0!,4\n1,2,3,4\n", "line 1 has \"#DIV/0!\""},
-      {"a,b,c\n1,2,3\n", "--columns user=1"},
+      {"1,2,#DIV/0!,4\n1,2,3,4\n", "line 1: the action is \"#DIV/0!\""},
+      {"a,b,c\n1,2,3\n", "--columns user=a,item=b"},
       {"user,item\n", "no events"},
       {"", "no events"}};
   for (const auto& [text, message] : kCases) EXPECT_TRUE(Fails(Trace(text), kInvalid, message));

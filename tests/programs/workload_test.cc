@@ -170,6 +170,101 @@ TEST_F(WorkloadTest, SimulatedPlannerRecomputesWhatASlowDiskWouldDelay) {
             "measured");
 }
 
+TEST_F(WorkloadTest, EachPlanIsTheLeastThatReachesTheTarget) {
+  const std::string flags = kReturning + "--simulate --costs tflops=0.01 ";
+  const Json workload = Workload(flags + "--target-hit-rate 60%");
+  const Json& simulation = workload["simulation"];
+  EXPECT_EQ(workload["hit_rate"], simulation["recommendation"]["hit_rate"]);
+  ASSERT_EQ(simulation["plans"].size(), 4);
+  for (const Json& plan : simulation["plans"]) {
+    SCOPED_TRACE(plan.dump());
+    const auto hit_rate_at = [&](double share) -> double {
+      std::string sizes = "--offload-codec " + plan["offload_codec"].get<std::string>();
+      for (const std::string tier : {"gpu", "cpu", "ssd", "remote"}) {
+        const double size =
+            plan[tier + "_cache_gb"].get<double>() * (plan["tier"] == tier ? share : 1);
+        sizes += " --" + tier + "-cache-gb " + Json(size).dump();
+      }
+      return Workload(flags + sizes)["hit_rate"];
+    };
+    EXPECT_EQ(hit_rate_at(1), plan["hit_rate"]);
+    EXPECT_GE(plan["hit_rate"], 0.6);
+    EXPECT_LT(hit_rate_at(0.9), 0.6);
+  }
+  const Json beyond = Workload(flags + "--target-hit-rate 1");
+  EXPECT_EQ(beyond["simulation"]["recommendation"]["reaches_target"], false);
+  EXPECT_EQ(beyond["reused_tokens"], beyond["reusable_tokens"]);
+  EXPECT_THAT(Output(flags + "--target-hit-rate 1"), HasSubstr("out of reach"));
+}
+
+TEST_F(WorkloadTest, ASampleThatIsScaledHitsAsTheWholeDoes) {
+  const auto run = [&](int users, const std::string& flags) {
+    return Workload(
+        "--simulate --costs tflops=1 --rate 50 --gpu-cache-gb 0.001 --cpu-cache-gb 0.01 "
+        "--ssd-cache-gb 0.1 "
+        "--data zipf=0,prompt_tokens=160,new_events=0,population=" +
+        std::to_string(users) + ",samples=" + std::to_string(users * 10) +
+        flags)["simulation"]["points"][0];
+  };
+  const Json whole = run(3000, "");
+  const Json scaled = run(150, " --scale-users 3000");
+  EXPECT_NEAR(scaled["hit_rate"], whole["hit_rate"], 0.03);
+  EXPECT_NEAR(
+      scaled["ssd_write_gb_per_day"].get<double>() / whole["ssd_write_gb_per_day"].get<double>(), 1,
+      0.06);
+  EXPECT_GT(run(150, "")["hit_rate"], whole["hit_rate"].get<double>() + 0.3);
+}
+
+TEST_F(WorkloadTest, AdviceFollowsTheCosts) {
+  const auto advise = [&](const std::string& flags) {
+    return Workload(kReturning + "--simulate --target-hit-rate 0.6 --scale-users 1000000000 " +
+                    flags)["simulation"];
+  };
+  const Json quick = advise("--costs tflops=0.01,ssd_gb_per_s=100");
+  EXPECT_EQ(quick["recommendation"]["tier"], "ssd");
+  EXPECT_EQ(quick["recommendation"]["offload_codec"], "none");
+  EXPECT_GT(quick["recommendation"]["ssd_drive_writes_per_day"], 0);
+  const Json slow = advise("--costs tflops=0.01,ssd_gb_per_s=0.0001");
+  EXPECT_EQ(slow["recommendation"]["tier"], "cpu");
+  EXPECT_EQ(slow["tiers"]["ssd"]["pays"], false);
+  EXPECT_EQ(advise("--offload-codec int4 --costs tflops=0.01")["recommendation"]["offload_codec"],
+            "int4");
+}
+
+TEST_F(WorkloadTest, TheDefaultSweepMeasuresItsCostsAndHasSaneTiers) {
+  const Json simulation = Workload(kReturning + "--simulate")["simulation"];
+  EXPECT_EQ(simulation["costs"]["origin"], "measured");
+  for (const Json& point : simulation["points"])
+    EXPECT_GE(point["cpu_cache_gb"], point["gpu_cache_gb"]);
+}
+
+TEST_F(WorkloadTest, CandidatesCanBeSetForALog) {
+  const auto mean_ms = [&](const std::string& flags) -> double {
+    return Workload("--simulate --costs tflops=0.01,fixed_ms=0 --trace " +
+                    Quoted(kShapes + "movielens.csv") +
+                    flags)["simulation"]["projected_no_cache_mean_ms"];
+  };
+  EXPECT_GT(mean_ms(" --num-candidates 500"), 10 * mean_ms(""));
+}
+
+TEST_F(WorkloadTest, TablesFitAHundredColumnsAndThePageOpensWithTheirConclusion) {
+  const std::pair<std::string, std::string> kRuns[] = {
+      {kReturning + "--simulate --target-hit-rate 0.5 --scale-users 50000000 --costs tflops=1",
+       "To reuse 50% of"},
+      {kReturning, "The cache reused"},
+      {"--history-len 160 --append-history-len 8 --restore load,auto --timed-iters 1",
+       "With 160 events cached"}};
+  for (const auto& [flags, start] : kRuns) {
+    const std::string table = Output(flags + " --html page.html");
+    EXPECT_THAT(table, HasSubstr("\n" + start));
+    for (const std::string& line : Lines(table)) {
+      if (line.find(" /") != std::string::npos) continue;  // A path may be any length.
+      EXPECT_LE(line.size(), 100) << line;
+    }
+    EXPECT_THAT(ReadWholeFile(folder_.path() / "page.html"), HasSubstr("<body>\n<h1>" + start));
+  }
+}
+
 TEST_F(WorkloadTest, ReplaysALogAndADryRunOnlyReadsIt) {
   const std::string log = "--trace " + Quoted(kShapes + "spreadsheet.csv") +
                           " --page-size 2 --prefix-cache-min-tokens 0 ";
@@ -273,6 +368,9 @@ TEST_F(WorkloadTest, BadInputIsOneLine) {
       {data + "--cpu-cache-gb 1000000", "cpu_cache_gb"},
       {data + "--simulate --gpu-cache-gb 0", "gpu_cache_gb"},
       {data + "--simulate --costs tflop=1", "did you mean tflops?"},
+      {data + "--target-hit-rate 0.5", "add --simulate"},
+      {data + "--simulate --target-hit-rate 80", "as 0.8 or 80%"},
+      {data + "--simulate --scale-users 0", "--scale-users"},
       {data + "--html no/r.html", "--html: cannot write"}};
   for (const auto& [flags, message] : kCases) EXPECT_TRUE(Refused(Run(flags), message)) << flags;
 }

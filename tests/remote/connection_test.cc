@@ -83,7 +83,7 @@ TEST_F(ConnectionTest, AServerReplacedWithoutAGapIsAnOutage) {
 TEST_F(ConnectionTest, ShortCommandsAreNotHeldBack) {
   const RedisServer server;
   RedisConnection connection;
-  ASSERT_OK(connection.Open({"127.0.0.1", std::stoi(server.port())}, nullptr));
+  ASSERT_OK(connection.Open({"127.0.0.1", std::stoi(server.port())}, nullptr, nullptr));
   int no_delay = 0;
   socklen_t size = sizeof(no_delay);
   ASSERT_EQ(getsockopt(connection.fd(), IPPROTO_TCP, TCP_NODELAY, &no_delay, &size), 0);

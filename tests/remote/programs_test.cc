@@ -57,5 +57,22 @@ TEST_F(RemoteProgramsTest, RemoteHitMeasuresItsTierAndLeavesNothingThere) {
   EXPECT_TRUE(Refused(Run(RECKV_BENCH_PROGRAM, bench), "--remote-url"));
 }
 
+TEST_F(RemoteProgramsTest, ASimulatedRemoteTierHitsAsARealOneDoes) {
+  const RedisServer server;
+  const auto tokens = [&](const std::string& flags) {
+    const Outcome run =
+        Run(RECKV_BENCH_PROGRAM,
+            "--data population=24,samples=100,prompt_tokens=160,output_tokens=1,new_events=9 "
+            "--gpu-cache-gb 0.0006 --cpu-cache-gb 0 --load-timeout-ms 20000 --json - " +
+                flags);
+    EXPECT_EQ(run.status, 0) << run.err;
+    const size_t start = run.out.find("\"tokens\"");
+    return run.out.substr(start, run.out.find('}', start) - start);
+  };
+  const std::string simulated = tokens("--simulate --costs tflops=1 --remote-cache-gb 1");
+  EXPECT_THAT(simulated, testing::ContainsRegex(R"("remote": [1-9])"));
+  EXPECT_EQ(tokens("--remote-url redis://" + server.address()), simulated);
+}
+
 }  // namespace
 }  // namespace reckv

@@ -36,10 +36,11 @@ class RedisStoreTest : public testing::Test {
   }
 
   // `address` may start with credentials.
-  Status Open(const std::string& address) {
+  Status Open(const std::string& address) { return OpenUrl("redis://" + address); }
+  Status OpenUrl(const std::string& url) {
     store.reset();
-    Result<std::unique_ptr<RemoteStore>> opened = OpenRedisStore(
-        {.url = "redis://" + address, .timeout = timeout, .doorbell = Must(Doorbell::Create())});
+    Result<std::unique_ptr<RemoteStore>> opened =
+        OpenRedisStore({.url = url, .timeout = timeout, .doorbell = Must(Doorbell::Create())});
     if (!opened.ok()) return opened.status();
     store = *std::move(opened);
     return {};

@@ -316,8 +316,11 @@ TEST_F(RemoteTierTest, RefusesSeveralServersThatAreNoCluster) {
 TEST(RemoteUrlTest, IsCheckedAndDescribedWithoutItsPassword) {
   Options options;
   for (const char* bad :
-       {"s3cret", "rediss://:s3cret@a.invalid:1", "redis://:s3cret", "redis://u:s3cret",
-        "redis://:s3cret@", "redis://:s3cret@a.invalid:65536", "redis://:s3cret@a.invalid:1,",
+       {"s3cret", "https://:s3cret@a.invalid:1", "unix://:s3cret@relative.sock",
+        "unix:///a.sock?password=s3cret", "rediss://:s3cret@a.invalid?ssl_cert_reqs=none",
+        "rediss://:s3cret@a.invalid?ssl_keyfile=k", "redis://:s3cret@a.invalid?ssl_ca_certs=c",
+        "redis://:s3cret", "redis://u:s3cret", "redis://:s3cret@",
+        "redis://:s3cret@a.invalid:65536", "redis://:s3cret@a.invalid:1,",
         "redis://:s3cret@a.invalid:1/2", "redis://a.invalid:1?password=s3cret",
         "redis://:s3cret@[::1", "redis://:s3cret\n@a.invalid:1"}) {
     const Status status = options.Set("remote_url", bad);

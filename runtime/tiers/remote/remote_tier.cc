@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "runtime/pending_jobs.h"
+#include "runtime/plan/batch_plan.h"
 #include "runtime/platform.h"
 #include "storage/remote_store.h"
 
@@ -17,13 +18,12 @@ namespace {
 constexpr Duration kLongestTrust = std::chrono::minutes(5);
 
 LowerTier::Traits RemoteTraits(const ImageLayout& image) {
-  // Redis is quickest with large ranges, and with few enough replies waiting to stay in its caches.
-  constexpr uint64_t kMinRangeBytes = 384 * kKiB;
-  const uint64_t reads = 4 * kMiB / std::min<uint64_t>(kMinRangeBytes, image.image_bytes());
+  // Redis is quickest with few enough replies waiting to stay in its caches.
+  const uint64_t reads = 4 * kMiB / std::min<uint64_t>(kMinRemoteReadBytes, image.image_bytes());
   const uint64_t writes = 8 * kMiB / image.image_bytes();
   return {.source = Source::kRemote,
           .shared = true,
-          .min_read_bytes = kMinRangeBytes,
+          .min_read_bytes = kMinRemoteReadBytes,
           .max_reads_in_flight = static_cast<int>(std::min<uint64_t>(reads, 64)),
           .max_writes_in_flight = static_cast<int>(std::clamp<uint64_t>(writes, 2, 128)),
           // The SSD's writes may hold half of the host tier, and loads need pages too.

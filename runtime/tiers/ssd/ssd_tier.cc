@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <utility>
 
-#include "base/config/option_table.h"
+#include "base/config/folders.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
@@ -40,7 +40,8 @@ class SsdTier final : public LowerTier {
 
   Status Open(const LowerTierSetup& setup) {
     const Options& options = context_.options;
-    const std::vector<std::string> names = SplitFolders(options.ssd_cache_dir);
+    RECKV_ASSIGN_OR_RETURN(const std::string folders, ExpandFolders(options.ssd_cache_dir));
+    const std::vector<std::string> names = SplitFolders(folders);
     const std::vector<std::filesystem::path> paths(names.begin(), names.end());
     RECKV_ASSIGN_OR_RETURN(const uint32_t slots,
                            SlotsIn("ssd_cache_gb", options.ssd_cache_gb,

@@ -1,4 +1,4 @@
-// The text of an interaction log: rows into cells, and cells into ids, numbers and times.
+// The text of an interaction log: rows into cells, and cells into ids, numbers and lists.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +6,6 @@
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "reckv/status.h"
 
 namespace reckv::bench {
 
@@ -37,12 +35,14 @@ std::optional<double> ParseDecimal(std::string_view cell);
 // hashed.
 int64_t ParseId(std::string_view cell);
 
-enum class TimeFormat : uint8_t { kAuto, kS, kMs, kUs, kNs, kDays, kDayFirst, kMonthFirst };
+// Whether the cell is empty, or one of the ways in which dumps spell a value that is not there.
+bool IsMissing(std::string_view cell);
 
-// Seconds since 1970 of a date with an optional time and zone; UTC without one.
-Result<double> ParseDate(std::string_view cell, TimeFormat format);
+// "[1, 2]", "(1, 2)" or "{1,2}".
+bool IsBracketed(std::string_view cell);
 
-// The same for a number that spells YYYYMMDD or YYYYMMDDhhmmss.
-std::optional<double> ParseCompactDate(double number);
+// Gives the elements of a list, as Python, NumPy, JSON or SQL print one: without brackets, quotes,
+// or a wrapper such as np.int64(). With no `separator` in the cell, spaces separate them.
+void SplitListCell(std::string_view cell, char separator, std::vector<std::string_view>& elements);
 
 }  // namespace reckv::bench

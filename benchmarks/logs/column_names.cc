@@ -1,0 +1,141 @@
+#include "benchmarks/logs/column_names.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+
+namespace reckv::bench {
+namespace {
+
+// Words are as Plain spells them, with a space between two.
+
+// Whole names, the likeliest first.
+constexpr std::array<const char*, kRoleNames.size()> kUsualNames = {
+    "userid user uid visitorid customerid reviewerid memberid accountid clientid sessionid",
+    "itemid item movieid videoid productid iid asin parentasin trackid songid articleid bookid "
+    "businessid contentid movie product",
+    "action actionid actiontype rating eventtype event behavior behaviortype behaviour overall "
+    "stars score label click",
+    "timestamp timestampms timems time ts datetime eventtime unixreviewtime unixtime createdat "
+    "date"};
+
+// Any of these names a user or an item, with any of kAffixes around it.
+constexpr std::array<const char*, 2> kNouns = {
+    "user customer visitor reviewer member shopper buyer listener viewer account client session "
+    "用户 客户 会话 ユーザー ユーザ 사용자",
+    "item movie video product track song article book business content sku isbn stockcode news "
+    "anime game recipe venue poi goods offer listing artist 商品 物品 视频 电影 歌曲 アイテム "
+    "상품"};
+constexpr const char* kAffixes =
+    "sequence seq list history hist fixed clicked events interactions uuid index idx id key code "
+    "name hash token number num no s 编号 名称 序列";
+
+constexpr const char* kTimeWords =
+    "time date stamp epoch when created 时间 日期 日時 時間 시간 zeit datum fecha";
+constexpr const char* kOtherTimeWords =
+    "release publish upload birth regist signup joined expir duration price amount phone zip isbn "
+    "count";
+constexpr const char* kActionWords =
+    "action rating behavio eventtype eventname feedback stars 行为 评分 動作 評価";
+constexpr const char* kNotActionWords = "count num avg average mean total transaction fraction";
+constexpr const char* kListWords = "seq list hist ids items 序列";
+constexpr const char* kVerbs =
+    "click clicks view pv cart carts addtocart buy purchase order orders transaction fav favorite "
+    "like dislike share play skip watch listen impression";
+
+// "User ID" and "user_id:token" are both "userid".
+std::string Plain(std::string_view name) {
+  std::string plain;
+  for (const char letter : name.substr(0, name.find(':'))) {
+    const bool ascii = static_cast<unsigned char>(letter) < 0x80;
+    if (absl::ascii_isalnum(letter) || !ascii) plain += absl::ascii_tolower(letter);
+  }
+  return plain;
+}
+
+auto WordsOf(const char* words) { return absl::StrSplit(words, ' '); }
+
+bool Mentions(const std::string& plain, const char* words) {
+  const auto all = WordsOf(words);
+  return std::any_of(all.begin(), all.end(),
+                     [&](absl::string_view word) { return absl::StrContains(plain, word); });
+}
+
+bool IsAffixes(absl::string_view text) {
+  const auto all = WordsOf(kAffixes);
+  while (!text.empty()) {
+    const auto affix = std::find_if(
+        all.begin(), all.end(), [&](absl::string_view one) { return absl::StartsWith(text, one); });
+    if (affix == all.end()) return false;
+    text.remove_prefix(affix->size());
+  }
+  return true;
+}
+
+// "created_at" and "createdAt" both end in the word "at".
+bool EndsInWord(std::string_view name, std::string_view word) {
+  name = name.substr(0, name.find(':'));
+  if (name.size() <= word.size() || !Plain(name).ends_with(word)) return Plain(name) == word;
+  const size_t start = name.size() - word.size();
+  return !absl::ascii_isalpha(name[start - 1]) || absl::ascii_isupper(name[start]);
+}
+
+}  // namespace
+
+std::optional<size_t> FindColumn(Header header, std::string_view name) {
+  auto found = std::ranges::find(header, name);
+  if (found == header.end()) found = std::ranges::find(header, Plain(name), Plain);
+  return found == header.end() ? std::nullopt : std::optional<size_t>(found - header.begin());
+}
+
+std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t> except) {
+  std::vector<std::string> plain(header.size());
+  std::ranges::transform(header, plain.begin(), Plain);
+  if (except) plain[*except].clear();
+  for (const absl::string_view name : WordsOf(kUsualNames[role])) {
+    if (const auto found = std::find(plain.begin(), plain.end(), name); found != plain.end())
+      return found - plain.begin();
+  }
+  if (role >= kNouns.size()) return std::nullopt;
+  for (const absl::string_view noun : WordsOf(kNouns[role])) {
+    for (size_t column = 0; column < plain.size(); ++column) {
+      const absl::string_view name = plain[column];
+      const size_t at = name.find(noun);
+      if (at != absl::string_view::npos && IsAffixes(name.substr(0, at)) &&
+          IsAffixes(name.substr(at + noun.size())))
+        return column;
+    }
+  }
+  return std::nullopt;
+}
+
+bool HintsAtTime(std::string_view name) {
+  return Mentions(Plain(name), kTimeWords) ||
+         std::ranges::any_of(std::array{"ts", "at", "dt", "t"},
+                             [&](const char* word) { return EndsInWord(name, word); });
+}
+
+bool HintsAtAction(std::string_view name) {
+  const std::string plain = Plain(name);
+  return (Mentions(plain, kActionWords) || plain == "type") && !Mentions(plain, kNotActionWords);
+}
+
+// The type counts too, as in "item_id:token_seq".
+bool HintsAtList(std::string_view name) {
+  return Mentions(absl::AsciiStrToLower(std::string(name)), kListWords);
+}
+
+bool HintsAtOtherThanEventTime(std::string_view name) {
+  return Mentions(Plain(name), kOtherTimeWords) ||
+         (Plain(name).ends_with("id") && !HintsAtTime(name));
+}
+
+bool IsActionWord(std::string_view cell) {
+  const auto verbs = WordsOf(kVerbs);
+  return std::find(verbs.begin(), verbs.end(), Plain(cell)) != verbs.end();
+}
+
+}  // namespace reckv::bench

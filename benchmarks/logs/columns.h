@@ -1,0 +1,55 @@
+// Chooses the column for each role. Where it has doubts it refuses or warns, and gives the
+// --columns that would settle them.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "benchmarks/logs/column_names.h"
+#include "benchmarks/logs/column_values.h"
+#include "benchmarks/logs/times.h"
+#include "reckv/status.h"
+
+namespace reckv::bench {
+
+// For each role: a column's name, its number from 1, "none", or nothing to have it detected. The
+// item may also be "N-": every cell from that one on.
+using ColumnChoices = std::array<std::string, kRoleNames.size()>;
+
+// The text of --columns.
+Result<ColumnChoices> ParseColumnChoices(const std::string& text);
+
+// Whether a choice is a name.
+bool IsColumnName(const std::string& choice);
+
+struct Columns {
+  struct MaskBit {
+    size_t column;
+    int bit;
+  };
+
+  std::string Describe(Header header) const;
+
+  std::array<std::optional<size_t>, kRoleNames.size()> of;  // The user and the item are set.
+  std::vector<MaskBit> mask;    // In place of an action column: KuaiRand's flags.
+  std::optional<size_t> clock;  // The time of day, beside a column of dates.
+
+  // A row may hold many events: as lists in its cells, or as all its cells from the item's on.
+  char list_separator = 0;
+  bool items_to_the_end = false;
+
+  bool actions_are_words = false;
+  bool times_are_dates = false;
+  TimeFormat date_order = TimeFormat::kAuto;  // If the first rows allow only one.
+  std::string other_user;                     // For --columns, in case the user is missing.
+};
+
+// `rows` are the first ones below the header, which may be empty. The usual row has `width` cells.
+Result<Columns> ChooseColumns(Header header, std::span<const TextRow> rows, size_t width,
+                              const ColumnChoices& choices);
+
+}  // namespace reckv::bench

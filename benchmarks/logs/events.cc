@@ -1,0 +1,224 @@
+#include "benchmarks/logs/events.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/match.h"
+#include "base/log.h"
+#include "base/quote.h"
+#include "base/status.h"
+#include "benchmarks/logs/cells.h"
+
+namespace reckv::bench {
+namespace {
+
+constexpr size_t kUsersAtOnce = 64;
+constexpr double kMaxAction = 1e30;
+
+std::string_view CellAt(EventCollector::Cells cells, size_t column) {
+  return column < cells.size() ? cells[column] : "";
+}
+
+// The unit that puts the log's typical time between 1973 and 5138.
+double InferTicksPerSecond(const std::deque<Event>& events) {
+  std::vector<Ticks> sample;
+  for (size_t i = 0; i < events.size(); i += events.size() / 1000 + 1) {
+    sample.push_back(std::abs(events[i].time));
+  }
+  std::ranges::sort(sample);
+  double ticks = 1;
+  while (sample[sample.size() / 2] / ticks >= 1e11 && ticks < 1e9) ticks *= 1000;
+  return ticks;
+}
+
+bool AreSpreadsheetDays(const std::deque<Event>& events) {
+  return std::ranges::all_of(events, IsSpreadsheetDay, &Event::time) &&
+         std::ranges::any_of(
+             events, [](const Event& event) { return event.time != std::trunc(event.time); });
+}
+
+}  // namespace
+
+EventCollector::EventCollector(const LogLayout& layout, const EventChecks& checks,
+                               TimeFormat time_format)
+    : layout_(layout),
+      columns_(layout.columns),
+      checks_(checks),
+      time_format_(time_format == TimeFormat::kAuto ? columns_.date_order : time_format),
+      log_{.has_actions = columns_.of[kActionColumn] || !columns_.mask.empty(),
+           .has_times = columns_.of[kTimeColumn].has_value()} {}
+
+Status EventCollector::AddRow(Cells cells, std::string_view text) {
+  RECKV_RETURN_IF_ERROR(SplitRow(cells, text));
+  const size_t before = size();
+  const size_t count = values_[kItemColumn].size();
+  for (size_t i = 0; i < count; ++i) {
+    const Result<Event> event = ReadEvent(i, cells, text);
+    if (!event.ok()) {
+      log_.events.resize(before);
+      return event.status();
+    }
+    log_.events.push_back(*event);
+  }
+  const int64_t user = ParseId(values_[kUserColumn].front());
+  user_indexes_.prefetch(user);
+  pending_users_.insert(pending_users_.end(), count, user);
+  if (pending_users_.size() >= kUsersAtOnce) IndexUsers();
+  return {};
+}
+
+Status EventCollector::SplitRow(Cells cells, std::string_view text) {
+  if (cells.size() > layout_.width && !columns_.items_to_the_end) {
+    return InvalidArgument(
+        "%s has %d cells, not %d; quote a cell that holds the separator%s", Quote(text),
+        cells.size(), layout_.width,
+        layout_.header.empty()
+            ? ", or for a line of items for each user give --columns user=1,item=2-"
+            : "");
+  }
+  for (const Role role : {kUserColumn, kItemColumn, kActionColumn, kTimeColumn}) {
+    const std::optional<size_t> column = columns_.of[role];
+    if (!column) continue;
+    const std::string_view cell = CellAt(cells, *column);
+    std::vector<std::string_view>& values = values_[role];
+    if (role == kItemColumn && columns_.items_to_the_end) {
+      values.assign(cells.begin() + static_cast<ptrdiff_t>(std::min(*column, cells.size())),
+                    cells.end());
+    } else if (IsMissing(cell)) {
+      // A user with no events has no actions or times either.
+      if (role <= kItemColumn || !values_[kItemColumn].empty()) return RefuseMissing(role, text);
+    } else if (role == kUserColumn || columns_.list_separator == 0 || IsDate(cell)) {
+      values.assign(1, cell);
+    } else {
+      SplitListCell(cell, columns_.list_separator, values);
+      if (std::ranges::count(values, "...") > 0) {
+        return InvalidArgument(
+            "the list of %ss was cut short with \"...\" when it was saved; save plain lists, as "
+            "with .tolist()",
+            std::string(kRoleNames[role]));
+      }
+      const size_t items = values_[kItemColumn].size();
+      if (values.size() != items && (values.size() != 1 || IsBracketed(cell))) {
+        return InvalidArgument("%s has %d items but %d %ss; give one for each item", Quote(text),
+                               items, values.size(), std::string(kRoleNames[role]));
+      }
+    }
+  }
+  return {};
+}
+
+Status EventCollector::RefuseMissing(Role role, std::string_view text) const {
+  const std::string name(kRoleNames[role]);
+  const std::string other = role > kItemColumn    ? "none"
+                            : role == kUserColumn ? columns_.other_user
+                                                  : "";
+  return InvalidArgument("%s has no %s in column %d; fill it in%s", Quote(text), name,
+                         columns_.of[role].value_or(0) + 1,
+                         other.empty() ? "" : ", or give --columns " + name + "=" + other);
+}
+
+Result<Event> EventCollector::ReadEvent(size_t index, Cells cells, std::string_view text) const {
+  std::array<std::string_view, kRoleNames.size()> by_role;
+  for (const Role role : {kItemColumn, kActionColumn, kTimeColumn}) {
+    if (!columns_.of[role]) continue;
+    by_role[role] = values_[role][std::min(index, values_[role].size() - 1)];
+    if (IsMissing(by_role[role])) return RefuseMissing(role, text);
+  }
+  Event event = {.time = static_cast<Ticks>(size()), .item = ParseId(by_role[kItemColumn])};
+  if (log_.has_times) {
+    RECKV_ASSIGN_OR_RETURN(event.time, ReadTime(by_role[kTimeColumn], cells));
+  }
+  if (log_.has_actions) {
+    RECKV_ASSIGN_OR_RETURN(
+        event.action, columns_.mask.empty() ? ReadAction(by_role[kActionColumn]) : ReadMask(cells));
+    if (checks_.action) RECKV_RETURN_IF_ERROR(checks_.action(event.action, by_role[kActionColumn]));
+  }
+  if (checks_.item) RECKV_RETURN_IF_ERROR(checks_.item(event.item, by_role[kItemColumn]));
+  return event;
+}
+
+Result<Ticks> EventCollector::ReadTime(std::string_view cell, Cells cells) const {
+  const std::optional<Ticks> number = ParseTicks(cell);
+  Result<Ticks> time = number ? Result<Ticks>(*number) : ParseDate(cell, time_format_);
+  if (time.ok() && columns_.times_are_dates == number.has_value()) {
+    return InvalidArgument("the time is %s, but earlier ones are %s; use one form throughout",
+                           Quote(cell), number ? "dates" : "numbers");
+  }
+  if (!time.ok() || !columns_.clock) return time;
+  const std::string_view clock = CellAt(cells, *columns_.clock);
+  if (const std::optional<Ticks> seconds = ParseTimeOfDay(clock)) return *time + *seconds;
+  return InvalidArgument("the time of day is %s; give one such as 07:34:34", Quote(clock));
+}
+
+// A word among numbers is more likely a slip than an action.
+Result<float> EventCollector::ReadAction(std::string_view cell) const {
+  const std::optional<double> number = ParseDecimal(cell);
+  const bool word = !number || std::abs(*number) >= kMaxAction;
+  if (word != columns_.actions_are_words) {
+    return InvalidArgument("the action is %s, but others are %s; use one kind throughout",
+                           Quote(cell), word ? "numbers" : "words");
+  }
+  if (word) return -2.0F - static_cast<float>(ParseId(cell) & 0x7FFFFF);
+  return static_cast<float>(number.value_or(0) + 0.0);  // The sum turns -0 into 0.
+}
+
+Result<float> EventCollector::ReadMask(Cells cells) const {
+  int mask = 0;
+  for (const auto [column, bit] : columns_.mask) {
+    const std::optional<double> flag = ParseDecimal(CellAt(cells, column));
+    if (!flag) {
+      return InvalidArgument("%s is %s; give 0 or 1, or --columns action=none",
+                             layout_.header[column], Quote(CellAt(cells, column)));
+    }
+    if (*flag != 0) mask |= 1 << bit;
+  }
+  return static_cast<float>(mask);
+}
+
+// In batches, because with millions of users each lookup would wait for memory.
+void EventCollector::IndexUsers() {
+  auto event = log_.events.end() - std::ssize(pending_users_);
+  for (const int64_t user : pending_users_) {
+    const auto [entry, added] = user_indexes_.try_emplace(user, log_.users.size());
+    if (added) log_.users.push_back(user);
+    (event++)->user = entry->second;
+  }
+  pending_users_.clear();
+}
+
+std::string EventCollector::SettleTimes() {
+  if (!log_.has_times || columns_.times_are_dates) return "";
+  const TimeFormat format = time_format_;
+  const auto is_date = [](const Event& event) { return ParseCompactDate(event.time).has_value(); };
+  const std::string name =
+      layout_.header.empty() ? "" : layout_.header[columns_.of[kTimeColumn].value_or(0)];
+  if (format >= TimeFormat::kS && format <= TimeFormat::kNs) {
+    log_.ticks_per_second =
+        std::pow(1000, static_cast<int>(format) - static_cast<int>(TimeFormat::kS));
+  } else if (format == TimeFormat::kDays || AreSpreadsheetDays(log_.events)) {
+    for (Event& event : log_.events) event.time = std::round(event.time * 86400);
+    return " in days";
+  } else if (std::ranges::all_of(log_.events, is_date)) {
+    for (Event& event : log_.events) event.time = ParseCompactDate(event.time).value_or(0);
+    return " as digits of a date";
+  } else {
+    log_.ticks_per_second =
+        absl::EndsWithIgnoreCase(name, "_ms") ? 1000 : InferTicksPerSecond(log_.events);
+  }
+  constexpr std::array kUnits = {" in s", " in ms", " in us", " in ns"};
+  return kUnits[std::lround(std::log10(log_.ticks_per_second) / 3)];
+}
+
+Log EventCollector::Finish() && {
+  IndexUsers();
+  const std::string unit = SettleTimes();
+  LogInfo("read %d events: %s%s", size(), layout_.Describe(), unit);
+  if (size() > 1 && log_.users.size() == size()) {
+    LogWarning(
+        "every user has just one event, so nothing can be reused; if the user or the item is not "
+        "as above, give --columns");
+  }
+  return std::move(log_);
+}
+
+}  // namespace reckv::bench

@@ -1,0 +1,37 @@
+// A log in JSON Lines, as rows of cells.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "reckv/status.h"
+
+namespace reckv::bench {
+
+// A key's path, such as "user.id", names a column. A list becomes one cell that SplitListCell
+// reads, and a list of objects one such cell for each of their keys.
+class JsonRows {
+ public:
+  static constexpr size_t kMaxColumns = 4096;
+  static constexpr size_t kMaxDepth = 32;
+
+  // Until Freeze, a new key adds a column. After it, such a key is passed over.
+  Status Split(std::string_view line);
+  void Freeze() { frozen_ = true; }
+
+  const std::vector<std::string>& header() const { return header_; }
+  // One for each column, valid until the next Split.
+  const std::vector<std::string>& cells() const { return cells_; }
+
+ private:
+  class Handler;
+
+  std::vector<std::string> header_;
+  absl::flat_hash_map<std::string, size_t> columns_;
+  std::vector<std::string> cells_;
+  bool frozen_ = false;
+};
+
+}  // namespace reckv::bench

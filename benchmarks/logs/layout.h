@@ -1,0 +1,34 @@
+// Finds a log's separator, header and columns from its first lines.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "benchmarks/logs/columns.h"
+#include "benchmarks/logs/json_rows.h"
+#include "reckv/status.h"
+
+namespace reckv::bench {
+
+struct LogLayout {
+  bool is_json() const { return separator.empty(); }
+  std::string Describe() const;
+
+  std::string_view separator;
+  size_t first_row = 0;             // Among the lines given; before it are titles and the header.
+  std::vector<std::string> header;  // Empty if there is none.
+  size_t width = 0;                 // Cells in a row, at most.
+  Columns columns;
+};
+
+// One of `lines` must have text. If they are JSON, `json` learns their keys.
+Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnChoices& choices,
+                               JsonRows& json);
+
+// Whether the line has no value in any cell, whatever its separator.
+bool IsBlank(std::string_view line);
+
+}  // namespace reckv::bench

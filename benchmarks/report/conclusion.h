@@ -1,0 +1,24 @@
+// What a run's figures come to, in sentences. They end its table and open its page.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "benchmarks/report/report.h"
+
+namespace reckv::bench {
+
+struct Conclusion {
+  std::string headline;
+  std::vector<std::string> findings;  // A paragraph each.
+  std::string next;                   // What to run now, if anything.
+};
+
+Conclusion Conclude(const Report& report);
+// For a report with a workload.
+Conclusion Conclude(const Report& report, const WorkloadReport& workload);
+
+// "1.4 times as fast as", "as fast as" or "2 times as slow as".
+std::string Compared(double speed_up);
+
+}  // namespace reckv::bench

@@ -1,0 +1,131 @@
+// Logs in the shapes that public data sets have. Each is read rightly, or refused with a way on.
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "benchmarks/workload/trace.h"
+#include "hstu/default_model.h"
+#include "reckv/log.h"
+#include "tests/support/status.h"
+#include "tests/support/temp_folder.h"
+
+namespace reckv::bench {
+namespace {
+
+class LogShapesTest : public testing::Test {
+ protected:
+  LogShapesTest() {
+    SetLogSink([this](LogLevel level, std::string_view line) {
+      (level == LogLevel::kInfo ? notes_ : warnings_).append(line).append("\n");
+    });
+  }
+  ~LogShapesTest() override { SetLogSink(nullptr); }
+
+  static std::string Shape(const std::string& name) {
+    return ReadWholeFile(RECKV_TEST_DATA_DIR "/more-shapes/" + name);
+  }
+  Result<WorkloadFacts> Read(const std::string& text) {
+    const Result<Workload> workload =
+        ReadTrace(folder_.Write("log", text), trace_, Vocabulary(shape_), UINT64_MAX);
+    if (!workload.ok()) return workload.status();
+    return workload->facts;
+  }
+  std::string CountsOf(const std::string& text) {
+    const WorkloadFacts facts = Must(Read(text));
+    return absl::StrCat(facts.events, " ", facts.users, " ", facts.requests);
+  }
+  uint64_t DigestOf(const std::string& text) { return Must(Read(text)).digest; }
+  // Of a file that must be refused, when it is read with the --columns that the error gives.
+  std::string CountsAfterTheHint(const std::string& text) {
+    trace_.log.columns = {};
+    const std::string message = Read(text).status().message();
+    const size_t start = message.find("--columns ");
+    if (start == std::string::npos) return "no hint in: " + message;
+    std::string hint = message.substr(start + 10, message.find(' ', start + 10) - start - 10);
+    if (hint.ends_with(',')) hint.pop_back();
+    trace_.log.columns = Must(ParseColumnChoices(hint));
+    return CountsOf(text);
+  }
+
+  TempFolder folder_;
+  std::string notes_;
+  std::string warnings_;
+  const Weights shape_ = {.config = DefaultModelConfig(),
+                          .id_tables = RandomIdTables(DefaultModelConfig())};
+  TraceOptions trace_ = {.fold_ids = true};
+};
+
+TEST_F(LogShapesTest, ListsJsonGzipAndOtherNamesGiveTheSameEvents) {
+  const uint64_t digest = DigestOf(Shape("reference.csv"));
+  for (const char* name :
+       {"lists-per-user.csv", "time-name-unknown.csv", "log.csv.gz", "chinese-header.csv"}) {
+    EXPECT_EQ(DigestOf(Shape(name)), digest) << name;
+  }
+  EXPECT_EQ(
+      DigestOf(
+          R"({"uid": 1, "items": [11, 12, 13], "ratings": [4, 2, 3], "ts": [1700000000, 1700000060, 1700090000]}
+{"ts": [1700000500, 1700000560], "uid": 2, "items": [12, 14], "ratings": [1, 4]})"),
+      digest);
+  for (const char* name : {"lists-per-user-ms.csv", "compact.jsonl", "month-name.csv"}) {
+    EXPECT_EQ(CountsOf(Shape(name)), "5 2 3") << name;
+  }
+  EXPECT_EQ(CountsOf(Shape("line-per-user.txt")), "5 2 2");
+  EXPECT_EQ(CountsOf(Shape("log.csv.gz") + Shape("log.csv.gz")), "10 2 3");
+  EXPECT_THAT(notes_, testing::HasSubstr("用户ID"));
+  EXPECT_EQ(warnings_, "");
+}
+
+TEST_F(LogShapesTest, NanosecondsKeepTheirOrder) {
+  EXPECT_EQ(DigestOf(Shape("nanoseconds.csv")), DigestOf(Shape("nanoseconds-sorted.csv")));
+  EXPECT_EQ(
+      DigestOf(
+          "user,item,time\n1,6,2023-11-14 22:13:20.000000002\n1,5,2023-11-14 22:13:20.000000001\n"),
+      DigestOf("user,item\n1,5\n1,6\n"));
+}
+
+TEST_F(LogShapesTest, SpellingsOfADateAgree) {
+  for (const std::string date :
+       {"14 Nov 2023 22:13:20", "Nov 14, 2023 10:13:20 PM", "Tue, 14 Nov 2023 22:13:20 GMT",
+        "Tue Nov 14 22:13:20 +0000 2023", "14/Nov/2023:23:13:20 +0100", "14.11.2023 22:13:20"}) {
+    trace_.session_gap_s = 1;
+    EXPECT_EQ(CountsOf("user\titem\ttime\n1\t5\t2023-11-14T22:13:20Z\n1\t6\t" + date + "\n"),
+              "2 1 1")
+        << date;
+  }
+}
+
+TEST_F(LogShapesTest, AColumnThatDoesNotLookLikeItsRoleIsRefusedWithColumnsThatWork) {
+  EXPECT_EQ(CountsAfterTheHint(Shape("date-in-column-2.dat")), "5 2 3");
+  EXPECT_EQ(CountsAfterTheHint(Shape("five-columns.csv")), "5 2 3");
+  EXPECT_EQ(CountsAfterTheHint(Shape("price-in-column-3.csv")), "5 2 4");
+  EXPECT_THAT(CountsAfterTheHint(Shape("na-users.csv")), testing::StartsWith("5 4 "));
+  std::string numbered;
+  for (int row = 0; row < 20; ++row)
+    absl::StrAppend(&numbered, row, ",", 7 + row % 2, ",", 50 + row * 7 % 9, ",", 1700000000 + row,
+                    "\n");
+  EXPECT_EQ(CountsAfterTheHint(numbered), "20 2 2");
+}
+
+TEST_F(LogShapesTest, WhatMayBeAMisreadingIsWarnedOf) {
+  std::string lonely = "user,item\n";
+  for (int row = 0; row < 20; ++row) absl::StrAppend(&lonely, row * 7, ",5\n");
+  Must(Read(lonely));
+  EXPECT_THAT(warnings_, testing::HasSubstr("one event"));
+  Must(Read("user,item,zeit\n1,5,1700000000\n1,6,1700000060\n"));
+  EXPECT_THAT(notes_ + warnings_, testing::HasSubstr("zeit"));
+}
+
+TEST_F(LogShapesTest, BadRowsAreSkippedOnlyOnRequest) {
+  EXPECT_TRUE(Fails(Read(Shape("some-items-empty.csv")), kInvalid, "--skip-bad-rows"));
+  trace_.log.skip_bad_rows = true;
+  EXPECT_EQ(CountsOf(Shape("some-items-empty.csv")), "5 2 3");
+  EXPECT_EQ(Must(Read(Shape("some-items-empty.csv"))).skipped_rows, 1);
+  // An open quote does not take the rows after it along.
+  EXPECT_EQ(CountsOf("user,item\n1,\"5\n1,6\n1,7\n1,None\n"), "2 1 1");
+  const std::string packed = Shape("log.csv.gz");
+  EXPECT_TRUE(Fails(Read(packed.substr(0, packed.size() - 9)), kInvalid, "gzip"));
+  EXPECT_TRUE(
+      Fails(Read(Shape("log.parquet")), kInvalid, "Parquet file, not text; convert it with"));
+}
+
+}  // namespace
+}  // namespace reckv::bench
