@@ -124,11 +124,16 @@ def kernels() -> None:
 
 def tiers() -> None:
     got = bench("--scenarios gpu_hit,cpu_hit,ssd_hit --timed-iters 40")
-    times("cpu_hit over gpu_hit", "≤ 1.05", got["cpu_hit"], got["gpu_hit"])
-    times("ssd_hit over gpu_hit", "≤ 1.08", got["ssd_hit"], got["gpu_hit"])
+    times("Time of `cpu_hit` over `gpu_hit`", "≤ 1.05", got["cpu_hit"], got["gpu_hit"])
+    times("Time of `ssd_hit` over `gpu_hit`", "≤ 1.08", got["ssd_hit"], got["gpu_hit"])
     limit = HISTORY_MIB / got["gpu_hit"] * 1e3
     got = bench(f"--scenarios gpu_hit,ssd_hit --timed-iters 20 --ssd-read-mb-per-s {limit}")
-    times("The same, reads limited to gpu_hit's time", "≤ 1.25", got["ssd_hit"], got["gpu_hit"])
+    times(
+        "The same, with a disk that needs as long as `gpu_hit`",
+        "≤ 1.25",
+        got["ssd_hit"],
+        got["gpu_hit"],
+    )
 
 
 def planner() -> None:
@@ -139,9 +144,19 @@ def planner() -> None:
         got = bench(f"{flags} --timed-iters 5 --restore {'auto' if limit == 5 else 'load,auto'}")
         better = min(got["no_cache"], got.get("ssd_hit", got["no_cache"]))
         place = f"at {limit} MiB/s" if limit else "with no limit"
-        times(f"auto over the better of no_cache and load, {place}", "≤ 1.05", got["auto"], better)
+        times(
+            f"Time of `auto` over the faster of `no_cache` and `load`, {place}",
+            "≤ 1.05",
+            got["auto"],
+            better,
+        )
         if limit == round(even):
-            times(f"That better one over auto, {place}", "≥ 1.5", better, got["auto"])
+            times(
+                f"Speed-up of `auto` over the faster of the two, {place}",
+                "≥ 1.5",
+                better,
+                got["auto"],
+            )
 
 
 def fio(file: Path, flags: str) -> float:
@@ -266,19 +281,33 @@ def codecs() -> None:
             times("ssd_hit under `inputs`, over no_cache", "≤ 0.5", got["ssd_hit"], got["no_cache"])
         better = min(got["no_cache"], got.get("ssd_hit", got["no_cache"]))
         place = f"at {limit} MiB/s" if limit else "with no limit"
-        times(f"auto over the better of no_cache and load, {place}", "≤ 1.05", got["auto"], better)
+        times(
+            f"Time of `auto` over the faster of `no_cache` and `load`, {place}",
+            "≤ 1.05",
+            got["auto"],
+            better,
+        )
     cold = micro("inputs/cold_miss")[0]
-    times("A cold miss and its flush over no_cache", "≤ 1.05", cold["ms"], cold["baseline_ms"])
+    times(
+        "Time of a miss and its flush, over `no_cache`", "≤ 1.05", cold["ms"], cold["baseline_ms"]
+    )
 
 
 def serving() -> None:
     cold, busy, sustained, full_miss, full_hit, capped = micro("serving/")
-    times("A cold miss and its flush over no_cache", "≤ 1.05", cold["ms"], cold["baseline_ms"])
-    times("ssd_hit's p99 under write-backs over quiet", "≤ 1.3", busy["ms"], busy["baseline_ms"])
+    times(
+        "Time of a miss and its flush, over `no_cache`", "≤ 1.05", cold["ms"], cold["baseline_ms"]
+    )
+    times(
+        "p99 of `ssd_hit` during write-backs, over that without",
+        "≤ 1.3",
+        busy["ms"],
+        busy["baseline_ms"],
+    )
     what = "Throughput of 4 callers, all tiers over the gpu tier alone"
     times(what, "≥ 0.9", sustained["baseline_ms"], sustained["ms"])
     for name, target, got in (("miss", "≤ 1.05", full_miss), ("hit", "≤ 2", full_hit)):
-        what = f"A {name} that finds the pool held for good, over no_cache"
+        what = f"A {name} while others hold the whole gpu tier, over `no_cache`"
         times(what, target, got["ms"], got["baseline_ms"])
     row("Tokens reused at the history cap", "≥ 0.9", capped["ratio"], "one new event a request")
 

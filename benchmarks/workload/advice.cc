@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "base/status.h"
 #include "base/units.h"
 #include "benchmarks/report/progress.h"
 #include "benchmarks/workload/simulate.h"
+#include "device/codec.h"
 
 namespace reckv::bench {
 namespace {
@@ -14,9 +16,30 @@ namespace {
 // A search ends when a size that misses the target is this near to one that reaches it.
 constexpr double kTolerance = 1.02;
 // A smaller codec is worth a quarter of the time that the quickest would save.
-constexpr double kShareOfBestSaving = 0.75;
+constexpr double kShareForSize = 0.75;
+// Exact scores are worth half of it.
+constexpr double kShareForExactness = 0.5;
 // So much host memory is to be had in an ordinary server, and it neither wears nor lags.
 constexpr double kModestHostGiB = 128;
+
+// If none saves any time, it is the one that loses least.
+OffloadCodec BestCodec(std::vector<Plan::Codec> codecs) {
+  const auto saving = [](const Plan::Codec& one) { return one.hit.saved_ms(); };
+  const auto quickest = [&] { return std::ranges::max(codecs, {}, saving); };
+  const Plan::Codec overall = quickest();
+  if (!overall.hit.pays()) return overall.codec;
+  const auto exact = [](const Plan::Codec& one) {
+    return RoundingOf(one.codec) == OffloadCodec::kNone;
+  };
+  if (std::ranges::any_of(codecs, [&](const Plan::Codec& one) {
+        return exact(one) && saving(one) >= kShareForExactness * saving(overall);
+      })) {
+    std::erase_if(codecs, std::not_fn(exact));
+  }
+  const double enough = kShareForSize * saving(quickest());
+  std::erase_if(codecs, [&](const Plan::Codec& one) { return saving(one) < enough; });
+  return std::ranges::min(codecs, {}, &Plan::Codec::size_gb).codec;
+}
 
 class Adviser {
  public:
@@ -79,20 +102,14 @@ class Adviser {
   void ChooseCodec(Plan& plan) const {
     if (settings_.chosen.given.contains("offload_codec")) return;
     using enum OffloadCodec;
-    // In the order of preference: exact before rounded, and small before large.
-    for (const OffloadCodec codec : {kInputs, kNone, kInputsInt8, kInt8}) {
+    for (const OffloadCodec codec : {kNone, kInputs, kInt8, kInputsInt8}) {
       Options options = plan.point.options;
       options.offload_codec = codec;
       if (!simulator_.Stores(options)) continue;
       plan.codecs.push_back({codec, ToGiB(simulator_.BlockBytesIn(plan.tier, options)),
                              simulator_.ProjectHit(plan.tier, options)});
     }
-    const auto saving = [](const Plan::Codec& one) { return one.hit.saved_ms(); };
-    const double most = saving(std::ranges::max(plan.codecs, {}, saving));
-    plan.point.options.offload_codec =
-        most <= 0 ? kNone : std::ranges::find_if(plan.codecs, [&](const Plan::Codec& one) {
-                              return saving(one) >= kShareOfBestSaving * most;
-                            })->codec;
+    plan.point.options.offload_codec = BestCodec(plan.codecs);
   }
 
   const Settings& settings_;

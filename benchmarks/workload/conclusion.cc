@@ -132,6 +132,8 @@ void AddAdvice(const Simulation& simulation, const Advice& advice, const Demand&
           : absl::StrFormat("A hit rate of %s is out of reach for %s. The most is %s, with %s.",
                             target, users, Percent(HitRate(plan.point.tokens, demand)),
                             SizesOf(plan.point));
+  if (!plan.hit.pays() && plan.point.size_gb(plan.tier) > 0)
+    conclusion.headline += " But do not buy it: at these costs, recomputing is quicker.";
   if (plan.tier != Source::kGpu && plan.point.size_gb(plan.tier) > 0)
     conclusion.findings.push_back(CodecFinding(plan));
   const double link =

@@ -19,7 +19,7 @@ class EvictionPolicy {
       : weighted_(kind == Eviction::kWeighted), doubling_position_(attention_width * 5 / 2) {}
 
   // `reused`: the block has been hit, or its owner has. Such a block ages 8 times slower, so a
-  // crowd of one-time visitors mostly evicts itself. docs/workloads.md compares the policies.
+  // crowd of one-time visitors mostly evicts itself. docs/sizing.md compares the policies.
   int Rank(const BlockInfo& block, bool reused) const {
     constexpr int kReuseRanks = 3;
     constexpr int kMaxCostRanks = 4;

@@ -1,5 +1,6 @@
 """Runs the snippets of the manual as they are printed, from the root of the checkout."""
 
+import json
 import re
 import sys
 
@@ -18,6 +19,31 @@ def test_python_snippets(page, root, run):
     found = snippets(root, page, "python")
     assert found
     run(sys.executable, "-W", "error::SyntaxWarning", "-c", "\n".join(found), cwd=root)
+
+
+def test_the_tutorial_hits_where_it_says(root, run, tmp_path):
+    (tmp_path / "build").mkdir()
+    for folder in "build/bin", "tests":
+        (tmp_path / folder).symlink_to(root / folder)
+    twice, with_ssd = snippets(root, "docs/tutorial.md", "sh")
+    answers = run("bash", "-ec", twice + with_ssd + with_ssd, cwd=tmp_path).splitlines()
+    tokens = [json.loads(answer)["tokens"] for answer in answers]
+    assert [(one["gpu"], one["ssd"]) for one in tokens] == [(0, 0), (192, 0), (0, 0), (0, 192)]
+
+
+def test_links_lead_somewhere(root):
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)# ]*)#?([^) ]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                path,
+                anchor,
+            )
 
 
 def test_cpp_snippets(root, prefix, run, cmake, tmp_path):

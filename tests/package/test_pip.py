@@ -46,12 +46,17 @@ def test_pip_install(way, root, repository, run, check_programs, model, tmp_path
 
 
 # What any Debian with Python has. None of RecKV's build packages is among them.
-BASE_PACKAGES = "libc6 libgcc-s1 libstdc++6 zlib1g libexpat1 libffi8".split()
+BASE_PACKAGES = ["libc6", "libgcc-s1", "libstdc++6", "zlib1g", "libexpat1", "libffi8"]
 
 
 def make_bare_root(run, folder):
     version = "python{}.{}".format(*sys.version_info)
-    packages = [*BASE_PACKAGES, f"{version}-minimal", f"lib{version}-minimal", f"lib{version}-stdlib"]
+    packages = [
+        *BASE_PACKAGES,
+        f"{version}-minimal",
+        f"lib{version}-minimal",
+        f"lib{version}-stdlib",
+    ]
     listed = subprocess.run(["dpkg", "--listfiles", *packages], capture_output=True, text=True)
     if listed.returncode != 0:
         pytest.skip(f"Debian's {version} is not installed")
@@ -70,22 +75,40 @@ def test_the_wheel_runs_in_a_root_without_the_build_packages(root, run, model, t
     if subprocess.run([*unshare, "mount", "--rbind", "/proc", tmp_path]).returncode != 0:
         pytest.skip("this system allows no mount namespace")
     python = make_bare_root(run, tmp_path)
-    assert not [*tmp_path.rglob("libabsl*"), *tmp_path.rglob("liburing*"), *tmp_path.rglob("libssl*")]
+    assert not [
+        *tmp_path.rglob("libabsl*"),
+        *tmp_path.rglob("liburing*"),
+        *tmp_path.rglob("libssl*"),
+    ]
     [wheel] = (root / "build/wheels").glob("*manylinux*.whl")
-    run(sys.executable, "-m", "pip", "install", "--no-compile", "--prefix", tmp_path / "opt", wheel, "--ignore-installed")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-compile",
+        "--prefix",
+        tmp_path / "opt",
+        wheel,
+        "--ignore-installed",
+    )
     [packages] = (tmp_path / "opt").glob("lib/*/site-packages")
     enter = 'mount --rbind /proc proc && mount --rbind /dev dev && exec unshare --root=. "$@"'
 
     def inside(*command, **options):
         path = f"PYTHONPATH=/{packages.relative_to(tmp_path)}"
-        return run("env", path, *unshare, "sh", "-c", enter, "-", python, *command, cwd=tmp_path, **options)
+        return run(
+            "env", path, *unshare, "sh", "-c", enter, "-", python, *command, cwd=tmp_path, **options
+        )
 
     assert inside("-c", RANK) == "(2, 1) 192\n"
     # The wheel's programs are Python scripts that start the real ones.
     programs = packages.relative_to(tmp_path) / "reckv.scripts"
     start = ["-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"]
     request = '{"user": 7, "items": [10, 11], "candidates": [5]}\n'
-    assert "logits" in inside(*start, programs / "reckv", "score", "--model-dir", "model", input=request)
+    assert "logits" in inside(
+        *start, programs / "reckv", "score", "--model-dir", "model", input=request
+    )
     assert "--grpc-port" in inside(*start, programs / "reckv", "serve", "--help")
     flags = ["--model-dir=model", "--scenarios=ssd_hit", "--history-len=256", "--only-onboard"]
     assert "ssd_hit" in inside(*start, programs / "flexkv_bench", *flags)
