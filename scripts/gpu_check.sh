@@ -42,22 +42,27 @@ summary=()
 details=''
 failures=0
 
-# step NAME SECONDS SHOWN_LINES COMMAND... The report gets the last lines of its output: so many if it
-# passes, and 30 if not.
+# step NAME SECONDS SHOWN COMMAND... If it passes, the report gets the lines of its output that SHOWN,
+# a script for sed -n, prints. If not, it gets the last 30.
 step() {
   local name=$1 limit=$2 shown=$3 status=0 start=$SECONDS outcome=passed
   shift 3
   say "$name"
   timeout --kill-after=1 "$limit" "$@" </dev/null >step.txt 2>&1 || status=$?
   { printf '\n==== %s\n$ %s\n' "$name" "$*" && cat step.txt; } >>log.txt
+  local passed skipped excerpt
+  passed=$(sed -n 's/^\[  PASSED  \] \([0-9]*\) .*/\1/p' step.txt)
+  skipped=$(sed -n 's/^\[  SKIPPED \] \([0-9]*\) test.*/\1/p' step.txt)
+  if [[ -n $passed ]]; then outcome="$passed tests passed, ${skipped:-0} skipped"; fi
+  excerpt=$(sed -n "$shown" step.txt)
   if ((status != 0)); then
     failures=$((failures + 1))
-    shown=30
+    excerpt=$(tail -n 30 step.txt)
     outcome="**failed** with status $status"
     if ((status == 124 || status == 137)); then outcome="**failed**: it was stopped"; fi
   fi
   summary+=("| $name | $outcome | $((SECONDS - start)) |")
-  if ((shown > 0)); then details+=$({ echo "\$ $*" && tail -n "$shown" step.txt; } | section "$name")$'\n'; fi
+  if [[ -n $excerpt ]]; then details+=$(printf '$ %s\n%s\n' "$*" "$excerpt" | section "$name")$'\n'; fi
   rm step.txt
 }
 
@@ -101,7 +106,7 @@ compare_with_targets() {
 run_checks() {
   rm -f hits.csv ceilings.txt log.txt
   # The tests would skip without a GPU, and so pass. This does not.
-  step "bus and GEMM ceilings" 20 7 bash -o pipefail -c 'bin/cuda_ceilings | tee ceilings.txt'
+  step "bus and GEMM ceilings" 20 p bash -o pipefail -c 'bin/cuda_ceilings | tee ceilings.txt'
   if [[ ! -s ceilings.txt ]]; then
     skip "all the rest" "no GPU works"
     return
@@ -109,43 +114,46 @@ run_checks() {
 
   local tests=(bin/cuda_test --gtest_brief=1)
   local variants='*Variant*:*Stack*' codecs='*Inputs*:*Codec*' engine='*Engine*' application='Application.*'
-  step "kernels, goldens and tiers" 55 0 "${tests[@]}" \
+  step "kernels, goldens and tiers" 55 '' "${tests[@]}" \
     --gtest_filter="-$variants:$codecs:$engine:$application"
-  step "model variants" 20 0 "${tests[@]}" --gtest_filter="$variants"
-  step "codecs" 20 0 "${tests[@]}" --gtest_filter="$codecs"
-  step "the engine" 15 0 "${tests[@]}" --gtest_filter="$engine"
-  step "a capture beside a running cache" 10 0 "${tests[@]}" --gtest_filter="$application"
+  step "model variants" 20 '' "${tests[@]}" --gtest_filter="$variants"
+  step "codecs" 20 '' "${tests[@]}" --gtest_filter="$codecs"
+  step "the engine" 15 '' "${tests[@]}" --gtest_filter="$engine"
+  step "a capture beside a running cache" 10 '' "${tests[@]}" --gtest_filter="$application"
 
   local sanitizer
   if sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then
     # The tests provoke errors from the API on purpose, and check every result themselves.
     local sanitize=("$sanitizer" --error-exitcode 1 --report-api-errors no)
-    step "memcheck" 50 0 "${sanitize[@]}" --tool memcheck "${tests[@]}" \
+    step "memcheck" 50 '' "${sanitize[@]}" --tool memcheck "${tests[@]}" \
       --gtest_filter='Attention.*:GpuModel.AnyShape*:*EveryTier*/cuda'
-    step "racecheck" 40 0 "${sanitize[@]}" --tool racecheck "${tests[@]}" --gtest_filter='Attention.*'
+    step "racecheck" 40 '' "${sanitize[@]}" --tool racecheck "${tests[@]}" --gtest_filter='Attention.*'
   else
     skip "memcheck and racecheck" "compute-sanitizer is not installed"
   fi
 
   local bench=(bin/flexkv_bench --device cuda --warmup-iters 3)
   local hit=(--only-onboard --history-len 1024 --timed-iters 50) codec
-  step "hits" 25 12 "${bench[@]}" "${hit[@]}" --csv hits.csv "$@"
-  step "hits without graphs" 15 8 "${bench[@]}" "${hit[@]}" --disable-cudagraph \
+  local table='/^Device/p; /^scenario/,/^$/p'
+  step "hits" 25 "$table" "${bench[@]}" "${hit[@]}" --csv hits.csv "$@"
+  step "hits without graphs" 15 "$table" "${bench[@]}" "${hit[@]}" --disable-cudagraph \
     --scenarios no_cache,gpu_hit,cpu_hit "$@"
   for codec in inputs inputs_int8 int8; do
-    step "hits from $codec" 15 8 "${bench[@]}" "${hit[@]}" --offload-codec "$codec" \
+    step "hits from $codec" 15 "$table" "${bench[@]}" "${hit[@]}" --offload-codec "$codec" \
       --scenarios no_cache,cpu_hit,ssd_hit "$@"
   done
-  step "sweep" 70 45 "${bench[@]}" --history-len 256,1024,4096 --batch-size 1,4 --timed-iters 5 "$@"
-  step "a workload from three threads" 20 9 bin/flexkv_bench --device cuda --concurrency 3 \
+  step "sweep" 70 "$table" "${bench[@]}" --history-len 256,1024,4096 --batch-size 1,4 --timed-iters 5 "$@"
+  step "a workload from three threads" 20 '/^Traffic/,/^Checked/p' bin/flexkv_bench --device cuda --concurrency 3 \
     --data population=50,samples=500,prompt_tokens=1024 "$@"
 
+  # Python needs the machine's libraries, and not the bundle's.
+  local python=(env LD_LIBRARY_PATH="$machine_libraries" python3)
   local probe='import safetensors, torch; assert torch.cuda.is_available()'
-  if timeout 10 python3 -c "$probe" 2>/dev/null; then
-    step "PyTorch peer" 35 12 python3 torch_peer.py --device cuda --warmup-iters 3 \
+  if timeout 20 "${python[@]}" -c "$probe" 2>>log.txt; then
+    step "PyTorch peer" 35 '1,30p' "${python[@]}" torch_peer.py --device cuda --warmup-iters 3 \
       --golden-model models/context
   else
-    skip "PyTorch peer" "python3 has no safetensors, or no torch that sees a GPU"
+    skip "PyTorch peer" "python3 did not import safetensors and a torch that sees a GPU; see log.txt"
   fi
 }
 
@@ -166,6 +174,7 @@ if [[ -e $here/common.sh ]]; then
   make_bundle
 else
   cd "$here"
+  machine_libraries=${LD_LIBRARY_PATH:-}
   export LD_LIBRARY_PATH=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   say() { echo "gpu_check.sh: $*" >&2; }
   run_checks "$@"

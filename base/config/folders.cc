@@ -22,14 +22,18 @@ Result<std::string> Variable(const std::string& name) {
       Quote(name));
 }
 
-// "~" or "~user". Any other name that starts so is left as it is, as a shell leaves it.
+// "~" or "~user".
 Result<std::string> HomeOf(const std::string& word) {
   if (word == "~") return Variable("HOME");
   passwd entry{};
   passwd* found = nullptr;
   std::array<char, 4096> buffer;
   getpwnam_r(word.c_str() + 1, &entry, buffer.data(), buffer.size(), &found);
-  return found != nullptr ? found->pw_dir : word;
+  if (found != nullptr) return std::string(found->pw_dir);
+  return InvalidArgument(
+      "ssd_cache_dir starts with %s, but there is no such user; for a folder of that name, put ./ "
+      "before it",
+      Quote(word));
 }
 
 Status Expand(std::string& folder) {
@@ -40,6 +44,11 @@ Status Expand(std::string& folder) {
     RECKV_ASSIGN_OR_RETURN(const std::string home, HomeOf(folder.substr(start, length)));
     folder.replace(start, length, home);
     done = start + home.size();
+  }
+  if (folder.size() > 1 && folder[0] == '$' && folder[1] != '{') {
+    return InvalidArgument(
+        "ssd_cache_dir is %s; write a variable as ${NAME}, or put ./ before a folder of that name",
+        Quote(folder));
   }
   for (size_t at = 0; (at = folder.find("${", done)) != std::string::npos;) {
     const size_t end = folder.find('}', at);

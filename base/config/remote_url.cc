@@ -111,6 +111,12 @@ Status ParseSetting(absl::string_view setting, RemoteUrl& url) {
       absl::StrSplit(setting, absl::MaxSplits('=', 1));
   const absl::string_view name = parts.first;
   const std::string value = PercentDecode(parts.second);
+  // Anywhere else it would be shown.
+  if (absl::StrContains(setting, "password=")) {
+    return InvalidArgument(
+        "remote_url has a password after '?'; put it first, as in redis://:password@host or "
+        "unix://:password@/path");
+  }
   if (name == "db") return value == "0" ? Status() : NoDatabases();
   if (!url.tls) {
     return Malformed(absl::StartsWith(name, "ssl") ? "has a TLS setting, but does not ask for TLS"

@@ -77,12 +77,25 @@ std::string_view RowSplitter::SkipSpace(std::string_view text) const {
 }
 
 RowSplitter::End RowSplitter::Split(std::string_view row) {
+  const End end = SplitCells(row, /*quotes=*/true);
+  const bool stray =
+      end == End::kTextAfterQuotes && separator_ == "\t" && row.find('\n') == kNowhere;
+  return stray ? SplitCells(row, /*quotes=*/false) : end;
+}
+
+bool RowSplitter::AreTabbedRows(std::string_view first, std::string_view second) const {
+  const auto tabs = std::ranges::count(second, '\t');
+  return separator_ == "\t" && tabs > 0 && first.find('\n') == kNowhere &&
+         std::ranges::count(first, '\t') == tabs;
+}
+
+RowSplitter::End RowSplitter::SplitCells(std::string_view row, bool quotes) {
   cells_.clear();
   unquoted_.clear();
   unquoted_.reserve(row.size());  // Cells point into it, so it must not move.
   for (size_t end = 0; end != kNowhere;) {
     row = SkipSpace(row);
-    if (!row.starts_with('"')) {
+    if (!quotes || !row.starts_with('"')) {
       end = row.find(separator_);
       cells_.push_back(TrimEnd(row.substr(0, end)));
     } else {
@@ -140,7 +153,7 @@ bool IsMissing(std::string_view cell) {
   if (cell.front() >= '0' && cell.front() <= '9') return false;
   // In another case these could be names.
   if (cell == "NA" || cell == "None" || cell == "NaT") return true;
-  return std::ranges::any_of(std::array{"nan", "null", "n/a", "#n/a", "<na>", "\\n"},
+  return std::ranges::any_of(std::array{"nan", "null", "n/a", "#n/a", "<na>", "(not set)", "\\n"},
                              [&](const char* word) {
                                return absl::EqualsIgnoreCase({cell.data(), cell.size()}, word);
                              });

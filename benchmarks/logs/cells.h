@@ -17,10 +17,16 @@ class RowSplitter {
   explicit RowSplitter(std::string_view separator) : separator_(separator) {}
 
   // The cells, less any empty ones at the end, stay valid until `row` changes or the next call.
+  // Between tabs, quotes that do not enclose a cell are part of its text.
   End Split(std::string_view row);
+  // The same, with every quote taken as text.
+  void SplitUnquoted(std::string_view row) { SplitCells(row, /*quotes=*/false); }
+  // Whether two lines have as many tabs, and are thus rows even if the first has an open quote.
+  bool AreTabbedRows(std::string_view first, std::string_view second) const;
   const std::vector<std::string_view>& cells() const { return cells_; }
 
  private:
+  End SplitCells(std::string_view row, bool quotes);
   std::string_view SkipSpace(std::string_view text) const;
 
   std::string_view separator_;

@@ -14,30 +14,33 @@ namespace {
 
 // Whole names, the likeliest first.
 constexpr std::array<const char*, kRoleNames.size()> kUsualNames = {
-    "userid user uid visitorid customerid reviewerid memberid accountid clientid sessionid",
+    "userid user uid visitorid customerid reviewerid memberid accountid clientid steamid useid",
     "itemid item movieid videoid productid iid asin parentasin trackid songid articleid bookid "
-    "businessid contentid movie product",
+    "businessid contentid movie product appid aid iteid",
     "action actionid actiontype rating eventtype event behavior behaviortype behaviour overall "
     "stars score label click",
     "timestamp timestampms timems time ts datetime eventtime unixreviewtime unixtime createdat "
     "date"};
 
 // Any of these names a user or an item, with any of kAffixes around it.
-constexpr std::array<const char*, 2> kNouns = {
-    "user customer visitor reviewer member shopper buyer listener viewer account client session "
+constexpr std::array<const char*, kRoleNames.size()> kNouns = {
+    "user customer visitor reviewer member shopper buyer listener viewer account person session "
+    "client "
     "用户 客户 会话 ユーザー ユーザ 사용자",
     "item movie video product track song article book business content sku isbn stockcode news "
     "anime game recipe venue poi goods offer listing artist 商品 物品 视频 电影 歌曲 アイテム "
-    "상품"};
+    "상품",
+    "", ""};
 constexpr const char* kAffixes =
     "sequence seq list history hist fixed clicked events interactions uuid index idx id key code "
-    "name hash token number num no s 编号 名称 序列";
+    "unique pseudo name hash token number num no s 编号 名称 序列";
 
 constexpr const char* kTimeWords =
     "time date stamp epoch when created 时间 日期 日時 時間 시간 zeit datum fecha";
 constexpr const char* kOtherTimeWords =
     "release publish upload birth regist signup joined expir duration price amount phone zip isbn "
     "count";
+constexpr const char* kDurationWords = "watch play dwell elapsed spent stay read";
 constexpr const char* kActionWords =
     "action rating behavio eventtype eventname feedback stars 行为 评分 動作 評価";
 constexpr const char* kNotActionWords = "count num avg average mean total transaction fraction";
@@ -56,7 +59,7 @@ std::string Plain(std::string_view name) {
   return plain;
 }
 
-auto WordsOf(const char* words) { return absl::StrSplit(words, ' '); }
+auto WordsOf(const char* words) { return absl::StrSplit(words, ' ', absl::SkipEmpty()); }
 
 bool Mentions(const std::string& plain, const char* words) {
   const auto all = WordsOf(words);
@@ -99,7 +102,6 @@ std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t>
     if (const auto found = std::find(plain.begin(), plain.end(), name); found != plain.end())
       return found - plain.begin();
   }
-  if (role >= kNouns.size()) return std::nullopt;
   for (const absl::string_view noun : WordsOf(kNouns[role])) {
     for (size_t column = 0; column < plain.size(); ++column) {
       const absl::string_view name = plain[column];
@@ -109,7 +111,10 @@ std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t>
         return column;
     }
   }
-  return std::nullopt;
+  // A path such as "events.item_id" may be known by its end.
+  std::vector<std::string> ends;
+  for (const std::string& name : header) ends.push_back(name.substr(name.rfind('.') + 1));
+  return std::ranges::equal(ends, header) ? std::nullopt : FindByName(ends, role, except);
 }
 
 bool HintsAtTime(std::string_view name) {
@@ -117,6 +122,14 @@ bool HintsAtTime(std::string_view name) {
          std::ranges::any_of(std::array{"ts", "at", "dt", "t"},
                              [&](const char* word) { return EndsInWord(name, word); });
 }
+
+bool HintsAtPartOfTime(std::string_view name) {
+  return !HintsAtOtherThanEventTime(name) &&
+         std::ranges::any_of(std::array{"day", "hour"},
+                             [&](const char* word) { return EndsInWord(name, word); });
+}
+
+bool HintsAtDuration(std::string_view name) { return Mentions(Plain(name), kDurationWords); }
 
 bool HintsAtAction(std::string_view name) {
   const std::string plain = Plain(name);

@@ -25,6 +25,8 @@ std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t>
 
 // These are for names that only hint, and leave the values to decide.
 bool HintsAtTime(std::string_view name);
+bool HintsAtPartOfTime(std::string_view name);
+bool HintsAtDuration(std::string_view name);
 bool HintsAtAction(std::string_view name);
 bool HintsAtList(std::string_view name);
 // Such as "release_date" or "order_id", whose values may look like an event's time.

@@ -1,6 +1,7 @@
 #include "benchmarks/logs/column_values.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <map>
 #include <set>
@@ -35,6 +36,17 @@ bool IsWholeNumber(std::string_view text) {
   return !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
 }
 
+// Such as "123" or "N123".
+bool IsCode(std::string_view text) {
+  return IsWholeNumber(
+      text.substr(!text.empty() && std::isalpha(static_cast<unsigned char>(text[0])) != 0 ? 1 : 0));
+}
+
+bool IsReviewer(std::string_view text) {
+  return text.size() > 10 && text.size() <= 21 && text.starts_with('A') &&
+         text.find_first_not_of("0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ") == std::string_view::npos;
+}
+
 }  // namespace
 
 ColumnValues ColumnValues::Of(std::span<const TextRow> rows, size_t column, char list_separator) {
@@ -57,11 +69,17 @@ ColumnValues ColumnValues::Of(std::span<const TextRow> rows, size_t column, char
     facts.dates = Mostly(values, IsDate);
     facts.clocks =
         Mostly(values, [](std::string_view cell) { return ParseTimeOfDay(cell).has_value(); });
+    facts.reviewers = Mostly(values, IsReviewer);
     facts.action_words =
         !values.empty() && 2 * std::ranges::count_if(values, IsActionWord) > std::ssize(values);
     return facts;
   }
   facts.fractions = !Mostly(numbers, [](Ticks number) { return number == std::trunc(number); });
+  facts.prices =
+      !Mostly(numbers, [](Ticks number) { return 2 * number == std::trunc(2 * number); });
+  facts.rounded_ids = std::ranges::any_of(values, [](std::string_view cell) {
+    return cell.find("E+") != std::string_view::npos && ParseDecimal(cell) >= 1e11;
+  });
   facts.small_numbers =
       Mostly(numbers, [](Ticks number) { return std::abs(number) <= kLargestRating; });
   facts.time_numbers =
@@ -79,15 +97,16 @@ char FindListSeparator(std::span<const TextRow> rows, size_t column, bool hinted
   for (const char separator : {',', ';', '|', '^', ' '}) {
     bool several = false;
     const bool numeric = Mostly(cells, [&](std::string_view cell) {
-      if (cell.find(separator) == std::string_view::npos) return IsWholeNumber(cell);
+      if (cell.find(separator) == std::string_view::npos) return IsCode(cell);
       SplitListCell(cell, separator, elements);
       // "36,00" and "1,234,567" are each one number.
       const bool grouped = elements.size() > 1 && elements[0].size() <= 3 &&
+                           IsWholeNumber(elements[0]) &&
                            std::all_of(elements.begin() + 1, elements.end(),
                                        [](std::string_view part) { return part.size() == 3; });
       several |= elements.size() > 1 && !grouped &&
                  (elements.size() > 2 || ParseDecimal(elements[1]) != 0);
-      return std::ranges::all_of(elements, IsWholeNumber);
+      return std::ranges::all_of(elements, IsCode);
     });
     const auto has_it = [&](std::string_view cell) {
       return cell.find(separator) != std::string_view::npos;

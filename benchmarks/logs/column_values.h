@@ -30,6 +30,9 @@ struct ColumnValues {
   bool dates = false;
   bool clocks = false;  // Times of day.
   bool action_words = false;
+  bool reviewers = false;    // Amazon's ids, which some of its files put after the item.
+  bool prices = false;       // Fractions that no rating has.
+  bool rounded_ids = false;  // A spreadsheet has cut them to a few digits.
 };
 
 // What separates the elements, if the column's cells are lists; else 0. `hinted`: by its name.

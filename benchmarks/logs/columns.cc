@@ -60,6 +60,7 @@ class ColumnChooser {
         return Doubt("no column is known to hold the " + std::string(kRoleNames[role]));
     }
     if (found_.items_to_the_end) return found_;
+    WarnOfOddValues();
     if (const Column action = found_.of[kActionColumn])
       found_.actions_are_words = !ValuesOf(*action).numbers;
     if (const Column time = found_.of[kTimeColumn]) ReadTimeForm(*time);
@@ -110,6 +111,7 @@ class ColumnChooser {
     if (item)
       found_.list_separator =
           FindListSeparator(rows_, *item, !header_.empty() && HintsAtList(header_[*item]));
+    if (found_.list_separator != 0) std::ranges::fill(values_, std::nullopt);
   }
 
   // The first free column that passes.
@@ -162,21 +164,42 @@ class ColumnChooser {
            ValuesOf(column).looks_like_time();
   }
 
-  // Each line has a user of its own, and they differ in length more than a few bad rows would.
+  // Each line has a user of its own, and they differ in length more than a few bad rows would,
+  // or are longer than a table's.
   bool IsLinePerUser() {
+    constexpr size_t kWidestTable = 8;
     const auto usual = std::ranges::count(rows_, width_, &TextRow::size);
-    return std::ranges::all_of(choices_, &std::string::empty) &&
-           3 * usual <= 2 * std::ssize(rows_) && ValuesOf(0).distinct == rows_.size() &&
-           !FindFree([](size_t /*column*/, const ColumnValues& values) {
-             return values.looks_like_time() || values.fractions;
-           });
+    const bool ragged = 3 * usual <= 2 * std::ssize(rows_);
+    const auto flags = [](size_t /*column*/, const ColumnValues& values) {
+      return values.small_numbers || !values.numbers;
+    };
+    return CouldBeLinePerUser() &&
+           (ragged || (width_ > kWidestTable && rows_.size() > kWidestTable && !FindFree(flags)));
+  }
+
+  bool CouldBeLinePerUser() {
+    if (!header_.empty() || !std::ranges::all_of(choices_, &std::string::empty)) return false;
+    for (size_t column = 0; column < width_; ++column) {
+      if (ValuesOf(column).looks_like_time() || ValuesOf(column).fractions) return false;
+    }
+    return ValuesOf(0).distinct == rows_.size();
   }
 
   Status GuessByPlace() {
     found_.items_to_the_end |= IsLinePerUser();
     Guess(kUserColumn, 0);
     Guess(kItemColumn, 1);
-    if (found_.items_to_the_end) return {};
+    if (found_.items_to_the_end) {
+      const auto joined = [](const TextRow& row) {
+        const size_t colon = row[0].find(':');
+        return colon != std::string::npos && ParseDecimal(row[0].substr(0, colon)) &&
+               ParseDecimal(row[0].substr(colon + 1));
+      };
+      if (!IsOpen(kItemColumn) || rows_.empty() || !std::ranges::all_of(rows_, joined)) return {};
+      return InvalidArgument(
+          "%s seems to join a user and an item; separate them, as with: sed 's/:/,/' FILE",
+          Quote(rows_[0][0]));
+    }
     FindLists();
     if (width_ == 3) {
       const ColumnValues& third = ValuesOf(2);
@@ -194,13 +217,6 @@ class ColumnChooser {
                             *column + 1, std::string(kRoleNames[role]), instead));
       }
     }
-    if (const Column time = found_.of[kTimeColumn];
-        time && IsOpen(kTimeColumn) && !ValuesOf(*time).looks_like_time()) {
-      LogWarning(
-          "column %d is taken for the time, though its numbers are no dates; if it is not, give "
-          "--columns time=none",
-          *time + 1);
-    }
     return {};
   }
 
@@ -214,6 +230,8 @@ class ColumnChooser {
       if (values.dates || values.clocks || (values.time_numbers && !has_time)) return "times";
       if (role != kActionColumn && values.fractions) return "fractions";
       if (role != kActionColumn && values.action_words) return "actions";
+      if (role == kItemColumn && values.reviewers && !ValuesOf(0).reviewers)
+        return "Amazon's reviewers";
       const bool many_events = found_.list_separator != 0;
       return role == kUserColumn && values.row_numbers && width_ > 2 && !many_events ? "row numbers"
                                                                                      : nullptr;
@@ -245,6 +263,9 @@ class ColumnChooser {
     }
     Guess(kActionColumn,
           FindFree([](size_t, const ColumnValues& values) { return values.action_words; }));
+    Guess(kUserColumn,
+          FindFree([](size_t, const ColumnValues& values) { return values.reviewers; }));
+    if (!header_.empty() && found_.of[kUserColumn]) Guess(kItemColumn, MostVaried());
     for (const bool strict : {true, false}) {
       for (const Role role : {kUserColumn, kItemColumn}) {
         Guess(role, FindFree([&](size_t, const ColumnValues& values) {
@@ -264,8 +285,52 @@ class ColumnChooser {
     }
     const Header first = !header_.empty() || rows_.empty() ? header_ : rows_.front();
     return InvalidArgument(
-        "%s; the first row is %s; name the columns, most likely with --columns %s", cause,
-        Quote(absl::StrJoin(first, ",")), absl::StrJoin(pairs, ","));
+        "%s; the first row is %s; name the columns, most likely with --columns %s%s", cause,
+        Quote(absl::StrJoin(first, ",")), absl::StrJoin(pairs, ","),
+        CouldBeLinePerUser()
+            ? " (or, if a line is a user and their items, --columns user=1,item=2-)"
+            : "");
+  }
+
+  // Of the free columns that could hold an item.
+  Column MostVaried() {
+    Column most;
+    for (size_t column = 0; column < width_; ++column) {
+      const ColumnValues& values = ValuesOf(column);
+      if (IsFree(column) && values.could_be_id() && !values.row_numbers && !values.time_numbers &&
+          !FindByName(header_.subspan(column, 1), kUserColumn) &&
+          (!most || values.distinct > ValuesOf(*most).distinct)) {
+        most = column;
+      }
+    }
+    return most;
+  }
+
+  void WarnOfOddValues() {
+    for (const Role role : {kUserColumn, kItemColumn}) {
+      if (const size_t column = found_.of[role].value_or(0); ValuesOf(column).rounded_ids) {
+        LogWarning(
+            "a spreadsheet has rounded the ids in %s, so some may have merged; export them as text",
+            Show(header_, column));
+      }
+    }
+    if (!header_.empty()) return;
+    if (const Column action = found_.of[kActionColumn];
+        action && IsOpen(kActionColumn) && ValuesOf(*action).prices) {
+      LogWarning(
+          "column %d is taken for the action, though it may be a price; if so, give --columns "
+          "action=none",
+          *action + 1);
+    }
+    const auto words = [](const std::string& cell) {
+      return cell.find_first_of("0123456789") == std::string::npos;
+    };
+    const auto same_user = [&](const TextRow& row) { return row[0] == rows_[0][0]; };
+    if (rows_.size() > 1 && rows_[0].size() > 1 && std::ranges::all_of(rows_[0], words) &&
+        std::ranges::count_if(rows_, same_user) == 1) {
+      LogWarning(
+          "the first row is taken for an event; if it is a header, name its columns in --columns");
+    }
   }
 
   void ReadTimeForm(size_t time) {
@@ -295,8 +360,9 @@ class ColumnChooser {
     const bool usual = used && (header_.empty() || used == FindByName(header_, kTimeColumn));
     for (size_t column = 0; column < width_; ++column) {
       const ColumnValues& values = ValuesOf(column);
-      const bool hinted =
-          !header_.empty() && HintsAtTime(header_[column]) && (values.numbers || values.clocks);
+      const bool hinted = !header_.empty() && (values.numbers || values.clocks) &&
+                          !HintsAtDuration(header_[column]) &&
+                          (HintsAtTime(header_[column]) || HintsAtPartOfTime(header_[column]));
       const bool timelike =
           used ? CouldBeEventTime(column) : values.dates || hinted || CouldBeEventTime(column);
       if (!IsFree(column) || !timelike ||

@@ -19,15 +19,38 @@ std::string_view CellAt(EventCollector::Cells cells, size_t column) {
   return column < cells.size() ? cells[column] : "";
 }
 
-// The unit that puts the log's typical time between 1973 and 5138.
-double InferTicksPerSecond(const std::deque<Event>& events) {
+Ticks TypicalTime(const std::deque<Event>& events) {
   std::vector<Ticks> sample;
   for (size_t i = 0; i < events.size(); i += events.size() / 1000 + 1) {
     sample.push_back(std::abs(events[i].time));
   }
   std::ranges::sort(sample);
+  return sample[sample.size() / 2];
+}
+
+// The unit that puts a time between 1973 and 5138.
+double TicksPerSecondOf(Ticks time) {
   double ticks = 1;
-  while (sample[sample.size() / 2] / ticks >= 1e11 && ticks < 1e9) ticks *= 1000;
+  while (time / ticks >= 1e11 && ticks < 1e9) ticks *= 1000;
+  return ticks;
+}
+
+double InferTicksPerSecond(const std::deque<Event>& events) {
+  const Ticks typical = TypicalTime(events);
+  const double ticks = TicksPerSecondOf(typical);
+  const auto in_another_unit = [&](const Event& event) {
+    return TicksPerSecondOf(event.time) != ticks && IsPlausibleTime(event.time);
+  };
+  if (!IsPlausibleTime(typical)) {
+    LogWarning(
+        "the times are no dates, so their unit is a guess; give --time-format, or --columns "
+        "time=none if they are not times");
+  } else if (const auto others = std::ranges::count_if(events, in_another_unit); others > 0) {
+    LogWarning(
+        "%d of the times seem to be in another unit than the rest, and will be out of order; "
+        "convert them",
+        others);
+  }
   return ticks;
 }
 
@@ -87,6 +110,9 @@ Status EventCollector::SplitRow(Cells cells, std::string_view text) {
     } else if (IsMissing(cell)) {
       // A user with no events has no actions or times either.
       if (role <= kItemColumn || !values_[kItemColumn].empty()) return RefuseMissing(role, text);
+    } else if (role == kUserColumn && cell.starts_with('[') && cell.ends_with(']')) {
+      return InvalidArgument(
+          "the user is the list %s; give each user or each event a row of its own", Quote(cell));
     } else if (role == kUserColumn || columns_.list_separator == 0 || IsDate(cell)) {
       values.assign(1, cell);
     } else {
@@ -96,6 +122,13 @@ Status EventCollector::SplitRow(Cells cells, std::string_view text) {
             "the list of %ss was cut short with \"...\" when it was saved; save plain lists, as "
             "with .tolist()",
             std::string(kRoleNames[role]));
+      }
+      if (role == kItemColumn && !values.empty() &&
+          (values[0].starts_with('(') || values[0].starts_with('['))) {
+        return InvalidArgument(
+            "each item in %s is itself a list or a tuple; give the items, and any times, a list "
+            "each",
+            Quote(cell));
       }
       const size_t items = values_[kItemColumn].size();
       if (values.size() != items && (values.size() != 1 || IsBracketed(cell))) {

@@ -74,7 +74,7 @@ class JsonRows::Handler {
       cell = value;
     } else {
       if (!cell.empty()) cell.back() = ',';
-      absl::StrAppend(&cell, cell.empty() ? "[" : "", value, "]");
+      absl::StrAppend(&cell, cell.empty() ? "[" : "", lists_ > 1 ? "(" + value + ")" : value, "]");
     }
     return !open_.empty();
   }

@@ -11,7 +11,8 @@
 namespace reckv::bench {
 
 // A key's path, such as "user.id", names a column. A list becomes one cell that SplitListCell
-// reads, and a list of objects one such cell for each of their keys.
+// reads, and a list of objects one such cell for each of their keys. The elements of a list within
+// a list get parentheses.
 class JsonRows {
  public:
   static constexpr size_t kMaxColumns = 4096;

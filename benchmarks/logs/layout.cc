@@ -24,7 +24,11 @@ std::vector<TextRow> SplitAll(std::span<const std::string> lines, std::string_vi
     TextRow& row = rows[i];
     std::string text = lines[i];
     RowSplitter::End end = splitter.Split(text);
-    if (end == RowSplitter::End::kInsideQuotes) {
+    if (end == RowSplitter::End::kInsideQuotes && i + 1 < lines.size() &&
+        splitter.AreTabbedRows(text, lines[i + 1])) {
+      splitter.SplitUnquoted(text);
+      end = RowSplitter::End::kWhole;
+    } else if (end == RowSplitter::End::kInsideQuotes) {
       for (bool open = true; open && i + 1 < lines.size();) {
         text.append("\n").append(lines[++i]);
         open ^= std::ranges::count(lines[i], '"') % 2 == 1;
@@ -61,6 +65,18 @@ size_t FindHeader(const std::vector<TextRow>& rows, const ColumnChoices& choices
       break;
   }
   return kNoHeader;
+}
+
+// pandas calls columns 0, 1, 2 and so on. That is no event if the next row has a time.
+bool HasNumberedHeader(std::span<const TextRow> rows) {
+  if (rows.size() < 2 || rows[0].size() < 3) return false;
+  const size_t first = rows[0][0].empty() ? 1 : 0;  // The index has no name.
+  for (size_t i = first; i < rows[0].size(); ++i) {
+    if (rows[0][i] != std::to_string(i - first)) return false;
+  }
+  return first == 1 || std::ranges::any_of(rows[1], [](const std::string& cell) {
+           return IsDate(cell) || IsPlausibleTime(ParseTicks(cell).value_or(0));
+         });
 }
 
 // The most common number of cells, if two or more, and how many rows have it.
@@ -108,6 +124,7 @@ Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
       return line.empty() || line.starts_with("# ") || line.starts_with("% ");
     };
     layout.first_row = std::ranges::find_if_not(lines, is_comment) - lines.begin();
+    if (HasNumberedHeader(std::span(rows).subspan(layout.first_row))) ++layout.first_row;
   }
   rows.erase(rows.begin(), rows.begin() + static_cast<ptrdiff_t>(layout.first_row));
   std::erase_if(rows, [&](const TextRow& row) { return row.empty() || row == layout.header; });

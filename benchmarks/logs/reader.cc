@@ -110,6 +110,12 @@ class LogBuilder {
   // A quoted cell may go on over several lines.
   Status Take(std::string_view line, size_t number, bool may_go_on = true) {
     if (open_row_.size() > kMaxRowBytes) RECKV_RETURN_IF_ERROR(UnclosedQuote());
+    if (!open_row_.empty() && splitter_.AreTabbedRows(open_row_, line)) {
+      const std::string row = std::exchange(open_row_, {});
+      splitter_.SplitUnquoted(row);
+      if (const Status added = AddRow(row); !added.ok())
+        RECKV_RETURN_IF_ERROR(BadRow(row_line_, added));
+    }
     if (open_row_.empty()) {
       row_line_ = number;
       if (IsBlank(line)) return {};

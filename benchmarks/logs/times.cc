@@ -246,7 +246,7 @@ std::optional<Ticks> ParseTimeOfDay(std::string_view cell) {
 }
 
 std::optional<Ticks> ParseCompactDate(Ticks number) {
-  const Ticks stamp = number < 1e8 ? number * 1e6 : number;
+  const Ticks stamp = number * (number < 1e8 ? 1e6 : number < 1e10 ? 1e4 : number < 1e12 ? 1e2 : 1);
   if (stamp < 1970e10 || stamp >= 2100e10 || number != std::trunc(number)) return std::nullopt;
   auto digits = static_cast<int64_t>(stamp);
   std::array<int, 5> parts;  // From the seconds to the month.

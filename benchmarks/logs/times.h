@@ -26,7 +26,7 @@ bool IsDate(std::string_view cell);
 // Seconds after midnight of a time such as 07:34:34, with no date.
 std::optional<Ticks> ParseTimeOfDay(std::string_view cell);
 
-// Seconds since 1970 of a number that spells YYYYMMDD or YYYYMMDDhhmmss.
+// Seconds since 1970 of a number that spells YYYYMMDD[hh[mm[ss]]].
 std::optional<Ticks> ParseCompactDate(Ticks number);
 
 // Whether a number is a time between 1985 and 2100: in seconds since 1970 or a thousandth of that

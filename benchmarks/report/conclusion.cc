@@ -11,8 +11,6 @@ namespace {
 
 double MedianMs(const Row& row) { return Summarize(row.samples_ms).p50_ms; }
 
-std::string Events(int count) { return Count(count) + (count == 1 ? " event" : " events"); }
-
 // `row` has a cached history.
 std::string WhatWasReused(const Settings& settings, const Row& row) {
   const Point& point = row.point;
@@ -22,7 +20,7 @@ std::string WhatWasReused(const Settings& settings, const Row& row) {
     return text + absl::StrFormat(
                       " The %s that a request appends are new, so they are computed with or "
                       "without a cache, as are its candidates.",
-                      Events(settings.append_history_len));
+                      Count(settings.append_history_len, "event"));
   }
   return text + " The candidates are computed with or without a cache.";
 }
@@ -88,14 +86,15 @@ Conclusion Conclude(const Report& report) {
   });
   Conclusion conclusion = {.next = WhatToTry(report.settings)};
   if (best.scenario.tier && best.point.cached_tokens > 0) {
-    conclusion.headline = absl::StrFormat(
-        "With %s cached in %s, a request was %s with no cache.", Events(best.point.history_len),
-        InfoOf(*best.scenario.tier).in_words, Compared(UncachedMs(report, best) / MedianMs(best)));
+    conclusion.headline = absl::StrFormat("With %s cached in %s, a request was %s with no cache.",
+                                          Count(best.point.history_len, "event"),
+                                          InfoOf(*best.scenario.tier).in_words,
+                                          Compared(UncachedMs(report, best) / MedianMs(best)));
     conclusion.findings = {WhatWasReused(report.settings, best), WhatItSaved(report, best)};
   } else {
     conclusion.headline =
         absl::StrFormat("With a history of %s and nothing reused, a request took %s.",
-                        Events(best.point.history_len), Latency(MedianMs(best)));
+                        Count(best.point.history_len, "event"), Latency(MedianMs(best)));
     conclusion.next =
         "To time a hit, run --scenarios no_cache,cpu_hit --history-len 1024 --only-onboard.";
   }

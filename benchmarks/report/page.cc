@@ -60,7 +60,9 @@ std::string HtmlTable(const std::vector<Cells>& lines) {
 }
 
 std::string Alternatives(const WorkloadReport& workload) {
-  if (!workload.simulation || !workload.simulation->advice) return "";
+  if (!workload.simulation || !workload.simulation->advice ||
+      workload.demand.value().reusable_tokens == 0)
+    return "";
   return Heading("The choices") +
          HtmlTable(PlanTable(*workload.simulation->advice, workload.demand.value())) +
          Paragraph(

@@ -36,7 +36,7 @@ std::string ScenarioTable(const Report& report) {
                   absl::StrFormat("%d appended events, %d candidates; %d timed after %d warm-up",
                                   settings.append_history_len, settings.num_candidates,
                                   settings.timed_iters, settings.warmup_iters)) +
-         '\n' + Align(lines) + '\n' +
+         '\n' + Align(lines, {"min ms", "max ms"}) + '\n' +
          Wrap(absl::StrCat(
              "history is in events; reused and computed are a batch's history tokens. ",
              settings.Measures(std::nullopt) ? "The speed-up is no_cache's p50 over the row's."

@@ -258,7 +258,7 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
   }
   return Heading("Hit rate against capacity") + Draw(std::move(chart)) +
          Paragraph((fixed.empty() ? "" : "At every point, " + ListOf(fixed) + ". ") +
-                   (simulation.advice ? "The ring marks the advice." : ""));
+                   (simulation.advice ? "The ring marks the least that will do." : ""));
 }
 
 std::string LatencyByLoad(double slo_ms, const SloSearch& slo) {

@@ -6,7 +6,9 @@
 
 namespace reckv::bench {
 
-std::string Align(const std::vector<Cells>& lines) {
+namespace {
+
+std::string AlignAll(const std::vector<Cells>& lines) {
   std::vector<int> widths(lines.front().size());
   for (const Cells& cells : lines) {
     for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max<int>(widths[i], cells[i].size());
@@ -20,6 +22,17 @@ std::string Align(const std::vector<Cells>& lines) {
     text += '\n';
   }
   return text;
+}
+
+}  // namespace
+
+std::string Align(std::vector<Cells> lines, std::initializer_list<const char*> spare) {
+  for (const char* title : spare) {
+    const auto column = std::ranges::find(lines.front(), title) - lines.front().begin();
+    if (AlignAll(lines).find('\n') <= kTextColumns || column == std::ssize(lines.front())) continue;
+    for (Cells& cells : lines) cells.erase(cells.begin() + column);
+  }
+  return AlignAll(lines);
 }
 
 std::string DeviceOf(const Report& report) {

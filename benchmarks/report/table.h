@@ -11,8 +11,9 @@ namespace reckv::bench {
 
 using Cells = std::vector<std::string>;
 
-// The first column goes to the left, and the others to the right.
-std::string Align(const std::vector<Cells>& lines);
+// The first column goes to the left, and the others to the right. While the table is wider than
+// kTextColumns, it loses the next of the columns that have the `spare` titles.
+std::string Align(std::vector<Cells> lines, std::initializer_list<const char*> spare = {});
 
 // A label, and its text in a column beside it.
 std::string Labelled(const char* label, const std::string& text);

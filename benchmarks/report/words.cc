@@ -32,6 +32,10 @@ std::string Count(uint64_t count) {
   return digits;
 }
 
+std::string Count(uint64_t count, const char* noun) {
+  return Count(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
 std::string Figure(double value) {
   if (value >= 100 && value < 1e18) return Count(std::llround(value));
   return absl::StrFormat("%.3g", value);
@@ -69,12 +73,11 @@ std::string ListOf(const std::vector<std::string>& parts) {
 }
 
 std::string Wrap(const std::string& text, int indent) {
-  constexpr size_t kColumns = 100;
   std::string lines;
   size_t line_start = 0;
   for (const absl::string_view word : absl::StrSplit(text, ' ')) {
     const size_t column = lines.size() - line_start;
-    if (column > static_cast<size_t>(indent) && column + 1 + word.size() > kColumns) {
+    if (column > static_cast<size_t>(indent) && column + 1 + word.size() > kTextColumns) {
       lines += '\n';
       line_start = lines.size();
       lines.append(indent, ' ');

@@ -15,6 +15,8 @@ namespace {
 
 // A search ends when a size that misses the target is this near to one that reaches it.
 constexpr double kTolerance = 1.02;
+// Where the target is out of reach, the last so much of the hit rate is not worth its size.
+constexpr double kNegligibleHitRate = 0.001;
 // A smaller codec is worth a quarter of the time that the quickest would save.
 constexpr double kShareForSize = 0.75;
 // Exact scores are worth half of it.
@@ -68,8 +70,8 @@ class Adviser {
     SimulatedPoint& best = plan.point;
     simulator_.Run(best);
     const double target = settings_.workload.target_hit_rate;
-    const double goal = std::min(target, HitRate(best.tokens, demand));
-    plan.reaches = goal == target;
+    plan.reaches = HitRate(best.tokens, demand) >= target;
+    const double goal = plan.reaches ? target : HitRate(best.tokens, demand) - kNegligibleHitRate;
 
     Progress progress;
     const auto suffices = [&](double gib) {
@@ -137,8 +139,10 @@ size_t Recommend(const Advice& advice, const Demand& demand) {
     // By Source. A GiB costs least on flash, then in memory here, in other machines, and on a GPU.
     int cheapness = std::array{0, 2, 3, 1}[static_cast<size_t>(plan.tier)];
     if (plan.tier == Source::kCpu && size_gb <= kModestHostGiB) cheapness = 4;
+    // Then the tiers above it suffice, and their own plans are smaller.
+    const bool needless = size_gb == 0 && plan.tier > Source::kCpu;
     const double reached = std::min(HitRate(plan.point.tokens, demand), advice.target_hit_rate);
-    return std::tuple(std::round(100 * reached) + (plan.reaches ? 1 : 0),
+    return std::tuple(std::round(100 * reached) + (plan.reaches ? 1 : 0), !needless,
                       plan.hit.pays() || size_gb == 0, cheapness);
   };
   return std::ranges::max_element(advice.plans, {}, merit) - advice.plans.begin();

@@ -6,7 +6,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "benchmarks/report/words.h"
 #include "device/codec.h"
 
@@ -49,17 +48,18 @@ std::string WhichTiersPay(const Simulation& simulation) {
   return absl::StrFormat(
       "A request that can hit takes %s to recompute, and %s.%s",
       Latency(simulation.hits.front().uncached_ms), ListOf(times),
-      all_pay ? "" : " A real cache recomputes what does not pay, as --restore auto shows.");
+      all_pay ? ""
+              : " By default, a cache recomputes what does not pay, which lowers its hit rate.");
 }
 
-std::string Wear(const Simulation& simulation) {
+std::string Wear(const Simulation& simulation, double rate) {
   const SimulatedPoint& point = simulation.points.back();
-  std::string text =
-      absl::StrFormat("The SSD takes %s of writes a day, which is %s times its size.",
-                      Bytes(point.ssd_gb_per_day), Figure(point.ssd_drive_writes_per_day()));
-  if (point.ssd_drive_writes_per_day() <= 1) {
-    return text + " A drive rated for one drive write a day lasts its warranty.";
-  }
+  std::string text = absl::StrFormat(
+      "At %s requests a second (%s), the SSD takes %s of writes a day, which is %s times its size.",
+      Figure(rate), simulation.own_times ? "the log's own pace; --rate sets another" : "--rate",
+      Bytes(point.ssd_gb_per_day), Figure(point.ssd_drive_writes_per_day()));
+  if (point.ssd_drive_writes_per_day() <= 1)
+    return text + " That is within a drive's usual rating of 1.";
   return text + absl::StrFormat(
                     " To last their warranty, drives rated for 1 drive write a day must hold %s, "
                     "and those rated for 3 "
@@ -73,20 +73,26 @@ std::string CodecName(OffloadCodec codec) {
 }
 
 std::string CodecFinding(const Plan& plan) {
-  const OffloadCodec chosen = plan.point.options.offload_codec;
   const auto scores = [](OffloadCodec codec) {
-    return RoundingOf(codec) == OffloadCodec::kNone ? "exact" : "rounded";
+    return RoundingOf(codec) == OffloadCodec::kNone ? "keeps scores exact"
+                                                    : "changes scores slightly";
   };
-  std::vector<std::string> others;
-  for (const Plan::Codec& other : plan.codecs) {
-    if (other.codec == chosen) continue;
-    others.push_back(absl::StrFormat("%s and %s a hit under %s (%s)", Bytes(other.size_gb),
-                                     Latency(other.hit.ms), CodecName(other.codec),
-                                     scores(other.codec)));
+  const OffloadCodec chosen = plan.point.options.offload_codec;
+  std::string text =
+      absl::StrFormat("Use offload_codec %s, which %s.", CodecName(chosen), scores(chosen));
+  if (plan.codecs.empty()) return text;
+  // The choice's counterpart: the smallest of all, or if that is it, the quickest exact one.
+  Plan::Codec other = std::ranges::min(plan.codecs, {}, &Plan::Codec::size_gb);
+  if (RoundingOf(chosen) != OffloadCodec::kNone) {
+    other = std::ranges::min(plan.codecs, {}, [](const Plan::Codec& one) {
+      return std::pair(RoundingOf(one.codec), one.hit.ms);
+    });
   }
-  return absl::StrFormat(
-      "Use offload_codec %s, whose scores are %s.%s", CodecName(chosen), scores(chosen),
-      others.empty() ? "" : " It would be about " + absl::StrJoin(others, "; ") + ".");
+  if (other.codec == chosen) return text;
+  return text + absl::StrFormat(
+                    " With %s, which %s, the tier would need about %s, and a hit would take %s.",
+                    CodecName(other.codec), scores(other.codec), Bytes(other.size_gb),
+                    Latency(other.hit.ms));
 }
 
 std::string Basis(const WorkloadReport& workload, const Simulation& simulation) {
@@ -102,12 +108,6 @@ std::string Basis(const WorkloadReport& workload, const Simulation& simulation) 
     absl::StrAppend(&text, " Sizes are scaled from the workload's ", Count(workload.facts.users),
                     " users.");
   }
-  if (!simulation.own_times) {
-    const double requests = workload.facts.requests - workload.warmup_requests;
-    absl::StrAppend(&text, " Traffic is taken to be ",
-                    Figure(simulation.scale * requests / simulation.seconds),
-                    " requests a second.");
-  }
   return text;
 }
 
@@ -121,39 +121,63 @@ std::string FlagsOf(const SimulatedPoint& point) {
   return flags + "--offload-codec " + CodecName(point.options.offload_codec);
 }
 
-void AddAdvice(const Simulation& simulation, const Advice& advice, const Demand& demand,
-               const std::string& users, Conclusion& conclusion) {
+std::string AdviceHeadline(const Advice& advice, const Demand& demand, const std::string& users) {
+  constexpr double kSmallGain = 0.1;
   const Plan& plan = advice.best();
   const std::string target = Figure(100 * advice.target_hit_rate) + "%";
-  conclusion.headline =
+  const std::string reached = Percent(HitRate(plan.point.tokens, demand));
+  if (!plan.hit.pays() && plan.point.size_gb(plan.tier) > 0) {
+    return absl::StrFormat(
+        "At these costs, a larger cache does not pay. Reusing %s of the history tokens of %s would "
+        "take %s, but recomputing is as quick.",
+        reached, users, SizesOf(plan.point));
+  }
+  std::string headline =
       plan.reaches
           ? absl::StrFormat("To reuse %s of the history tokens of %s, provide %s.", target, users,
                             SizesOf(plan.point))
           : absl::StrFormat("A hit rate of %s is out of reach for %s. The most is %s, with %s.",
-                            target, users, Percent(HitRate(plan.point.tokens, demand)),
-                            SizesOf(plan.point));
-  if (!plan.hit.pays() && plan.point.size_gb(plan.tier) > 0)
-    conclusion.headline += " But do not buy it: at these costs, recomputing is quicker.";
+                            target, users, reached, SizesOf(plan.point));
+  const double gain = 1 - Share(plan.point.latency.mean_ms, plan.point.uncached_mean_ms);
+  if (gain <= 0) return headline + " But at these costs, requests would be no quicker.";
+  return gain < kSmallGain
+             ? headline + " But that saves only " + Percent(gain) + " of a request's time."
+             : headline;
+}
+
+void AddAdvice(const Simulation& simulation, const Plan& plan, Conclusion& conclusion) {
+  constexpr double kLargeGpuGiB = 128;
+  constexpr double kLargeHostGiB = 2048;
+  std::vector<std::string>& findings = conclusion.findings;
+  const Options& options = plan.point.options;
   if (plan.tier != Source::kGpu && plan.point.size_gb(plan.tier) > 0)
-    conclusion.findings.push_back(CodecFinding(plan));
+    findings.push_back(CodecFinding(plan));
+  if (options.gpu_cache_gb > kLargeGpuGiB || options.cpu_cache_gb > kLargeHostGiB) {
+    findings.emplace_back(
+        "That is more memory than one machine is likely to have. Divide the users, and these "
+        "sizes, among replicas.");
+  }
+  if (plan.gpu_holds_one_history) {
+    findings.emplace_back(
+        "The gpu tier holds just the longest history. Multiply it by the number of requests that "
+        "run at once.");
+  }
   const double link =
       plan.tier == Source::kSsd ? simulation.costs.ssd_gb_per_s : simulation.costs.remote_gb_per_s;
   if (plan.tier >= Source::kSsd && plan.read_gb_per_s > link) {
-    conclusion.findings.push_back(
+    findings.push_back(
         absl::StrFormat("Reads from %s average %s a second, and one link gives %s, so spread the "
                         "tier over %s or more.",
                         InfoOf(plan.tier).in_words, Bytes(plan.read_gb_per_s), Bytes(link),
                         Figure(std::ceil(plan.read_gb_per_s / link))));
   }
+  if (!plan.reaches && options.restore == Restore::kAuto) {
+    findings.emplace_back(
+        "Under restore auto, what is quicker to recompute does not count as a hit.");
+  }
   conclusion.next = "The flags for these tiers are " + FlagsOf(plan.point) + ".";
-  if (plan.gpu_holds_one_history) {
-    conclusion.next +=
-        " That gpu tier holds just the longest history; multiply it by the requests that run at "
-        "once.";
-  }
-  if (plan.point.remote_gb > 0) {
+  if (plan.point.remote_gb > 0)
     conclusion.next += " Give the server " + Bytes(plan.point.remote_gb) + " for values.";
-  }
 }
 
 Conclusion OfSimulation(const WorkloadReport& workload, const Demand& demand,
@@ -164,18 +188,23 @@ Conclusion OfSimulation(const WorkloadReport& workload, const Demand& demand,
         {"No request shares prefix_cache_min_tokens tokens, in whole pages, with an earlier one."}};
   }
   const SimulatedPoint& point = simulation.points.back();
-  const std::string users = Count(std::llround(workload.facts.users * simulation.scale)) + " users";
+  const std::string users = Count(std::llround(workload.facts.users * simulation.scale), "user");
   Conclusion conclusion = {.findings = {LatencyFinding(point), WhichTiersPay(simulation)}};
-  if (point.options.ssd_cache_gb > 0) conclusion.findings.push_back(Wear(simulation));
+  if (point.options.ssd_cache_gb > 0) {
+    const double requests = workload.facts.requests - workload.warmup_requests;
+    conclusion.findings.push_back(
+        Wear(simulation, simulation.scale * requests / simulation.seconds));
+  }
   if (simulation.advice) {
-    AddAdvice(simulation, *simulation.advice, demand, users, conclusion);
+    conclusion.headline = AdviceHeadline(*simulation.advice, demand, users);
+    AddAdvice(simulation, simulation.advice->best(), conclusion);
   } else {
     conclusion.headline =
         absl::StrFormat("With %s, %s of the history tokens of %s would be reused.", SizesOf(point),
                         Percent(HitRate(point.tokens, demand)), users);
     conclusion.next =
-        "Add --target-hit-rate 0.8 for the smallest tiers that reach it, and --scale-users N for "
-        "your whole audience.";
+        absl::StrCat("Add --target-hit-rate 0.8 for the smallest tiers that reach it",
+                     simulation.scale == 1 ? ", and --scale-users N for all your users." : ".");
   }
   conclusion.findings.push_back(
       Ceiling(demand) + (workload.warmup_requests == 0

@@ -93,8 +93,8 @@ std::string PointLines(const Demand& demand, const Simulation& simulation) {
   }
   column("*mean ms", [](Of point) { return Milliseconds(point.latency.mean_ms); });
   column("*p99 ms", [](Of point) { return Milliseconds(point.latency.p99_ms); });
-  if (simulation.advice) lines.back().front().insert(0, "advised: ");
-  return Align(lines);
+  if (simulation.advice) lines.back().front().insert(0, "least: ");
+  return Align(lines, {"*p99 ms", "% by tier", "saved"});
 }
 
 std::string SimulationLines(const Demand& demand, const Simulation& simulation) {
@@ -108,7 +108,7 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
   std::string text =
       Labelled("Span", TimeSpan(simulation.seconds)) + "\nSimulated, under restore " +
       WordOf(simulation.points.front().options, "restore") + ":\n" + PointLines(demand, simulation);
-  if (simulation.advice) {
+  if (simulation.advice && demand.reusable_tokens > 0) {
     text += "\nThe least of each tier that " +
             std::string(simulation.advice->best().reaches ? "reaches the target"
                                                           : "comes nearest to the target") +
@@ -132,7 +132,10 @@ std::vector<Cells> PlanTable(const Advice& advice, const Demand& demand) {
   for (const Plan& plan : advice.plans) {
     const SimulatedPoint& point = plan.point;
     lines.push_back(
-        {absl::StrCat(InfoOf(plan.tier).in_words, &plan == &advice.best() ? " (advised)" : ""),
+        {absl::StrCat(InfoOf(plan.tier).in_words,
+                      &plan == &advice.best() && point.size_gb(plan.tier) > 0 && plan.hit.pays()
+                          ? " (advised)"
+                          : ""),
          Bytes(point.size_gb(plan.tier)), WordOf(point.options, "offload_codec"),
          Percent(HitRate(point.tokens, demand)), Bytes(point.ssd_gb_per_day),
          Milliseconds(plan.hit.ms), Milliseconds(plan.hit.uncached_ms),

@@ -96,7 +96,7 @@ struct SimulatedPoint {
 // The mean of the workload's requests that can hit, if all that they reuse is loaded from one tier.
 struct ProjectedHit {
   double saved_ms() const { return uncached_ms - ms; }
-  bool pays() const { return saved_ms() > 0; }
+  bool pays() const { return saved_ms() > uncached_ms / 100; }
 
   double ms = 0;
   double uncached_ms = 0;

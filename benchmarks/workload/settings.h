@@ -58,7 +58,7 @@ struct WorkloadSettings {
   bool dry_run = false;
   bool simulate = false;
   double target_hit_rate = 0;  // Above 0, a simulation finds the tiers that reach it.
-  uint64_t scale_users = 0;    // Above 0, a simulation's sizes and rate are for so many users.
+  double scale_users = 0;      // Above 0, a simulation's sizes and rate are for so many users.
   Costs costs;
   bool measure_costs = true;  // Unless they are stated.
   // The words given for each option that a simulation can sweep.

@@ -149,6 +149,11 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, bo
   RECKV_RETURN_IF_ERROR(PlanPoints(settings, without_costs, beside_replay, simulation));
   RECKV_RETURN_IF_ERROR(CountThreads(without_costs, points).status());
   cli::StartLog();
+  if (without_costs.scale() > 1 && traffic.options().ssd_write_gb_per_day > 0) {
+    LogWarning(
+        "a sample's writes come in bursts, so under --scale-users a write budget costs more hits "
+        "than it would; also compare the writes without it");
+  }
   RECKV_ASSIGN_OR_RETURN(simulation.costs, find_costs());
   const Simulator simulator(traffic, settings.workload, simulation.costs);
 

@@ -27,7 +27,8 @@ class EventPool::EventFence final : public Fence {
 
   Result<bool> Reached() override {
     if (reached_) return true;
-    RECKV_ON_GPU(pool_.ordinal_);
+    // If this fails, the query either works all the same, or tells whether the context is gone.
+    const GpuScope scope(pool_.ordinal_);
     const cudaError_t result = cudaEventQuery(event_.get());
     if (result == cudaErrorNotReady) return false;
     if (result == cudaSuccess) {

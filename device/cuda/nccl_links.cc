@@ -65,6 +65,10 @@ struct Rank {
   std::unique_ptr<EventPool> events;
 };
 
+// A copy waits so long for allocations to end. Then blocks come from the lower tiers for a while.
+constexpr auto kAllocatorWait = std::chrono::milliseconds(20);
+constexpr auto kRestAfterAllocation = std::chrono::milliseconds(500);
+
 class NcclLinks final : public PeerLinks {
  public:
   NcclLinks(const Nccl& nccl, const PoolShape& shape, std::chrono::milliseconds deadline)
@@ -77,7 +81,7 @@ class NcclLinks final : public PeerLinks {
 
   Status Connect(std::span<const int> ordinals);
 
-  bool is_open() const override { return open_; }
+  bool is_open() const override { return open_ && Clock::now() >= resting_until_.load(); }
 
   Result<FencePtr> Copy(int from_rank, int to_rank, std::span<const Piece> pieces) override;
 
@@ -92,7 +96,7 @@ class NcclLinks final : public PeerLinks {
   Status InitCommunicators(Clock::time_point deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Result<FencePtr> Queue(int from_rank, int to_rank, std::span<const Piece> pieces,
                          Clock::time_point deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Sends the first `bytes` of one staging buffer to another.
+  // Sends the first `bytes` of one staging buffer to another. Hold AllocatorLock alone.
   Status Send(int from_rank, int to_rank, size_t bytes, Clock::time_point deadline)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Makes `calls` as one group and waits until NCCL has queued them on their streams.
@@ -113,6 +117,7 @@ class NcclLinks final : public PeerLinks {
   const size_t message_pieces_;
   const std::chrono::milliseconds deadline_;
   std::atomic<bool> open_ = true;
+  std::atomic<Clock::time_point> resting_until_{};
 
   Mutex mutex_;  // NCCL allows one thread at a time in a communicator.
   std::vector<Rank> ranks_ ABSL_GUARDED_BY(mutex_);
@@ -161,6 +166,8 @@ Status NcclLinks::Connect(std::span<const int> ordinals) {
   for (int from = 0; from < count; ++from) {
     for (int to = 0; to < count; ++to) {
       if (from == to) continue;
+      const std::unique_lock no_allocations(AllocatorLock(), deadline);
+      if (!no_allocations.owns_lock()) return Late();
       RECKV_RETURN_IF_ERROR(Send(from, to, message_pieces_ * piece_bytes_, deadline));
       RECKV_ASSIGN_OR_RETURN(const FencePtr arrival,
                              ranks_[to].events->Record(ranks_[to].stream.get()));
@@ -197,6 +204,12 @@ Status NcclLinks::InitCommunicators(Clock::time_point deadline) {
 Result<FencePtr> NcclLinks::Copy(int from_rank, int to_rank, std::span<const Piece> pieces) {
   const MutexLock lock(mutex_);
   if (!open_) return Closed();
+  // Pinning another cache's host tier takes seconds, and says nothing against the links.
+  const std::unique_lock no_allocations(AllocatorLock(), kAllocatorWait);
+  if (!no_allocations.owns_lock()) {
+    resting_until_ = Clock::now() + kRestAfterAllocation;
+    return Unavailable("an allocation held up a copy between GPUs");
+  }
   const Clock::time_point deadline = Clock::now() + deadline_;
   Result<FencePtr> arrival = Queue(from_rank, to_rank, pieces, deadline);
   if (!arrival.ok()) return GiveUp(arrival.status());
@@ -231,8 +244,6 @@ Status NcclLinks::Send(int from_rank, int to_rank, size_t bytes, Clock::time_poi
   const Rank& from = ranks_[from_rank];
   const Rank& to = ranks_[to_rank];
   RECKV_ON_GPU(from.ordinal);
-  const std::unique_lock no_allocations(AllocatorLock(), deadline);
-  if (!no_allocations.owns_lock()) return Late();
   return Group(
       [&]() -> Status {
         RECKV_RETURN_IF_ERROR(

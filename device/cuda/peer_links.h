@@ -11,7 +11,7 @@
 namespace reckv::cuda {
 
 // Moves pages between the GPUs of one cache. A GPU's rank is its place in the cache's list. The
-// first failure closes every link for good, and the cache goes on with its lower tiers.
+// first failure of NCCL closes every link for good, and the cache goes on with its lower tiers.
 class PeerLinks {
  public:
   struct Piece {
@@ -21,7 +21,7 @@ class PeerLinks {
 
   virtual ~PeerLinks() = default;
 
-  // Any thread may ask.
+  // Any thread may ask. It is also false for a moment after a long allocation.
   virtual bool is_open() const = 0;
 
   // The fence is reached, or fails, within the deadline.

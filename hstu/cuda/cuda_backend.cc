@@ -60,7 +60,8 @@ class CudaBackend final : public Backend {
     RECKV_ASSIGN_OR_RETURN(const std::optional<PassSizes> sizes, SizesToReserve(*model_, options));
     // At least one, so that a broken cuBLASLt is found now and not by a request.
     for (int i = 0; i < (sizes ? options.reserved_passes : 1); ++i) {
-      RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, Workspace::Open(*model_));
+      RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
+                             Workspace::Open(*model_, sizes.has_value()));
       if (sizes) RECKV_RETURN_IF_ERROR(workspace->Reserve(*sizes, options.graphs));
       workspaces_->Add(std::move(workspace));
     }
@@ -80,7 +81,8 @@ class CudaBackend final : public Backend {
   Result<Lease> Take() {
     if (Lease idle = workspaces_->TakeIdle(&Workspace::is_reserved); !idle.empty()) return idle;
     RECKV_ON_GPU(ordinal());
-    RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, Workspace::Open(*model_));
+    RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
+                           Workspace::Open(*model_, /*to_reserve=*/false));
     return workspaces_->Add(std::move(workspace));
   }
 

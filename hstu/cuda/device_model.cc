@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <limits>
 #include <numeric>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -157,17 +159,24 @@ void ChooseAttention(DeviceModel& model, cudaStream_t stream) {
         "32, 64, 128 or 256");
     return;
   }
-  const Result<int> occupancy = CheckFusedAttention(
-      model.dims, !model.layers.front().scoring.plain(), model.gpu.ordinal, stream);
-  if (!occupancy.ok()) {
-    LogWarning(
-        "the fused attention kernel failed its check on GPU %d (%s); using the simple one, "
-        "which is much slower",
-        model.gpu.ordinal, occupancy.status().message());
-    return;
+  // Layers with biases and layers without run different kernels.
+  std::set<bool> variants;
+  for (const DeviceModel::Layer& layer : model.layers) variants.insert(!layer.scoring.plain());
+  int least_occupancy = std::numeric_limits<int>::max();
+  for (const bool biased : variants) {
+    const Result<int> occupancy =
+        CheckFusedAttention(model.dims, biased, model.gpu.ordinal, stream);
+    if (!occupancy.ok()) {
+      LogWarning(
+          "the fused attention kernel failed its check on GPU %d (%s); using the simple one, "
+          "which is much slower",
+          model.gpu.ordinal, occupancy.status().message());
+      return;
+    }
+    least_occupancy = std::min(least_occupancy, *occupancy);
   }
   model.fused_attention = true;
-  model.attention_blocks *= *occupancy;
+  model.attention_blocks *= least_occupancy;
 }
 
 }  // namespace

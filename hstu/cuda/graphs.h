@@ -21,7 +21,12 @@ class Graphs {
   cudaGraphExec_t Find(int first, int end, int32_t rows) const;
 
  private:
-  using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+  static cudaError_t Destroy(cudaGraphExec_t graph) {
+    const std::shared_lock lock(AllocatorLock());
+    return cudaGraphExecDestroy(graph);
+  }
+
+  using Graph = Owned<cudaGraphExec_t, Destroy>;
   struct Key {
     int first;
     int end;

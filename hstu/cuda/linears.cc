@@ -145,6 +145,11 @@ class CublasLinears final : public Linears {
         workspace_(std::move(workspace)),
         workspace_bytes_(workspace_bytes) {}
 
+  ~CublasLinears() override {
+    const std::shared_lock lock(AllocatorLock());  // Destroying it synchronises the device.
+    handle_.reset();
+  }
+
   Status Run(const Product& product, cudaStream_t stream) override {
     RECKV_ASSIGN_OR_RETURN(const Choice* choice, Choose(product));
     const Descriptors& d = choice->descriptors;
@@ -184,7 +189,7 @@ class CublasLinears final : public Linears {
   }
 
   const Cublas cublas_;
-  const Held<cublasLtHandle_t> handle_;
+  Held<cublasLtHandle_t> handle_;
   const DeviceMemory workspace_;
   const size_t workspace_bytes_;
   std::map<Key, Choice> choices_;  // Stays small, because rows come in buckets.
@@ -192,12 +197,18 @@ class CublasLinears final : public Linears {
 
 }  // namespace
 
-Result<std::unique_ptr<Linears>> Linears::Open(const GpuTraits& gpu) {
+size_t Linears::AdvisedWorkspaceBytes(const GpuTraits& gpu) {
+  return (gpu.major >= 9 ? 32 : 4) * kMiB;
+}
+
+Result<std::unique_ptr<Linears>> Linears::Open(const GpuTraits& gpu, size_t workspace_bytes) {
   RECKV_ASSIGN_OR_RETURN(const Cublas cublas, Cublas::Load());
-  const size_t workspace_bytes = (gpu.major >= 9 ? 32 : 4) * kMiB;  // As NVIDIA advises.
   RECKV_ASSIGN_OR_RETURN(DeviceMemory workspace, AllocateDevice(gpu.ordinal, workspace_bytes));
   cublasLtHandle_t handle = nullptr;
-  RECKV_CUBLAS_TRY(cublas, cublasLtCreate, &handle);
+  {
+    const std::shared_lock lock(AllocatorLock());
+    RECKV_CUBLAS_TRY(cublas, cublasLtCreate, &handle);
+  }
   return std::unique_ptr<Linears>(std::make_unique<CublasLinears>(
       cublas, Held<cublasLtHandle_t>(handle, cublas.cublasLtDestroy), std::move(workspace),
       workspace_bytes));

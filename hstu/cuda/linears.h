@@ -28,7 +28,9 @@ struct Product {
 // so it serves one stream. Its GPU must be current in every call.
 class Linears {
  public:
-  static Result<std::unique_ptr<Linears>> Open(const GpuTraits& gpu);
+  static size_t AdvisedWorkspaceBytes(const GpuTraits& gpu);
+  // With less than is advised, cuBLASLt has fewer algorithms to choose from.
+  static Result<std::unique_ptr<Linears>> Open(const GpuTraits& gpu, size_t workspace_bytes);
 
   virtual ~Linears() = default;
   virtual Status Run(const Product& product, cudaStream_t stream) = 0;

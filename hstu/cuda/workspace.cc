@@ -24,10 +24,12 @@ size_t LogitBytes(const DeviceModel& model, const PassSizes& sizes) {
 
 }  // namespace
 
-Result<std::unique_ptr<Workspace>> Workspace::Open(const DeviceModel& model) {
+Result<std::unique_ptr<Workspace>> Workspace::Open(const DeviceModel& model, bool to_reserve) {
+  // This is never released, and a burst of callers opens many workspaces.
+  const size_t cublas_bytes = to_reserve ? Linears::AdvisedWorkspaceBytes(model.gpu) : kMiB;
   RECKV_ASSIGN_OR_RETURN(OwnedStream stream, MakeStream(model.gpu.ordinal));
   RECKV_ASSIGN_OR_RETURN(OwnedEvent inputs_sent, MakeEvent(model.gpu.ordinal));
-  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Linears> linears, Linears::Open(model.gpu));
+  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Linears> linears, Linears::Open(model.gpu, cublas_bytes));
   return std::make_unique<Workspace>(model, std::move(stream), std::move(inputs_sent),
                                      std::move(linears));
 }
@@ -45,7 +47,7 @@ Workspace::~Workspace() { WarnIfFailed(cudaStreamSynchronize(stream()), "cudaStr
 
 size_t Workspace::DeviceBytesToReserve(const DeviceModel& model, const PassSizes& sizes) {
   return sizes.PlaceInputs(nullptr).bytes + sizes.PlaceActivations(model, nullptr).bytes +
-         ScratchBytes(model, sizes);
+         ScratchBytes(model, sizes) + Linears::AdvisedWorkspaceBytes(model.gpu);
 }
 
 Status Workspace::Reserve(const PassSizes& sizes, bool graphs) {

@@ -20,7 +20,7 @@ namespace reckv::cuda {
 // every call, but those of WorkspacePool.
 class Workspace {
  public:
-  static Result<std::unique_ptr<Workspace>> Open(const DeviceModel& model);
+  static Result<std::unique_ptr<Workspace>> Open(const DeviceModel& model, bool to_reserve);
 
   Workspace(const DeviceModel& model, OwnedStream stream, OwnedEvent inputs_sent,
             std::unique_ptr<Linears> linears);

@@ -99,8 +99,9 @@ Status RedisChannel::Reconnect(Status loss) {
 Status RedisChannel::WithTlsHint(const Status& failure) const {
   if (!setup_.endpoint.socket_path.empty()) return failure;
   return Unavailable("%s; check that the server %s", failure.message(),
-                     setup_.access->tls ? "takes TLS on this port, and wants no ssl_certfile"
-                                        : "does not want TLS, which is rediss://");
+                     setup_.access->tls
+                         ? "takes TLS on this port, and gets any ssl_certfile that it needs"
+                         : "does not want TLS, which is rediss://");
 }
 
 void RedisChannel::Ask(RedisCommand question, RedisCommand::Done done) {

@@ -60,6 +60,7 @@ RedisCluster::~RedisCluster() {
 
 Status RedisCluster::Connect() {
   std::vector<NodePtr> down;
+  bool still_trying = false;
   {
     MutexLock lock(mutex_);
     for (const Endpoint& seed : seeds_) RECKV_RETURN_IF_ERROR(NodeAt(seed).status());
@@ -74,6 +75,11 @@ Status RedisCluster::Connect() {
       down.push_back(node);
     }
     connected_ = true;
+    still_trying = !mapped && down.empty();
+  }
+  if (still_trying) {
+    LogWarning("remote node %s has not answered yet; blocks are recomputed until it does",
+               seeds_.front().ToString());
   }
   for (const NodePtr& node : down) LogDown(*node);
   return {};

@@ -171,10 +171,12 @@ class TlsStream final : public ByteStream {
 
   Status Explain() const {
     if (const auto verdict = SSL_get_verify_result(session_.get()); verdict != X509_V_OK) {
-      return InvalidArgument(
-          "its certificate is not trusted (%s); for an authority of your own, add "
-          "?ssl_ca_certs=FILE to remote_url",
-          X509_verify_cert_error_string(verdict));
+      const bool dated =
+          verdict == X509_V_ERR_CERT_HAS_EXPIRED || verdict == X509_V_ERR_CERT_NOT_YET_VALID;
+      return InvalidArgument("its certificate is not trusted (%s); %s",
+                             X509_verify_cert_error_string(verdict),
+                             dated ? "renew it, or correct this machine's clock"
+                                   : "name its authority in remote_url, with ?ssl_ca_certs=FILE");
     }
     switch (ERR_GET_REASON(ERR_peek_error())) {
       case SSL_R_WRONG_VERSION_NUMBER:

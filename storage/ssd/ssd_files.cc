@@ -114,7 +114,7 @@ Status SsdFiles::Scan(Visitor visit) const {
   RECKV_ASSIGN_OR_RETURN(const Arena image,
                          Arena::Map(std::min(format_.image().image_bytes(), data_end)));
   const uint32_t slots = Slots();
-  std::vector<RecordBytes> chunk(kRecordsPerChunk);
+  std::vector<RecordBytes> chunk(std::min(slots, kRecordsPerChunk));
   for (uint32_t i = 0; i < slots; ++i) {
     const SlotId slot{i};
     if (i % kRecordsPerChunk == 0 &&

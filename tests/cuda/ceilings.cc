@@ -68,7 +68,8 @@ Status MeasureLinears(int most_rows, int inputs, int outputs) {
   RECKV_ON_GPU(0);
   RECKV_ASSIGN_OR_RETURN(const GpuTraits gpu, ReadTraits(0));
   RECKV_ASSIGN_OR_RETURN(const OwnedStream stream, MakeStream(0));
-  RECKV_ASSIGN_OR_RETURN(const std::unique_ptr<Linears> linears, Linears::Open(gpu));
+  RECKV_ASSIGN_OR_RETURN(const std::unique_ptr<Linears> linears,
+                         Linears::Open(gpu, Linears::AdvisedWorkspaceBytes(gpu)));
   // Not zeros, which a GPU multiplies faster because they draw less power.
   std::vector<uint16_t> values(static_cast<size_t>(std::max(most_rows, outputs)) * inputs);
   for (size_t i = 0; i < values.size(); ++i) values[i] = FloatToBf16(i * 37 % 201 / 100.0F - 1);
@@ -96,6 +97,7 @@ Status MeasureLinears(int most_rows, int inputs, int outputs) {
 
 Status Measure() {
   RECKV_RETURN_IF_ERROR(CountGpus().status());
+  RECKV_RETURN_IF_ERROR(CheckGpu(0));  // As the tests do before they run.
   RECKV_RETURN_IF_ERROR(MeasureBus());
   return MeasureLinears(16384, 1024, 4096);
 }

@@ -64,6 +64,24 @@ TEST_F(PeerFaults, OurAllocationsWaitUntilNcclHasLaunchedBothSides) {
   EXPECT_OK(CopyBeside(bench, [&] { pinned = nullptr; }));
 }
 
+TEST_F(PeerFaults, ALongAllocationOfOursFailsOneCopyAndNotTheLinks) {
+  CopyBench bench(Must(cuda::OpenGpus(kBothGpus, kSmallPool, std::chrono::seconds(5))));
+  const auto copy = [&] {
+    return Await(bench.device(0).CopyFromPeer(bench.device(1), bench.Across(0)));
+  };
+  {
+    const std::shared_lock pinning(cuda::AllocatorLock());
+    std::jthread([&] {
+      EXPECT_TRUE(Fails(copy(), StatusCode::kUnavailable, "an allocation"));
+    }).join();
+  }
+  for (int tries = 0; tries < 3000 && !bench.device(0).ReachesPeers(); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  EXPECT_TRUE(bench.device(0).ReachesPeers());
+  EXPECT_OK(copy());
+}
+
 TEST_F(PeerFaults, AnApplicationsFreeThatDeadlocksNcclEndsWithTheDeadline) {
   CopyBench bench(Must(cuda::OpenGpus(kBothGpus, kSmallPool, std::chrono::milliseconds(300))));
   void* const memory = Must(cuda::AllocateDevice(0, 64)).release();

@@ -1,4 +1,6 @@
 // What a pass asks of a simulated GPU: its memory, its graphs and its waits.
+#include <cuda_runtime.h>
+
 #include <thread>
 
 #include "hstu/cuda/cuda_backend.h"
@@ -80,6 +82,40 @@ TEST_F(Workspaces, FromItsFirstRequestAMixedLoadAllocatesFreesAndRecordsNothing)
   }
 }
 
+TEST_F(Workspaces, NeitherManyReservedPassesNorABurstTakesMuchOfTheGpu) {
+  sim::Reset({.major = 9, .minor = 0, .memory_bytes = kGiB});
+  const auto used_mib = [] {
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    EXPECT_EQ(cudaMemGetInfo(&free_bytes, &total_bytes), cudaSuccess);
+    return (total_bytes - free_bytes) / kMiB;
+  };
+  const Weights weights = Must(RandomWeights(TinyConfig(), 1));
+  const auto backend =
+      Must(cuda::OpenBackend(weights, 0, {.reserved_passes = 16, .reserved_rows = 160}));
+  EXPECT_LE(used_mib(), 128);
+  EXPECT_THAT(TakeNotes(), testing::HasSubstr("short of memory"));
+  std::vector<std::unique_ptr<Pass>> burst(20);
+  for (std::unique_ptr<Pass>& pass : burst) pass = Must(backend->StartPass());
+  EXPECT_LE(used_mib(), 128);
+}
+
+TEST_F(Workspaces, LayersWithAndWithoutBiasesBothGetTheirKernel) {
+  ModelConfig config = SmallModelConfig(DType::kFp16, 16, 1, 128);
+  config.format = 2;
+  for (const int plain_layer : {0, 1}) {
+    sim::Reset({});
+    Weights weights = Must(RandomWeights(config, 1));
+    ASSERT_NE(weights.layers[plain_layer].position_bias.data, nullptr);
+    weights.layers[plain_layer].position_bias = {};
+    std::mt19937_64 random;
+    const Request request = RandomRequest(weights, 8, 2, random);
+    const Model model = Must(Ranker::MakeModel(weights, TinyOptions("cuda")));
+    EXPECT_TRUE(LogitsNear(Must(model.forward_nokvcache({&request, 1}))[0].logits,
+                           ReferenceLogits(weights, request), 0.01));
+  }
+}
+
 TEST_F(Workspaces, APassBeyondTheLimitsCostsTheOthersNoGraph) {
   CheckedModel model(TinyConfig(), TinyOptions("cuda"));
   const int64_t captures = sim::ReadCounters().captures;
@@ -133,7 +169,7 @@ TEST_F(Workspaces, AGraphIsNotReplayedOverAnotherCachesPool) {
 }
 
 TEST_F(Workspaces, ABatchThatDoesNotFitFailsCleanlyAndSmallerOnesStillRun) {
-  sim::Reset({.memory_bytes = 5 * kMiB});
+  sim::Reset({.memory_bytes = 2 * kMiB});
   CheckedModel model(TinyConfig(), TinyOptions("cuda"));
   const Request huge = model.MakeRequest(1000, 1000);
   EXPECT_TRUE(

@@ -1,5 +1,7 @@
 #include "tests/fuzz/fuzzers.h"
 
+#include <unistd.h>
+
 #include <cstring>
 
 #include "base/config/remote_url.h"
@@ -16,6 +18,8 @@ namespace fs = std::filesystem;
 
 const fs::path kModel = RECKV_TEST_DATA_DIR "/models/context";
 const fs::path kSsdFolder = RECKV_TEST_DATA_DIR "/ssd-format-1";
+// A disk would set the pace.
+const std::string kQuickPlace = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : RECKV_TEST_TEMP_DIR;
 const Options kOptions = {.device = "cpu",
                           .threads = 1,
                           .gpu_cache_gb = 0.001,
@@ -40,7 +44,7 @@ bool LoadModel(std::string_view input) {
   const size_t split = std::min(input.find('\0'), input.size());
   const std::string header(input.substr(std::min(split + 1, input.size())));
   const uint64_t header_bytes = header.size();
-  const TempFolder folder;
+  const TempFolder folder(kQuickPlace);
   folder.Write("config.json", input.substr(0, split));
   folder.Write("model.safetensors",
                std::string(reinterpret_cast<const char*>(&header_bytes), 8) + header + tensors);
@@ -86,7 +90,7 @@ bool OpenSsdFolder(std::string_view input) {
   const auto switches = static_cast<uint8_t>(input[0]);
   const KvLayout layout = {
       .num_layers = 2, .num_heads = 1, .head_dim = 4, .model_version = "fixture"};
-  const TempFolder folder;
+  const TempFolder folder(kQuickPlace);
   Options options = kOptions;
   options.cache_namespace = "tenant";
   options.ssd_cache_dir = folder.path();

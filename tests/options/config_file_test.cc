@@ -66,6 +66,8 @@ TEST(FoldersTest, HomeAndVariablesAreExpandedAndAUrlIsRefused) {
   setenv("HOME", "/home/me", 1);
   setenv("RECKV_TEST_DISK", "/disk", 1);
   EXPECT_EQ(Must(ExpandFolders("~/kv;${RECKV_TEST_DISK}/a~b")), "/home/me/kv;/disk/a~b");
+  EXPECT_TRUE(Fails(ExpandFolders("$HOME/kv"), kInvalid, "${NAME}"));
+  EXPECT_TRUE(Fails(ExpandFolders("~no-such-user/kv"), kInvalid, "no such user"));
   EXPECT_TRUE(Fails(ExpandFolders("${RECKV_TEST_UNSET}/kv"), kInvalid, "RECKV_TEST_UNSET"));
   EXPECT_TRUE(Fails(Options{.ssd_cache_gb = 1, .ssd_cache_dir = "s3://bucket/kv"}.Validate(),
                     kInvalid, "URL"));

@@ -114,6 +114,50 @@ TEST_F(LogShapesTest, WhatMayBeAMisreadingIsWarnedOf) {
   EXPECT_THAT(notes_ + warnings_, testing::HasSubstr("zeit"));
 }
 
+TEST_F(LogShapesTest, HarderShapesAreReadRightly) {
+  std::string capped;
+  for (int user = 1; user <= 20; ++user)
+    absl::StrAppend(&capped, user, " 21 32 43 54 65 76 87 98 ", 100 + user, "\n");
+  const std::pair<std::string, std::string> kCases[] = {
+      {"user,item,time\n1,5,202311141000\n1,6,202311141001\n1,7,202311151000\n", "3 1 2"},
+      {"user,item,time\n1,5,2023111410\n1,6,2023111510\n", "2 1 2"},
+      {"user\titem\n1\t\"Heroes\n1\tLow\n1\tMix 12\"\n2\t\"Low\" live\n", "4 2 2"},
+      {"user\titem\n1\t\"two\nlines\"\n", "1 1 1"},
+      {"session_id,client,user_pseudo_id,item_id\ns1,ios,u1,11\ns2,web,u1,12\n", "2 1 1"},
+      {"user_id,item_id\n1,N11 N12 N13\n2,N12 N14\n", "5 2 2"},
+      {"0,1,2,3\n7,5,4,1700000000\n7,6,4,1700000060\n", "2 1 1"},
+      {R"({"session":1,"events":[{"aid":11,"ts":1700000000000,"type":"clicks"},{"aid":13,"ts":1700090000000,"type":"carts"}]})",
+       "2 1 2"},
+      {"1\t11,12,13\n2\t12,14\n", "5 2 2"},
+      {capped, "180 20 20"}};
+  for (const auto& [text, counts] : kCases) EXPECT_EQ(CountsOf(text), counts) << text;
+  EXPECT_EQ(warnings_, "");
+  EXPECT_EQ(
+      CountsAfterTheHint(
+          "B000000013,A1BCDEFGHIJKL,3.0,1700000000\nB000000011,A1BCDEFGHIJKL,4.0,1700000060\n"),
+      "2 1 1");
+}
+
+TEST_F(LogShapesTest, WhatCannotBeReadIsNotReadInSilence) {
+  for (const char* text : {"1:11,12,13\n2:12,14\n", R"({"user_id":[1,1,2],"item_id":[11,12,12]})",
+                           R"({"user":1,"items":[[11,1700000000]]})",
+                           "user,items\n1,\"[(11, 1700000000), (12, 1700000060)]\"\n"}) {
+    EXPECT_FALSE(Read(text).ok()) << text;
+  }
+  const std::pair<std::string, std::string> kCases[] = {
+      {"user,item,timestamp\n1,11,0\n1,12,60000\n", "--time-format"},
+      {"user,item,time\n1,11,1700000000\n1,12,1700000060000\n1,13,1700000120\n", "another unit"},
+      {"user,item,day\n1,11,30\n1,12,1\n", "time=day"},
+      {"user,item\n7.65612E+16,11\n7.65612E+16,12\n", "rounded"},
+      {"1,11,4.99\n1,12,1.99\n", "price"},
+      {"who,what\nann,matrix\nann,heat\n", "header"}};
+  for (const auto& [text, warning] : kCases) {
+    warnings_.clear();
+    Must(Read(text));
+    EXPECT_THAT(warnings_, testing::HasSubstr(warning)) << text;
+  }
+}
+
 TEST_F(LogShapesTest, BadRowsAreSkippedOnlyOnRequest) {
   EXPECT_TRUE(Fails(Read(Shape("some-items-empty.csv")), kInvalid, "--skip-bad-rows"));
   trace_.log.skip_bad_rows = true;

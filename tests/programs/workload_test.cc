@@ -193,7 +193,8 @@ TEST_F(WorkloadTest, EachPlanIsTheLeastThatReachesTheTarget) {
   }
   const Json beyond = Workload(flags + "--target-hit-rate 1");
   EXPECT_EQ(beyond["simulation"]["recommendation"]["reaches_target"], false);
-  EXPECT_EQ(beyond["reused_tokens"], beyond["reusable_tokens"]);
+  EXPECT_NEAR(beyond["reused_tokens"].get<double>() / beyond["reusable_tokens"].get<double>(), 1,
+              0.002);
   EXPECT_THAT(Output(flags + "--target-hit-rate 1"), HasSubstr("out of reach"));
 }
 
@@ -227,6 +228,9 @@ TEST_F(WorkloadTest, AdviceFollowsTheCosts) {
   const Json slow = advise("--costs tflops=0.01,ssd_gb_per_s=0.0001");
   EXPECT_EQ(slow["recommendation"]["tier"], "cpu");
   EXPECT_EQ(slow["tiers"]["ssd"]["pays"], false);
+  EXPECT_THAT(Output(kReturning + "--simulate --target-hit-rate 0.6 --gpu-cache-gb 0.0006 --costs "
+                                  "tflops=1000,bus_gb_per_s=0.01"),
+              HasSubstr("\nAt these costs, a larger cache does not pay"));
   EXPECT_EQ(advise("--offload-codec int4 --costs tflops=0.01")["recommendation"]["offload_codec"],
             "int4");
 }

@@ -316,7 +316,8 @@ TEST_F(RemoteTierTest, RefusesSeveralServersThatAreNoCluster) {
 TEST(RemoteUrlTest, IsCheckedAndDescribedWithoutItsPassword) {
   Options options;
   for (const char* bad :
-       {"s3cret", "https://:s3cret@a.invalid:1", "unix://:s3cret@relative.sock",
+       {"s3cret", "https://:s3cret@a.invalid:1",
+        "rediss://a.invalid?ssl_ca_certs=c?password=s3cret", "unix://:s3cret@relative.sock",
         "unix:///a.sock?password=s3cret", "rediss://:s3cret@a.invalid?ssl_cert_reqs=none",
         "rediss://:s3cret@a.invalid?ssl_keyfile=k", "redis://:s3cret@a.invalid?ssl_ca_certs=c",
         "redis://:s3cret", "redis://u:s3cret", "redis://:s3cret@",

@@ -13,8 +13,9 @@ namespace reckv {
 // A fresh folder inside the build tree, which unlike /tmp is usually on a real disk.
 class TempFolder {
  public:
-  TempFolder() {
-    std::string name = RECKV_TEST_TEMP_DIR "/temp-XXXXXX";
+  TempFolder() : TempFolder(RECKV_TEST_TEMP_DIR) {}
+  explicit TempFolder(const std::string& parent) {
+    std::string name = parent + "/temp-XXXXXX";
     if (mkdtemp(name.data()) == nullptr) throw std::runtime_error("cannot create " + name);
     path_ = name;
   }
