@@ -1,7 +1,7 @@
 reckv_library(bench
   SOURCES settings.cc sizing.cc ssd_folder.cc
-          logs/cells.cc logs/column_names.cc logs/column_values.cc logs/columns.cc logs/events.cc
-          logs/json_rows.cc logs/layout.cc logs/reader.cc logs/times.cc
+          logs/cells.cc logs/column_choices.cc logs/column_names.cc logs/column_values.cc
+          logs/columns.cc logs/events.cc logs/json_rows.cc logs/layout.cc logs/reader.cc logs/times.cc
           report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc
           report/report_text.cc report/sections.cc report/summary.cc report/table.cc report/words.cc
           scenarios/check.cc scenarios/requests.cc scenarios/stage.cc scenarios/sweep.cc

@@ -1,19 +1,13 @@
 #include "benchmarks/logs/columns.h"
 
 #include <algorithm>
-#include <cctype>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
-#include "base/config/nearest_name.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "benchmarks/logs/cells.h"
-#include "cli/flags.h"
 #include "cli/wording.h"
 
 namespace reckv::bench {
@@ -22,21 +16,6 @@ namespace {
 using Column = std::optional<size_t>;
 
 constexpr size_t kMostActions = 64;
-
-Column ColumnNumber(const std::string& choice) {
-  size_t number = 0;
-  return absl::SimpleAtoi(absl::StripSuffix(choice, "-"), &number) ? Column(number - 1)
-                                                                   : std::nullopt;
-}
-
-// As --columns takes it, where a shell needs no quotes.
-std::string Spell(Header header, size_t column) {
-  const bool plain = !header.empty() && IsColumnName(header[column]) &&
-                     std::ranges::all_of(header[column], [](unsigned char c) {
-                       return std::isalnum(c) != 0 || c == '_';
-                     });
-  return plain ? header[column] : absl::StrCat(column + 1);
-}
 
 std::string Show(Header header, size_t column) {
   return header.empty() ? absl::StrCat("column ", column + 1) : Quote(header[column]);
@@ -125,7 +104,7 @@ class ColumnChooser {
   void GuessByName() {
     for (const Role role : {kUserColumn, kItemColumn}) Guess(role, FindByName(header_, role));
     if (const Column other = FindByName(header_, kUserColumn, found_.of[kUserColumn]))
-      found_.other_user = Spell(header_, *other);
+      found_.other_user = SpellColumn(header_, *other);
     FindLists();
 
     const Column named_time = FindByName(header_, kTimeColumn);
@@ -281,7 +260,7 @@ class ColumnChooser {
     for (size_t role = 0; role < kRoleNames.size(); ++role) {
       const Column column = found_.of[role];
       pairs.push_back(absl::StrCat(std::string(kRoleNames[role]), "=",
-                                   column ? Spell(header_, *column) : "none"));
+                                   column ? SpellColumn(header_, *column) : "none"));
     }
     const Header first = !header_.empty() || rows_.empty() ? header_ : rows_.front();
     return InvalidArgument(
@@ -370,7 +349,7 @@ class ColumnChooser {
         continue;
       LogWarning(
           "%s looks like a time, but is not used; to order events by it, give --columns time=%s",
-          Show(header_, column), Spell(header_, column));
+          Show(header_, column), SpellColumn(header_, column));
     }
   }
 
@@ -383,41 +362,6 @@ class ColumnChooser {
 };
 
 }  // namespace
-
-Result<ColumnChoices> ParseColumnChoices(const std::string& text) {
-  RECKV_ASSIGN_OR_RETURN(const TextRow words, cli::SplitList(text));
-  const auto role_of = [](std::string_view word) -> size_t {
-    return std::ranges::find(kRoleNames, word) - kRoleNames.begin();
-  };
-  ColumnChoices choices;
-  const bool lists_roles = std::ranges::all_of(words, [&](const std::string& word) {
-    return word == "-" || role_of(word) < choices.size();
-  });
-  if (text.find('=') == std::string::npos && !lists_roles && words.size() == choices.size()) {
-    std::ranges::copy(words, choices.begin());
-    return choices;
-  }
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (lists_roles && words[i] == "-") continue;
-    const std::pair<std::string, std::string> pair =
-        absl::StrSplit(words[i], absl::MaxSplits('=', 1));
-    const size_t role = role_of(pair.first);
-    const std::string choice = lists_roles ? absl::StrCat(i + 1) : pair.second;
-    if (role == choices.size() || choice.empty() || !choices[role].empty()) {
-      return InvalidArgument(
-          "cannot use %s; give each of %s at most once, with a name or a number, as in "
-          "user=uid,item=3",
-          Quote(words[i]), ListNames(kRoleNames));
-    }
-    choices[role] = choice;
-  }
-  if (lists_roles) std::ranges::replace(choices, std::string(), std::string("none"));
-  return choices;
-}
-
-bool IsColumnName(const std::string& choice) {
-  return !choice.empty() && choice != "none" && !ColumnNumber(choice);
-}
 
 std::string Columns::Describe(Header header) const {
   std::vector<std::string> parts;

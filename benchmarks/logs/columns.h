@@ -9,22 +9,12 @@
 #include <string>
 #include <vector>
 
-#include "benchmarks/logs/column_names.h"
+#include "benchmarks/logs/column_choices.h"
 #include "benchmarks/logs/column_values.h"
 #include "benchmarks/logs/times.h"
 #include "reckv/status.h"
 
 namespace reckv::bench {
-
-// For each role: a column's name, its number from 1, "none", or nothing to have it detected. The
-// item may also be "N-": every cell from that one on.
-using ColumnChoices = std::array<std::string, kRoleNames.size()>;
-
-// The text of --columns.
-Result<ColumnChoices> ParseColumnChoices(const std::string& text);
-
-// Whether a choice is a name.
-bool IsColumnName(const std::string& choice);
 
 struct Columns {
   struct MaskBit {

@@ -5,6 +5,7 @@
 #include "hstu/cuda/cuda_backend.h"
 #include "hstu/forward.h"
 #include "reckv/engine.h"
+#include "tests/cuda/bare_pass.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/targets.h"
 #include "tests/support/hstu_goldens.h"
@@ -319,32 +320,12 @@ TEST_F(GpuModel, TablesOnTheHostGiveTheSameLogits) {
 }
 
 TEST_F(GpuModel, AnAbandonedPassDoesNotSeeTheNextPlan) {
-  ModelConfig config = TinyConfig();
-  config.num_layers = 1;
-  const Weights weights = Must(RandomWeights(config, 1));
-  std::mt19937_64 random;
-  const Request first = RandomRequest(weights, 8, 2, random);
-  const Request second = RandomRequest(weights, 8, 2, random);
-  const auto backend = Must(cuda::OpenBackend(weights, 0, {}));
-  PassPlan plan;
-  const std::unique_ptr<Pass> pass = Must(backend->StartPass());
-  const PagePool pool = Must(pass->ScratchPool(2, 16, 1));
-  Answer answer;
-  const TokenRange all = {0, 16};
-  const auto run = [&](const Request& request, bool computes, int32_t page, const LayerWait* wait) {
-    const RequestWork work{.request = &request,
-                           .compute = {&all, computes ? 1U : 0U},
-                           .pages = {&page, 1},
-                           .answer = &answer};
-    return Must(RunPass(weights, {&work, 1}, pool, wait, *pass, plan));
-  };
-  // Both write their K and V to their own page, and are dropped while that is still queued.
-  const auto replan = [](int) { return Result<LayerPages>({.replan = true}); };
-  const LayerWait wait = replan;
-  ASSERT_EQ(run(first, true, 0, &wait), PassEnd::kReplan);
-  ASSERT_EQ(run(second, true, 1, &wait), PassEnd::kReplan);
-  ASSERT_EQ(run(first, false, 0, nullptr), PassEnd::kDone);
-  EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, first), 0.01));
+  BarePass pass;
+  const Request first = pass.MakeRequest(2);
+  const Request second = pass.MakeRequest(2);
+  pass.Abandon(first, 0);
+  pass.Abandon(second, 1);
+  pass.Check(first, /*computes=*/false, 0);
 }
 
 TEST_F(GpuModel, AModelTooWideIsRefusedWithTheRemedy) {

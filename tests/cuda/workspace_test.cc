@@ -5,6 +5,7 @@
 
 #include "hstu/cuda/cuda_backend.h"
 #include "hstu/forward.h"
+#include "tests/cuda/bare_pass.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/sim/simulator.h"
 #include "tests/cuda/targets.h"
@@ -128,31 +129,12 @@ TEST_F(Workspaces, APassBeyondTheLimitsCostsTheOthersNoGraph) {
 
 TEST_F(Workspaces, ABufferGrowsOnlyAfterAnAbandonedPassHasLeftIt) {
   sim::Reset({.frees_wait = false});
-  ModelConfig config = TinyConfig();
-  config.num_layers = 1;
-  const Weights weights = Must(RandomWeights(config, 1));
-  std::mt19937_64 random;
-  const Request small = RandomRequest(weights, 8, 2, random);
-  const Request large = RandomRequest(weights, 8, 200, random);
-  const auto backend = Must(cuda::OpenBackend(weights, 0, {}));
-  PassPlan plan;
-  const std::unique_ptr<Pass> pass = Must(backend->StartPass());
-  const PagePool pool = Must(pass->ScratchPool(2, 16, 1));
-  Answer answer;
-  const TokenRange all = {0, 16};
-  const auto run = [&](const Request& request, bool computes, int32_t page, const LayerWait* wait) {
-    const RequestWork work{.request = &request,
-                           .compute = {&all, computes ? 1U : 0U},
-                           .pages = {&page, 1},
-                           .answer = &answer};
-    return Must(RunPass(weights, {&work, 1}, pool, wait, *pass, plan));
-  };
-  const auto replan = [](int) { return Result<LayerPages>({.replan = true}); };
-  const LayerWait wait = replan;
-  ASSERT_EQ(run(small, true, 0, &wait), PassEnd::kReplan);
-  ASSERT_EQ(run(large, true, 1, nullptr), PassEnd::kDone);
-  ASSERT_EQ(run(small, false, 0, nullptr), PassEnd::kDone);
-  EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, small), 0.01));
+  BarePass pass;
+  const Request small = pass.MakeRequest(2);
+  const Request large = pass.MakeRequest(200);
+  pass.Abandon(small, 0);
+  pass.Check(large, /*computes=*/true, 1);
+  pass.Check(small, /*computes=*/false, 0);
 }
 
 TEST_F(Workspaces, AGraphIsNotReplayedOverAnotherCachesPool) {
