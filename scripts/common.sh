@@ -34,16 +34,16 @@ quietly() {
 # show_progress LABEL reads Ninja's output. On a terminal it rewrites one line, and elsewhere it
 # prints one for each quarter of the steps.
 show_progress() {
-  local line done steps quarter=-1 start=$SECONDS
+  local line step steps quarter=-1 start=$SECONDS
   while IFS= read -r line; do
     [[ $line =~ ^\[([0-9]+)/([1-9][0-9]*)\] ]] || continue
-    done=${BASH_REMATCH[1]} steps=${BASH_REMATCH[2]}
+    step=${BASH_REMATCH[1]} steps=${BASH_REMATCH[2]}
     if [[ -t 2 ]]; then
-      printf '\r%s: %s, step %d of %d, %d s ' "${0##*/}" "$1" "$done" "$steps" $((SECONDS - start)) >&2
-    elif ((4 * done / steps > quarter)); then
-      say "$1, step $done of $steps"
+      printf '\r%s: %s, step %d of %d, %d s ' "${0##*/}" "$1" "$step" "$steps" $((SECONDS - start)) >&2
+    elif ((4 * step / steps > quarter)); then
+      say "$1, step $step of $steps"
     fi
-    quarter=$((4 * done / steps))
+    quarter=$((4 * step / steps))
   done
   if [[ -t 2 ]] && ((quarter >= 0)); then echo >&2; fi
 }

@@ -33,8 +33,9 @@ json.dump(ours, open(sys.argv[1], "w"), indent=1)
 PYTHON
 compiled=$(sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' "$work/compile_commands.json" | sort -u)
 included=$(xargs -d '\n' sed -n 's/^#include "\(\/.*\)"$/\1/p' <<<"$compiled")
-# What only other configurations compile takes its flags from its neighbours.
-others=$(git ls-files '*.cc' | awk -v root="$root" '{ print root "/" $0 }' |
+# What only other configurations compile takes its flags from its neighbours. cute_test cannot be
+# read without CuTe's headers, and is among the compiled files where they are installed.
+others=$(git ls-files '*.cc' ':!*/cute_test.cc' | awk -v root="$root" '{ print root "/" $0 }' |
   grep -vxF "$compiled"$'\n'"$included")
 nanobind=$("$work/venv/bin/python" -m nanobind --include_dir)
 python=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')

@@ -129,7 +129,7 @@ def tiers() -> None:
     limit = HISTORY_MIB / got["gpu_hit"] * 1e3
     got = bench(f"--scenarios gpu_hit,ssd_hit --timed-iters 20 --ssd-read-mb-per-s {limit}")
     times(
-        "The same, with a disk that needs as long as `gpu_hit`",
+        "The same, when reading takes as long as `gpu_hit`",
         "≤ 1.25",
         got["ssd_hit"],
         got["gpu_hit"],
@@ -309,7 +309,7 @@ def serving() -> None:
     for name, target, got in (("miss", "≤ 1.05", full_miss), ("hit", "≤ 2", full_hit)):
         what = f"A {name} while others hold the whole gpu tier, over `no_cache`"
         times(what, target, got["ms"], got["baseline_ms"])
-    row("Tokens reused at the history cap", "≥ 0.9", capped["ratio"], "one new event a request")
+    row("Tokens reused at `max_history_len`", "≥ 0.9", capped["ratio"], "one new event a request")
 
 
 def main() -> None:
