@@ -13,6 +13,8 @@ build_packages=(
 )
 # What `reckv serve` needs besides.
 server_packages=(libgrpc++-dev libprotobuf-dev protobuf-compiler libboost-dev)
+# shellcheck disable=SC2034 # What lint.sh needs besides both.
+lint_packages=(git clang clang-format clang-tidy shellcheck python3-dev python3-venv)
 
 say() { echo "${0##*/}: $*" >&2; }
 have() { command -v "$1" >/dev/null; }

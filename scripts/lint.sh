@@ -6,8 +6,7 @@ set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 cd "$root"
 
-install_packages "${build_packages[@]}" "${server_packages[@]}" git clang clang-format clang-tidy \
-  shellcheck python3-dev python3-venv
+install_packages "${build_packages[@]}" "${server_packages[@]}" "${lint_packages[@]}"
 work=$build_dir/lint
 "$work/venv/bin/ruff" --version &>/dev/null || {
   python3 -m venv --clear "$work/venv"
