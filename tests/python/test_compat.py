@@ -32,6 +32,7 @@ def make_manager(**changes):
         "dtype": torch.bfloat16,
         "device": "cpu",
         "host_kvstorage_backend": "native",
+        "append_only": True,
     }
     return KVCacheManager.from_config(get_kvcache_config(**settings | changes))
 
@@ -200,8 +201,18 @@ def test_a_model_written_to_their_api_matches_the_goldens(golden):
     assert tokens["gpu"] == tokens["cpu"] > 600
 
 
-def test_with_tokens_an_edited_history_misses():
-    manager = small_manager()
+def test_a_lookup_by_user_and_length_needs_append_only():
+    manager = small_manager(append_only=False)
+    for entrance in manager, manager.backend:
+        with pytest.raises(reckv.InvalidArgumentError, match="got no tokens"):
+            look(entrance, [7], [100])
+    with pytest.raises(reckv.InvalidArgumentError, match="unless append_only is set"):
+        manager.gpu_kvcache_mgr.lookup(torch.tensor([7]))
+
+
+@pytest.mark.parametrize("append_only", [False, True])
+def test_with_tokens_an_edited_history_misses(append_only):
+    manager = small_manager(append_only=append_only)
     tokens = list(range(100))
     serve(manager, [7], [100], tokens=[tokens])
     assert cached(manager, 7, 100, tokens=[tokens]) == 96
@@ -359,6 +370,7 @@ def test_their_settings_become_options(tmp_path):
     [
         ({"dtype": torch.int8}, "dtype is torch.int8"),
         ({"host_kvstorage_backend": "redis"}, "host_kvstorage_backend is 'redis'"),
+        ({"append_only": "false"}, "append_only is 'false'"),
         ({"page_size": 0}, "page_size is 0"),
         ({"extra_configs": {"flexkv_mode": "server_client"}}, "shared between processes"),
         ({"extra_configs": {"flexkv_config_pth": "a.yml"}}, "flexkv_config_path"),

@@ -27,6 +27,7 @@ def make_manager(page_size=32, pages=None, backend="native", **extra):
         device="cpu",
         host_kvstorage_backend=backend,
         extra_configs=extra,
+        append_only=True,
     )
     return KVCacheManager.from_config(config)
 

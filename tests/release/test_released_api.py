@@ -200,6 +200,7 @@ def test_ranker() -> None:
 def test_compat_manager() -> None:
     config = get_kvcache_config(1, 1, 8, 32, 128, 16, 0, 1 << 20, 2, 512, torch.bfloat16, "cpu")
     assert isinstance(config, KVCacheConfig)
+    config.append_only = True  # The upgrade step that CHANGELOG.md gives.
     manager = KVCacheManager.from_config(config)
     users, lengths = torch.tensor([7]), torch.tensor([256])
     kv = torch.arange(256, dtype=torch.bfloat16)[:, None, None].expand(256, 1, 8)

@@ -1,9 +1,10 @@
 """A stand-in for NVIDIA's recsys_kvcache_manager: import from reckv.compat in its place.
 
-That API names a history by user id and length alone, so it trusts histories to be append-only.
-Pass `tokens` to KVCacheManager.lookup_kvcache and a hit is never wrong. Needs PyTorch.
+That API names a history by user id and length alone, which cannot show that it has changed. So a
+lookup here needs the tokens too, and attach(model) makes their model pass them. Needs PyTorch.
 """
 
+from reckv.compat._attach import attach
 from reckv.compat.default_kvcache_backend import DefaultKVCacheBackend
 from reckv.compat.gpu_kvcache_manager import DeviceKVCache, GPUKVCacheManager
 from reckv.compat.host_kvstorage_manager import HostKVStorageBase, HostKVStorageManagerBase
@@ -25,5 +26,6 @@ __all__ = [
     "KVCacheOffloadMode",
     "NativeHostKVCacheManager",
     "NativeHostKVStorage",
+    "attach",
     "get_kvcache_config",
 ]

@@ -40,6 +40,7 @@ class Batch:
         cache: reckv.KvCache,
         pool: torch.Tensor,
         histories: Sequence[reckv.History],
+        contexts: Sequence[int],
         spares: int,
         arrived: float,
     ) -> None:
@@ -61,7 +62,7 @@ class Batch:
                 length - counts["computed"]
                 for length, counts in zip(self.lengths, self.plan.tokens, strict=False)
             ]
-            self.resume = _resume.choose(self.lengths, matched, page_size=pool.shape[3])
+            self.resume = _resume.choose(self.lengths, contexts, matched, page_size=pool.shape[3])
             if len(self.resume.rewritten) <= spares:
                 break
             self.step.cancel()  # The cache has changed since the lookup.

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 import reckv
 
 
-def _first_token(value: int, domain: int) -> int:
-    digest = hashlib.blake2b((value % 2**64).to_bytes(8, "little"), digest_size=8).digest()
+def _first_token(value: int, domain: int, salt: bytes = b"") -> int:
+    digest = hashlib.blake2b((value % 2**64).to_bytes(8, "little") + salt, digest_size=8).digest()
     return int.from_bytes(digest, "little") & ~1 | domain
 
 
@@ -24,10 +24,11 @@ def of_user(user: int, length: int) -> NDArray[np.uint64]:
     return tokens
 
 
-def of_tokens(given: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def of_tokens(given: NDArray[np.uint64], salt: bytes = b"") -> NDArray[np.uint64]:
+    """`salt` stands for whatever else the history's K and V depend on."""
     tokens = given.copy()
     if len(tokens):
-        tokens[0] = _first_token(int(given[0]), 0)
+        tokens[0] = _first_token(int(given[0]), 0, salt)
     return tokens
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 import reckv
 from reckv import _arguments
-from reckv.compat import _keys, _options, kvcache_metadata
+from reckv.compat import _keys, _model_call, _options, kvcache_metadata
 from reckv.compat._batch import Batch
 from reckv.compat.flex_kvcache_manager import FlexKVStorage
 from reckv.compat.gpu_kvcache_manager import GPUKVCacheManager
@@ -42,6 +42,16 @@ def _batch_of(index_meta: KVIndexMeta) -> Batch:
 
 def _users_of(index_meta: KVIndexMeta) -> set[int]:
     return {history.user for history in index_meta._histories}
+
+
+def _keys_of_tokens(tokens: Sequence[ArrayLike], lengths: list[int]) -> list[NDArray[np.uint64]]:
+    keys = [_keys.of_tokens(_arguments.tokens("tokens", history)) for history in tokens]
+    if (counts := [len(history) for history in keys]) != lengths:
+        raise InvalidArgumentError(
+            f"tokens have lengths {counts}, but sequence_lengths is {lengths}; give every token of "
+            "each history, without candidates"
+        )
+    return keys
 
 
 def _describe(batch: Batch) -> KVCacheMetadata:
@@ -79,6 +89,9 @@ class DefaultKVCacheBackend(str, KVCacheBackend):
         return str, (str(self),)
 
     def __init__(self, config: KVCacheConfig) -> None:
+        self._append_only = _arguments.switch("append_only", config.append_only)
+        self._versioned_tables: str | None = None
+        """model_version stands for the unread tables that an attached model first came with."""
         self.cache = _options.open_cache(config)
         self.gpu_kvcache_mgr = GPUKVCacheManager(self.cache, config)
         storage = _STORAGES.get(str(self), HostKVStorageManager)
@@ -119,20 +132,35 @@ class DefaultKVCacheBackend(str, KVCacheBackend):
                 raise InvalidArgumentError(
                     f"{name} has {len(given)} entries for {len(users)} users; give one for each"
                 )
-        if tokens is None:
+        call = _model_call.CURRENT.get()
+        contexts = [0] * len(users)
+        if tokens is not None:
+            keys = _keys_of_tokens(tokens, lengths)
+        elif call is not None:
+            with self._lock:
+                if self._versioned_tables is None:
+                    self._versioned_tables = call.unread_tables
+            keys = call.keys(users, lengths, self._versioned_tables)
+            contexts = [sum(context) for context in call.contexts]
+        elif self._append_only:
             keys = [_keys.of_user(user, n) for user, n in zip(users, lengths, strict=True)]
         else:
-            keys = [_keys.of_tokens(_arguments.tokens("tokens", history)) for history in tokens]
-            if (counts := [len(history) for history in keys]) != lengths:
-                raise InvalidArgumentError(
-                    f"tokens have lengths {counts}, but sequence_lengths is {lengths}; give every "
-                    "token of each history, without candidates"
-                )
+            raise InvalidArgumentError(
+                "lookup_kvcache got no tokens, and so cannot tell whether a history has changed; "
+                "call reckv.compat.attach(model) once, or pass tokens, or set append_only=True in "
+                "get_kvcache_config if histories only ever grow"
+            )
         histories = [reckv.History(*history) for history in zip(users, keys, strict=True)]
-        index_meta = KVIndexMeta(user_ids, sequence_lengths, len(users), _histories=histories)
+        index_meta = KVIndexMeta(
+            user_ids, sequence_lengths, len(users), _histories=histories, _contexts=contexts
+        )
+        if call is not None:
+            call.index_meta = index_meta
         with self._lock:
             self._looked_up.add(index_meta)
-        found, index_meta._spare_pages = self.gpu_kvcache_mgr._look_up(user_ids, keys)
+        found, index_meta._spare_pages = self.gpu_kvcache_mgr._look_up(
+            user_ids, histories, contexts
+        )
         return index_meta, found
 
     def allocate_kvcache(
@@ -148,7 +176,14 @@ class DefaultKVCacheBackend(str, KVCacheBackend):
             for history in index_meta._histories
         ]
         pool = self.gpu_kvcache_mgr.gpu_kvcache_tensor
-        batch = Batch(self.cache, pool, histories, index_meta._spare_pages, index_meta._arrived)
+        batch = Batch(
+            self.cache,
+            pool,
+            histories,
+            index_meta._contexts,
+            index_meta._spare_pages,
+            index_meta._arrived,
+        )
         try:
             lookup_results._settle(batch.resume.starts)
             metadata = _describe(batch)

@@ -20,6 +20,7 @@ def _run_length(flags: NDArray[np.bool_]) -> int:
 class GPUKVCacheManager:
     def __init__(self, cache: reckv.KvCache, config: KVCacheConfig) -> None:
         self._cache = cache
+        self._append_only = config.append_only
         self._reuse_floor = int(cache.options["prefix_cache_min_tokens"])
         self.num_layers = config.num_layers
         self.num_heads = config.num_heads
@@ -68,31 +69,36 @@ class GPUKVCacheManager:
         return pages[:, 0].flatten(0, 1)[:tokens], pages[:, 1].flatten(0, 1)[:tokens]
 
     def lookup(self, uids: torch.Tensor) -> KVLookupResult:
-        """Sees only the histories that were cached without tokens."""
+        """Sees only the histories that were cached without tokens, and so needs append_only."""
+        if not self._append_only:
+            raise InvalidArgumentError(
+                "a user id alone names no history unless append_only is set; read "
+                "gpu_cached_lengths from the manager's lookup_kvcache, with tokens"
+            )
         longest = self.num_primary_cache_pages * self.page_size
-        histories = [_keys.of_user(user, longest) for user in uids.tolist()]
+        histories = [reckv.History(user, _keys.of_user(user, longest)) for user in uids.tolist()]
         _, starts, lengths, _ = self._survey(histories)
         return KVLookupResult(uids, None, starts, lengths)
 
     def _look_up(
-        self, user_ids: torch.Tensor, histories: list[NDArray[np.uint64]]
+        self, user_ids: torch.Tensor, histories: list[reckv.History], contexts: list[int]
     ) -> tuple[KVLookupResult, int]:
         """What a batch would find if it began now, and how many spare pages it would need."""
         anywhere, *by_tier = self._survey(histories)
         matched = [match if match >= self._reuse_floor else 0 for match in anywhere.tolist()]
-        lengths = [len(tokens) for tokens in histories]
-        resume = _resume.choose(lengths, matched, self.page_size)
+        lengths = [np.size(history.tokens) for history in histories]
+        resume = _resume.choose(lengths, contexts, matched, self.page_size)
         cached = torch.tensor(resume.starts, dtype=torch.int32)
         spares = len(resume.rewritten)
         if _batch.crowded(self.gpu_kvcache_tensor, lengths, spares):
             cached.zero_()
         return KVLookupResult(user_ids, cached, *by_tier), spares
 
-    def _survey(self, histories: list[NDArray[np.uint64]]) -> torch.Tensor:
+    def _survey(self, histories: list[reckv.History]) -> torch.Tensor:
         """Rows of tokens: the prefix in any tier, the gpu's start and length, the prefix below."""
         blocks = []
-        for tokens in histories:
-            on_gpu, below = self._cache._cache.peek(tokens).view(np.bool_).T
+        for history in histories:
+            on_gpu, below = self._cache._cache.peek(np.asarray(history.tokens)).view(np.bool_).T
             start = int(on_gpu.argmax()) if on_gpu.any() else 0
             anywhere = _run_length(on_gpu | below)
             blocks.append([anywhere, start, _run_length(on_gpu[start:]), _run_length(below)])

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 import reckv
@@ -74,7 +73,7 @@ class HostKVStorageManager:
             raise InvalidArgumentError(
                 "this batch or storage is not a manager's; call KVCacheManager.lookup_kvcache first"
             )
-        *_, lengths = self._pages._survey([np.asarray(h.tokens) for h in index_meta._histories])
+        *_, lengths = self._pages._survey(index_meta._histories)
         return KVLookupResult(index_meta.user_ids, host_cached_lengths=lengths)
 
 

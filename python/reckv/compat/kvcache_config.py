@@ -28,7 +28,9 @@ class KVCacheConfig:
     extra_configs: dict[str, Any] | None = None
     """The flexkv_* keys, and any option of RecKV."""
     model_version: str | None = None
-    """Names the weights. Without it no block outlives its manager."""
+    """Names the weights that attach does not read. Without it no block outlives its manager."""
+    append_only: bool = False
+    """Vouches that a user's history only grows, so that a lookup needs no tokens."""
 
 
 get_kvcache_config = KVCacheConfig

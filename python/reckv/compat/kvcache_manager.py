@@ -72,9 +72,14 @@ class KVCacheManager:
     ) -> tuple[KVIndexMeta, KVLookupResult]:
         """Says what is cached of each user's first `sequence_lengths` tokens, and moves nothing.
 
-        Without `tokens`, a history that changed other than by growing gets its old K and V until
-        it is evicted for_host. With them (for each user, one id for each token) it simply misses.
+        `tokens` has, for each user, one id for each token. An attached model passes its own. A
+        lookup with neither is refused, unless the configuration says append_only.
         """
+        if type(self.backend) is str:  # type: ignore[comparison-overlap]
+            raise reckv.InvalidArgumentError(
+                "this manager is a copy, and a cache cannot be copied; replace it with the "
+                "original, or with a new one from KVCacheManager.from_config"
+            )
         keys = {} if tokens is None else {"tokens": tokens}  # A caller's backend may take none.
         return self.backend.lookup_kvcache(user_ids, sequence_lengths, **keys)
 

@@ -32,6 +32,7 @@ class KVIndexMeta:
     namespaces: Any = None
     slot_mappings: Any = None
     _histories: list[reckv.History] = field(default_factory=list, repr=False)
+    _contexts: list[int] = field(default_factory=list, repr=False)
     _arrived: float = field(default_factory=time.monotonic, repr=False)
     _spare_pages: int = field(default=0, repr=False)
     _evicted_users: set[int] = field(default_factory=set, repr=False)
