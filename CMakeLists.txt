@@ -9,6 +9,8 @@ option(RECKV_BUILD_PYTHON "Build the Python extension; pip turns this on" OFF)
 option(RECKV_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(RECKV_WERROR "Treat warnings as errors" OFF)
 set(RECKV_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+set(RECKV_ONLY_FOR "" CACHE STRING
+    "One machine's processor and GPUs, as in AVX3;sm_90, to compile no kernels for others")
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)
@@ -23,6 +25,10 @@ include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Server.cmake)
 
+# Ninja starts its steps in this order, and the longest one would leave the other cores idle if last.
+if(RECKV_BUILD_PROGRAMS)
+  add_subdirectory(benchmarks)
+endif()
 add_subdirectory(base)
 add_subdirectory(storage)
 add_subdirectory(device)
@@ -32,7 +38,6 @@ add_subdirectory(serving)
 
 if(RECKV_BUILD_PROGRAMS)
   add_subdirectory(cli)
-  add_subdirectory(benchmarks)
 endif()
 
 if(RECKV_BUILD_PYTHON)

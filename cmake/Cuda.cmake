@@ -4,6 +4,12 @@
 # (device/cuda/gpus.h, hstu/cuda/cuda_backend.h), and the linker supplies the real ones, ones that
 # say "no CUDA", or those of the tests' simulator.
 
+# What follows from RECKV_ONLY_FOR stays out of the cache, so that clearing it restores the defaults.
+string(REGEX MATCHALL "sm_[0-9a-z]+" reckv_only_gpus "${RECKV_ONLY_FOR}")
+if(RECKV_ONLY_FOR AND NOT reckv_only_gpus AND NOT DEFINED RECKV_CUDA)
+  set(RECKV_CUDA OFF)
+endif()
+
 if(NOT DEFINED RECKV_CUDA OR RECKV_CUDA)
   # The toolkit's installer does not put nvcc on the PATH.
   find_program(RECKV_NVCC nvcc HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH PATHS /usr/local/cuda
@@ -28,7 +34,18 @@ if(NOT DEFINED RECKV_CUDA OR RECKV_CUDA)
       if(known MATCHES sm_120)
         list(APPEND architectures 100-real 120-real)
       endif()
-      set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPUs to compile for")
+      if(reckv_only_gpus)
+        foreach(gpu IN LISTS reckv_only_gpus)
+          if(known MATCHES "${gpu}(\n|$)" AND gpu MATCHES "^sm_([0-9]+)$")
+            list(APPEND CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}-real)
+          else()
+            list(APPEND CMAKE_CUDA_ARCHITECTURES ${architectures})
+          endif()
+        endforeach()
+        list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+      else()
+        set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPUs to compile for")
+      endif()
     endif()
     enable_language(CUDA)
     find_package(CUDAToolkit 12.0 QUIET)
@@ -48,6 +65,8 @@ if(RECKV_CUDA AND NOT reckv_cuda_usable)
                       "was found; set CMAKE_CUDA_COMPILER, or pass -DRECKV_CUDA=OFF")
 elseif(RECKV_CUDA)
   message(STATUS "RecKV: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
+elseif(RECKV_ONLY_FOR AND NOT reckv_only_gpus)
+  message(STATUS "RecKV: without CUDA, since RECKV_ONLY_FOR names no GPU")
 else()
   message(STATUS "RecKV: without CUDA (with a toolkit of version 12 or later, pass -DRECKV_CUDA=ON)")
 endif()

@@ -26,6 +26,12 @@ endfunction()
 function(reckv_simd_source file)
   set_source_files_properties(${file} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                               COMPILE_OPTIONS "$<$<CONFIG:Sanitized>:-O1;-fno-sanitize=undefined>")
+  # Highway leaves out its "broken" targets as well as those that base/simd_targets.h disables, and
+  # always keeps a portable one.
+  if(RECKV_ONLY_FOR MATCHES "AVX3|AVX2|SSE4")
+    set_source_files_properties(${file} PROPERTIES COMPILE_DEFINITIONS
+      "HWY_BROKEN_TARGETS=((HWY_AVX3|HWY_AVX2|HWY_SSE4)&~HWY_${CMAKE_MATCH_0})")
+  endif()
 endfunction()
 
 # reckv_library(<name> SOURCES ... [LINK ...]) makes the static library reckv_<name>, which may

@@ -136,23 +136,53 @@ job_count_under() {
   echo $((jobs > 0 ? jobs : 1))
 }
 
-# configure [CMAKE_FLAG...] installs what is missing and makes build/ ready. A tree that is already
-# configured keeps its settings.
-configure() {
+# Prints the best kernels that this processor runs, and its GPUs, as a value for RECKV_ONLY_FOR.
+this_machine() {
+  local machine=portable capabilities capability
+  case $(grep -m 1 '^flags' /proc/cpuinfo || true) in
+    *avx512vl*) machine=AVX3 ;;
+    *avx2*) machine=AVX2 ;;
+    *sse4_2*) machine=SSE4 ;;
+  esac
+  capabilities=$(timeout 20 nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null </dev/null |
+    grep -xE '[0-9]+\.[0-9]' | tr -d . | sort -nu || true)
+  for capability in $capabilities; do
+    if ((capability >= 80)); then machine+=";sm_$capability"; fi # The kernels need no less.
+  done
+  # A container may have a GPU without nvidia-smi.
+  if [[ -z $capabilities && (-e /dev/nvidiactl || -e /dev/dxg) ]]; then machine+=";sm_unknown"; fi
+  echo "$machine"
+}
+
+# A checkout that was moved or copied has a build tree that points at the old place.
+is_configured() {
+  grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build_dir/CMakeCache.txt" &&
+    [[ -e $build_dir/build.ninja || -e $build_dir/Makefile ]]
+}
+
+# Prints the one machine that the configured tree is for, or nothing if it is for any.
+configured_machine() { sed -n 's/^RECKV_ONLY_FOR:[A-Z]*=//p' "$build_dir/CMakeCache.txt"; }
+
+# configure_for MACHINE [CMAKE_FLAG...] installs what is missing and makes build/ ready. MACHINE is
+# the value of RECKV_ONLY_FOR. A tree that is already configured keeps its other settings.
+configure_for() {
+  local machine=$1
+  shift
   install_packages "${build_packages[@]}"
   if ! have cmake; then
     say "cmake is missing; install CMake 3.25 or later"
     return 1
   fi
-  # A checkout that was moved or copied has a build tree that points at the old place.
-  if ! grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build_dir/CMakeCache.txt" ||
-    [[ ! -e $build_dir/build.ninja && ! -e $build_dir/Makefile ]]; then
+  if ! is_configured; then
     say "configuring $build_dir"
-    quietly configuring cmake -S "$root" --preset release --fresh "$@"
-  elif (($# > 0)); then
-    quietly configuring cmake -S "$root" -B "$build_dir" "$@"
+    quietly configuring cmake -S "$root" --preset release --fresh -DRECKV_ONLY_FOR="$machine" "$@"
+  elif (($# > 0)) || [[ $(configured_machine) != "$machine" ]]; then
+    quietly configuring cmake -S "$root" -B "$build_dir" -DRECKV_ONLY_FOR="$machine" "$@"
   fi
 }
+
+# configure [CMAKE_FLAG...] does so for any machine.
+configure() { configure_for "" "$@"; }
 
 # configure_all [CMAKE_FLAG...] is configure with the server, unless the tree or a flag turns it off.
 configure_all() {

@@ -59,6 +59,32 @@ TEST_F(ScriptsTest, BenchShowsOnlyTheProgressOfABuildUnlessItFails) {
   EXPECT_THAT(failed.err, testing::AllOf(HasSubstr("a.cc: error"), HasSubstr("setup.log")));
 }
 
+TEST_F(ScriptsTest, BenchBuildsForThisMachineAndTheOtherScriptsForAny) {
+  if (fs::exists("/dev/nvidiactl") || fs::exists("/dev/dxg")) GTEST_SKIP() << "there is a GPU";
+  const fs::path checkout = fs::canonical(folder_.path() / "a checkout");
+  const auto bench_with = [&](const std::string& nvidia_smi) {
+    AddProgram("bin/nvidia-smi", nvidia_smi);
+    EXPECT_EQ(Run("", "bench.sh --model-dir .").status, 0);
+    return ReadWholeFile(checkout / "build/setup.log");
+  };
+  const auto configured_for = [&](const std::string& machine) {
+    folder_.Write("a checkout/build/build.ninja", "");
+    folder_.Write("a checkout/build/CMakeCache.txt",
+                  "CMAKE_HOME_DIRECTORY:INTERNAL=" + checkout.string() +
+                      "\nRECKV_ONLY_FOR:STRING=" + machine + "\n");
+  };
+  EXPECT_THAT(bench_with("echo No devices were found; exit 6"),
+              testing::ContainsRegex("-DRECKV_ONLY_FOR=[A-Za-z0-9]+\n"));
+  configured_for("AVX2");
+  EXPECT_THAT(bench_with(R"(printf '9.0\n7.5\n8.6\n9.0\n')"),
+              testing::ContainsRegex("-DRECKV_ONLY_FOR=[A-Za-z0-9]+;sm_86;sm_90\n"));
+  for (const char* script : {"build.sh", "test.sh"}) {
+    EXPECT_THAT(Run("", script).err, HasSubstr("-DRECKV_ONLY_FOR=\n"));
+  }
+  configured_for("");
+  EXPECT_THAT(bench_with("echo 9.0"), Not(HasSubstr("RECKV_ONLY_FOR")));
+}
+
 TEST_F(ScriptsTest, TestPassesOnItsArgumentsAndTheDataFolder) {
   const Outcome outcome = Run("RECKV_EXTRA_DATA_DIR=data", "test.sh -R Score");
   EXPECT_THAT(outcome.out, testing::EndsWith(" -R Score\n"));
