@@ -1,10 +1,11 @@
 reckv_library(bench
-  SOURCES settings.cc sizing.cc ssd_folder.cc
+  SOURCES outputs.cc settings.cc sizing.cc
           logs/cells.cc logs/column_choices.cc logs/column_names.cc logs/column_values.cc
           logs/columns.cc logs/events.cc logs/json_rows.cc logs/layout.cc logs/reader.cc logs/times.cc
           report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc
           report/report_text.cc report/sections.cc report/summary.cc report/table.cc report/words.cc
           scenarios/check.cc scenarios/requests.cc scenarios/stage.cc scenarios/sweep.cc
+          scratch/scratch_cache.cc scratch/scratch_store.cc scratch/ssd_folder.cc
           workload/advice.cc workload/conclusion.cc workload/data_spec.cc workload/dry_cache.cc
           workload/load.cc workload/measure_costs.cc workload/replay.cc workload/report_text.cc
           workload/run.cc workload/settings.cc workload/simulate.cc workload/simulator.cc

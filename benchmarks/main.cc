@@ -73,14 +73,13 @@ Result<Report> RunScenarios(const Settings& settings) {
 
 // One output that fails does not cost the others.
 Status Publish(const Report& report) {
-  const std::vector<Output>& outputs = report.settings.outputs;
   Status status;
-  if (std::ranges::count(outputs, cli::kStandardStream, &Output::path) > 0) {
+  if (report.settings.ReportsToStdout()) {
     std::fputs(FormatTable(report).c_str(), stderr);
   } else {
     status = cli::WriteOutput(cli::kStandardStream, FormatTable(report));
   }
-  for (const Output& output : outputs) {
+  for (const Output& output : report.settings.outputs) {
     const Status written = cli::WriteOutput(output.path, output.format(report));
     if (status.ok()) status = written.At(output.flag);
   }

@@ -1,6 +1,5 @@
 #include "benchmarks/settings.h"
 
-#include <filesystem>
 #include <limits>
 #include <set>
 
@@ -8,8 +7,8 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/status.h"
+#include "benchmarks/outputs.h"
 #include "benchmarks/report/report.h"
-#include "cli/files.h"
 #include "cli/flags.h"
 #include "cli/wording.h"
 
@@ -51,24 +50,6 @@ cli::Flag OutputFlag(Output output, std::string help, std::vector<Output>& outpu
   return {std::move(output.flag), "FILE", std::move(help), add};
 }
 
-Status CheckOutputs(const std::vector<Output>& outputs) {
-  const auto place = [](const std::string& path) {
-    std::error_code ignored;
-    return std::filesystem::absolute(path, ignored).lexically_normal();
-  };
-  RECKV_RETURN_IF_ERROR(cli::CheckOutput(cli::kStandardStream));
-  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
-    RECKV_RETURN_IF_ERROR(cli::CheckOutput(output->path).At(output->flag));
-    for (auto other = outputs.begin(); other != output; ++other) {
-      if (place(other->path) == place(output->path) && output->path != "/dev/null") {
-        return InvalidArgument("%s and %s both write to %s; give each its own file", other->flag,
-                               output->flag, cli::Quote(output->path));
-      }
-    }
-  }
-  return {};
-}
-
 // A history that is cut no longer extends the cached one, which is what a scenario is to time.
 Status CheckCap(const Settings& settings) {
   const int cap = settings.chosen.options.max_history_len;
@@ -101,6 +82,20 @@ void Complete(Settings& settings) {
     options.eviction = Eviction::kLru;
   }
   if (settings.restores.empty()) settings.restores = {WordOf(options, "restore")};
+}
+
+// A replay writes its whole working set, for which a service's store would evict its own blocks.
+void SpareInheritedStore(Settings& settings) {
+  const WorkloadSettings& workload = settings.workload;
+  std::string& url = settings.chosen.options.remote_url;
+  if (!workload.wanted() || workload.simulate || workload.dry_run || url.empty() ||
+      !settings.chosen.inherited.contains("remote_url")) {
+    return;
+  }
+  url.clear();
+  LogInfo(
+      "the replay has no remote tier, because only the environment's config file names one; to use "
+      "a store, name it with --remote-url or --config");
 }
 
 Status CheckScenarios(const Settings& settings) {
@@ -222,7 +217,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   RECKV_RETURN_IF_ERROR(CheckWorkloadFlags(settings.workload, given));
   RECKV_RETURN_IF_ERROR(settings.workload.wanted() ? CheckWorkload(settings, given)
                                                    : CheckScenarios(settings));
-  RECKV_RETURN_IF_ERROR(CheckOutputs(settings.outputs));
+  RECKV_RETURN_IF_ERROR(CheckOutputs(settings));
+  SpareInheritedStore(settings);
   return {std::move(settings)};
 }
 

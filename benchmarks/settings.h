@@ -9,6 +9,7 @@
 
 #include "benchmarks/scenarios/scenario.h"
 #include "benchmarks/workload/settings.h"
+#include "cli/files.h"
 #include "cli/option_flags.h"
 #include "cli/program.h"
 
@@ -47,15 +48,21 @@ struct Settings {
   std::vector<std::string> arguments;  // As typed.
 
   bool WantsPage() const { return std::ranges::count(outputs, "--html", &Output::flag) > 0; }
+  bool ReportsToStdout() const {
+    return std::ranges::count(outputs, cli::kStandardStream, &Output::path) > 0;
+  }
   bool Measures(Tier tier) const { return Measures(SourceOf(tier)); }
   bool Measures(std::optional<Source> tier) const {
     return std::any_of(scenarios.begin(), scenarios.end(),
                        [&](const Scenario& scenario) { return scenario.tier == tier; });
   }
+  // Whether no_cache takes only every second turn. It is the slowest scenario, and if nobody asked
+  // for it, five samples give enough of a median.
+  bool ThinsNoCache() const { return !Measures(std::nullopt) && timed_iters >= 10; }
   int LongestRequestEvents() const {
     return *std::max_element(history_lens.begin(), history_lens.end()) + append_history_len;
   }
-  // Otherwise ssd_hit makes a temporary tier, which no other scenario uses.
+  // Whether every cached scenario has an SSD tier. Otherwise only ssd_hit has one.
   bool SsdIsConfigured() const {
     return chosen.options.ssd_cache_gb > 0 && !chosen.options.ssd_cache_dir.empty();
   }

@@ -2,10 +2,10 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(ZLIB 1.2 REQUIRED)
 
 # Glue that the programs share. It knows the cache and the model only through the installed headers,
-# and borrows nothing from base/ but its helpers for text.
+# and borrows nothing from base/ but its helpers for text and for the values of options.
 reckv_library(cli
-  SOURCES files.cc flags.cc json.cc line_reader.cc option_flags.cc program.cc temporary_folder.cc
-          wording.cc
+  SOURCES cleanup.cc files.cc flags.cc json.cc line_reader.cc option_flags.cc overwrites.cc
+          program.cc temporary_folder.cc wording.cc
   LINK reckv::base reckv::runtime CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads
        ZLIB::ZLIB)
 target_include_directories(reckv_cli PUBLIC include)

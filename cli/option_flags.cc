@@ -56,9 +56,12 @@ Result<ChosenOptions> OptionFlags::Resolve() const {
     if (!file.ok()) return config_path_ ? file.status() : file.status().At(kConfigVariable);
     settings = *std::move(file);
   }
+  ChosenOptions chosen = {.config_path = path};
+  for (const Setting& setting : settings) {
+    if (!config_path_) chosen.inherited.insert(setting.name);
+  }
+  for (const Setting& setting : settings_) chosen.inherited.erase(setting.name);
   settings.insert(settings.end(), settings_.begin(), settings_.end());
-
-  ChosenOptions chosen;
   for (const auto& [name, text] : settings) {
     if (Status status = chosen.options.Set(name, text); !status.ok()) return status;
     chosen.given.insert(name);

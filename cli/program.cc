@@ -12,8 +12,8 @@
 #include <thread>
 #include <vector>
 
+#include "cli/cleanup.h"
 #include "cli/json.h"
-#include "cli/temporary_folder.h"
 #include "cli/wording.h"
 #include "reckv/log.h"
 
@@ -70,7 +70,7 @@ void WatchForSignals() {
       request->set_value();
       sigwait(&signals, &number);
     }
-    TemporaryFolder::RemoveAllForExit();
+    Cleanup::RunAllForExit();
     // Dying of the signal itself tells a calling script to stop as well.
     std::signal(number, SIG_DFL);
     pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);

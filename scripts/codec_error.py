@@ -27,6 +27,7 @@ def score(model: Path, math: str, codec: str, requests: list[Request]) -> list[l
         lines += [{**request, "candidates": []}, {"op": "evict", "tier": "gpu"}, request]
     flags = ["--offload-codec", codec, "--restore", "load", "--prefix-cache-min-tokens", "0"]
     flags += ["--cpu-math", math]
+    flags += ["--config", ""]  # The environment's config file may be a service's.
     output = subprocess.run(
         [RECKV, "score", "--model-dir", model, "--gpu-cache-gb", "0.02", *flags],
         input="".join(json.dumps(line) + "\n" for line in lines),

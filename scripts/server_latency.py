@@ -69,6 +69,7 @@ def main() -> None:
         "--threads=1",
         "--http-port=0",
         "--grpc-port=0",
+        "--config=",  # The environment's config file may be a service's.
     ]
     with subprocess.Popen([program, "serve", *flags], stderr=subprocess.PIPE, text=True) as server:
         try:

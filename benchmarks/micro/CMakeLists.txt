@@ -1,13 +1,13 @@
 find_package(benchmark REQUIRED)
 
 add_executable(reckv_microbench
-  cache.cc catalogue.cc ceilings.cc data_path.cc engine.cc instant_disk.cc kernels.cc
+  cache.cc catalogue.cc ceilings.cc data_path.cc engine.cc instant_disk.cc kernels.cc main.cc
   many_blocks.cc removal.cc serving.cc ssd.cc)
 reckv_configure(reckv_microbench)
 target_include_directories(reckv_microbench PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(reckv_microbench PRIVATE
   reckv::bench reckv::cli reckv::engine reckv::hstu reckv::runtime reckv::storage reckv::base
-  absl::flat_hash_map absl::strings hwy::hwy benchmark::benchmark_main)
+  absl::flat_hash_map absl::strings hwy::hwy benchmark::benchmark)
 
 reckv_simd_source(ceilings.cc)
 

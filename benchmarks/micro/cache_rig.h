@@ -31,10 +31,7 @@ inline Options CpuOptions(double gpu_gib, double cpu_gib) {
 
 // In the working directory, so that the user chooses the disk by where they run the program.
 inline cli::TemporaryFolder DiskFolder() {
-  // Static, so that the files also go when a failed suite ends the program.
-  static const cli::TemporaryFolder root =
-      OrExit(cli::TemporaryFolder::Create(std::filesystem::current_path(), "reckv-microbench-"));
-  return OrExit(cli::TemporaryFolder::Create(root.path(), "cache-"));
+  return OrExit(cli::TemporaryFolder::Create(std::filesystem::current_path(), "reckv-microbench"));
 }
 
 inline Options SsdOptions(const cli::TemporaryFolder& folder, double ssd_gib) {

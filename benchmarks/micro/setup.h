@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "cli/cleanup.h"
 #include "reckv/status.h"
 
 namespace reckv::micro {
@@ -15,7 +16,9 @@ namespace reckv::micro {
 inline void OrExit(const Status& status) {
   if (status.ok()) return;
   std::fprintf(stderr, "reckv_microbench: %s\n", status.message().c_str());
-  std::exit(1);
+  std::fflush(stdout);
+  cli::Cleanup::RunAllForExit();
+  std::_Exit(1);
 }
 
 template <typename T>

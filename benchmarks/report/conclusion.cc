@@ -34,11 +34,10 @@ std::string WhatItSaved(const Report& report, const Row& best) {
                                  row.restore == "auto" ? " under restore auto" : ""));
   }
   const double error = std::ranges::max(report.rows, {}, &Row::max_abs_error).max_abs_error;
-  return absl::StrFormat("A request took %s, against %s with no cache. %s", ListOf(times),
-                         Latency(UncachedMs(report, best)),
-                         error == 0
-                             ? "The logits were the same."
-                             : absl::StrFormat("The logits differed by %.2g at most.", error));
+  return absl::StrFormat(
+      "A request took %s, against %s with no cache. %s", ListOf(times), Latency(best.uncached_ms),
+      error == 0 ? "The logits were the same."
+                 : absl::StrFormat("The logits differed by %.2g at most.", error));
 }
 
 void AddCaveats(const Report& report, std::vector<std::string>& findings) {
@@ -48,7 +47,7 @@ void AddCaveats(const Report& report, std::vector<std::string>& findings) {
         absl::StrFormat("At history %d, %s.", row.point.history_len, row.note());
     if (!row.note().empty() && std::ranges::count(findings, note) == 0) findings.push_back(note);
     if (row.scenario.tier && row.point.cached_tokens > 0 && row.restore == "load" &&
-        SpeedUp(report, row).value_or(1) < 1) {
+        row.speed_up() < 1) {
       const std::string loser = absl::StrFormat("%s at history %d", std::string(row.scenario.name),
                                                 row.point.history_len);
       if (std::ranges::count(losers, loser) == 0) losers.push_back(loser);
@@ -86,10 +85,10 @@ Conclusion Conclude(const Report& report) {
   });
   Conclusion conclusion = {.next = WhatToTry(report.settings)};
   if (best.scenario.tier && best.point.cached_tokens > 0) {
-    conclusion.headline = absl::StrFormat("With %s cached in %s, a request was %s with no cache.",
-                                          Count(best.point.history_len, "event"),
-                                          InfoOf(*best.scenario.tier).in_words,
-                                          Compared(UncachedMs(report, best) / MedianMs(best)));
+    conclusion.headline =
+        absl::StrFormat("With %s cached in %s, a request was %s with no cache.",
+                        Count(best.point.history_len, "event"),
+                        InfoOf(*best.scenario.tier).in_words, Compared(best.speed_up()));
     conclusion.findings = {WhatWasReused(report.settings, best), WhatItSaved(report, best)};
   } else {
     conclusion.headline =

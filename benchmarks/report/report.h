@@ -24,9 +24,10 @@ struct Row {
   uint64_t bytes_loaded = 0;
   uint64_t stall_us = 0;
   double max_abs_error = 0;
-  // The one uncached pass that gave the reference logits.
-  double reference_ms = 0;
+  // The median of the no_cache samples that took turns with this row's.
+  double uncached_ms = 0;
 
+  double speed_up() const { return uncached_ms / Summarize(samples_ms).p50_ms; }
   double PerSample(uint64_t total) const { return static_cast<double>(total) / samples_ms.size(); }
   double stall_ms() const { return PerSample(stall_us) / 1000; }
   std::string label() const {
@@ -47,18 +48,12 @@ struct Report {
   Options options;  // As opened: the tiers fitted, and any temporary folder named.
   std::string io_engine = "none";
   bool direct_io = false;
-  // A run has either rows or a workload.
+  // A run has either rows or a workload. Each point has a no_cache row, asked for or not.
   std::vector<Row> rows;
   std::optional<WorkloadReport> workload;
   // Beside rows, for the page: simulated traffic of users like theirs.
   std::optional<WorkloadReport> example;
 };
-
-// The median of no_cache over the median of `row`, if no_cache ran.
-std::optional<double> SpeedUp(const Report& report, const Row& row);
-
-// That median, or else the one uncached pass that the row was checked against.
-double UncachedMs(const Report& report, const Row& row);
 
 std::string FormatTable(const Report& report);
 std::string FormatCsv(const Report& report);

@@ -37,12 +37,21 @@ Json RowJson(const Report& report, const Row& row) {
           {"p50_ms", summary.p50_ms},
           {"p99_ms", summary.p99_ms},
           {"max_ms", summary.max_ms},
-          {"speedup", OrNull(SpeedUp(report, row))},
+          {"speedup", report.settings.Measures(std::nullopt) ? Json(row.speed_up()) : Json()},
           {"tokens", tokens},
           {"bytes_loaded", MeanCount(row, row.bytes_loaded)},
           {"stall_ms", row.stall_ms()},
           {"max_abs_error", row.max_abs_error},
           {"note", row.note()}};
+}
+
+// One for each row of the scenarios that were asked for.
+std::vector<Json> RowsJson(const Report& report) {
+  std::vector<Json> rows;
+  for (const Row& row : report.rows) {
+    if (report.settings.Measures(row.scenario.tier)) rows.push_back(RowJson(report, row));
+  }
+  return rows;
 }
 
 Json MachineJson(const Report& report) {
@@ -187,8 +196,8 @@ Json WorkloadJson(const Report& report, const WorkloadReport& workload) {
 
 // A line for each row, for each trial, for each simulated point, or for the replay.
 std::vector<Json> CsvLines(const Report& report) {
-  std::vector<Json> lines;
-  for (const Row& row : report.rows) lines.emplace_back(RowJson(report, row)).erase("samples_ms");
+  std::vector<Json> lines = RowsJson(report);
+  for (Json& line : lines) line.erase("samples_ms");
   if (!report.workload) return lines;
   const WorkloadReport& workload = *report.workload;
   if (const std::optional<SloSearch>& slo = workload.slo) {
@@ -214,8 +223,7 @@ std::string FormatJson(const Report& report) {
   Json json = MachineJson(report);
   json["model"] = report.model;
   json["options"] = Json::parse(cli::OptionsJson(report.options));
-  json["results"] = Json::array();
-  for (const Row& row : report.rows) json["results"].push_back(RowJson(report, row));
+  json["results"] = RowsJson(report);
   if (report.workload) json["workload"] = WorkloadJson(report, *report.workload);
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }

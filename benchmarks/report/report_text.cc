@@ -7,9 +7,8 @@
 namespace reckv::bench {
 namespace {
 
-Cells CellsOf(const Report& report, const Row& row) {
+Cells CellsOf(const Row& row) {
   const Summary summary = Summarize(row.samples_ms);
-  const std::optional<double> speed_up = SpeedUp(report, row);
   const TokenCounts& tokens = row.tokens;
   const auto count = [&](uint64_t total) { return absl::StrFormat("%.0f", row.PerSample(total)); };
   return {row.label(),
@@ -20,8 +19,7 @@ Cells CellsOf(const Report& report, const Row& row) {
           Milliseconds(summary.p50_ms),
           Milliseconds(summary.p99_ms),
           Milliseconds(summary.max_ms),
-          speed_up ? absl::StrFormat("%.2fx", *speed_up)
-                   : absl::StrFormat("~%.1fx", row.reference_ms / summary.p50_ms),
+          absl::StrFormat("%.2fx", row.speed_up()),
           count(tokens.gpu + tokens.cpu + tokens.ssd + tokens.remote),
           count(tokens.computed)};
 }
@@ -30,18 +28,17 @@ std::string ScenarioTable(const Report& report) {
   const Settings& settings = report.settings;
   std::vector<Cells> lines = {{"scenario", "history", "batch", "mean ms", "min ms", "p50 ms",
                                "p99 ms", "max ms", "speed-up", "reused", "computed"}};
-  for (const Row& row : report.rows) lines.push_back(CellsOf(report, row));
+  for (const Row& row : report.rows) lines.push_back(CellsOf(row));
   return MachineLines(report) +
          Labelled("Request",
                   absl::StrFormat("%d appended events, %d candidates; %d timed after %d warm-up",
                                   settings.append_history_len, settings.num_candidates,
                                   settings.timed_iters, settings.warmup_iters)) +
          '\n' + Align(lines, {"min ms", "max ms"}) + '\n' +
-         Wrap(absl::StrCat(
-             "history is in events; reused and computed are a batch's history tokens. ",
-             settings.Measures(std::nullopt) ? "The speed-up is no_cache's p50 over the row's."
-                                             : "~ compares with one uncached pass, since no_cache "
-                                               "was not among the scenarios."));
+         Wrap(
+             absl::StrCat("history is in events; reused and computed are a batch's history tokens. "
+                          "The speed-up is no_cache's p50 over the row's, and the two took turns",
+                          settings.ThinsNoCache() ? " (no_cache every second one)." : "."));
 }
 
 }  // namespace

@@ -53,16 +53,8 @@ std::string LatencyByScenario(const Report& report) {
           LineNamed(chart.lines, {row.label(), tier ? kColors[static_cast<size_t>(*tier)] : kGrey,
                                   tier && row.restore == "auto"});
       const double ms = Summarize(row.samples_ms).p50_ms;
-      line.points.push_back(
-          {static_cast<double>(row.point.history_len), ms,
-           tier && (ms > UncachedMs(report, row) || row.point.cached_tokens == 0)});
-    }
-    for (const Row& row : report.rows) {
-      if (report.settings.Measures(std::nullopt) || row.point.batch_size != batch_size) continue;
-      Line& line = LineNamed(chart.lines, {"no_cache", kGrey});
-      const double x = row.point.history_len;
-      if (line.points.empty() || line.points.back().x != x)
-        line.points.push_back({x, row.reference_ms});
+      line.points.push_back({static_cast<double>(row.point.history_len), ms,
+                             tier && (ms > row.uncached_ms || row.point.cached_tokens == 0)});
     }
     html += Draw(chart) + Paragraph(Verdicts(chart));
   }
@@ -152,12 +144,6 @@ std::vector<ResultLine> ScenarioEntries(const Report& report) {
     if (point == nullptr || *point != row.point) {
       point = &row.point;
       ++group;
-      if (!report.settings.Measures(std::nullopt)) {
-        entries.push_back({.label = "no_cache (one pass)" + where,
-                           .mean_ms = row.reference_ms,
-                           .group = group,
-                           .for_comparison = true});
-      }
     }
     entries.push_back({row.label() + where, Summarize(row.samples_ms).mean_ms, row.stall_ms(), 0,
                        row.tokens, row.samples_ms.size(), group});

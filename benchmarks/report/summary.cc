@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "benchmarks/report/report.h"
-
 namespace reckv::bench {
 
 Summary Summarize(std::vector<double> samples_ms) {
@@ -22,21 +20,6 @@ Summary Summarize(std::vector<double> samples_ms) {
           .p95_ms = percentile(0.95),
           .p99_ms = percentile(0.99),
           .max_ms = samples_ms.back()};
-}
-
-std::optional<double> SpeedUp(const Report& report, const Row& row) {
-  for (const Row& other : report.rows) {
-    if (!other.scenario.tier && other.point.history_len == row.point.history_len &&
-        other.point.batch_size == row.point.batch_size) {
-      return Summarize(other.samples_ms).p50_ms / Summarize(row.samples_ms).p50_ms;
-    }
-  }
-  return std::nullopt;
-}
-
-double UncachedMs(const Report& report, const Row& row) {
-  const std::optional<double> speed_up = SpeedUp(report, row);
-  return speed_up ? *speed_up * Summarize(row.samples_ms).p50_ms : row.reference_ms;
 }
 
 }  // namespace reckv::bench

@@ -61,8 +61,10 @@ class Sweep {
                 .device = model.device(),
                 .cpu_math = std::string(model.cpu_math()),
                 .options = settings.chosen.options} {
+    std::vector<Scenario> scenarios = settings.scenarios;
+    if (!settings.Measures(std::nullopt)) scenarios.insert(scenarios.begin(), kScenarios.front());
     for (const Point& point : points_) {
-      for (const Scenario& scenario : settings.scenarios) {
+      for (const Scenario& scenario : scenarios) {
         for (const std::string& restore : settings.restores) {
           report_.rows.push_back({scenario, point, restore});
           if (!scenario.tier) break;
@@ -73,7 +75,8 @@ class Sweep {
 
   Result<Report> Run() && {
     RECKV_RETURN_IF_ERROR(MeasureNewRows());
-    if (!settings_.chosen.given.contains("restore") && AddAutoBesideLosers()) {
+    if (settings_.Measures(std::nullopt) && !settings_.chosen.given.contains("restore") &&
+        AddAutoBesideLosers()) {
       RECKV_RETURN_IF_ERROR(MeasureNewRows());
     }
     return std::move(report_);
@@ -85,8 +88,7 @@ class Sweep {
     std::vector<Row> rows;
     for (const Row& row : report_.rows) {
       rows.push_back(row);
-      if (row.scenario.tier && row.point.cached_tokens > 0 &&
-          SpeedUp(report_, row).value_or(1) < 1) {
+      if (row.scenario.tier && row.point.cached_tokens > 0 && row.speed_up() < 1) {
         rows.push_back({row.scenario, row.point, "auto"});
       }
     }
@@ -96,15 +98,14 @@ class Sweep {
   Status MeasureNewRows() {
     RECKV_ASSIGN_OR_RETURN(const std::vector<Setup> setups, PlanSetups());
     const Options& options = setups.empty() ? report_.options : setups.front().options;
-    // A folder admits one cache at a time.
+    // A configured SSD tier may take most of its disk.
     const bool side_by_side = !settings_.SsdIsConfigured() &&
                               options.gpu_cache_gb + options.cpu_cache_gb <= kMaxSideBySideGiB;
     const size_t together = side_by_side ? setups.size() : std::min<size_t>(setups.size(), 1);
     RECKV_RETURN_IF_ERROR(sizing_.CheckMemory(options, together));
     size_t done = 0;
     do {
-      const Status status =
-          RunPhase(std::span(setups).subspan(done, together), done + together == setups.size());
+      const Status status = RunPhase(std::span(setups).subspan(done, together));
       if (!status.ok()) return started_ ? cli::Failure(status.message()) : status;
       done += together;
     } while (done < setups.size());
@@ -135,12 +136,8 @@ class Sweep {
     return setups;
   }
 
-  Status RunPhase(std::span<const Setup> setups, bool with_no_cache) {
+  Status RunPhase(std::span<const Setup> setups) {
     std::vector<Lane> lanes;
-    for (Row& row : report_.rows) {
-      if (with_no_cache && !row.scenario.tier && row.samples_ms.empty())
-        lanes.push_back({&row, nullptr});
-    }
     std::vector<std::unique_ptr<Stage>> stages;
     for (const Setup& setup : setups) {
       RECKV_ASSIGN_OR_RETURN(stages.emplace_back(), Stage::Open(settings_, model_, setup.options));
@@ -152,7 +149,7 @@ class Sweep {
       std::vector<Lane> here;
       std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(here),
                    [&](const Lane& lane) { return lane.row->point == point; });
-      if (here.empty()) continue;
+      if (here.empty() && !setups.empty()) continue;
       const std::string place =
           absl::StrFormat("history %d, batch %d", point.history_len, point.batch_size);
       for (const auto& stage : stages) {
@@ -161,6 +158,7 @@ class Sweep {
       }
       RECKV_RETURN_IF_ERROR(Measure(point, place, here).At(place));
     }
+    for (const auto& stage : stages) RECKV_RETURN_IF_ERROR(stage->Close());
     return {};
   }
 
@@ -187,18 +185,17 @@ class Sweep {
     return batch;
   }
 
-  Status Measure(const Point& point, const std::string& place, std::span<const Lane> lanes) {
+  // no_cache takes its turn in every phase, so that each speed-up compares samples of one time.
+  Status Measure(const Point& point, const std::string& place, std::vector<Lane> lanes) {
+    Row uncached = {kScenarios.front(), point, settings_.restores.front()};
+    lanes.insert(lanes.begin(), {&uncached, nullptr});
     std::vector<Request> batch = MakeBatch(point, point.history_len + settings_.append_history_len,
                                            settings_.num_candidates);
-    // If no_cache runs, it runs first, and its first pass is the reference.
-    Sample reference;
-    if (lanes.front().stage != nullptr) {
-      progress_.Starting("%s: computing the reference logits", place);
-      RECKV_ASSIGN_OR_RETURN(reference, Time(batch, nullptr));
-    }
+    Sample reference;  // The first pass of no_cache.
     const int iterations = settings_.warmup_iters + settings_.timed_iters;
     for (int iteration = 0; iteration < iterations; ++iteration) {
-      for (const Lane& lane : lanes) {
+      const bool skips_no_cache = settings_.ThinsNoCache() && iteration % 2 == 1;
+      for (const Lane& lane : std::span(lanes).subspan(skips_no_cache ? 1 : 0)) {
         const std::string name(lane.row->scenario.name);
         progress_.Starting("%s: %s, request %d of %d", place, name, iteration + 1, iterations);
         RECKV_ASSIGN_OR_RETURN(const Sample sample, TakeSample(lane, batch));
@@ -207,13 +204,17 @@ class Sweep {
         RECKV_RETURN_IF_ERROR(Record(sample, reference, timed, lane).At(name));
       }
     }
+    for (const Lane& lane : lanes) lane.row->uncached_ms = Summarize(uncached.samples_ms).p50_ms;
+    for (Row& row : report_.rows) {
+      if (!row.scenario.tier && row.point == point && row.samples_ms.empty()) row = uncached;
+    }
     return {};
   }
 
   Result<Sample> TakeSample(const Lane& lane, std::vector<Request>& batch) {
     const std::optional<Source> tier = lane.row->scenario.tier;
     if (!tier) return Time(batch, nullptr);
-    for (Request& request : batch) request.user = lane.stage->visitor();
+    for (Request& request : batch) request.user = Stage::kVisitor;
     if (lane.row->point.cached_tokens > 0) {
       RECKV_RETURN_IF_ERROR(lane.stage->Sink(*tier, progress_));
     }
@@ -250,7 +251,6 @@ class Sweep {
     row.bytes_loaded += sample.after.bytes_loaded - sample.before.bytes_loaded;
     row.stall_us += sample.after.stall_us - sample.before.stall_us;
     row.max_abs_error = std::max(row.max_abs_error, error);
-    row.reference_ms = reference.ms;
     return {};
   }
 

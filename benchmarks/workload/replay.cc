@@ -4,14 +4,12 @@
 #include <atomic>
 #include <future>
 #include <map>
-#include <random>
 #include <thread>
 
 #include "base/status.h"
 #include "benchmarks/report/progress.h"
 #include "benchmarks/scenarios/check.h"
-#include "benchmarks/scenarios/stage.h"
-#include "benchmarks/ssd_folder.h"
+#include "benchmarks/scratch/scratch_cache.h"
 #include "cli/program.h"
 #include "cli/wording.h"
 #include "runtime/cache_core.h"
@@ -53,19 +51,33 @@ class Replayer {
     RECKV_RETURN_IF_ERROR(model_.forward_nokvcache({&request, 1}).status());
     RECKV_RETURN_IF_ERROR(SendAll(0, first_));
     const CacheStats warm = cache_.Stats();
-    RECKV_RETURN_IF_ERROR(SendAll(first_, workload_.visits.size()));
-    replay_.seconds = ToSeconds(Clock::now() - start_);
+    RECKV_RETURN_IF_ERROR(SendAndCheckInTurns());
     CacheCore::Of(cache_).DrainWriteBacks();
     replay_.stats = cache_.Stats();
     Sum(warm);
-    RECKV_RETURN_IF_ERROR(Check());
     return std::move(replay_);
   }
 
  private:
+  // The uncached passes run alone between parts of the run, while its clock stands still. Senders
+  // fall idle at the end of a part, so the more there are, the longer the parts.
+  Status SendAndCheckInTurns() {
+    const size_t shortest_part = 16 * static_cast<size_t>(settings_.concurrency - 1);
+    start_ = Clock::now();
+    for (size_t begin = first_, end = 0; begin < workload_.visits.size(); begin = end) {
+      const auto last = kept_.lower_bound(begin + shortest_part);
+      end = last != kept_.end() ? last->first + 1 : workload_.visits.size();
+      RECKV_RETURN_IF_ERROR(SendAll(begin, end));
+      const Time paused = Clock::now();
+      replay_.seconds = ToSeconds(paused - start_);
+      RECKV_RETURN_IF_ERROR(Check(begin, end));
+      start_ += Clock::now() - paused;
+    }
+    return {};
+  }
+
   Status SendAll(size_t begin, size_t end) {
     next_ = begin;
-    start_ = Clock::now();
     std::vector<std::future<Status>> senders;
     senders.reserve(settings_.concurrency);
     for (int i = 0; i < settings_.concurrency; ++i) {
@@ -120,23 +132,22 @@ class Replayer {
     }
   }
 
-  Status Check() {
-    double uncached_ms = 0;
-    double served_ms = 0;
+  Status Check(size_t begin, size_t end) {
     Request request;
-    for (const auto& [index, answers] : kept_) {
+    for (auto kept = kept_.lower_bound(begin); kept != kept_.lower_bound(end); ++kept) {
+      const auto& [index, answers] = *kept;
       progress_.Starting("no_cache, request %d of %d", ++replay_.checked_requests, kept_.size());
       workload_.Fill(workload_.visits[index], cap_, request);
       const Time begun = Clock::now();
       RECKV_ASSIGN_OR_RETURN(const std::vector<Answer> reference,
                              model_.forward_nokvcache({&request, 1}));
       Replay::Timing& timing = replay_.timings[index - first_];
-      uncached_ms += timing.uncached_ms.emplace(Ms(Clock::now() - begun));
-      served_ms += timing.served_ms;
+      uncached_ms_ += timing.uncached_ms.emplace(Ms(Clock::now() - begun));
+      served_ms_ += timing.served_ms;
       const Result<double> error = CheckLogits(answers, reference, tolerance_);
       if (!error.ok()) return error.status().At(absl::StrFormat("request %d", index + 1));
       replay_.max_abs_error = std::max(replay_.max_abs_error.value_or(0), *error);
-      replay_.speed_up = uncached_ms / served_ms;
+      replay_.speed_up = uncached_ms_ / served_ms_;
     }
     return {};
   }
@@ -150,6 +161,8 @@ class Replayer {
   const size_t first_;  // The first request that counts.
   Progress progress_;
   Time start_;
+  double uncached_ms_ = 0;  // The checked requests' total time without the cache.
+  double served_ms_ = 0;    // The checked requests' total time with it.
   std::atomic<size_t> next_ = 0;
   // Each element of these two is written by the one sender that took its request.
   std::map<size_t, std::vector<Answer>> kept_;
@@ -160,16 +173,12 @@ class Replayer {
 
 Result<Replay> RunReplay(const WorkloadSettings& settings, const Workload& workload,
                          const Model& model, Options& options) {
-  std::vector<cli::TemporaryFolder> folders;
-  if (options.ssd_cache_gb > 0) {
-    RECKV_ASSIGN_OR_RETURN(folders, MakeTemporarySsd(options));
-  }
-  RECKV_ASSIGN_OR_RETURN(
-      KvCache cache,
-      KvCache::Open(InOwnNamespace(options, std::random_device()()), model.kv_layout()));
+  RECKV_ASSIGN_OR_RETURN(ScratchCache scratch, ScratchCache::Open(options, model.kv_layout()));
+  options = scratch.options();
   cli::StartLog(options);
-  Result<Replay> replay = Replayer(settings, workload, model, cache, options).Run();
+  Result<Replay> replay = Replayer(settings, workload, model, scratch.cache(), options).Run();
   if (!replay.ok()) return cli::Failure(replay.status().message());
+  RECKV_RETURN_IF_ERROR(scratch.Close());
   return replay;
 }
 

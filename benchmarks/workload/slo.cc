@@ -2,18 +2,15 @@
 
 #include <algorithm>
 #include <map>
-#include <random>
 
 #include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/report/progress.h"
 #include "benchmarks/scenarios/check.h"
-#include "benchmarks/scenarios/stage.h"
-#include "benchmarks/ssd_folder.h"
+#include "benchmarks/scratch/scratch_cache.h"
 #include "benchmarks/workload/load.h"
 #include "cli/program.h"
 #include "cli/wording.h"
-#include "reckv/ssd_folder.h"
 #include "runtime/cache_core.h"
 
 namespace reckv::bench {
@@ -28,20 +25,22 @@ constexpr size_t kUsualChecks = 8;
 class Search {
  public:
   Search(const Settings& settings, const Workload& workload, const Model& model,
-         const Options& options, std::span<const cli::TemporaryFolder> ssd_folders)
+         const Options& options)
       : settings_(settings),
         workload_(workload),
         model_(model),
         options_(options),
-        ssd_folders_(ssd_folders),
         cap_(options, Ranker::Of(model).config()),
         first_(settings.workload.warmup_requests),
         requests_(workload.visits.size() - first_) {}
 
   Result<SloSearch> Run() && {
     RECKV_RETURN_IF_ERROR(ComputeReferences());
-    RECKV_ASSIGN_OR_RETURN(found_.cached, Bisect(/*cached=*/true));
-    RECKV_ASSIGN_OR_RETURN(found_.uncached, Bisect(/*cached=*/false));
+    // The two searches take turns, so that noise affects them alike.
+    for (int step = 0; step <= kHalvings; ++step) {
+      RECKV_RETURN_IF_ERROR(Narrow(found_.cached, /*cached=*/true, step));
+      RECKV_RETURN_IF_ERROR(Narrow(found_.uncached, /*cached=*/false, step));
+    }
     return std::move(found_);
   }
 
@@ -64,32 +63,30 @@ class Search {
     return {};
   }
 
-  Result<LoadCurve> Bisect(bool cached) {
-    LoadCurve curve;
-    RECKV_ASSIGN_OR_RETURN(const LoadTrial flat_out, Try(cached, /*rate=*/0));
-    double too_high = curve.capacity = flat_out.rate;
-    for (int halving = 0; halving < kHalvings; ++halving) {
-      RECKV_ASSIGN_OR_RETURN(const LoadTrial trial, Try(cached, (curve.rate + too_high) / 2));
-      (trial.within_slo ? curve.rate : too_high) = trial.rate;
-      curve.trials.push_back(trial);
+  // Step 0 measures the capacity, and each later one halves the interval that holds the answer.
+  Status Narrow(LoadCurve& curve, bool cached, int step) {
+    const double rate = step == 0 ? 0 : curve.rate + curve.capacity / (1 << step);
+    RECKV_ASSIGN_OR_RETURN(const LoadTrial trial, Try(cached, rate));
+    if (step == 0) {
+      curve.capacity = trial.rate;
+      return {};
     }
-    std::ranges::sort(curve.trials, {}, &LoadTrial::rate);
-    return curve;
+    if (trial.within_slo) curve.rate = trial.rate;
+    curve.trials.insert(std::ranges::upper_bound(curve.trials, trial.rate, {}, &LoadTrial::rate),
+                        trial);
+    return {};
   }
 
   Result<LoadTrial> Try(bool cached, double rate) {
     progress_.Starting("%s the cache, %s", cached ? "with" : "without",
                        rate > 0 ? absl::StrFormat("at %.4g requests/s", rate) : "at capacity");
-    std::optional<KvCache> cache;
+    std::optional<ScratchCache> scratch;
     if (cached) {
-      for (const cli::TemporaryFolder& folder : ssd_folders_)
-        RECKV_RETURN_IF_ERROR(ClearSsdFolder(folder.path()).status());
-      RECKV_ASSIGN_OR_RETURN(cache, KvCache::Open(InOwnNamespace(options_, std::random_device()()),
-                                                  model_.kv_layout()));
-      RECKV_RETURN_IF_ERROR(WarmUp(*cache));
+      RECKV_ASSIGN_OR_RETURN(ScratchCache opened, ScratchCache::Open(options_, model_.kv_layout()));
+      RECKV_RETURN_IF_ERROR(WarmUp(scratch.emplace(std::move(opened)).cache()));
     }
     RECKV_ASSIGN_OR_RETURN(Engine engine,
-                           Engine::Start(model_, cache ? &*cache : nullptr, options_));
+                           Engine::Start(model_, scratch ? &scratch->cache() : nullptr, options_));
     const double slo_ms = settings_.workload.slo_ms;
     uint64_t tokens = 0;
     uint64_t computed = 0;
@@ -113,7 +110,10 @@ class Search {
             }};
     RECKV_ASSIGN_OR_RETURN(const LoadResult result, SendLoad(engine, load));
     RECKV_RETURN_IF_ERROR(Check(kept));
-    if (cache) found_.stats = cache->Stats();
+    if (scratch) {
+      found_.stats = scratch->cache().Stats();
+      RECKV_RETURN_IF_ERROR(scratch->Close());
+    }
     const std::vector<double> answered = result.Answered();
     const auto in_time = static_cast<size_t>(
         std::ranges::count_if(answered, [&](double ms) { return ms <= slo_ms; }));
@@ -150,7 +150,6 @@ class Search {
   const Workload& workload_;
   const Model& model_;
   const Options& options_;
-  const std::span<const cli::TemporaryFolder> ssd_folders_;
   const HistoryCap cap_;
   const size_t first_;  // The first request that counts.
   const size_t requests_;
@@ -164,18 +163,18 @@ class Search {
 Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& workload,
                                      const Model& model, Options& options) {
   constexpr size_t kRequestsForAP99 = 300;
-  std::vector<cli::TemporaryFolder> folders;
-  if (options.ssd_cache_gb > 0) {
-    RECKV_ASSIGN_OR_RETURN(folders, MakeTemporarySsd(options));
+  const Options asked = options;
+  {
+    // Bad options are bad input, and what fails later is a failed run.
+    RECKV_ASSIGN_OR_RETURN(const ScratchCache first, ScratchCache::Open(asked, model.kv_layout()));
+    options = first.options();
   }
-  // Bad options are bad input, and what fails later is a failed run.
-  RECKV_RETURN_IF_ERROR(KvCache::Open(options, model.kv_layout()).status());
   cli::StartLog(options);
   const size_t timed = workload.visits.size() - settings.workload.warmup_requests;
   if (timed < kRequestsForAP99)
     LogWarning("the p99 of %d requests is mostly chance; give at least %d", timed,
                kRequestsForAP99);
-  Result<SloSearch> found = Search(settings, workload, model, options, folders).Run();
+  Result<SloSearch> found = Search(settings, workload, model, asked).Run();
   if (!found.ok()) return cli::Failure(found.status().message());
   // A backlog that grows slowly needs time to reach the limit.
   constexpr double kLimitsInATrial = 20;

@@ -7,6 +7,7 @@
 #include "cli/flags.h"
 #include "cli/line_reader.h"
 #include "cli/option_flags.h"
+#include "cli/overwrites.h"
 #include "cli/wording.h"
 #include "ranking_keys.h"
 #include "scorer.h"
@@ -86,6 +87,10 @@ Status Score(cli::Arguments arguments) {
   const Result<cli::ChosenOptions> chosen = option_flags.Resolve();
   if (!chosen.ok()) return chosen.status();
   if (Status status = cli::CheckOutput(cli::kStandardStream); !status.ok()) return status;
+  std::vector<cli::NamedPath> inputs = cli::FilesBehind(model_dir, *chosen);
+  inputs.push_back({"the input", input_path});
+  const cli::NamedPath output = {"stdout", cli::kStandardStream};
+  if (Status status = cli::CheckOverwrites({&output, 1}, inputs); !status.ok()) return status;
   Result<cli::LineReader> input = cli::LineReader::Open(input_path, kMaxLineMiB << 20);
   if (!input.ok()) return input.status();
   Result<Scorer> scorer = OpenScorer(model_dir, chosen->options, ranking_defaults, no_cache);

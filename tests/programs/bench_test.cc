@@ -162,22 +162,58 @@ TEST_F(BenchTest, FailsWhenTheTierDoesNotServe) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_.path()), {}), 1);
 }
 
-TEST_F(BenchTest, LeavesAConfiguredFolderAsItFoundIt) {
+// The tier has room for ten blocks, which one sample of the benchmark would fill.
+TEST_F(BenchTest, LeavesTheSsdFolderOfARunningServiceAsItFoundIt) {
   folder_.Write("c.yml",
-                "cpu_cache_gb: 0.01\ngpu_cache_gb: 0.01\nssd_cache_gb: 0.01\n"
+                "cpu_cache_gb: 0.01\ngpu_cache_gb: 0.01\nssd_cache_gb: 0.00035\n"
                 "ssd_cache_dir: ssd\nenable_gds: false\n");
-  const Json request = {{"user", 0},
+  const std::string environment = "RECSYS_FLEXKV_CONFIG_PATH=c.yml ";
+  const Json request = {{"user", 2},
                         {"context", {11, 1}},
-                        {"items", std::vector<int>(63, 1)},
-                        {"actions", std::vector<int>(63, 1)}};
-  folder_.Write("in.jsonl", request.dump() + "\n{\"op\": \"stats\"}");
-  const std::string score =
-      Quoted(RECKV_PROGRAM) + " score --restore load --config c.yml in.jsonl" + kModel;
-  ASSERT_EQ(Process(folder_, score).Finish().status, 0);
-  for (int run = 0; run < 2; ++run) EXPECT_EQ(Report("--config c.yml")["results"].size(), 4);
-  const Json stats = Json::parse(Lines(Process(folder_, score).Finish().out).at(1));
-  EXPECT_EQ(stats["tokens"]["ssd"], 128);
-  EXPECT_EQ(stats["blocks"]["ssd"], 4);
+                        {"items", std::vector<int>(127, 1)},
+                        {"actions", std::vector<int>(127, 1)}};
+  const Process service(folder_, environment + Quoted(RECKV_PROGRAM) + " score" + kModel);
+  for (const std::string& line : {request.dump(), std::string(R"({"op": "flush"})")}) {
+    service.Send(line + '\n');
+    service.ReceiveLine();
+  }
+  const fs::path ssd = folder_.path() / "ssd";
+  const auto state = [&] {
+    return std::tuple(ReadWholeFile(ssd / "reckv.index"), ReadWholeFile(ssd / "reckv.data"),
+                      std::distance(fs::directory_iterator(ssd), {}));
+  };
+  const auto before = state();
+  const std::string data = "--data prompt_tokens=200,output_tokens=1,samples=4 ";
+  for (const std::string& flags :
+       {std::string(), std::string("--scenarios cpu_hit"), data, data + "--slo-ms 1000"}) {
+    const Outcome run = Process(folder_, environment + Command("--json - " + flags)).Finish();
+    ASSERT_EQ(run.status, 0) << run.err;
+    EXPECT_THAT(Json::parse(run.out)["options"]["ssd_cache_dir"].get<std::string>(),
+                testing::StartsWith("ssd/flexkv_bench-"));
+    EXPECT_TRUE(state() == before) << flags;
+  }
+}
+
+TEST_F(BenchTest, NoCacheIsTimedForEverySpeedUpButJsonHasOnlyWhatWasAskedFor) {
+  const Outcome run = Run("--scenarios cpu_hit --timed-iters 10 --json -");
+  ASSERT_EQ(run.status, 0) << run.err;
+  EXPECT_THAT(run.err, testing::ContainsRegex("\nno_cache .* 1\\.00x .*\ncpu_hit .*\\.[0-9]{2}x "));
+  const Json rows = Json::parse(run.out)["results"];
+  ASSERT_EQ(rows.size(), 1);
+  EXPECT_EQ(rows[0]["scenario"], "cpu_hit");
+  EXPECT_EQ(rows[0]["samples_ms"].size(), 10);
+  EXPECT_TRUE(rows[0]["speedup"].is_null());
+}
+
+// Tiers this large are opened one after the other.
+TEST_F(BenchTest, ARowThatRunsAloneIsComparedWithNoCacheSamplesOfItsOwn) {
+  const Json rows = Report("--scenarios no_cache,cpu_hit,ssd_hit --cpu-cache-gb 0.5")["results"];
+  const auto baseline_ms = [](const Json& row) {
+    return row["speedup"].get<double>() * row["p50_ms"].get<double>();
+  };
+  EXPECT_EQ(rows[0]["samples_ms"].size(), 2);
+  EXPECT_NEAR(baseline_ms(rows[2]), baseline_ms(rows[0]), 1e-9);
+  EXPECT_GT(std::abs(baseline_ms(rows[1]) - baseline_ms(rows[0])), 1e-9);
 }
 
 TEST_F(BenchTest, BadInputIsOneLine) {

@@ -16,6 +16,9 @@ namespace reckv::cli {
 struct ChosenOptions {
   Options options;  // Each field is in range; Validate checks them against each other.
   std::set<std::string, std::less<>> given;  // The names that a flag or the file has set.
+  std::string config_path;                   // Empty if no file was read.
+  // Those of `given` that only the environment's file has set, which may be a service's.
+  std::set<std::string, std::less<>> inherited;
 };
 
 class OptionFlags {

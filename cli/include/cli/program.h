@@ -15,7 +15,7 @@ using Arguments = std::span<const std::string>;
 
 // Runs `body` on the arguments after the program's name, and gives the exit status: 0; 1 for
 // kUnavailable; 2 for bad input or a size that cannot fit. An error becomes one line on stderr.
-// SIGINT and SIGTERM remove every TemporaryFolder and end the process, whatever `body` is doing.
+// SIGINT, SIGTERM and SIGHUP run every Cleanup and end the process, whatever `body` is doing.
 int Main(std::string_view name, int argc, char** argv, Status (*body)(Arguments));
 
 // From now on the first of those signals only makes the future ready. A second ends the process.

@@ -2,8 +2,8 @@
 
 #include <filesystem>
 #include <string_view>
-#include <utility>
 
+#include "cli/cleanup.h"
 #include "reckv/status.h"
 
 namespace reckv::cli {
@@ -16,18 +16,13 @@ class TemporaryFolder {
   static Result<TemporaryFolder> Create(const std::filesystem::path& parent,
                                         std::string_view prefix);
 
-  TemporaryFolder(TemporaryFolder&& other) noexcept : path_(std::exchange(other.path_, {})) {}
-  TemporaryFolder& operator=(TemporaryFolder&&) = delete;
-  ~TemporaryFolder();
-
   const std::filesystem::path& path() const { return path_; }
 
-  // For a process about to die: any other thread that then creates or drops a folder waits forever.
-  static void RemoveAllForExit();
-
  private:
-  explicit TemporaryFolder(std::filesystem::path path) : path_(std::move(path)) {}
+  explicit TemporaryFolder(const std::filesystem::path& path);
+
   std::filesystem::path path_;
+  Cleanup remove_;
 };
 
 }  // namespace reckv::cli

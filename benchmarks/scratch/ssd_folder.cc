@@ -1,4 +1,4 @@
-#include "benchmarks/ssd_folder.h"
+#include "benchmarks/scratch/ssd_folder.h"
 
 #include <linux/magic.h>
 #include <sys/vfs.h>
