@@ -4,7 +4,8 @@ reckv_library(hstu
           request_rows.cc stack.cc
           cpu/attention.cc cpu/backend.cc cpu/balance.cc cpu/kernels.cc cpu/linear.cc cpu/pair_bias.cc cpu/pass.cc
           cpu/pass_inputs.cc cpu/processor.cc cpu/thread_pool.cc
-          files/file_watch.cc files/model_config.cc files/model_files.cc files/model_hash.cc
+          files/file_progress.cc files/file_watch.cc files/finite.cc files/gaps.cc
+          files/model_config.cc files/model_files.cc files/model_hash.cc
           files/model_json.cc files/safetensors.cc files/weights_file.cc
   LINK reckv::runtime reckv::device reckv::storage reckv::base absl::cleanup absl::function_ref
        absl::hash absl::str_format absl::strings hwy::hwy absl::flat_hash_map

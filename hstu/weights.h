@@ -29,11 +29,12 @@ struct Tensor {
   bool only_in_file() const { return present() && data == nullptr; }
   size_t row_bytes() const { return columns * ElementBytes(dtype); }
   size_t size_bytes() const { return rows * row_bytes(); }
-  // Gives `count` rows from `first` on. If they are only in the file, it reads them into `buffer`.
+  // Gives `count` rows from `first` on. If they are only in the file, it reads them into `buffer`,
+  // and `reader` fails unless they are finite.
   const std::byte* Rows(int64_t first, int64_t count, WeightsFile::Reader& reader,
                         std::byte* buffer) const {
     if (!only_in_file()) return row(first);
-    reader.Read(file_offset + first * row_bytes(), {buffer, count * row_bytes()});
+    reader.ReadFloats(file_offset + first * row_bytes(), dtype, {buffer, count * row_bytes()});
     return buffer;
   }
 

@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "base/text_file.h"
 #include "base/units.h"
+#include "hstu/files/gaps.h"
 #include "hstu/files/model_config.h"
 #include "hstu/files/safetensors.h"
 #include "storage/arena.h"
@@ -39,7 +40,7 @@ Result<std::span<const std::byte>> CopyRange(WeightsFile& file, FileRange range,
   return std::span<const std::byte>(owner.emplace_back(std::move(arena)).bytes());
 }
 
-Status CopyEach(WeightsFile& file, std::initializer_list<Tensor*> tensors, Arenas& owner) {
+Status CopyEach(WeightsFile& file, const std::vector<Tensor*>& tensors, Arenas& owner) {
   for (Tensor* const tensor : tensors) {
     if (!tensor->present()) continue;
     const FileRange range = {tensor->file_offset, tensor->size_bytes()};
@@ -66,11 +67,15 @@ class TensorPicker {
         {"BF16", DType::kBf16}, {"F16", DType::kFp16}, {"F32", DType::kFp32}};
     const auto type = kTypes.find(stored->dtype);
     if (type == kTypes.end()) return WrongType(name, *stored, "BF16, F16 or F32");
+    names_[stored->range.offset] = name;
     return Tensor{.dtype = type->second,
                   .rows = shape.size() == 1 ? 1 : stored->shape.front(),
                   .columns = stored->shape.back(),
                   .file_offset = stored->range.offset};
   }
+
+  // Of a tensor that Floats has given.
+  const std::string& NameOf(const Tensor& tensor) const { return names_.at(tensor.file_offset); }
 
   // The pair `name`.weight and `name`.bias.
   Result<Affine> Pair(const std::string& name, const std::vector<int64_t>& shape,
@@ -160,6 +165,7 @@ class TensorPicker {
   WeightsFile& file_;
   Arenas& id_storage_;
   std::set<std::string> picked_;
+  std::map<uint64_t, std::string> names_;  // Of the floats that were picked, by file offset.
 };
 
 Status PickTables(TensorPicker& picker, Weights& weights) {
@@ -240,27 +246,62 @@ Status ReadConfig(const std::filesystem::path& path, Weights& weights) {
   return {};
 }
 
-Status CopyTensors(size_t max_table_bytes, Weights& weights, Arenas& storage) {
-  const auto copy = [&](std::initializer_list<Tensor*> tensors) {
-    return CopyEach(*weights.file, tensors, storage);
-  };
+// The matrices that a backend repacks.
+std::vector<Tensor*> Linears(Weights& weights) {
+  std::vector<Tensor*> tensors = {&weights.catalogue.weight};
+  for (LayerWeights& layer : weights.layers)
+    tensors.insert(tensors.end(), {&layer.uvqk.weight, &layer.proj});
+  return tensors;
+}
+
+// All but the embedding tables and the linears.
+std::vector<Tensor*> SmallTensors(Weights& weights) {
+  std::vector<Tensor*> tensors = {&weights.positions, &weights.ages, &weights.catalogue.bias};
+  for (LayerWeights& layer : weights.layers) {
+    tensors.insert(tensors.end(),
+                   {&layer.input_norm.weight, &layer.input_norm.bias, &layer.uvqk.bias,
+                    &layer.output_norm.weight, &layer.output_norm.bias, &layer.proj_bias,
+                    &layer.position_bias, &layer.time_bias});
+  }
+  for (auto& [weight, bias] : weights.head) tensors.insert(tensors.end(), {&weight, &bias});
+  return tensors;
+}
+
+FloatRange RangeOf(const std::string& name, const Tensor& tensor) {
+  return {name, tensor.dtype, tensor.columns, {tensor.file_offset, tensor.size_bytes()}};
+}
+
+Status CopyTensors(const TensorPicker& picker, size_t max_table_bytes, Weights& weights,
+                   Arenas& storage) {
   for (size_t index = 0; index < weights.embeddings.size(); ++index) {
     Tensor& table = weights.embeddings[index];
     const bool context = index < weights.config.context_tables.size();
     if (table.size_bytes() > (context ? max_table_bytes / 64 : max_table_bytes)) {
-      weights.file->LeaveInFile({table.file_offset, table.size_bytes()});
+      weights.file->LeaveInFile(RangeOf(picker.NameOf(table), table));
     } else {
-      RECKV_RETURN_IF_ERROR(copy({&table}));
+      RECKV_RETURN_IF_ERROR(CopyEach(*weights.file, {&table}, storage));
     }
   }
-  for (LayerWeights& layer : weights.layers) {
-    RECKV_RETURN_IF_ERROR(copy({&layer.input_norm.weight, &layer.input_norm.bias, &layer.uvqk.bias,
-                                &layer.output_norm.weight, &layer.output_norm.bias,
-                                &layer.proj_bias, &layer.position_bias, &layer.time_bias}));
-  }
-  for (auto& [weight, bias] : weights.head) RECKV_RETURN_IF_ERROR(copy({&weight, &bias}));
-  RECKV_RETURN_IF_ERROR(copy({&weights.positions, &weights.ages, &weights.catalogue.bias}));
+  RECKV_RETURN_IF_ERROR(CopyEach(*weights.file, SmallTensors(weights), storage));
   return CopyLinears(weights);
+}
+
+Status CheckValues(const TensorPicker& picker, Weights& weights) {
+  std::vector<NamedTensor> tensors;
+  const auto add = [&](const Tensor& tensor) {
+    if (tensor.present()) tensors.push_back({picker.NameOf(tensor), tensor});
+  };
+  for (const Tensor& table : weights.embeddings) add(table);
+  for (const Tensor* const tensor : SmallTensors(weights)) add(*tensor);
+  for (const Tensor* const tensor : Linears(weights)) add(*tensor);
+  std::ranges::sort(tensors, {}, [](const NamedTensor& named) { return named.tensor.file_offset; });
+
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.only_in_file()) continue;
+    if (const auto element = FindNonFinite(tensor.dtype, tensor.bytes(), tensor.file_offset))
+      return InvalidArgument("%s", RangeOf(name, tensor).Describe(*element));
+  }
+  return CheckNoGaps(*weights.file, tensors);
 }
 
 Status ReadTensors(size_t max_table_bytes, Weights& weights) {
@@ -283,7 +324,8 @@ Status ReadTensors(size_t max_table_bytes, Weights& weights) {
     inputs = outputs;
   }
   RECKV_RETURN_IF_ERROR(picker.CheckLeftovers(config.format));
-  return CopyTensors(max_table_bytes, weights, *storage);
+  RECKV_RETURN_IF_ERROR(CopyTensors(picker, max_table_bytes, weights, *storage));
+  return CheckValues(picker, weights);
 }
 
 // Hugging Face saves a large model as model-00001-of-00004.safetensors and so on.
@@ -322,10 +364,7 @@ Status CopyLinears(Weights& weights) {
   if (weights.file == nullptr || weights.linear_storage != nullptr) return {};
   const auto storage = std::make_shared<Arenas>();
   weights.linear_storage = storage;
-  for (LayerWeights& layer : weights.layers) {
-    RECKV_RETURN_IF_ERROR(CopyEach(*weights.file, {&layer.uvqk.weight, &layer.proj}, *storage));
-  }
-  return CopyEach(*weights.file, {&weights.catalogue.weight}, *storage);
+  return CopyEach(*weights.file, Linears(weights), *storage);
 }
 
 }  // namespace reckv

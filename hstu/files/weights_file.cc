@@ -30,6 +30,12 @@ void WeightsFile::Reader::Read(uint64_t offset, std::span<std::byte> into) {
   }
 }
 
+void WeightsFile::Reader::ReadFloats(uint64_t offset, DType dtype, std::span<std::byte> into) {
+  Read(offset, into);
+  const std::optional<NonFinite> element = FindNonFinite(dtype, into, offset);
+  if (element && !met_non_finite_.exchange(true)) non_finite_ = *element;
+}
+
 Result<std::shared_ptr<WeightsFile>> WeightsFile::Open(const std::filesystem::path& path) {
   std::shared_ptr<WeightsFile> file(new WeightsFile(path.native()));
   RECKV_RETURN_IF_ERROR(file->OpenAndStamp().At(path.native()));
@@ -48,6 +54,7 @@ Status WeightsFile::OpenAndStamp() {
   }
   const MutexLock lock(mutex_);
   RECKV_ASSIGN_OR_RETURN(trusted_, FileStamp::Settled(fd_));
+  RECKV_RETURN_IF_ERROR(CheckNoWriter(fd_));
   size_bytes_ = trusted_.size_bytes;
   if (size_bytes_ == 0) return InvalidArgument("is empty; copy or export the model again");
   return {};
@@ -63,16 +70,19 @@ Status WeightsFile::Copy(uint64_t offset, std::span<std::byte> into) {
         into.subspan(done, std::min(into.size() - done, kPieceBytes));
     RECKV_RETURN_IF_ERROR(Checked([&](Reader& reader) { reader.Read(offset + done, piece); }));
     const MutexLock lock(mutex_);
-    pieces_[offset + done] = {piece.size(), /*copied=*/true, Hash128(piece)};
+    pieces_[offset + done] = {piece.size(), /*table=*/nullptr, Hash128(piece)};
   }
   return {};
 }
 
-void WeightsFile::LeaveInFile(FileRange range) {
+void WeightsFile::LeaveInFile(const FloatRange& table) {
   const MutexLock lock(mutex_);
   if (!watch_) watch_.emplace(fd_);
+  const FloatRange* const kept = &tables_.emplace_back(table);
+  const FileRange& range = table.range;
   for (size_t done = 0; done < range.size_bytes; done += kPieceBytes) {
-    pieces_[range.offset + done] = {.size_bytes = std::min(range.size_bytes - done, kPieceBytes)};
+    pieces_[range.offset + done] = {std::min(range.size_bytes - done, kPieceBytes), kept,
+                                    std::nullopt};
   }
 }
 
@@ -91,7 +101,11 @@ Status WeightsFile::Checked(absl::FunctionRef<void(Reader&)> reads) {
     reads(reader);
     const Result<FileStamp> after = FileStamp::Of(fd_);
     if (!after.ok()) return after.status().At(path_);
-    if (*after == before) return ErrorOf(reader);
+    if (*after != before) continue;
+    RECKV_RETURN_IF_ERROR(ErrorOf(reader));
+    // The fault is the server's and not the request's, so the code is not kInvalidArgument.
+    return reader.met_non_finite_ ? ErrorOf(reader.non_finite_, StatusCode::kUnavailable)
+                                  : Status();
   }
   return Unavailable("%s: changed during each of %d reads; stop what is changing it", path_,
                      kMaxReadAttempts);
@@ -120,6 +134,8 @@ Result<Digest> WeightsFile::DigestOfPiece(uint64_t offset) {
   const auto memory = std::make_unique_for_overwrite<std::byte[]>(piece.size_bytes);
   const std::span<std::byte> bytes(memory.get(), piece.size_bytes);
   RECKV_RETURN_IF_ERROR(Checked([&](Reader& reader) { reader.Read(offset, bytes); }));
+  if (const std::optional<NonFinite> element = FindNonFinite(piece.table->dtype, bytes, offset))
+    return ErrorOf(*element, StatusCode::kInvalidArgument);
   const Digest digest = Hash128(bytes);
   const MutexLock lock(mutex_);
   pieces_[offset].digest = digest;
@@ -141,7 +157,7 @@ Status WeightsFile::Reexamine() {
     if (!piece.digest && written_) {
       return Fail("was written or touched, and its large tables have no hash to be compared with");
     }
-    if (!piece.digest || !(piece.copied || compare_all)) continue;
+    if (!piece.digest || (piece.table != nullptr && !compare_all)) continue;
     bytes.resize(piece.size_bytes);
     Reader reader(fd_);
     reader.Read(offset, bytes);
@@ -163,6 +179,12 @@ Status WeightsFile::Fail(const char* what) {
 Status WeightsFile::ErrorOf(const Reader& reader) const {
   if (reader.error_ == 0) return {};
   return Unavailable("%s: cannot be read (%s); check its disk", path_, ErrnoText(reader.error_));
+}
+
+Status WeightsFile::ErrorOf(const NonFinite& element, StatusCode code) {
+  const MutexLock lock(mutex_);
+  const Piece& piece = std::prev(pieces_.upper_bound(element.file_offset))->second;
+  return Status(code, piece.table->Describe(element)).At(path_);
 }
 
 }  // namespace reckv
