@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "base/quote.h"
 #include "base/status.h"
 #include "base/text_file.h"
 #include "base/units.h"
@@ -42,8 +43,9 @@ Status CheckSettings(const ServeSettings& settings) {
     return InvalidArgument("give either --model-dir or --model-repository");
   if (!models.repository.empty() && !models.options.model_version.empty()) {
     return InvalidArgument(
-        "model_version is set, and would give every version in the repository the same blocks; "
-        "leave it out");
+        "model_version is set, to %s, but one name cannot stand for the large tables of every "
+        "version in a repository; leave it out, and they are hashed",
+        Quote(models.options.model_version));
   }
   if (settings.transport.certificate.empty() != settings.transport.private_key.empty())
     return InvalidArgument("--tls-cert and --tls-key go together; give both or neither");
@@ -69,7 +71,7 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
        {"--model-repository", "DIR", "Or a folder of NAME/VERSION/, watched for new versions",
         cli::StoreText(repository)},
        {"--model-name", "NAME",
-        "The name of --model-dir [hstu_model], or the repository's default model [its first]",
+        "The name of --model-dir [hstu_model], or the repository's default model [its only one]",
         cli::StoreText(models.model_name)},
        {"--no-cache", "", "Open no cache, and compute every history",
         cli::StoreSwitch(models.no_cache)},

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/log.h"
@@ -21,6 +22,14 @@ namespace fs = std::filesystem;
 
 // A folder is loaded once it has looked the same twice, so that a copy under way is left alone.
 constexpr auto kPollInterval = std::chrono::milliseconds(500);
+// A load that may work another time is repeated after so many times its own duration.
+constexpr int kRetryPauseFactor = 10;
+
+// A model's KV layout carries its version, and the option would put one name on them all.
+Options WithoutModelVersion(Options options) {
+  options.model_version.clear();
+  return options;
+}
 
 std::string StampOf(const fs::path& folder) {
   std::string stamp;
@@ -57,9 +66,7 @@ bool IsVersion(const std::string& name) {
 }  // namespace
 
 Repository::Repository(RepositorySettings settings)
-    : settings_(std::move(settings)),
-      caches_(settings_.options),
-      default_name_(settings_.model_name) {}
+    : settings_(std::move(settings)), caches_(WithoutModelVersion(settings_.options)) {}
 
 Repository::~Repository() { Close(); }
 
@@ -76,6 +83,7 @@ Result<Repository::Listing> Repository::List() const {
     std::ranges::sort(versions, std::greater(), [](const std::string& version) {
       return std::pair(version.size(), version);
     });
+    if (IsPlainName(name)) listing.try_emplace(name);
     for (const std::string& version : versions) {
       const fs::path path = settings_.repository / name / version;
       listing[name].push_back({version, path, StampOf(path)});
@@ -95,17 +103,28 @@ Status Repository::Open() {
     if (Status status = Refresh(name, folders, listing); !status.ok()) failure = std::move(status);
   }
   if (slots_.empty()) return failure;
-  if (!settings_.model_name.empty() && !listing.contains(settings_.model_name)) {
+  if (const auto named = listing.find(settings_.model_name);
+      !settings_.model_name.empty() && (named == listing.end() || named->second.empty())) {
     return InvalidArgument("--model-name is %s, which is not in %s; name one of its models",
                            Quote(settings_.model_name), settings_.repository.native());
   }
+  ChooseDefault(listing);
+  watcher_ = std::thread(&Repository::Watch, this);
+  return {};
+}
+
+// The default follows from the folders alone, and not from which of them load or came first, so a
+// server that starts now would choose the same.
+void Repository::ChooseDefault(const Listing& listing) {
+  if (listing.empty()) return;
+  std::vector<std::string> names;
+  for (const auto& [name, folders] : listing) names.push_back(name);
+  if (!settings_.model_name.empty()) names = {settings_.model_name};
   {
     const MutexLock lock(mutex_);
-    if (default_name_.empty()) default_name_ = listing.begin()->first;
+    if (std::exchange(default_names_, names) == names) return;
   }
-  // Other weights would find the blocks of these under that name.
-  if (settings_.options.model_version.empty()) watcher_ = std::thread(&Repository::Watch, this);
-  return {};
+  if (names.size() > 1) LogWarning("%s", FindDefault().status().message());
 }
 
 void Repository::Close() {
@@ -126,6 +145,7 @@ void Repository::Watch() {
       const MutexUnlock unlock(mutex_);
       // A repository that has gone, as a mount may for a moment, takes no model out of service.
       if (Result<Listing> listing = List(); listing.ok()) {
+        ChooseDefault(*listing);
         for (const auto& [name, folders] : *listing)
           static_cast<void>(Refresh(name, folders, before));
         before = *std::move(listing);
@@ -143,18 +163,18 @@ Status Repository::Refresh(const std::string& name, const std::vector<Folder>& f
   for (const Folder& folder : folders) {
     if (slot != slots_.end() && slot->second.folder == folder) break;
     if (earlier == before.end() || std::ranges::count(earlier->second, folder) == 0) break;
-    if (const auto known = broken_.find(folder.path);
-        known == broken_.end() || known->second != folder.stamp) {
+    const auto now = std::chrono::steady_clock::now();
+    if (const auto known = failures_.find(folder.path); known == failures_.end() ||
+                                                        known->second.stamp != folder.stamp ||
+                                                        known->second.retry_at <= now) {
       Result<std::unique_ptr<ServedModel>> served = Load(name, folder);
       if (served.ok()) {
+        failures_.erase(folder.path);
         Install(name, folder, *std::move(served));
         return {};
       }
-      broken_[folder.path] = folder.stamp;
-      ++load_failures_;
+      NoteFailure(name, folder, served.status(), now);
       if (failure.ok()) failure = served.status();
-      LogWarning("not serving version %s of %s: %s", folder.version, name,
-                 served.status().message());
     }
     // Its files have been spoiled, but what was loaded from them is still better than an older one.
     if (slot != slots_.end() && slot->second.folder.path == folder.path &&
@@ -165,6 +185,21 @@ Status Repository::Refresh(const std::string& name, const std::vector<Folder>& f
   return failure;
 }
 
+// Files that are wrong stay so until they change. But a writer closes its file, and a disk comes
+// back, without a change of stamp.
+void Repository::NoteFailure(const std::string& name, const Folder& folder, const Status& status,
+                             std::chrono::steady_clock::time_point started) {
+  const auto now = std::chrono::steady_clock::now();
+  const auto retry_at = status.code() == StatusCode::kUnavailable
+                            ? now + kRetryPauseFactor * (now - started)
+                            : std::chrono::steady_clock::time_point::max();
+  const Failure last =
+      std::exchange(failures_[folder.path], {folder.stamp, status.message(), retry_at});
+  if (last.stamp == folder.stamp && last.message == status.message()) return;
+  ++load_failures_;
+  LogWarning("not serving version %s of %s: %s", folder.version, name, status.message());
+}
+
 Result<std::unique_ptr<ServedModel>> Repository::Load(const std::string& name,
                                                       const Folder& folder) {
   if (!IsPlainName(name) || std::ranges::count(settings_.reserved_names, name) > 0) {
@@ -172,13 +207,16 @@ Result<std::unique_ptr<ServedModel>> Repository::Load(const std::string& name,
         "a model cannot be named %s; use letters, digits, '_', '-' and '.', and none of %s",
         Quote(name), absl::StrJoin(settings_.reserved_names, ", "));
   }
-  const Options& options = settings_.options;
+  // model_version names the large tables that the server started with. Later ones are hashed, or
+  // they would find the blocks of those.
+  const Options options =
+      slots_.empty() ? settings_.options : WithoutModelVersion(settings_.options);
   RECKV_ASSIGN_OR_RETURN(Model model,
                          Model::Load(folder.path, options, settings_.ranking_defaults));
   std::optional<KvCache> cache;
   if (!settings_.no_cache) {
     const KvLayout& layout = model.kv_layout();
-    RECKV_RETURN_IF_ERROR(model.forward_nokvcache({}).status());  // It changed while it was hashed.
+    RECKV_RETURN_IF_ERROR(model.forward_nokvcache({}).status());  // Hashing may have found a fault.
     RECKV_ASSIGN_OR_RETURN(cache, caches_.Acquire(layout));
   }
   Result<Engine> engine = Engine::Start(model, cache ? &*cache : nullptr, options);
@@ -214,8 +252,21 @@ void Repository::Install(const std::string& name, const Folder& folder,
 
 ModelLease Repository::Find(const std::string& name) const {
   const MutexLock lock(mutex_);
-  const auto found = leases_.find(name.empty() ? default_name_ : name);
+  const auto found = leases_.find(name);
   return found == leases_.end() ? nullptr : found->second;
+}
+
+Result<ModelLease> Repository::FindDefault() const {
+  const MutexLock lock(mutex_);
+  if (default_names_.size() > 1) {
+    return InvalidArgument(
+        "the repository has several models (%s), so there is no default model; start the server "
+        "with --model-name, or call a model by its name",
+        absl::CEscape(absl::StrJoin(default_names_, ", ")));
+  }
+  const auto found = default_names_.empty() ? leases_.end() : leases_.find(default_names_.front());
+  if (found != leases_.end()) return found->second;
+  return Unavailable("the default model has no version that loads; see the log");
 }
 
 std::vector<ModelLease> Repository::All() const {

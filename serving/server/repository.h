@@ -22,7 +22,8 @@ struct RepositorySettings {
   // One of the two is set.
   std::filesystem::path model_dir;
   std::filesystem::path repository;
-  // The name of `model_dir`, or the repository's default model. Empty is its first.
+  // The name of `model_dir`, or the repository's default model. Without one, a repository has a
+  // default only while it holds a single model.
   std::string model_name;
   std::vector<std::string> reserved_names;
   bool no_cache = false;
@@ -54,8 +55,11 @@ class Repository {
   // Stops watching, and waits until every accepted request has ended.
   void Close();
 
-  // Null if it is not served. An empty name is the default model's.
+  // Null if it is not served.
   ModelLease Find(const std::string& name) const;
+  // Fails with kInvalidArgument if there is no default model, and with kUnavailable if it has no
+  // version that loads.
+  Result<ModelLease> FindDefault() const;
   std::vector<ModelLease> All() const;
   uint64_t load_failures() const { return load_failures_; }
   CacheSet& caches() { return caches_; }
@@ -70,7 +74,7 @@ class Repository {
 
     bool operator==(const Folder&) const = default;
   };
-  // By model, newest first.
+  // By model, newest first. A model may have no version yet.
   using Listing = std::map<std::string, std::vector<Folder>>;
 
   struct Slot {
@@ -79,11 +83,21 @@ class Repository {
     std::future<void> released;  // By its last lease.
   };
 
+  // The last attempt to load a folder, which failed.
+  struct Failure {
+    std::string stamp;
+    std::string message;
+    std::chrono::steady_clock::time_point retry_at;  // Unless the stamp changes before.
+  };
+
   Result<Listing> List() const;
+  void ChooseDefault(const Listing& listing);
   void Watch();
   // Tries the folders that are newer than the one served, and have not changed since `before`.
   Status Refresh(const std::string& name, const std::vector<Folder>& folders,
                  const Listing& before);
+  void NoteFailure(const std::string& name, const Folder& folder, const Status& status,
+                   std::chrono::steady_clock::time_point started);
   Result<std::unique_ptr<ServedModel>> Load(const std::string& name, const Folder& folder);
   void Install(const std::string& name, const Folder& folder, std::unique_ptr<ServedModel> served);
 
@@ -93,12 +107,13 @@ class Repository {
 
   // Open's, and then the watcher's.
   std::map<std::string, Slot> slots_;
-  std::map<std::filesystem::path, std::string> broken_;  // With the stamp that failed.
+  std::map<std::filesystem::path, Failure> failures_;
 
   mutable Mutex mutex_;
   CondVar stop_;
   std::map<std::string, ModelLease> leases_ ABSL_GUARDED_BY(mutex_);
-  std::string default_name_ ABSL_GUARDED_BY(mutex_);
+  // The models that could be the default. There is a default only if this has one name.
+  std::vector<std::string> default_names_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread watcher_;
 };

@@ -62,10 +62,18 @@ bool Service::IsLive() const {
 
 Status Service::CheckReady() const {
   RECKV_RETURN_IF_ERROR(CheckPhase());
-  if (!repository_.Find(""))
-    return Unavailable("the default model has no version that loads; see the log");
+  // A server that has no default model is ready for the calls that name one.
+  if (Status found = repository_.FindDefault().status(); found.code() == StatusCode::kUnavailable)
+    return found;
   for (const ModelLease& model : repository_.All()) RECKV_RETURN_IF_ERROR(model->Check());
   return IsLive() ? Status() : Unavailable("a device has hung; restart the server");
+}
+
+Result<ModelLease> Service::ModelOf(const Alias& alias) const {
+  Result<ModelLease> model = repository_.FindDefault();
+  if (model.ok() || !alias.any_model_will_do) return model;
+  const std::vector<ModelLease> all = repository_.All();
+  return all.empty() ? model : all.front();
 }
 
 std::variant<Service::Target, Error> Service::Find(const std::string& name,
@@ -73,12 +81,13 @@ std::variant<Service::Target, Error> Service::Find(const std::string& name,
   const auto alias =
       std::ranges::find(aliases_, name, [](const Alias& one) { return one.info.name; });
   Target target = {.alias = alias == aliases_.end() ? nullptr : &*alias};
-  if (!name.empty()) target.model = repository_.Find(target.alias != nullptr ? "" : name);
-  if (!target.model && target.alias != nullptr && target.alias->any_model_will_do) {
-    if (const std::vector<ModelLease> all = repository_.All(); !all.empty()) target.model = all[0];
-  }
+  const Result<ModelLease> model =
+      target.alias != nullptr ? ModelOf(*target.alias) : repository_.Find(name);
+  if (model.ok()) target.model = *model;
   if (!target.model) {
-    if (const Status phase = CheckPhase(); !phase.ok()) return Error::Of(phase);
+    for (const Status& status : {CheckPhase(), model.status()}) {
+      if (!status.ok()) return Error::Of(status);
+    }
     const auto name_of = [](std::string* out, const ModelInfo& info) { *out += info.name; };
     return Error{Fault::kNotFound,
                  absl::StrFormat("the model %s is not served; use one of %s", Quote(name),
@@ -109,9 +118,9 @@ std::variant<ModelInfo, Error> Service::Describe(const std::string& name,
 std::vector<ModelInfo> Service::List() const {
   std::vector<ModelInfo> models;
   for (const ModelLease& model : repository_.All()) models.push_back(model->info);
-  if (const ModelLease model = repository_.Find("")) {
-    for (const Alias& alias : aliases_)
-      models.emplace_back(alias.info).version = model->info.version;
+  for (const Alias& alias : aliases_) {
+    if (const Result<ModelLease> model = ModelOf(alias); model.ok())
+      models.emplace_back(alias.info).version = (*model)->info.version;
   }
   return models;
 }

@@ -17,7 +17,7 @@ struct Alias {
   ModelInfo info;
   // `request` has passed CheckTensorNames. Unless it fails, it ends the call, now or later.
   std::function<Status(const InferRequest& request, ServedModel& model, Call& call)> run;
-  bool any_model_will_do = false;  // If the default one is not served.
+  bool any_model_will_do = false;  // If no default model is served.
 };
 
 class Service {
@@ -54,6 +54,7 @@ class Service {
   };
 
   Status CheckPhase() const;
+  Result<ModelLease> ModelOf(const Alias& alias) const;
   std::variant<Target, Error> Find(const std::string& name, const std::string& version) const;
   Status Start(const Target& target, InferRequest& request, Call& call) const;
 

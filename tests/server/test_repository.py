@@ -1,5 +1,6 @@
 """Versions that come and go under load."""
 
+import json
 import os
 import random
 import shutil
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import reckv
-from served import HOST, eventually, publish, request_of, tensors_of, version_of
+from served import HOST, MODELS, eventually, publish, request_of, tensors_of, version_of
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_another_shape_has_its_own_cache_and_a_retired_one_leaves_no_blocks(
 ):
     (ranker.parent / "second").mkdir()
     publish(ranker.parent / "second" / "1", model="format-2")
-    server = start(*flags)
+    server = start(*flags, "--model-name=ranker")
     server.client("http").call("rank", request_of(1))
     [subfolder] = (tmp_path / "ssd").glob("shape-*")
     assert server.metric("blocks", tier="gpu") == 8
@@ -102,6 +104,108 @@ def test_forget_needs_no_default_model(start, ranker, flags):
     client.infer("ranker", tensors_of([request_of(1)]))
     assert client.call("forget", {"user": 1}) == {"ok": True}
     assert server.metric("blocks", tier="gpu") == 0
+
+
+def test_a_version_that_is_being_written_waits_for_its_writer(start, ranker, flags):
+    server = start(*flags)
+    download = publish(ranker / ".download", 2)
+    # Closing the file moves none of its times, so only another attempt finds that it is done.
+    with (download / "model.safetensors").open("r+b"):
+        download.rename(ranker / "2")
+        server.await_log("not serving version 2 of ranker: .* is still being written")
+        assert version_of(server.client("http").infer("ranker", tensors_of([request_of(1)]))) == "1"
+        assert server.fetch("/v2/health/ready")[0] == 200
+    await_version(server, 2)
+    assert server.metric("serve_load_failures_total") == 1
+
+
+def test_a_download_that_died_is_served_once_it_is_resumed(start, ranker, flags):
+    weights = publish(ranker / "2", 2) / "model.safetensors"
+    whole = weights.read_bytes()
+    os.truncate(weights, len(whole) // 2)
+    os.truncate(weights, len(whole))
+    server = start(*flags)
+    assert "is only partly written" in server.log()
+    await_version(server, 1)
+    with weights.open("r+b") as file:
+        file.write(whole)
+    await_version(server, 2)
+
+
+def call_rank(server):
+    line = {
+        "name": "request",
+        "shape": [1, 1],
+        "datatype": "BYTES",
+        "data": [json.dumps(request_of(1))],
+    }
+    return server.fetch("/v2/models/rank/infer", json.dumps({"inputs": [line]}))
+
+
+@pytest.mark.parametrize("canary", ["loads", "is broken", "has no version"])
+def test_several_models_have_no_default_before_or_after_a_restart(start, ranker, flags, canary):
+    def check_has_no_default(server):
+        server.await_log("there is no default model")
+        status, body = call_rank(server)
+        assert status == 400 and b"(canary, ranker)" in body and b"--model-name" in body
+        assert server.fetch("/v2/health/ready")[0] == 200
+        client = server.client("grpc")
+        assert version_of(client.infer("ranker", tensors_of([request_of(1)]))) == "1"
+        assert client.call("forget", {"user": 1})["ok"]
+
+    first = start(*flags)
+    assert call_rank(first)[0] == 200
+    folder = ranker.with_name("canary")
+    folder.mkdir()
+    if canary == "loads":
+        publish(folder / "1", 2)
+    elif canary == "is broken":
+        (folder / "1").mkdir()
+    check_has_no_default(first)
+    assert first.stop() == 0
+
+    second = start(*flags)
+    check_has_no_default(second)
+    answered = second.metric("serve_answered_total", model="ranker")
+    shutil.rmtree(folder)
+    eventually("had a default", lambda: call_rank(second)[0] == 200)
+    assert second.metric("serve_answered_total", model="ranker") == answered + 1
+
+
+def test_a_named_default_has_no_stand_in(start, ranker, flags):
+    ranker.with_name("canary").mkdir()
+    publish(ranker.with_name("canary") / "1", 2)
+    (ranker / "1" / "config.json").write_text("{")
+    server = start(*flags, "--model-name=ranker")
+    assert (call_rank(server)[0], server.fetch("/v2/health/ready")[0]) == (503, 400)
+    publish(ranker / "2")
+    eventually("had a default", lambda: call_rank(server)[0] == 200)
+    assert server.metric("serve_answered_total", model="ranker") == 1
+
+
+@pytest.mark.parametrize("changed", ["layers.0.uvqk.weight", "embeddings.user.weight"])
+def test_model_version_does_not_hide_replaced_weights(start, tmp_path, changed):
+    folder = shutil.copytree(MODELS / "context", tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["embeddings.user.ids"]
+    # A context table of over 1 MiB is a large one, for which model_version stands.
+    weights["embeddings.user.weight"] = np.resize(weights["embeddings.user.weight"], (6000, 48))
+    save_file(weights, folder / "model.safetensors")
+    server = start("--model-dir", folder, "--model-version=v1")
+    request = request_of(1) | {"context": [1, 2], "actions": [0] * 256}
+    client = server.client("http")
+    client.call("rank", request)
+    assert client.call("rank", request)["tokens"]["gpu"] > 0
+
+    for loads in (2, 3):
+        weights[changed] *= -2
+        save_file(weights, folder / "new")
+        (folder / "new").rename(folder / "model.safetensors")
+        server.await_log(rf"(?s)(serving version 1 of.*){{{loads}}}")
+        answer = client.call("rank", request)
+        assert answer["tokens"]["gpu"] == 0
+        [expected] = reckv.Model(folder, device="cpu").forward_nokvcache([request])
+        np.testing.assert_array_equal(np.float32(answer["logits"]), expected.logits)
 
 
 def test_soak(start, ranker, flags, tmp_path):
