@@ -35,12 +35,12 @@ KvLayout LayoutOf(const ModelConfig& config, bool on_cpu, CpuMath cpu_math) {
 
 Result<std::vector<std::unique_ptr<Backend>>> OpenBackends(const DeviceChoice& choice,
                                                            const Weights& weights,
-                                                           const Options& options) {
+                                                           const Options& options,
+                                                           CpuMath cpu_math) {
   std::vector<std::unique_ptr<Backend>> backends;
   if (choice.is_cpu()) {
     const int threads = CpuThreads(options);
-    const cpu::Kernels& best =
-        *cpu::SupportedKernels(cpu::ChooseMath(options.cpu_math, weights.config.dtype)).front();
+    const cpu::Kernels& best = *cpu::SupportedKernels(cpu_math).front();
     RECKV_ASSIGN_OR_RETURN(backends.emplace_back(),
                            cpu::CpuBackend::Create(weights, threads, best));
     return backends;

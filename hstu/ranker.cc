@@ -9,7 +9,6 @@
 #include "base/time.h"
 #include "device/codec.h"
 #include "hstu/backend_choice.h"
-#include "hstu/cpu/processor.h"
 #include "hstu/files/model_files.h"
 #include "hstu/files/model_hash.h"
 #include "hstu/forward.h"
@@ -17,9 +16,6 @@
 
 namespace reckv {
 namespace {
-
-// KvLayout::arithmetic_version. Raise it with any change that moves K or V by more than rounding.
-constexpr uint32_t kArithmeticVersion = 0;
 
 std::string Describe(const KvLayout& layout) {
   constexpr const char* kTypeNames[] = {"bf16", "fp16", "fp32"};
@@ -30,19 +26,19 @@ std::string Describe(const KvLayout& layout) {
 
 }  // namespace
 
-Ranker::Ranker(Weights weights, const Options& options, DeviceChoice devices,
+Ranker::Ranker(Weights weights, const Options& options, DeviceChoice devices, Arithmetic arithmetic,
                uint64_t max_pass_bytes)
     : weights_(std::move(weights)),
       devices_(std::move(devices)),
       device_name_(devices_.name()),
-      cpu_math_(cpu::ChooseMath(options.cpu_math, config().dtype)),
+      cpu_math_(arithmetic.cpu_math),
       cap_(options, config()),
       max_pass_bytes_(max_pass_bytes),
       meter_(config()),
       auditor_(options.audit_share),
       layout_(LayoutOf(config(), devices_.is_cpu(), cpu_math_)) {
   layout_.model_version = options.model_version;
-  layout_.arithmetic_version = kArithmeticVersion;
+  layout_.arithmetic_version = arithmetic.version;
 }
 
 Result<Model> Ranker::MakeModel(Weights weights, const Options& options, uint64_t max_pass_bytes) {
@@ -74,10 +70,12 @@ Result<std::shared_ptr<Ranker>> Ranker::Open(Weights weights, const Options& opt
   RECKV_RETURN_IF_ERROR(ValidateModelOptions(options));
   RECKV_ASSIGN_OR_RETURN(DeviceChoice devices, ChooseDevice(options.device));
   RECKV_RETURN_IF_ERROR(CopyLinears(weights));  // They may be another model's weights.
+  RECKV_ASSIGN_OR_RETURN(const Arithmetic arithmetic,
+                         ChooseArithmetic(weights, options, devices.is_cpu()));
   std::shared_ptr<Ranker> ranker(
-      new Ranker(std::move(weights), options, std::move(devices), max_pass_bytes));
-  RECKV_ASSIGN_OR_RETURN(ranker->backends_,
-                         OpenBackends(ranker->devices_, ranker->weights_, options));
+      new Ranker(std::move(weights), options, std::move(devices), arithmetic, max_pass_bytes));
+  RECKV_ASSIGN_OR_RETURN(ranker->backends_, OpenBackends(ranker->devices_, ranker->weights_,
+                                                         options, arithmetic.cpu_math));
   if (ranker->config().kind == ModelKind::kRetrieval) {
     RECKV_ASSIGN_OR_RETURN(ranker->catalogue_,
                            Catalogue::Open(ranker->weights_, CpuThreads(options)));

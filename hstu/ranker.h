@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "device/device_choice.h"
+#include "hstu/arithmetic.h"
 #include "hstu/audit.h"
 #include "hstu/backend.h"
 #include "hstu/catalogue.h"
@@ -93,7 +94,8 @@ class Ranker {
     Step* step;
   };
 
-  Ranker(Weights weights, const Options& options, DeviceChoice devices, uint64_t max_pass_bytes);
+  Ranker(Weights weights, const Options& options, DeviceChoice devices, Arithmetic arithmetic,
+         uint64_t max_pass_bytes);
 
   static Result<std::shared_ptr<Ranker>> Open(Weights weights, const Options& options,
                                               uint64_t max_pass_bytes);

@@ -119,7 +119,8 @@ void Attention::Run(ThreadPool& pool, int layer, bool with_history,
                      .window = config_.form.window,
                      .bias = buffers.bias,
                      .inputs = &plan_.inputs[row],
-                     .key_times = plan_.key_times.data() + run.first_time},
+                     .key_times = plan_.key_times.data() + run.first_time,
+                     .gains = buffers.gains},
                     buffers.scratch + seat * seat_floats_);
   });
 }

@@ -23,6 +23,7 @@ struct AttentionBuffers {
   Matrix parts;    // Part p of candidate c, counted through the plan, is row p · candidates + c.
   float* scratch = nullptr;
   const PairBias* bias = nullptr;
+  ChannelGains gains = {};
 };
 
 // The tasks of one plan. The arguments must outlive it.

@@ -49,9 +49,12 @@ class KeyScaler {
 
 // Line i of the panel pairs elements 2i and 2i + 1 at `offset` from each of `keys`.
 template <DType kType>
-HWY_NOINLINE void PackKeys(const std::byte* const* keys, size_t offset, int head_dim, float* panel,
-                           float* units) {
+HWY_NOINLINE void PackKeys(const std::byte* const* keys, size_t offset, int head_dim,
+                           const float* gains, float* panel, float* units) {
   WidenKeys<kType>(keys, offset, head_dim, panel);
+  for (int d = 0; gains != nullptr && d < head_dim; ++d) {
+    for (int j = 0; j < kPanelColumns; ++j) panel[d * kPanelColumns + j] *= gains[d];
+  }
   if (head_dim % 2 == 1) std::fill_n(panel + head_dim * kPanelColumns, kPanelColumns, 0.0F);
   for (int half = 0; half < kPanelColumns; half += kLanes) {
     const auto line = [&](int d)
@@ -65,7 +68,7 @@ HWY_NOINLINE void PackKeys(const std::byte* const* keys, size_t offset, int head
   }
 }
 
-// The same for bf16 heads of whole vectors, whose elements are in pairs already.
+// The same without gains, for bf16 heads of whole vectors, whose elements are in pairs already.
 inline HWY_NOINLINE void PackBf16Keys(const std::byte* const* keys, size_t offset, int head_dim,
                                       Lookahead& ahead, float* panel, float* units) {
   for (int half = 0; half < kPanelColumns; half += kLanes) {
@@ -97,9 +100,16 @@ inline HWY_NOINLINE void PackBf16Keys(const std::byte* const* keys, size_t offse
   }
 }
 
+// Elements [index, index + kLanes) of `values`, times those of `gains` unless that is null.
+template <DType kType>
+HWY_INLINE Vector LoadGained(const std::byte* values, const float* gains, int index) {
+  const Vector loaded = LoadWide<kType>(values, index);
+  return gains == nullptr ? loaded : hn::Mul(loaded, hn::LoadU(kFloats, gains + index));
+}
+
 // The bits of some magnitudes, one of which is the largest in `values`. NaN counts as the largest.
 template <DType kType>
-HWY_INLINE IntVector PeakBits(const std::byte* values, int count) {
+HWY_INLINE IntVector PeakBits(const std::byte* values, const float* gains, int count) {
   const IntVector magnitude = hn::Set(kIntegers, 0x7FFFFFFF);
   IntVector peak = hn::Zero(kIntegers);
   const auto take = [&](Vector some) HWY_ATTR {
@@ -110,15 +120,16 @@ HWY_INLINE IntVector PeakBits(const std::byte* values, int count) {
   if constexpr (kType == DType::kBf16) {
     const hn::Repartition<int16_t, Floats> halves;
     auto peaks = hn::Zero(halves);
-    for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    for (; gains == nullptr && i + 2 * kLanes <= count; i += 2 * kLanes) {
       peaks = hn::Max(peaks, hn::And(LoadBytes(halves, values + 2 * i), hn::Set(halves, 0x7FFF)));
     }
     take(WidenFirst(hn::BitCast(kFloats, peaks)));
     take(WidenSecond(hn::BitCast(kFloats, peaks)));
   }
 #endif
-  for (; i + kLanes <= count; i += kLanes) take(LoadWide<kType>(values, i));
-  for (; i < count; ++i) take(hn::Set(kFloats, LoadElement(kType, values, i)));
+  for (; i + kLanes <= count; i += kLanes) take(LoadGained<kType>(values, gains, i));
+  for (; i < count; ++i)
+    take(hn::Set(kFloats, LoadElement(kType, values, i) * (gains == nullptr ? 1 : gains[i])));
   return peak;
 }
 
@@ -130,11 +141,12 @@ struct ValueScales {
 
 template <DType kType>
 HWY_NOINLINE void ScaleValues(const KeyBlock& block, size_t offset, int head_dim,
-                              ValueScales& scales) {
+                              const float* gains, ValueScales& scales) {
   for (int key = 0; key < RoundUp(block.size, kPanelColumns); key += kLanes) {
     Vector square[kLanes];
     for (int j = 0; j < kLanes; ++j) {
-      square[j] = hn::BitCast(kFloats, PeakBits<kType>(block.keys[key + j] + offset, head_dim));
+      square[j] =
+          hn::BitCast(kFloats, PeakBits<kType>(block.keys[key + j] + offset, gains, head_dim));
     }
     Transpose(square);
     IntVector bits = hn::BitCast(kIntegers, hn::Set(kFloats, kLeastNorm));
@@ -148,7 +160,7 @@ HWY_NOINLINE void ScaleValues(const KeyBlock& block, size_t offset, int head_dim
 
 // Line j of the panel pairs `columns` elements at `offset` from keys 2j and 2j + 1.
 template <DType kType>
-HWY_NOINLINE void PackValues(const KeyBlock& block, size_t offset, int columns,
+HWY_NOINLINE void PackValues(const KeyBlock& block, size_t offset, int columns, const float* gains,
                              const ValueScales& scales, Lookahead& ahead, float* panel) {
   std::byte padded[2][kPanelColumns * ElementBytes(kType)] = {};
   for (int key = 0; key < block.size; key += 2) {
@@ -164,10 +176,16 @@ HWY_NOINLINE void PackValues(const KeyBlock& block, size_t offset, int columns,
                               hn::Set(kFloats, scales.factors[key + 1])};
     RECKV_UNROLL
     for (int half = 0; half < kPanelColumns; half += kLanes) {
-      hn::Store(PairLanes(RoundScaled(LoadWide<kType>(values[0], half), factors[0]),
-                          RoundScaled(LoadWide<kType>(values[1], half), factors[1])),
+      hn::Store(PairLanes(RoundScaled(LoadGained<kType>(values[0], gains, half), factors[0]),
+                          RoundScaled(LoadGained<kType>(values[1], gains, half), factors[1])),
                 kFloats, panel + key / 2 * kPanelColumns + half);
     }
+  }
+}
+
+HWY_INLINE void DivideColumns(const float* gains, int rows, Tile& tile) {
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < kPanelColumns; ++column) tile.rows[row][column] /= gains[column];
   }
 }
 
@@ -183,10 +201,13 @@ class Int16Attention {
   void QuantizeQueries() const {
     for (int row = 0; row < task_.rows; ++row) {
       for (int head = 0; head < task_.heads; ++head) {
+        const float* query = task_.queries.row(row) + head * task_.head_dim;
+        if (const float* const gains = From(task_.gains.keys, head * task_.head_dim)) {
+          for (int d = 0; d < task_.head_dim; ++d) panel_[d] = query[d] / gains[d];
+          query = panel_;
+        }
         const int at = head * task_.rows + row;
-        UnitOf(queries_, at) =
-            task_.scale * Quantize(task_.queries.row(row) + head * task_.head_dim, task_.head_dim,
-                                   queries_.row(at));
+        UnitOf(queries_, at) = task_.scale * Quantize(query, task_.head_dim, queries_.row(at));
       }
     }
   }
@@ -198,15 +219,17 @@ class Int16Attention {
     const Matrix scores = scores_.From(head * task_.rows);
     const size_t offset = head * task_.head_dim * ElementBytes(task_.kv.dtype);
     const bool biased = task_.bias != nullptr;
+    const float* const gains = From(task_.gains.keys, head * task_.head_dim);
     StartScores(task_, block, head, scores);
     Tile tile;
     float key_units[kPanelColumns];
     for (int key = 0; key < block.size; key += kPanelColumns) {
-      if (task_.kv.dtype == DType::kBf16 && task_.head_dim % kPanelColumns == 0) {
+      if (gains == nullptr && task_.kv.dtype == DType::kBf16 &&
+          task_.head_dim % kPanelColumns == 0) {
         PackBf16Keys(block.keys + key, offset, task_.head_dim, InPacking(ahead), panel_, key_units);
       } else {
         WithType(task_.kv.dtype, [&](auto type) HWY_ATTR {
-          PackKeys<type()>(block.keys + key, offset, task_.head_dim, panel_, key_units);
+          PackKeys<type()>(block.keys + key, offset, task_.head_dim, gains, panel_, key_units);
         });
       }
       for (int row = std::max(0, block.position + key - task_.first_position); row < task_.rows;) {
@@ -233,7 +256,8 @@ class Int16Attention {
     };
     ValueScales scales;
     WithType(task_.kv.dtype, [&](auto type) HWY_ATTR {
-      ScaleValues<type()>(block, offset(first_column), task_.head_dim, scales);
+      ScaleValues<type()>(block, offset(first_column), task_.head_dim,
+                          From(task_.gains.values, first_column), scales);
     });
     const int lead = task_.first_position - block.position;
     const auto visible = [&](int row) { return std::min(block.size, lead + row + 1); };
@@ -248,14 +272,16 @@ class Int16Attention {
     const int end_column = first_column + task_.head_dim;
     for (int column = first_column; column < end_column; column += kPanelColumns) {
       const int columns = std::min(kPanelColumns, end_column - column);
+      const float* const gains = From(task_.gains.values, column);
       WithType(task_.kv.dtype, [&](auto type) HWY_ATTR {
-        PackValues<type()>(block, offset(column), columns, scales, InPacking(ahead), panel_);
+        PackValues<type()>(block, offset(column), columns, gains, scales, InPacking(ahead), panel_);
       });
       for (int row = first_row; row < task_.rows;) {
         const int height = NextTileRows(task_.rows - row, kPairTileRows);
         PrefetchResult(task_.output.From(row, column), height);
         MultiplyPairs(scores.From(row), height, panel_, visible(row + height - 1), InTiles(ahead),
                       tile);
+        if (gains != nullptr) DivideColumns(gains, height, tile);
         for (int i = 0; i < height; ++i, ++row) {
           const Vector unit = hn::Set(kFloats, UnitOf(scores, row));
           AddToOutput(hn::Mul(hn::Load(kFloats, tile.rows[i]), unit),
@@ -271,6 +297,11 @@ class Int16Attention {
   // Memory is fetched during whichever takes longer.
   Lookahead& InPacking(Lookahead& ahead) { return task_.rows <= kPairTileRows ? ahead : idle_; }
   Lookahead& InTiles(Lookahead& ahead) { return task_.rows <= kPairTileRows ? idle_ : ahead; }
+
+  // The gains from one of the task's columns on, or null if there are none.
+  const float* From(const float* gains, int column) const {
+    return gains == nullptr ? nullptr : gains + task_.first_head * task_.head_dim + column;
+  }
 
   static float& UnitOf(Matrix matrix, int row) { return matrix.row(row)[matrix.stride - 1]; }
 

@@ -1,17 +1,14 @@
 #include "hstu/cpu/backend.h"
 
+#include <algorithm>
 #include <deque>
 #include <tuple>
 
 #include "base/status.h"
-#include "hstu/cpu/balance.h"
 #include "hstu/cpu/pass.h"
 
 namespace reckv::cpu {
 namespace {
-
-// The order of the four quarters of a uvqk layer.
-enum Quarter : uint8_t { kU, kV, kQ, kK };
 
 Affine QuarterOf(const Affine& uvqk, Quarter quarter) {
   const int64_t width = uvqk.weight.rows / 4;
@@ -26,12 +23,12 @@ Affine QuarterOf(const Affine& uvqk, Quarter quarter) {
 
 }  // namespace
 
-Result<std::unique_ptr<Backend>> CpuBackend::Create(const Weights& weights, int threads,
-                                                    const Kernels& kernels) {
+Result<std::unique_ptr<CpuBackend>> CpuBackend::Create(const Weights& weights, int threads,
+                                                       const Kernels& kernels) {
   std::unique_ptr<CpuBackend> backend(new CpuBackend(weights, kernels));
   RECKV_ASSIGN_OR_RETURN(backend->pool_, ThreadPool::Start(threads));
   RECKV_RETURN_IF_ERROR(backend->Pack().At("the model's packed weights"));
-  return std::unique_ptr<Backend>(std::move(backend));
+  return backend;
 }
 
 Status CpuBackend::Pack() {
@@ -46,6 +43,8 @@ Status CpuBackend::Pack() {
       sources.push_back({QuarterOf(layer.uvqk, part), factors.back()});
     std::tie(packed.output_norm, factors.emplace_back()) =
         PrepareNorm(layer.output_norm, config.attention_width(), layer.proj);
+    if (kernels_.math == CpuMath::kInt16)
+      packed.balance = BalanceLayer(kernels_, *pool_, config, layer, factors.back());
     sources.push_back({{layer.proj, layer.proj_bias}, factors.back()});
     if (PairBias bias(config, layer); !bias.empty()) packed.bias = std::move(bias);
   }
@@ -77,6 +76,10 @@ std::pair<NormWeights, std::vector<float>> CpuBackend::PrepareNorm(const Affine&
 
 Result<std::unique_ptr<Pass>> CpuBackend::StartPass() {
   return std::unique_ptr<Pass>(std::make_unique<CpuPass>(*this));
+}
+
+bool CpuBackend::has_outliers() const {
+  return std::ranges::any_of(layers_, [](const Layer& layer) { return !layer.balance.empty(); });
 }
 
 WorkspacePool<Workspace>::Lease CpuBackend::TakeWorkspace() {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "hstu/backend.h"
+#include "hstu/cpu/balance.h"
 #include "hstu/cpu/kernels.h"
 #include "hstu/cpu/linear.h"
 #include "hstu/cpu/pair_bias.h"
@@ -41,13 +42,17 @@ class CpuBackend final : public Backend {
     NormWeights output_norm;
     PackedLinear proj;
     std::optional<PairBias> bias;
+    LayerBalance balance;
   };
 
   // `weights` must outlive the backend.
-  static Result<std::unique_ptr<Backend>> Create(const Weights& weights, int threads,
-                                                 const Kernels& kernels);
+  static Result<std::unique_ptr<CpuBackend>> Create(const Weights& weights, int threads,
+                                                    const Kernels& kernels);
 
   Result<std::unique_ptr<Pass>> StartPass() override;
+
+  // Whether any layer has a LayerBalance that is not empty.
+  bool has_outliers() const;
 
  private:
   friend class CpuPass;

@@ -97,6 +97,13 @@ struct PagedKv {
 
 class PairBias;
 
+// Under kInt16, a power of two for each channel of each head, which multiplies that channel before
+// it is rounded. Null stands for ones. Each array has room for reading a whole panel at its end.
+struct ChannelGains {
+  const float* keys = nullptr;    // The queries are divided by these.
+  const float* values = nullptr;  // The sums are divided by these.
+};
+
 // output[i] = Σ SiLU(scale · queries[i] · K[j] + bias) V[j] for some heads, over the positions j
 // from key_begin up to key_end that row i sees. No other slot of a page is read.
 struct AttentionTask {
@@ -117,6 +124,7 @@ struct AttentionTask {
   const PairBias* bias = nullptr;
   const RowInput* inputs = nullptr;    // With a bias: one for each row,
   const int64_t* key_times = nullptr;  // and with a time bias one for each position.
+  ChannelGains gains = {};
 
   int PositionOf(int row) const { return first_position + (candidates ? 0 : row); }
   int FirstKeyOf(int row) const { return window > 0 ? std::max(PositionOf(row) - window, 0) : 0; }

@@ -148,7 +148,8 @@ Status CpuPass::Mix(int layer) {
                    .output = linear_input_.rows.From(0, config_.projected_width() - width),
                    .parts = parts_,
                    .scratch = scratch_,
-                   .bias = weights.bias ? &*weights.bias : nullptr});
+                   .bias = weights.bias ? &*weights.bias : nullptr,
+                   .gains = weights.balance.attention()});
   ForRows(first_live, plan_->rows(), width, [&](int row) { Gate(layer, row); });
 
   const LinearJob job{&weights.proj, linear_input_,
@@ -175,6 +176,8 @@ void CpuPass::Gate(int layer, int row) {
        column += norm.size, norm.scale += norm.size, norm.shift += norm.size) {
     kernels_.layer_norm(norm, sum + column, factor, u_.row(row) + column, sum + column);
   }
+  const std::vector<float>& gains = backend_.layers_[layer].balance.projection;
+  for (size_t column = 0; column < gains.size(); ++column) input[column] *= gains[column];
   Quantize(row, config_.projected_width());
 }
 

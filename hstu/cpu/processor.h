@@ -10,6 +10,7 @@ namespace reckv::cpu {
 bool HasVnni();
 
 // `wanted`, with kAuto resolved from the model's type and the processor's kind alone.
+// ChooseArithmetic has the last word.
 CpuMath ChooseMath(CpuMath wanted, DType dtype);
 
 }  // namespace reckv::cpu

@@ -28,6 +28,15 @@ HWY_INLINE float Sum(int size, const Terms& terms, const Term& term) {
   return sum;
 }
 
+// LayerNorm's gain for a row whose squares overflow a float, where the gain would otherwise be 0.
+inline HWY_NOINLINE float GainOfHugeRow(const NormWeights& norm, const float* input, double mean,
+                                        double factor) {
+  double squares = -norm.padding * mean * mean;
+  for (int i = 0; i < norm.size; ++i) squares += (input[i] - mean) * (input[i] - mean);
+  const double variance = std::max(squares, 0.0) / (norm.size - norm.padding);
+  return static_cast<float>(factor / std::sqrt(variance * factor * factor + norm.epsilon));
+}
+
 inline void LayerNorm(const NormWeights& norm, const float* input, float factor, const float* gate,
                       float* output) {
   const int size = norm.size;
@@ -39,7 +48,9 @@ inline void LayerNorm(const NormWeights& norm, const float* input, float factor,
       size, [&](int i) HWY_ATTR { return hn::Mul(centred(i), centred(i)); },
       [&](int i) { return (input[i] - mean) * (input[i] - mean); });
   if (norm.padding > 0) squares = std::max(squares - norm.padding * mean * mean, 0.0F);
-  const float gain = factor / std::sqrt(squares / count * factor * factor + norm.epsilon);
+  const float variance = squares / count * factor * factor + norm.epsilon;
+  const float gain = HWY_LIKELY(std::isfinite(variance)) ? factor / std::sqrt(variance)
+                                                         : GainOfHugeRow(norm, input, mean, factor);
 
   int i = 0;
   for (; i + kLanes <= size; i += kLanes) {

@@ -84,7 +84,7 @@ struct Options {
   int transfer_threads = 0;
 
   // The arithmetic of the CPU's matrix products. kAuto takes kInt16 for bf16 models, on processors
-  // where it is faster. No effect on a GPU.
+  // where it is faster, if it agrees with kFp32 on a probe at load. No effect on a GPU.
   CpuMath cpu_math = CpuMath::kAuto;
 
   // The share of hits that the model also computes without the cache, and compares. Each costs an
