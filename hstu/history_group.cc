@@ -13,20 +13,20 @@ size_t HistoryGroup::candidates() const {
 }
 
 std::vector<HistoryGroup> GroupByHistory(std::span<const Request> batch, std::span<Answer> answers,
-                                         std::span<const RequestVectors> vectors) {
+                                         std::span<const RequestVectors> vectors, bool by_user) {
   const auto member = [&](size_t i) {
     return HistoryGroup::Member{&batch[i], &answers[i], vectors.empty() ? nullptr : &vectors[i]};
   };
   if (batch.size() == 1) return {{{member(0)}}};
   using Ids = const std::vector<int64_t>&;
-  using Key = std::tuple<Ids, Ids, Ids, Ids, bool, int64_t, const void*>;
+  using Key = std::tuple<UserId, Ids, Ids, Ids, Ids, bool, int64_t, const void*>;
   absl::flat_hash_map<Key, size_t> group_of;
   std::vector<HistoryGroup> groups;
   for (size_t i = 0; i < batch.size(); ++i) {
     const Request& request = batch[i];
     const auto [entry, is_new] = group_of.try_emplace(
-        Key(request.context, request.items, request.actions, request.timestamps,
-            request.time.has_value(), request.time.value_or(0),
+        Key(by_user ? request.user : 0, request.context, request.items, request.actions,
+            request.timestamps, request.time.has_value(), request.time.value_or(0),
             // A caller's keys may be wrong, and no audit would see that within a group.
             vectors.empty() ? nullptr : vectors[i].history.data),
         groups.size());

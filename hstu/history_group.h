@@ -23,8 +23,9 @@ struct HistoryGroup {
   std::vector<Member> members;  // In the batch's order; never empty.
 };
 
-// `vectors` is empty, or has an entry for each request.
+// `vectors` is empty, or has an entry for each request. With `by_user`, no group has two users.
 std::vector<HistoryGroup> GroupByHistory(std::span<const Request> batch, std::span<Answer> answers,
-                                         std::span<const RequestVectors> vectors = {});
+                                         std::span<const RequestVectors> vectors = {},
+                                         bool by_user = false);
 
 }  // namespace reckv

@@ -37,7 +37,7 @@ Ranker::Ranker(Weights weights, const Options& options, DeviceChoice devices, Ar
       meter_(config()),
       auditor_(options.audit_share),
       layout_(LayoutOf(config(), devices_.is_cpu(), cpu_math_)) {
-  layout_.model_version = options.model_version;
+  layout_.model_version = options.model_version;  // Until kv_layout() hashes the weights.
   layout_.arithmetic_version = arithmetic.version;
 }
 
@@ -93,9 +93,8 @@ uint64_t Ranker::WorkspaceBytes(const ModelConfig& config, int64_t rows, int64_t
 }
 
 const KvLayout& Ranker::kv_layout() {
-  std::call_once(version_known_, [this] {
-    if (layout_.model_version.empty()) layout_.model_version = HashModel(weights_);
-  });
+  std::call_once(version_known_,
+                 [this] { layout_.model_version = HashModel(weights_, layout_.model_version); });
   return layout_;
 }
 
@@ -125,7 +124,8 @@ Result<std::vector<Answer>> Ranker::Forward(std::span<const Request> batch, KvCa
   if (staged != nullptr && !staged->steps.empty()) {
     for (size_t i = 0; i < batch.size(); ++i) groups.push_back({{{&batch[i], &answers[i]}}});
   } else {
-    groups = GroupByHistory(batch, answers, vectors);
+    groups = GroupByHistory(batch, answers, vectors,
+                            /*by_user=*/cache != nullptr && !cache->shares_prefixes());
   }
   RECKV_RETURN_IF_ERROR(staged != nullptr  ? RunStaged(groups, cache, *staged)
                         : cache != nullptr ? RunCached(groups, *cache, arrived)

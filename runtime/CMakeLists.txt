@@ -7,8 +7,8 @@ reckv_library(runtime
           step/grant.cc step/lookup.cc step/reservation.cc step/reservations.cc step/step_state.cc
           tiers/tiers.cc
           tiers/remote/remote_tier.cc
-          tiers/ssd/folder_health.cc tiers/ssd/ssd_eraser.cc tiers/ssd/ssd_folder.cc
-          tiers/ssd/ssd_recovery.cc tiers/ssd/ssd_tier.cc
+          tiers/ssd/folder_health.cc tiers/ssd/ssd_doubts.cc tiers/ssd/ssd_eraser.cc
+          tiers/ssd/ssd_folder.cc tiers/ssd/ssd_recovery.cc tiers/ssd/ssd_tier.cc
           transfer/downloader.cc transfer/inquirer.cc transfer/load_job.cc transfer/read_queue.cc
           transfer/reader.cc transfer/uploader.cc transfer/uploader_jobs.cc transfer/write_queue.cc
           transfer/writer.cc

@@ -64,9 +64,7 @@ void KeepForever(std::unique_ptr<CacheState> state) {
 
 Result<KvCache> CacheCore::Open(const Options& options, const KvLayout& layout, Platform platform) {
   RECKV_ASSIGN_OR_RETURN(PoolShape shape, ShapeOf(options, layout));
-  RECKV_ASSIGN_OR_RETURN(const uint32_t pages,
-                         SlotsIn("gpu_cache_gb", options.gpu_cache_gb,
-                                 shape.page_layer_bytes() * layout.num_layers, 1));
+  RECKV_ASSIGN_OR_RETURN(const uint32_t pages, PagesFor(options, shape));
   shape.pages = static_cast<int32_t>(pages);
   ExplainInputsCodec(options.offload_codec, shape);
   // The child of a fork has the cache's memory but not its threads, and so cannot close it.
@@ -80,9 +78,8 @@ Result<KvCache> CacheCore::Open(const Options& options, const KvLayout& layout, 
 }
 
 std::shared_ptr<const BlockNames> CacheCore::NamesFor(const KvLayout& layout) const {
-  return std::make_shared<BlockNames>(BlockNames{
-      layout,
-      {GeometryOf(shape_).Describe(), layout, options_.cache_namespace, options_.page_size}});
+  return std::make_shared<BlockNames>(
+      BlockNames{layout, {GeometryOf(shape_).Describe(), layout, options_}});
 }
 
 Status CacheCore::CheckSameShape(const KvLayout& layout) const {
@@ -145,6 +142,8 @@ void CacheCore::Drain() {
        (cache.tiers->HasPendingIo() || cache.writer.HasWritesUnderWay()) && Now() < deadline;) {
     lock_.AwaitChange(deadline);
   }
+  if (cache.writer.HasWritesUnderWay()) return;
+  for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) tier->Close();
 }
 
 bool CacheCore::InForkedChild() const { return getpid() != process_; }
@@ -187,7 +186,7 @@ void CacheCore::Prefetch(const BlockKeys& keys, const History& history) {
   if (!tiers.host.index.retains()) return;
   // More than the host tier holds would only push out the first blocks again.
   size_t room = tiers.host.index.capacity();
-  std::vector<BlockKey> missing;
+  std::vector<BlockInfo> missing;
   for (const BlockInfo& block : std::span(blocks).subspan(FirstBlockRead(history, blocks))) {
     lock_.Checkpoint();
     if (tiers.IsOnAnyGpu(block.key)) continue;
@@ -197,7 +196,7 @@ void CacheCore::Prefetch(const BlockKeys& keys, const History& history) {
     } else if (const std::optional<Location> below = tiers.FindBelow(block.key, /*asked=*/false)) {
       if (!state_->reader.Prefetch(*below)) break;
     } else {
-      missing.push_back(block.key);
+      missing.push_back(block);
     }
   }
   if (!missing.empty() && tiers.HasSharedTier()) state_->inquirer.AskAndPrefetch(missing);
@@ -228,10 +227,10 @@ Status CacheCore::Evict(Tier tier, std::optional<UserId> user) {
   return EvictBlocks(*state_, tier, user);
 }
 
-Status CacheCore::Forget(std::span<const UserId> users) {
+Status CacheCore::Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
   const MutexLock one_at_a_time(removal_mutex_);
   const CacheLock::Hold hold(lock_);
-  return ForgetBlocks(*state_, users);
+  return ForgetBlocks(*state_, users, erased_blocks);
 }
 
 Status CacheCore::Flush() {

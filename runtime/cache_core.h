@@ -35,6 +35,8 @@ class CacheCore {
   // Fails if blocks of `layout` would not have this cache's bytes.
   Status CheckSameShape(const KvLayout& layout) const;
 
+  const Options& options() const { return options_; }
+
   // As in KvCache.
   const KvLayout& layout() const { return shape_.layout; }
   const std::string& device_name() const { return platform_.device_name; }
@@ -43,7 +45,8 @@ class CacheCore {
   std::vector<BlockPresence> Peek(const BlockKeys& keys, const History& history)
       ABSL_LOCKS_EXCLUDED(lock_);
   Status Evict(Tier tier, std::optional<UserId> user) ABSL_LOCKS_EXCLUDED(lock_);
-  Status Forget(std::span<const UserId> users) ABSL_LOCKS_EXCLUDED(lock_);
+  Status Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks)
+      ABSL_LOCKS_EXCLUDED(lock_);
   Status Flush() ABSL_LOCKS_EXCLUDED(lock_);
   CacheStats Stats() ABSL_LOCKS_EXCLUDED(lock_);
   void RecordUncached(uint64_t history_tokens, Duration latency) ABSL_LOCKS_EXCLUDED(lock_);

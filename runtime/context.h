@@ -6,6 +6,8 @@
 #include "device/device.h"
 #include "reckv/stats.h"
 #include "runtime/cache_lock.h"
+#include "runtime/index/block_keys.h"
+#include "runtime/index/erased_blocks.h"
 #include "runtime/index/forget_log.h"
 #include "runtime/index/owners.h"
 #include "runtime/index/tier_index.h"
@@ -18,6 +20,12 @@ namespace reckv {
 struct Context {
   Time Now() const { return scheduler.Now(); }
   const ImageLayout& image() const { return geometry.image; }
+
+  // These two convert between a block as the indexes know it, and as its image and record name it.
+  BlockInfo ToStored(const BlockInfo& block) const {
+    return options.share_prefixes ? block : ToggleOwnerInKeys(block);
+  }
+  BlockInfo FromStored(const BlockInfo& stored) const { return ToStored(stored); }
 
   // Whether a copy of this block may be published. So no transfer brings back a block that has been
   // evicted by hand or forgotten, nor moves one into a tier that Forget has already searched.
@@ -34,11 +42,12 @@ struct Context {
       if (slot % kSlotsPerBlock == 0) lock.Checkpoint();
     }
   }
-  void Drop(TierIndex& index, const Owners& owners) {
+  void Drop(TierIndex& index, const Owners& owners, ErasedBlocks* erased = nullptr) {
     // From the end, so that the vacancies are filled from the front.
     ForEachSlot(index, [&](SlotId nth) {
       const SlotId slot{index.capacity() - 1 - Index(nth)};
       if (!index.listed(slot) || !owners.Contains(index.info(slot).owner)) return;
+      if (erased != nullptr) erased->Note(ToStored(index.info(slot)));
       index.Drop(slot);
       lock.Checkpoint();
     });

@@ -5,7 +5,9 @@
 
 #include "base/bad_alloc.h"
 #include "base/status.h"
+#include "reckv/ssd_folder.h"
 #include "runtime/cache_core.h"
+#include "runtime/index/block_geometry.h"
 #include "runtime/step/step_state.h"
 
 namespace reckv {
@@ -61,8 +63,12 @@ Status KvCache::Evict(Tier tier, std::optional<UserId> user) {
   return CatchingBadAlloc([&] { return core_->Evict(tier, user); });
 }
 Status KvCache::Forget(UserId user) { return ForgetUsers({&user, 1}); }
-Status KvCache::ForgetUsers(std::span<const UserId> users) {
-  return CatchingBadAlloc([&] { return core_->Forget(users); });
+Status KvCache::ForgetUsers(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
+  if (!erased_blocks.empty() && erased_blocks.size() != users.size()) {
+    return InvalidArgument("erased_blocks has %d entries for %d users; give one for each, or none",
+                           erased_blocks.size(), users.size());
+  }
+  return CatchingBadAlloc([&] { return core_->Forget(users, erased_blocks); });
 }
 Status KvCache::Flush() {
   return CatchingBadAlloc([&] { return core_->Flush(); });
@@ -70,6 +76,7 @@ Status KvCache::Flush() {
 const KvLayout& KvCache::layout() const { return names_->layout; }
 const std::string& KvCache::device() const { return core_->device_name(); }
 OffloadCodec KvCache::offload_codec() const { return core_->codec(); }
+bool KvCache::shares_prefixes() const { return core_->options().share_prefixes; }
 Result<std::vector<BlockPresence>> KvCache::Peek(const History& history) const {
   return CatchingBadAlloc([&] { return Result(core_->Peek(names_->keys, history)); });
 }
@@ -82,9 +89,32 @@ Status KvCache::RecordAudit(const History& history, bool matched) {
   core_->Count(&CacheStats::audits, 1);
   if (matched) return {};
   core_->Count(&CacheStats::audit_mismatches, 1);
-  return CatchingBadAlloc([&] { return core_->Forget(core_->WritersOf(names_->keys, history)); });
+  return CatchingBadAlloc(
+      [&] { return core_->Forget(core_->WritersOf(names_->keys, history), {}); });
 }
 
 CacheStats KvCache::Stats() const { return core_->Stats(); }
+
+// Forget covers every model, so the smallest cache of any model will do.
+Status ForgetStoredUsers(const Options& options, std::span<const UserId> users,
+                         std::span<uint64_t> erased_blocks) {
+  if (options.ssd_cache_dir.empty() && options.remote_url.empty()) return {};
+  const Options smallest = {.device = "cpu",
+                            .gpu_cache_gb = 1e-5,
+                            .cpu_cache_gb = 1e-5,
+                            .ssd_cache_dir = options.ssd_cache_dir,
+                            .load_timeout_ms = options.load_timeout_ms,
+                            .remote_url = options.remote_url,
+                            .transfer_threads = 1};
+  RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(smallest, {1, 1, 1, DType::kFp32, "any"}));
+  return cache.ForgetUsers(users, erased_blocks);
+}
+
+Result<std::string> SsdGeometry(const Options& options, const KvLayout& layout) {
+  RECKV_RETURN_IF_ERROR(options.Validate());
+  RECKV_ASSIGN_OR_RETURN(const PoolShape shape, ShapeOf(options, layout));
+  RECKV_RETURN_IF_ERROR(PagesFor(options, shape).status());
+  return GeometryOf(shape).Describe();
+}
 
 }  // namespace reckv

@@ -5,6 +5,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/status.h"
+#include "storage/ssd/folder_tree.h"
+#include "storage/ssd/ssd_files.h"
 
 namespace reckv {
 namespace {
@@ -47,11 +49,31 @@ Status OnEachLowerTier(CacheState& cache, const Call& call) {
   return outcome;
 }
 
-void DropFromGpus(CacheState& cache, const Owners& owners) {
+void DropFromGpus(CacheState& cache, const Owners& owners, ErasedBlocks* erased = nullptr) {
   for (GpuTier& gpu : cache.tiers->gpus) {
-    cache.context.Drop(gpu.index, owners);
+    cache.context.Drop(gpu.index, owners, erased);
     if (gpu.inputs) cache.context.Drop(*gpu.inputs, owners);
   }
+}
+
+// Erases in the folders that the options name but the cache has not opened. It needs no lock.
+Status EraseInIdleFolders(std::span<const std::filesystem::path> roots, bool roots_are_open,
+                          const Owners& owners, ErasedBlocks& erased) {
+  const auto doomed = [&](const BlockInfo& block) {
+    if (owners.Contains(block.owner)) erased.Note(block);
+    return owners.Contains(block.owner);
+  };
+  Status outcome;
+  for (const std::filesystem::path& root : roots) {
+    const Result<std::vector<std::filesystem::path>> folders = CacheFoldersIn(root);
+    if (!folders.ok()) outcome = folders.status();
+    for (size_t i = 0; folders.ok() && i < folders->size(); ++i) {
+      if (roots_are_open && (*folders)[i] == root) continue;
+      if (Status status = SsdFiles::Erase((*folders)[i], doomed); !status.ok()) outcome = status;
+    }
+  }
+  if (outcome.ok()) return outcome;
+  return Unavailable("the user's blocks may remain on disk: %s", outcome.message());
 }
 
 }  // namespace
@@ -112,7 +134,8 @@ Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user) {
 
 // While it runs, no block of these users is published anywhere, so a tier stays clean once
 // searched.
-Status ForgetBlocks(CacheState& cache, std::span<const UserId> users) {
+Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
+                    std::span<uint64_t> erased_blocks) {
   if (users.empty()) return {};
   Context& context = cache.context;
   Owners collected;
@@ -121,10 +144,25 @@ Status ForgetBlocks(CacheState& cache, std::span<const UserId> users) {
   const Owners& owners = context.forgotten.Begin(std::move(collected));
   const absl::Cleanup end = [&] { context.forgotten.End(context.Now()); };
 
-  DropFromGpus(cache, owners);
-  context.Drop(cache.tiers->host.index, owners);
+  ErasedBlocks erased;
+  DropFromGpus(cache, owners, &erased);
+  context.Drop(cache.tiers->host.index, owners, &erased);
   cache.reader.CancelPrefetches(owners);
-  return OnEachLowerTier(cache, [&](LowerTier& tier) { return tier.Erase(owners); });
+  Status outcome =
+      OnEachLowerTier(cache, [&](LowerTier& tier) { return tier.Erase(owners, erased); });
+  uint64_t count = 0;
+  context.lock.WhileUnlocked([&] {
+    // These calls have no timeout, and a failure so far may mean that their disk hangs.
+    if (outcome.ok()) {
+      outcome =
+          EraseInIdleFolders(cache.tiers->named_folders,
+                             /*roots_are_open=*/context.options.ssd_cache_gb > 0, owners, erased);
+    }
+    count = std::move(erased).Count(users, erased_blocks);
+  });
+  context.stats.erased_blocks += count;
+  outcome.ok() ? context.stats.forgotten_users += owners.size() : ++context.stats.failed_erasures;
+  return outcome;
 }
 
 }  // namespace reckv

@@ -19,6 +19,7 @@ bool AwaitCommits(CacheState& cache);
 Status FlushCache(CacheState& cache);
 // Only one at a time, unless it evicts from memory. Call AwaitWriteBacks before evicting.
 Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user);
-Status ForgetBlocks(CacheState& cache, std::span<const UserId> users);
+Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
+                    std::span<uint64_t> erased_blocks);
 
 }  // namespace reckv

@@ -54,6 +54,9 @@ std::vector<CacheStats::Counter> CacheStats::Counters() const {
       {"audit_mismatches", audit_mismatches},
       {"unknown_ids", unknown_ids},
       {"misses_changed_start", misses_changed_start},
+      {"forgotten_users", forgotten_users},
+      {"erased_blocks", erased_blocks},
+      {"failed_erasures", failed_erasures},
   };
 }
 

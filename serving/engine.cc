@@ -142,7 +142,8 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
         .deadline = deadline,
         .uses_cache = cache_ && DivCeil<int64_t>(std::ssize(tokens), page_size_) <=
                                     limits_.pool_pages / static_cast<int64_t>(limits_.devices),
-        .history = Hash64(std::as_bytes(std::span(tokens)), 0)};
+        .history = Hash64(std::as_bytes(std::span(tokens)),
+                          cache_ && cache_->shares_prefixes() ? 0 : request.user)};
     std::vector<BlockPresence> blocks;
     if (arrival.uses_cache) {
       RECKV_ASSIGN_OR_RETURN(blocks, cache()->Peek(HistoryOf(request, job->shape)));

@@ -2,9 +2,10 @@ reckv_library(storage
   SOURCES arena.cc block_image.cc
           io/close_on_fork.cc io/doorbell.cc io/file.cc io/io_engine.cc io/io_queue.cc
           io/registered_buffers.cc io/thread_engine.cc io/uring_engine.cc
-          ssd/block_store.cc ssd/folder_lock.cc ssd/ssd_files.cc ssd/ssd_folder.cc ssd/ssd_format.cc
-  LINK reckv::base absl::flat_hash_map absl::flat_hash_set absl::str_format absl::strings
-       PkgConfig::liburing Threads::Threads)
+          ssd/block_store.cc ssd/folder_lock.cc ssd/folder_tree.cc ssd/ssd_files.cc
+          ssd/ssd_folder.cc ssd/ssd_format.cc
+  LINK reckv::base absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::str_format
+       absl::strings PkgConfig::liburing Threads::Threads)
 
 if(RECKV_REMOTE)
   target_sources(reckv_storage PRIVATE

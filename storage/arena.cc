@@ -52,9 +52,10 @@ Result<Arena> Arena::Map(size_t size_bytes) {
 }
 
 // MADV_DONTFORK would leave the child a hole, to crash on or to unmap once something else is there.
-Result<Arena> Arena::MapWipedOnFork(size_t size_bytes) {
+Result<Arena> Arena::MapForBlocks(size_t size_bytes) {
   RECKV_ASSIGN_OR_RETURN(Arena arena, Map(size_bytes));
   madvise(arena.data(), arena.size(), MADV_WIPEONFORK);  // Linux before 4.14 goes on copying.
+  madvise(arena.data(), arena.size(), MADV_DONTDUMP);
   return arena;
 }
 

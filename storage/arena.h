@@ -14,9 +14,10 @@ class Arena {
  public:
   // Fails with kResourceExhausted, before touching anything, if the memory is not there.
   static Result<Arena> Map(size_t size_bytes);
-  // The same, but a forked child finds zeros at these addresses. For a tier: a fork would copy its
-  // pinned pages at once, and each of the others as soon as the parent wrote to it.
-  static Result<Arena> MapWipedOnFork(size_t size_bytes);
+  // The same, for memory that holds blocks. It is left out of core dumps, which Forget cannot
+  // reach. A forked child finds zeros here: a fork would otherwise copy pinned pages at once, and
+  // each of the others as soon as the parent wrote to it.
+  static Result<Arena> MapForBlocks(size_t size_bytes);
 
   Arena() = default;
   Arena(Arena&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}

@@ -82,7 +82,7 @@ std::optional<BlockInfo> ImageLayout::ReadHeader(const std::byte* image) const {
   return intact ? std::optional(header.info) : std::nullopt;
 }
 
-std::optional<int64_t> ImageLayout::OwnerOf(std::span<const std::byte> head) {
+std::optional<BlockInfo> ImageLayout::InfoOf(std::span<const std::byte> head) {
   ImageHeader header{};
   if (head.size() < sizeof(header)) return std::nullopt;
   std::memcpy(&header, head.data(), sizeof(header));
@@ -90,7 +90,7 @@ std::optional<int64_t> ImageLayout::OwnerOf(std::span<const std::byte> head) {
   // A model with more layers than `head` has room for must be taken at its word.
   const bool damaged = ChecksumOffset(header.layers) <= head.size() &&
                        header.checksum != HeaderChecksum(head.data(), header.layers);
-  return damaged ? std::nullopt : std::optional(header.info.owner);
+  return damaged ? std::nullopt : std::optional(header.info);
 }
 
 // The checksum is seeded with the key and the layer, so it proves by itself that these are the

@@ -49,8 +49,8 @@ class ImageLayout {
   std::optional<BlockInfo> Identify(const std::byte* image) const;
   // The same from the first header_bytes() alone, which say nothing of the layers' health.
   std::optional<BlockInfo> ReadHeader(const std::byte* image) const;
-  // Whose is an image of any layout that starts with `head`, unless it is too damaged to tell.
-  static std::optional<int64_t> OwnerOf(std::span<const std::byte> head);
+  // The block in an image of any layout that starts with `head`, unless it is too damaged to tell.
+  static std::optional<BlockInfo> InfoOf(std::span<const std::byte> head);
   // Whether the image holds `layer` of the block `key`, bit for bit.
   bool Verify(const std::byte* image, const BlockKey& key, int layer) const;
 

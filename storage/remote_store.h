@@ -65,8 +65,9 @@ class RemoteStore {
   // Rises whenever a node's values may be gone: it went out of service, or may have restarted.
   virtual uint64_t outages() const = 0;
 
-  // Erases each value of the namespace whose first `head_bytes`, or fewer, pass `doomed`. Succeeds
-  // only if it has seen, on a proven primary, every value that was there throughout the call.
+  // Erases each value, of any namespace, whose first `head_bytes`, or fewer, pass `doomed`, which
+  // several threads may call at once. Succeeds only if it has seen, on a proven primary, every
+  // value that was there throughout the call.
   virtual Status EraseIf(size_t head_bytes, const HeadTest& doomed) = 0;
 };
 

@@ -48,7 +48,7 @@ std::span<const OptionRow> OptionTable() {
       {"prefix_cache_min_tokens", Whole{&Options::prefix_cache_min_tokens, 0, 1 << 30},
        "Shorter histories and matches are recomputed; 0 turns the floor off"},
       {"model_version", Text{&Options::model_version},
-       "Names the weights in every key, in place of a hash of the model"},
+       "Goes into every key, and spares hashing the model's large tables"},
       {"cache_namespace", Text{&Options::cache_namespace},
        "Goes into every key, to keep tenants' blocks apart"},
       {"offload_codec",
@@ -92,6 +92,8 @@ std::span<const OptionRow> OptionTable() {
        "An engine sheds a request that would wait longer for its batch; 0 is no limit"},
       {"cuda_passes", Whole{&Options::cuda_passes, 0, 64},
        "Passes at once for which a GPU reserves memory and graphs when a model loads"},
+      {"share_prefixes", Switch{&Options::share_prefixes},
+       "Users whose histories start alike share those blocks"},
   };
   return *table;
 }

@@ -18,7 +18,7 @@ KvCache FullIndex() {
 }
 
 void HashHistory(benchmark::State& state) {
-  const BlockKeys keys("geometry", {.model_version = "version"}, "", kPageSize);
+  const BlockKeys keys("geometry", {.model_version = "version"}, {.page_size = kPageSize});
   const std::vector<uint64_t> tokens = TokensOf(1);
   std::vector<BlockInfo> blocks;
   for (auto _ : state) {

@@ -25,7 +25,7 @@ Result<Traffic> Traffic::Hash(const Workload& workload, const Vocabulary& vocabu
         keys, ToGiB(available));
   }
   traffic.keys_.reserve(keys);
-  const BlockKeys hasher("", {}, "", options.page_size);
+  const BlockKeys hasher("", {}, options);
   Request request;
   std::vector<BlockInfo> blocks;
   for (const size_t index : run_ends) {

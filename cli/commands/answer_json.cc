@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <charconv>
 #include <cmath>
+#include <numeric>
 
 #include "cli/json.h"
 
@@ -76,6 +77,11 @@ std::string AnswerJson(const AnswerForm& form, const Answer& answer, size_t outp
     AppendFloats(answer.user_vector, json);
   }
   return json + R"(,"tokens":)" + cli::TokensJson(answer.tokens) + '}';
+}
+
+std::string ErasureJson(std::span<const uint64_t> erased_blocks) {
+  const uint64_t total = std::reduce(erased_blocks.begin(), erased_blocks.end());
+  return R"({"ok":true,"erased_blocks":)" + std::to_string(total) + '}';
 }
 
 std::string ErrorJson(const Status& error) {

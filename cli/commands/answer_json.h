@@ -20,6 +20,8 @@ struct AnswerForm {
 
 std::string AnswerJson(const AnswerForm& form, const Answer& answer, size_t outputs);
 std::string ErrorJson(const Status& error);
+// The answer to `forget`, from the count of each of its users.
+std::string ErasureJson(std::span<const uint64_t> erased_blocks);
 
 // Rows of `outputs` logits, each in the fewest digits that read back to the same float. JSON has no
 // NaN or infinity, so those are null.

@@ -1,11 +1,12 @@
-// An op is a function and a row of Ops(). Without a cache there is nothing to flush, evict or
-// forget, so those succeed, and one script runs with and without --no-cache.
+// An op is a function and a row of Ops(). Without a cache there is nothing to flush or evict,
+// so those succeed, and one script runs with and without --no-cache.
 #include "ops.h"
 
 #include <algorithm>
 #include <array>
 #include <span>
 
+#include "answer_json.h"
 #include "cli/json.h"
 #include "cli/wording.h"
 
@@ -49,7 +50,11 @@ Result<std::string> Forget(const RequestLine& line, Scorer& scorer) {
   }
   const std::span<const UserId> users =
       one ? std::span(&line.requests[0].user, 1) : std::span(line.listed_users);
-  return Done(scorer.cache() ? scorer.cache()->ForgetUsers(users) : Status());
+  std::vector<uint64_t> erased(users.size());
+  const Status status = scorer.cache() ? scorer.cache()->ForgetUsers(users, erased)
+                                       : ForgetStoredUsers(scorer.options(), users, erased);
+  if (!status.ok()) return status;
+  return ErasureJson(erased);
 }
 
 Result<std::string> Prefetch(const RequestLine& line, Scorer& scorer) {
@@ -74,7 +79,7 @@ const std::vector<Op>& Ops() {
       {"flush", Flush},
       {"evict", Evict, {"tier"}, {"user"}},
       {"forget", Forget, {}, {"user", "users"}},
-      {"prefetch", Prefetch, {"items"}, {"user", "context", "actions", "timestamps", "time"}},
+      {"prefetch", Prefetch, {"user", "items"}, {"context", "actions", "timestamps", "time"}},
       {"stats", Stats},
   };
   return ops;

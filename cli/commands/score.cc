@@ -22,10 +22,10 @@ Result<Scorer> OpenScorer(const std::string& model_dir, const Options& options,
   if (Status status = options.Validate(); !status.ok()) return status;
   Result<Model> model = Model::Load(model_dir, options, ranking_defaults);
   if (!model.ok()) return model.status();
-  if (no_cache) return Scorer(*std::move(model), std::nullopt);
+  if (no_cache) return Scorer(options, *std::move(model), std::nullopt);
   Result<KvCache> cache = KvCache::Open(options, model->kv_layout());
   if (!cache.ok()) return cache.status();
-  return Scorer(*std::move(model), *std::move(cache));
+  return Scorer(options, *std::move(model), *std::move(cache));
 }
 
 Status TooLong() {

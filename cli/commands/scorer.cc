@@ -5,8 +5,9 @@
 
 namespace reckv::tools {
 
-Scorer::Scorer(Model model, std::optional<KvCache> cache)
-    : model_(std::move(model)),
+Scorer::Scorer(Options options, Model model, std::optional<KvCache> cache)
+    : options_(std::move(options)),
+      model_(std::move(model)),
       cache_(std::move(cache)),
       uncached_stats_{.device = model_.device(), .io_engine = "none"} {}
 

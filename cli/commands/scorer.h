@@ -14,11 +14,12 @@ namespace reckv::tools {
 
 class Scorer {
  public:
-  Scorer(Model model, std::optional<KvCache> cache);
+  Scorer(Options options, Model model, std::optional<KvCache> cache);
 
   // One line of JSON, without its newline.
   Result<std::string> AnswerLine(std::string_view text);
 
+  const Options& options() const { return options_; }
   const Model& model() const { return model_; }
   // Null under --no-cache.
   KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
@@ -27,6 +28,7 @@ class Scorer {
  private:
   Result<std::string> AnswerRequests(const RequestLine& line);
 
+  Options options_;
   Model model_;
   std::optional<KvCache> cache_;
   CacheStats uncached_stats_;

@@ -24,10 +24,6 @@ std::vector<Tensor> AnswerTensor(const std::vector<std::string>& answers) {
   return {std::move(tensor)};
 }
 
-void Acknowledge(size_t lines, Call& call) {
-  call.Finish(AnswerTensor(std::vector<std::string>(lines, R"({"ok":true})")));
-}
-
 // A line may name its op, if that is the model's.
 Result<RequestLine> Parse(std::string_view text, const std::optional<std::string>& op) {
   RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseRequestLine(text, {op}));
@@ -45,9 +41,10 @@ Status Prefetch(Lines lines, ServedModel& served, Call& call) {
     RECKV_ASSIGN_OR_RETURN(const RequestLine line, Parse(text, "prefetch"));
     if (line.requests.empty() || !Has(line, "user"))
       return InvalidArgument(R"(the request has no "user"; add the user's id)");
-    if (served.cache) RECKV_RETURN_IF_ERROR(served.model.Prefetch(line.requests[0], *served.cache));
+    if (served.cache)
+      RECKV_RETURN_IF_ERROR(served.model->Prefetch(line.requests[0], *served.cache));
   }
-  Acknowledge(lines.size(), call);
+  call.Finish(AnswerTensor(std::vector<std::string>(lines.size(), R"({"ok":true})")));
   return {};
 }
 
@@ -132,7 +129,7 @@ Status JsonModels::Rank(Lines lines, ServedModel& served, Call& call) const {
   }
   call.Rank(served.engine, std::move(requests), Call::BadRequests::kFailAlone,
             [&call, parsed = std::move(parsed),
-             outputs = served.model.num_outputs()](std::span<Result<Answer>> answers) {
+             outputs = served.model->num_outputs()](std::span<Result<Answer>> answers) {
               if (!std::ranges::all_of(answers, &Result<Answer>::ok)) call.CountAsFailed();
               std::vector<std::string> texts;
               for (const RankLine& line : parsed) {
@@ -146,13 +143,14 @@ Status JsonModels::Rank(Lines lines, ServedModel& served, Call& call) const {
 }
 
 Status JsonModels::Forget(Lines lines, Call& call) {
-  Erasure erasure = {{}, lines.size(), call.shared_from_this()};
+  Erasure erasure = {{}, {}, call.shared_from_this()};
   for (const std::string_view text : lines) {
     RECKV_ASSIGN_OR_RETURN(const RequestLine line, Parse(text, "forget"));
     if (Has(line, "user") == Has(line, "users"))
       return InvalidArgument(R"(forget takes "user" or a list of "users"; give one of them)");
     if (Has(line, "user")) erasure.users.push_back(line.requests[0].user);
     erasure.users.insert(erasure.users.end(), line.listed_users.begin(), line.listed_users.end());
+    erasure.users_by_line.push_back(Has(line, "user") ? 1 : line.listed_users.size());
   }
   const MutexLock lock(mutex_);
   if (waiting_users_ > kMaxWaitingUsers)
@@ -174,14 +172,27 @@ void JsonModels::Erase() {
     const std::vector<Erasure> erasures = std::exchange(erasures_, {});
     waiting_users_ = 0;
     const MutexUnlock unlock(mutex_);
+    std::vector<uint64_t> erased;
     const Status status = CatchingBadAlloc([&] {
       std::vector<UserId> users;
       for (const Erasure& erasure : erasures)
         users.insert(users.end(), erasure.users.begin(), erasure.users.end());
-      return repository_.caches().Forget(users);
+      erased.resize(users.size());
+      return repository_.caches().Forget(users, erased);
     });
-    for (const Erasure& erasure : erasures)
-      status.ok() ? Acknowledge(erasure.lines, *erasure.call) : erasure.call->Fail(status);
+    std::span<const uint64_t> rest = erased;
+    for (const Erasure& erasure : erasures) {
+      if (!status.ok()) {
+        erasure.call->Fail(status);
+        continue;
+      }
+      std::vector<std::string> answers;
+      for (const size_t users : erasure.users_by_line) {
+        answers.push_back(ErasureJson(rest.first(users)));
+        rest = rest.subspan(users);
+      }
+      erasure.call->Finish(AnswerTensor(answers));
+    }
   }
 }
 

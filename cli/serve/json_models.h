@@ -24,7 +24,7 @@ class JsonModels {
  private:
   struct Erasure {
     std::vector<UserId> users;
-    size_t lines;
+    std::vector<size_t> users_by_line;
     std::shared_ptr<serving::Call> call;
   };
 

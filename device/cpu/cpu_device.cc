@@ -64,7 +64,7 @@ class CpuDevice final : public Device {
 }  // namespace
 
 Result<std::unique_ptr<Device>> OpenCpuDevice(const PoolShape& shape) {
-  RECKV_ASSIGN_OR_RETURN(Arena memory, Arena::MapWipedOnFork(shape.device_bytes()));
+  RECKV_ASSIGN_OR_RETURN(Arena memory, Arena::MapForBlocks(shape.device_bytes()));
   return {std::make_unique<CpuDevice>(shape, std::move(memory))};
 }
 

@@ -76,14 +76,21 @@ void AddFormat2(const Weights& weights, Summary& summary) {
 
 }  // namespace
 
-std::string HashModel(const Weights& weights) {
+std::string HashModel(const Weights& weights, std::string_view version) {
   const ModelConfig& config = weights.config;
   Summary summary(weights.file.get());
   summary.Add(config.dtype, config.num_layers, config.num_heads, config.head_dim, config.residual,
               std::bit_cast<uint32_t>(config.layernorm_epsilon),
               std::bit_cast<uint32_t>(config.scaling_seqlen), config.head_activation,
               config.context_tables.size(), config.action_table.has_value());
-  for (const Tensor& table : weights.embeddings) summary.AddTensor(table);
+  if (!version.empty()) summary.AddBytes(std::as_bytes(std::span(version)));
+  for (const Tensor& table : weights.embeddings) {
+    if (table.only_in_file() && !version.empty()) {
+      summary.Add(table.dtype, table.rows, table.columns);
+    } else {
+      summary.AddTensor(table);
+    }
+  }
   for (const IdTable& ids : weights.id_tables) summary.AddBytes(ids.listed_ids());
   summary.AddTensor(weights.positions);
   for (const LayerWeights& layer : weights.layers) {

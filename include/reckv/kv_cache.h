@@ -51,10 +51,10 @@ struct KvLayout {
   int num_heads = 0;
   int head_dim = 0;
   DType dtype = DType::kBf16;
-  // Names the weights. Options::model_version replaces it, and one of the two is required.
+  // Names the weights. It and Options::model_version both go into every key, and one is required.
   std::string model_version;
   // Names the code that turns weights and tokens into K and V. Raise it with every correction that
-  // changes them, and blocks computed the old way miss. Options::model_version does not replace it.
+  // changes them, and blocks computed the old way miss.
   uint32_t arithmetic_version = 0;
   LayerInputs inputs = {};
 
@@ -67,7 +67,7 @@ struct KvLayout {
 };
 
 struct History {
-  UserId user = 0;                   // Owns the blocks that this history adds. Not part of a key.
+  UserId user = 0;                   // Owns the blocks that this history adds.
   std::span<const uint64_t> tokens;  // Opaque. Read only during the call.
   // For the statistics alone: further requests that will read this history's pages, as gpu hits.
   uint32_t repeats = 0;
@@ -242,12 +242,14 @@ class KvCache {
   // if it had opened the cache itself. Forget, Evict, Flush and Stats cover them all.
   Result<KvCache> Share(const KvLayout& layout) const;
 
-  // As given to Open, with Options::model_version in place if that was set.
+  // As given to Open. If it had no model_version, it has that of the options.
   const KvLayout& layout() const;
   // Where the gpu tier is: "cpu", or "cuda:" and the ordinals.
   const std::string& device() const;
   // Options::offload_codec, or its form for K and V if this model's inputs are no smaller.
   OffloadCodec offload_codec() const;
+  // Options::share_prefixes. Without it, a history finds only the blocks that its own user wrote.
+  bool shares_prefixes() const;
 
   // Leases all the pages of `batch` on one device and starts their loads, or holds nothing and
   // fails with kResourceExhausted: at once if the batch could never fit, else after max_wait.
@@ -267,13 +269,15 @@ class KvCache {
   Status Evict(Tier tier, std::optional<UserId> user = std::nullopt);
 
   // Removes every block that `user` wrote from every tier, and overwrites its bytes on disk. No
-  // request that arrived before this returns will store another. Fails if an SSD folder or a remote
-  // node could not be reached. Other caches that share the remote tier keep their own copies: call
-  // it on each.
+  // request that arrived before this returns will store another. It covers every model and
+  // namespace, and each folder of ssd_cache_dir with its `shape-*` subfolders, even if the SSD tier
+  // is off. Fails if a folder or a remote node could not be reached. Other caches that share the
+  // remote tier keep their own copies: call it on each.
   Status Forget(UserId user);
   // The same for many users, at about the cost of one: it syncs each disk and walks the remote
-  // store as often as Forget does.
-  Status ForgetUsers(std::span<const UserId> users);
+  // store as often as Forget does. `erased_blocks` is empty, or has an entry for each user, to
+  // which this adds how many of their blocks it erased. A block in several tiers counts once.
+  Status ForgetUsers(std::span<const UserId> users, std::span<uint64_t> erased_blocks = {});
 
   // Writes every resident block to the tiers below it, as far as admission allows, and syncs them.
   // Also waits for prefetches. What the remote tier cannot take is counted, and is no failure.
@@ -296,5 +300,10 @@ class KvCache {
   std::shared_ptr<CacheCore> core_;
   std::shared_ptr<const BlockNames> names_;
 };
+
+// KvCache::ForgetUsers for a program that has no cache open: it erases from the folders and the
+// remote store that `options` name.
+Status ForgetStoredUsers(const Options& options, std::span<const UserId> users,
+                         std::span<uint64_t> erased_blocks = {});
 
 }  // namespace reckv

@@ -43,7 +43,8 @@ struct Options {
   int page_size = 32;
   // Histories, and matches, shorter than this are recomputed. 0 turns the floor off.
   int prefix_cache_min_tokens = 128;
-  // Both go into every key. A version spares hashing the model, and must change with its weights.
+  // Both go into every key, beside the hash of the weights. A model with a version leaves its large
+  // tables out of that hash, so the version must change when they do.
   std::string model_version;
   std::string cache_namespace;
 
@@ -102,6 +103,10 @@ struct Options {
   // On each GPU, Model::Load sets aside memory and records graphs for so many passes at once, of up
   // to max_batch_tokens each. Further or larger passes allocate as they go, and use no graphs.
   int cuda_passes = 3;
+
+  // Lets users whose histories start alike share those blocks. A block then belongs to whoever
+  // wrote it first, for Evict and Forget, and token counts tell one user what another has done.
+  bool share_prefixes = false;
 
   // Sets the field called `name` from text, as a flag or a config file spells it.
   Status Set(std::string_view name, std::string_view text);

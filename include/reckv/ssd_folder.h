@@ -4,10 +4,24 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
+#include "reckv/kv_cache.h"
 #include "reckv/status.h"
 
 namespace reckv {
+
+struct SsdFolderContents {
+  std::filesystem::path path;
+  std::string geometry;  // Empty if neither file has an intact header.
+  uint64_t bytes = 0;    // Reserved for blocks.
+};
+
+// What a folder of ssd_cache_dir holds: an entry for itself if it has a cache's files, and one for
+// each `shape-*` subfolder that a server has made. It reads only headers, and changes nothing.
+Result<std::vector<SsdFolderContents>> ListSsdFolders(const std::filesystem::path& folder);
+// The geometry of a cache that is opened with these. It takes only folders that have the same.
+Result<std::string> SsdGeometry(const Options& options, const KvLayout& layout);
 
 struct SsdFolderReport {
   uint32_t format_version = 0;
@@ -25,7 +39,8 @@ struct SsdFolderReport {
 // nothing. A running cache may share the folder, but what it writes meanwhile can look corrupt.
 Result<SsdFolderReport> InspectSsdFolder(const std::filesystem::path& folder, bool verify);
 
-// Removes RecKV's files from a folder that no cache has open, and gives their size in bytes.
+// Removes RecKV's files from a folder and its `shape-*` subfolders, and gives their size in bytes.
+// If a cache has any of them open, it fails and removes nothing.
 Result<uint64_t> ClearSsdFolder(const std::filesystem::path& folder);
 
 }  // namespace reckv

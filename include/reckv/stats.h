@@ -97,6 +97,9 @@ struct CacheStats {
   uint64_t audit_mismatches = 0;
   uint64_t unknown_ids = 0;
   uint64_t misses_changed_start = 0;
+  uint64_t forgotten_users = 0;
+  uint64_t erased_blocks = 0;
+  uint64_t failed_erasures = 0;
 
   std::string offload_codec = "none";  // As KvCache::offload_codec.
 

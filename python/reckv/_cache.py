@@ -128,13 +128,14 @@ class KvCache:
             None if user is None else _arguments.whole("user", user),
         )
 
-    def forget(self, user: int | Iterable[int]) -> None:
+    def forget(self, user: int | Iterable[int]) -> int:
         """Removes the blocks that `user` wrote from every tier, and overwrites them on disk.
 
         `user` may also be an iterable or an integer array of users. They then share one sync of
         each disk and one walk of the remote store. If any is no user id, nobody is forgotten.
+        Returns how many blocks were erased; one with copies in several tiers counts once.
         """
-        self._cache.forget(_arguments.users("user", user))
+        return self._cache.forget(_arguments.users("user", user))
 
     def flush(self) -> None:
         """Writes resident blocks to the tiers below, syncs them, and waits for prefetches."""

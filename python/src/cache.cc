@@ -1,5 +1,7 @@
 #include <nanobind/stl/optional.h>
 
+#include <numeric>
+
 #include "python/src/calls.h"
 
 namespace reckv::python {
@@ -47,10 +49,10 @@ auto With(const Cache& handle, const Call& call) {
 }
 
 // bool [blocks][2]: whether each block is on the gpu, and whether it is below.
-nb::object Peek(const Cache& self, nb::handle array) {
+nb::object Peek(const Cache& self, UserId user, nb::handle array) {
   const auto tokens = ToVector<uint64_t>(array);
   const auto blocks = Take(With(self, [&](const KvCache& cache) {
-    return cache.Peek({.tokens = {tokens.data(), tokens.size()}});
+    return cache.Peek({user, {tokens.data(), tokens.size()}});
   }));
   std::vector<uint8_t> flags;
   for (const BlockPresence& block : blocks) {
@@ -90,9 +92,11 @@ void BindCache(nb::module_& module) {
       .def("forget",
            [](const Cache& self, nb::handle array) {
              const auto users = ToVector<UserId>(array);
+             std::vector<uint64_t> erased(users.size());
              Check(With(self, [&](KvCache& cache) {
-               return cache.ForgetUsers({users.data(), users.size()});
+               return cache.ForgetUsers({users.data(), users.size()}, erased);
              }));
+             return std::reduce(erased.begin(), erased.end());
            })
       .def("flush",
            [](const Cache& self) {

@@ -22,6 +22,11 @@ Result<uint32_t> SlotsIn(const char* name, double gib, uint64_t slot_bytes, uint
   return static_cast<uint32_t>(slots);
 }
 
+Result<uint32_t> PagesFor(const Options& options, const PoolShape& shape) {
+  return SlotsIn("gpu_cache_gb", options.gpu_cache_gb,
+                 shape.page_layer_bytes() * shape.layout.num_layers, 1);
+}
+
 PoolShape ShapeWithPages(const Options& options, const KvLayout& layout, int32_t pages) {
   const OffloadCodec wanted = options.offload_codec;
   // Inputs arrive in the page whose K and V they will become, so they must fit there.
@@ -61,7 +66,7 @@ Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout) {
         NameOf(options.offload_codec));
   }
   PoolShape shape = ShapeWithPages(options, layout, /*pages=*/0);
-  if (!options.model_version.empty()) shape.layout.model_version = options.model_version;
+  if (layout.model_version.empty()) shape.layout.model_version = options.model_version;
   if (shape.layout.model_version.empty()) {
     return InvalidArgument(
         "model_version is empty in both the options and the KV layout; name the weights in one of "

@@ -10,6 +10,8 @@ namespace reckv {
 // How many slots of `slot_bytes` the option `name` pays for, if that is from `at_least` to
 // kMaxSlots.
 Result<uint32_t> SlotsIn(const char* name, double gib, uint64_t slot_bytes, uint64_t at_least);
+// How many pages of `shape` the gpu tier has.
+Result<uint32_t> PagesFor(const Options& options, const PoolShape& shape);
 
 // The shape of a pool with no pages yet. Refuses a layout that is not positive or is too large.
 Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout);

@@ -6,23 +6,37 @@
 #include "absl/strings/str_cat.h"
 
 namespace reckv {
+namespace {
 
-BlockKeys::BlockKeys(const std::string& geometry, const KvLayout& model,
-                     const std::string& cache_namespace, int page_size)
-    : page_size_(page_size) {
+Digest MaskOf(UserId owner) { return Hash128(std::as_bytes(std::span(&owner, 1))); }
+
+BlockInfo Masked(BlockInfo block, const Digest& mask) {
+  block.key = {block.key.high ^ mask.high, block.key.low ^ mask.low};
+  block.parent ^= mask.low;
+  return block;
+}
+
+}  // namespace
+
+BlockInfo ToggleOwnerInKeys(BlockInfo block) { return Masked(block, MaskOf(block.owner)); }
+
+BlockKeys::BlockKeys(const std::string& geometry, const KvLayout& model, const Options& options)
+    : page_size_(options.page_size), share_prefixes_(options.share_prefixes) {
   std::string identity;
-  for (const std::string* part : {&geometry, &model.model_version, &cache_namespace}) {
+  for (const std::string* part : {&geometry, &model.model_version, &options.cache_namespace}) {
     absl::StrAppend(&identity, part->size(), ":", *part);
   }
-  // Version 0 adds nothing, so that the keys in folders and stores from before the field still
-  // hold.
+  // These two add nothing unless they say something, so that stored keys without them still hold.
   if (model.arithmetic_version != 0) absl::StrAppend(&identity, "a", model.arithmetic_version);
+  if (!options.model_version.empty() && options.model_version != model.model_version)
+    absl::StrAppend(&identity, "v", options.model_version);
   root_ = Hash128(std::as_bytes(std::span(identity)));
 }
 
 void BlockKeys::Append(const History& history, std::vector<BlockInfo>& blocks) const {
   // The previous key comes last, so the hash of a page can start before that key is known.
   absl::FixedArray<uint64_t, 130> input(page_size_ + 2);
+  const Digest mask = share_prefixes_ ? Digest() : MaskOf(history.user);
   BlockKey previous = root_;
   for (size_t position = 0; position + page_size_ <= history.tokens.size();
        position += page_size_) {
@@ -30,11 +44,12 @@ void BlockKeys::Append(const History& history, std::vector<BlockInfo>& blocks) c
     input[page_size_] = previous.high;
     input[page_size_ + 1] = previous.low;
     const BlockKey key = HashWords({input.data(), input.size()});
-    blocks.push_back({.key = key,
-                      .parent = previous.low,
-                      .owner = history.user,
-                      .history_length = static_cast<uint32_t>(history.tokens.size()),
-                      .position = static_cast<uint32_t>(position)});
+    blocks.push_back(Masked({.key = key,
+                             .parent = previous.low,
+                             .owner = history.user,
+                             .history_length = static_cast<uint32_t>(history.tokens.size()),
+                             .position = static_cast<uint32_t>(position)},
+                            mask));
     previous = key;
   }
 }

@@ -12,11 +12,15 @@
 
 namespace reckv {
 
+// Unless prefixes are shared, a cache knows a block by a private key: the key of its content, XORed
+// with a hash of its owner. Stored blocks have the content key and the owner, whoever wrote them.
+// This turns either form into the other.
+BlockInfo ToggleOwnerInKeys(BlockInfo block);
+
 class BlockKeys {
  public:
   // `geometry` describes a block's shape and codec. Of `model`, only the two versions count.
-  BlockKeys(const std::string& geometry, const KvLayout& model, const std::string& cache_namespace,
-            int page_size);
+  BlockKeys(const std::string& geometry, const KvLayout& model, const Options& options);
 
   // Appends one block for each whole page of `history`. Each key hashes the key before it and the
   // page's tokens, so it stands for everything that the block's K and V depend on.
@@ -25,6 +29,7 @@ class BlockKeys {
  private:
   BlockKey root_;
   size_t page_size_;
+  bool share_prefixes_;
 };
 
 // One version of a model's weights, and the keys of its blocks.

@@ -62,9 +62,7 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch, const BeginOptions& o
     if (!cache.inquirer.MayAnswerWithin(FromSeconds(worth), start)) return false;
     late_at = start + FromSeconds(std::max(worth, kMinLatenessSeconds));
   }
-  std::vector<BlockKey> keys(missing.size());
-  std::ranges::transform(missing, keys.begin(), &BlockInfo::key);
-  const std::shared_ptr<Inquiry> inquiry = cache.inquirer.Ask(keys);
+  const std::shared_ptr<Inquiry> inquiry = cache.inquirer.Ask(missing);
   Timeout timeout(std::chrono::milliseconds(context.options.load_timeout_ms), start);
   for (Time now = start; !inquiry->done() && !timeout.expired() && now < late_at;) {
     context.lock.Await(inquiry->answered, std::min(late_at, timeout.NextLook(now)));

@@ -42,8 +42,9 @@ struct Location {
   SlotId slot{};
 };
 
-// Every call is made under the cache's lock, and only Erase, Evict and Sync may wait. Callbacks run
-// inside a later Poll. Memory that a request uses stays leased until its callback has run.
+// Every call is made under the cache's lock, and only Erase, Evict, Sync and Close may wait.
+// Callbacks run inside a later Poll. Memory that a request uses stays leased until its callback has
+// run.
 class LowerTier {
  public:
   struct Traits {
@@ -69,7 +70,7 @@ class LowerTier {
   };
   enum class Interest : uint8_t { kNone, kOverBudget, kWanted };
   enum class WriteOutcome : uint8_t { kWritten, kAlreadyThere, kFailed };
-  using AskDone = std::function<void(const BlockKey&)>;
+  using AskDone = std::function<void(const BlockKey& name, const BlockKey& key)>;
   using ReadDone = std::function<void(bool whole)>;
   using WriteDone = std::function<void(WriteOutcome)>;
 
@@ -90,9 +91,11 @@ class LowerTier {
     }
     return std::nullopt;
   }
-  // For a shared tier: starts bringing the index up to date on `keys`, and gives those for which
-  // `answered` will be called.
-  virtual std::vector<BlockKey> Ask(std::span<const BlockKey> /*keys*/,
+  // The name under which the tier keeps a slot's block.
+  virtual BlockKey NameOf(const Lease& slot) const { return slot.info().key; }
+  // For a shared tier: starts bringing the index up to date on `blocks`. Gives the names that it
+  // looks under, and calls `answered` for each.
+  virtual std::vector<BlockKey> Ask(std::span<const BlockInfo> /*blocks*/,
                                     const AskDone& /*answered*/) {
     return {};
   }
@@ -100,9 +103,9 @@ class LowerTier {
   // Loading.
   virtual void Read(const ReadRequest& request, ReadDone done) = 0;
   // What was read has failed its checksum, and has been dropped from the index.
-  virtual void ReportCorrupt(const BlockKey& /*key*/) {}
+  virtual void ReportCorrupt(const BlockKey& /*name*/) {}
   // A step has given up waiting for an answer about this block.
-  virtual void ReportTimeout(const BlockKey& /*key*/) {}
+  virtual void ReportTimeout(const BlockKey& /*name*/) {}
   // Called once in each timeout for as long as the link leaves requests of this kind unanswered.
   virtual void ReportSilence(Link& /*link*/, IoOp /*op*/) {}
 
@@ -115,10 +118,12 @@ class LowerTier {
 
   // Erasing and syncing. These wait through the CacheLock. Only one Erase or Evict runs at a time.
   // Leaves no byte of the owners, including those of writes under way. No new one will start.
-  virtual Status Erase(const Owners& owners) = 0;
+  virtual Status Erase(const Owners& owners, ErasedBlocks& erased) = 0;
   // For a tier that is not shared: drops the owners' blocks, also from what a restart would find.
   virtual Status Evict(const Owners& /*owners*/) { return {}; }
   virtual Status Sync() { return {}; }
+  // The cache is closing, and will write nothing more.
+  virtual void Close() {}
 
   // Each round of the control thread begins with Poll and ends with Submit. The tier rings
   // the scheduler's doorbell when there is something to poll.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/config/folders.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "runtime/index/block_geometry.h"
@@ -53,12 +54,19 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
   if (!host_retains && !openers.empty()) {
     host_slots = std::clamp(kStagingBytes / image_bytes, kMinStagingSlots, kMaxStagingSlots);
   }
-  Result<Arena> memory = Arena::MapWipedOnFork(host_slots * image_bytes);
+  Result<Arena> memory = Arena::MapForBlocks(host_slots * image_bytes);
   if (!memory.ok()) return BlameOption("cpu_cache_gb", options.cpu_cache_gb, memory.status());
   const KvLayout& layout = context.shape.layout;
   const EvictionPolicy policy(options.eviction, int64_t{layout.num_heads} * layout.head_dim);
   std::unique_ptr<Tiers> tiers(
       new Tiers(*std::move(memory), context.image(), policy, host_retains));
+
+  RECKV_ASSIGN_OR_RETURN(const std::string folders, ExpandFolders(options.ssd_cache_dir));
+  for (const std::string& folder : SplitFolders(folders)) {
+    std::error_code error;
+    tiers->named_folders.push_back(std::filesystem::absolute(folder, error));
+    if (error) return FileError("find", folder, error.value());
+  }
 
   Result<Devices> devices = platform.open_devices(context.shape);
   if (!devices.ok()) return BlameOption("gpu_cache_gb", options.gpu_cache_gb, devices.status());

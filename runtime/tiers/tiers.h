@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -92,6 +93,8 @@ class Tiers {
   HostTier host;
   std::deque<GpuTier> gpus;
   std::vector<std::unique_ptr<LowerTier>> lower;  // Nearest first.
+  // Those of ssd_cache_dir, even if the SSD tier is off, and wherever the process moves later.
+  std::vector<std::filesystem::path> named_folders;
 
  private:
   Tiers(Arena memory, const ImageLayout& image, EvictionPolicy policy, bool retains)

@@ -10,11 +10,11 @@ constexpr size_t kKeysAtOnce = 128;
 
 }  // namespace
 
-void Inquirer::AskAndPrefetch(std::span<const BlockKey> keys) {
-  if (inquiries_.open_jobs() < kMaxOpenInquiries) Inquire(keys, /*prefetch=*/true);
+void Inquirer::AskAndPrefetch(std::span<const BlockInfo> blocks) {
+  if (inquiries_.open_jobs() < kMaxOpenInquiries) Inquire(blocks, /*prefetch=*/true);
 }
 
-std::shared_ptr<Inquiry> Inquirer::Inquire(std::span<const BlockKey> keys, bool prefetch) {
+std::shared_ptr<Inquiry> Inquirer::Inquire(std::span<const BlockInfo> blocks, bool prefetch) {
   auto inquiry = std::make_shared<Inquiry>();
   inquiry->unanswered.resize(tiers_.lower.size());
   const auto close_one = [this, inquiry, serial = inquiries_.Open(),
@@ -34,17 +34,18 @@ std::shared_ptr<Inquiry> Inquirer::Inquire(std::span<const BlockKey> keys, bool 
   for (size_t rank = 0; rank < tiers_.lower.size(); ++rank) {
     LowerTier& tier = *tiers_.lower[rank];
     if (!tier.traits().shared) continue;
-    const LowerTier::AskDone answered = [=, this, &tier](const BlockKey& key) {
+    const LowerTier::AskDone answered = [=, this, &tier](const BlockKey& name,
+                                                         const BlockKey& key) {
       if (prefetch && !tiers_.host.Find(key)) {
         if (const std::optional<Location> found = tier.Find(key)) reader_.Prefetch(*found);
       }
-      inquiry->unanswered[rank].erase(key);
+      inquiry->unanswered[rank].erase(name);
       close_one(/*measured=*/true);
     };
-    for (size_t first = 0; first < keys.size(); first += kKeysAtOnce) {
+    for (size_t first = 0; first < blocks.size(); first += kKeysAtOnce) {
       if (first > 0) context_.lock.Yield();
       const std::vector<BlockKey> asked =
-          tier.Ask(keys.subspan(first, std::min(kKeysAtOnce, keys.size() - first)), answered);
+          tier.Ask(blocks.subspan(first, std::min(kKeysAtOnce, blocks.size() - first)), answered);
       inquiry->unanswered[rank].insert(asked.begin(), asked.end());
       inquiry->open_questions += asked.size();
     }
@@ -55,7 +56,7 @@ std::shared_ptr<Inquiry> Inquirer::Inquire(std::span<const BlockKey> keys, bool 
 
 void Inquirer::ReportTimeout(const Inquiry& inquiry) {
   for (size_t rank = 0; rank < tiers_.lower.size(); ++rank) {
-    for (const BlockKey& key : inquiry.unanswered[rank]) tiers_.lower[rank]->ReportTimeout(key);
+    for (const BlockKey& name : inquiry.unanswered[rank]) tiers_.lower[rank]->ReportTimeout(name);
   }
 }
 

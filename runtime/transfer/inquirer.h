@@ -14,7 +14,7 @@ namespace reckv {
 
 // One round trip to each server concerned.
 struct Inquiry {
-  std::vector<absl::flat_hash_set<BlockKey, BlockKeyHash>> unanswered;  // By tier.
+  std::vector<absl::flat_hash_set<BlockKey, BlockKeyHash>> unanswered;  // Names, by tier.
   size_t open_questions = 1;  // One more while they are still being asked.
   Signal answered;
 
@@ -26,11 +26,11 @@ class Inquirer {
   Inquirer(Context& context, Tiers& tiers, Reader& reader)
       : context_(context), tiers_(tiers), reader_(reader) {}
 
-  std::shared_ptr<Inquiry> Ask(std::span<const BlockKey> keys) {
-    return Inquire(keys, /*prefetch=*/false);
+  std::shared_ptr<Inquiry> Ask(std::span<const BlockInfo> blocks) {
+    return Inquire(blocks, /*prefetch=*/false);
   }
   // Also fetches what is found, behind the steps' loads.
-  void AskAndPrefetch(std::span<const BlockKey> keys);
+  void AskAndPrefetch(std::span<const BlockInfo> blocks);
   // A step has given up on the inquiry.
   void ReportTimeout(const Inquiry& inquiry);
 
@@ -39,7 +39,7 @@ class Inquirer {
   bool MayAnswerWithin(Duration time, Time now) const;
 
  private:
-  std::shared_ptr<Inquiry> Inquire(std::span<const BlockKey> keys, bool prefetch);
+  std::shared_ptr<Inquiry> Inquire(std::span<const BlockInfo> blocks, bool prefetch);
 
   Context& context_;
   Tiers& tiers_;

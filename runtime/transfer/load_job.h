@@ -16,7 +16,7 @@ struct LoadPiece {
   int end_layer = 0;
 
   // A worker reads no index, so it is given these.
-  BlockKey key;
+  BlockKey key;  // As stored.
   std::byte* image = nullptr;
   Device* device = nullptr;
   int32_t page = 0;

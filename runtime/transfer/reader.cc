@@ -85,7 +85,7 @@ void Reader::Leave(Fetch& fetch) {
 
 void Reader::GiveUpIfHung(Fetch& fetch) {
   if (fetch.ended || fetch.reads_in_flight == 0) return;
-  fetch.link->tier.ReportTimeout(fetch.slot.info().key);
+  fetch.link->tier.ReportTimeout(fetch.link->tier.NameOf(fetch.slot));
   End(fetch, /*failed=*/true);
 }
 
@@ -150,7 +150,7 @@ void Reader::NoteVerified(Fetch& fetch, int layers, bool corrupt) {
   if (corrupt) {
     ++context_.stats.corrupt_blocks;
     fetch.link->index.Drop(fetch.slot.slot());
-    fetch.link->tier.ReportCorrupt(fetch.slot.info().key);
+    fetch.link->tier.ReportCorrupt(fetch.link->tier.NameOf(fetch.slot));
     End(fetch, /*failed=*/true);
   } else if (layers == context_.image().layers() && !fetch.ended) {
     if (context_.MayCopy(fetch.slot))

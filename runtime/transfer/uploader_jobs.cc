@@ -80,11 +80,12 @@ void Uploader::StartVerifying() {
     // A step's blocks take turns, so that its first layers are ready first.
     const int end =
         std::min(fetch->step ? first + fetch->layers_per_read : layers_, fetch->layers_arrived);
-    LoadPiece& piece = pieces.emplace_back(LoadPiece{.verified = fetch,
-                                                     .first_layer = first,
-                                                     .end_layer = end,
-                                                     .key = fetch->slot.info().key,
-                                                     .image = tiers_.host.ImageOf(fetch->page)});
+    LoadPiece& piece =
+        pieces.emplace_back(LoadPiece{.verified = fetch,
+                                      .first_layer = first,
+                                      .end_layer = end,
+                                      .key = context_.ToStored(fetch->slot.info()).key,
+                                      .image = tiers_.host.ImageOf(fetch->page)});
     const auto in_step = std::ranges::find_if(fetch->uploads, [&](const Upload* upload) {
       return upload->layers_sent == first && !upload->busy && !upload->retired &&
              CopiesWithCpu(upload->gpu);

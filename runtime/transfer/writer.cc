@@ -149,7 +149,8 @@ void Writer::PostSealing(std::vector<Unsealed> pages) {
     const auto job = seal_jobs_.emplace(seal_jobs_.end(), std::make_move_iterator(first),
                                         std::make_move_iterator(end));
     const auto run = [this, job] {
-      for (const Unsealed& page : *job) context_.image().Seal(page.info, page.image);
+      for (const Unsealed& page : *job)
+        context_.image().Seal(context_.ToStored(page.info), page.image);
     };
     const auto done = [this, job] {
       for (const Unsealed& page : *job) tiers_.host.SealOf(page.page) = Seal::kDone;

@@ -9,7 +9,7 @@ endif()
 reckv_library(server
   SOURCES cache_set.cc call.cc grpc_call.cc grpc_methods.cc grpc_server.cc hstu_tensors.cc
           http_json.cc http_routes.cc http_server.cc listener.cc protocol.cc repository.cc
-          server_metrics.cc service.cc ${generated}
+          server_metrics.cc service.cc shape_folders.cc ${generated}
   LINK reckv::engine reckv::storage reckv::base reckv_server_libraries absl::cleanup
        absl::function_ref absl::str_format absl::strings absl::synchronization
        nlohmann_json::nlohmann_json Threads::Threads)
@@ -24,4 +24,4 @@ set_target_properties(reckv_server PROPERTIES UNITY_BUILD_MODE GROUP)
 set_source_files_properties(grpc_call.cc grpc_methods.cc grpc_server.cc PROPERTIES UNITY_GROUP grpc)
 set_source_files_properties(cache_set.cc call.cc hstu_tensors.cc http_json.cc http_routes.cc
                             listener.cc protocol.cc repository.cc server_metrics.cc service.cc
-                            PROPERTIES UNITY_GROUP core)
+                            shape_folders.cc PROPERTIES UNITY_GROUP core)

@@ -2,150 +2,162 @@
 
 #include <algorithm>
 #include <array>
-#include <filesystem>
+#include <numeric>
+#include <set>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/config/folders.h"
-#include "base/log.h"
 #include "base/prometheus.h"
 #include "base/status.h"
 #include "device/codec.h"
 #include "reckv/ssd_folder.h"
+#include "storage/ssd/folder_tree.h"
 
 namespace reckv::serving {
 namespace {
 
-namespace fs = std::filesystem;
-
-constexpr std::string_view kShapePrefix = "shape-";
-
 std::string ShapeName(const KvLayout& layout, OffloadCodec codec) {
   constexpr std::array kTypes = {"bf16", "fp16", "fp32"};
-  return absl::StrCat(std::string(kShapePrefix), layout.num_layers, "x", layout.num_heads, "x",
-                      layout.head_dim, "-", kTypes[static_cast<size_t>(layout.dtype)],
-                      StoresInputs(codec) ? absl::StrCat("-", layout.inputs.width) : "");
+  constexpr std::array kInputTypes = {"", "-fp32", "-int16"};
+  std::string name =
+      absl::StrCat(std::string(kShapeFolderPrefix), layout.num_layers, "x", layout.num_heads, "x",
+                   layout.head_dim, "-", kTypes[static_cast<size_t>(layout.dtype)]);
+  if (StoresInputs(codec)) {
+    absl::StrAppend(&name, "-", layout.inputs.width,
+                    kInputTypes[static_cast<size_t>(layout.inputs.type)]);
+  }
+  return name;
 }
 
-std::vector<std::string> RootFolders(const Options& options) {
-  return options.ssd_cache_gb > 0 ? SplitFolders(options.ssd_cache_dir)
-                                  : std::vector<std::string>();
-}
-
-// The refusal of a folder that has another shape's blocks describes them.
-bool IsRefusedForItsBlocks(const std::string& folder, const Status& refusal) {
-  const Result<SsdFolderReport> stored = InspectSsdFolder(folder, /*verify=*/false);
-  return stored.ok() && absl::StrContains(refusal.message(), stored->geometry);
-}
+// What one shape's cache is opened with.
+struct Part {
+  const KvLayout* layout;
+  std::vector<std::string> folders = {};
+  uint64_t held_bytes = 0;
+};
 
 }  // namespace
 
-Result<CacheSet::Entry> CacheSet::Open(const std::string& shape, const KvLayout& layout) const {
-  std::vector<std::string> folders = RootFolders(options_);
-  const auto open = [&]() -> Result<Entry> {
-    Options options = options_;
-    options.ssd_cache_dir = absl::StrJoin(folders, ";");
-    RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(options, layout));
-    return Entry{shape, std::move(cache), folders, /*models=*/1};
+bool CacheSet::Holds(std::span<const KvLayout> layouts) const {
+  std::set<std::string> geometries;
+  for (const KvLayout& layout : layouts) {
+    const Result<std::string> geometry = SsdGeometry(options_, layout);
+    if (!geometry.ok()) return false;
+    geometries.insert(*geometry);
+  }
+  const MutexLock lock(mutex_);
+  return geometries.size() == entries_.size() &&
+         std::ranges::all_of(entries_, [&](const Entry& entry) {
+           return geometries.contains(entry.shape.geometry);
+         });
+}
+
+Result<std::list<CacheSet::Entry>> CacheSet::Open(std::span<const KvLayout> layouts) {
+  std::vector<Shape> shapes;
+  std::vector<Part> parts;  // One for each of `shapes`.
+  for (const KvLayout& layout : layouts) {
+    RECKV_ASSIGN_OR_RETURN(std::string geometry, SsdGeometry(options_, layout));
+    if (std::ranges::count(shapes, geometry, &Shape::geometry) > 0) continue;
+    shapes.push_back({ShapeName(layout, options_.offload_codec), std::move(geometry)});
+    parts.push_back({&layout});
+  }
+  Options options = options_;
+  for (double* size : {&options.gpu_cache_gb, &options.cpu_cache_gb, &options.ssd_cache_gb,
+                       &options.ssd_read_mb_per_s, &options.ssd_write_gb_per_day}) {
+    *size /= static_cast<double>(shapes.size());
+  }
+  const auto explain = [&](const Status& status) {
+    if (shapes.size() == 1) return status;
+    return status.At(
+        absl::StrFormat("with each size divided among %d shapes of model", shapes.size()));
   };
-  std::error_code ignored;
-  if (folders.empty() ||
-      !(IsInUse(folders.front()) || exists(fs::path(folders.front()) / shape, ignored))) {
-    Result<Entry> entry = open();
-    const auto has_other_blocks = [&](const std::string& folder) {
-      return IsRefusedForItsBlocks(folder, entry.status());
-    };
-    if (entry.ok() || std::ranges::none_of(folders, has_other_blocks)) return entry;
-  }
-  for (std::string& folder : folders) folder = fs::path(folder) / shape;
-  return open();
-}
 
-Result<KvCache> CacheSet::Acquire(const KvLayout& layout) {
-  const std::string shape = ShapeName(layout, options_.offload_codec);
-  {
-    const MutexLock lock(mutex_);
-    if (const auto found = std::ranges::find(entries_, shape, &Entry::shape);
-        found != entries_.end()) {
-      Result<KvCache> shared = found->cache.Share(layout);
-      found->models += shared.ok() ? 1 : 0;
-      return shared;
+  // Sizes that cannot work are refused before any folder is changed.
+  for (const Part& part : parts)
+    RECKV_RETURN_IF_ERROR(explain(SsdGeometry(options, *part.layout).status()));
+  for (const std::string& root :
+       SplitFolders(options.ssd_cache_gb > 0 ? options.ssd_cache_dir : "")) {
+    const Result<std::vector<ShapeFolder>> arranged = ArrangeShapeFolders(root, shapes);
+    // A cache goes on without one dead disk of several, and its Forget then fails.
+    if (!arranged.ok() && arranged.status().code() != StatusCode::kUnavailable)
+      return arranged.status();
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const ShapeFolder folder =
+          arranged.ok() ? (*arranged)[i]
+                        : ShapeFolder{parts.size() == 1 ? root : root + '/' + shapes[i].name};
+      parts[i].folders.push_back(folder.path);
+      parts[i].held_bytes += folder.held_bytes;
+    }
+    if (arranged.ok() && parts.size() > 1) {
+      RECKV_ASSIGN_OR_RETURN(roots_.emplace_back(), FolderLock::Take(root));
     }
   }
-  const MutexLock changing(change_mutex_);
-  RECKV_ASSIGN_OR_RETURN(Entry entry, Open(shape, layout));
-  RECKV_ASSIGN_OR_RETURN(KvCache shared, entry.cache.Share(layout));
-  const MutexLock lock(mutex_);
-  entries_.push_back(std::move(entry));
-  return shared;
+
+  // The folders that must shrink do so before the others grow.
+  std::vector<size_t> order(parts.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return parts[i].held_bytes; });
+  std::list<Entry> entries;
+  for (const size_t i : order) {
+    if (options.ssd_cache_gb > 0) options.ssd_cache_dir = absl::StrJoin(parts[i].folders, ";");
+    Result<KvCache> cache = KvCache::Open(options, *parts[i].layout);
+    if (!cache.ok()) return explain(cache.status());
+    entries.push_back({shapes[i], *std::move(cache)});
+  }
+  return entries;
 }
 
-void CacheSet::Release(const KvLayout& layout) {
+Status CacheSet::Divide(std::span<const KvLayout> layouts) {
   const MutexLock changing(change_mutex_);
-  std::list<Entry> unused;
-  {
+  const auto replace = [this](std::list<Entry> entries) {
     const MutexLock lock(mutex_);
-    const auto found =
-        std::ranges::find(entries_, ShapeName(layout, options_.offload_codec), &Entry::shape);
-    if (--found->models > 0) return;
-    unused.splice(unused.end(), entries_, found);
+    entries_.swap(entries);
+    return entries;  // They close once the lock is free.
+  };
+  replace({});
+  roots_.clear();
+  Result<std::list<Entry>> opened = Open(layouts);
+  if (opened.ok()) {
+    replace(*std::move(opened));
+    return {};
   }
-  const std::vector<std::string> folders = std::move(unused.front().folders);
-  unused.clear();
-  for (const std::string& folder : folders) {
-    if (const Result<uint64_t> cleared = ClearSsdFolder(folder); !cleared.ok())
-      LogWarning("the blocks of a retired model remain: %s", cleared.status().message());
-  }
+  roots_.clear();
+  return opened.status();
 }
 
-bool CacheSet::IsInUse(const std::string& folder) const {
+std::optional<KvCache> CacheSet::Share(const KvLayout& layout) const {
   const MutexLock lock(mutex_);
-  return std::ranges::any_of(
-      entries_, [&](const Entry& entry) { return std::ranges::count(entry.folders, folder) > 0; });
+  for (const Entry& entry : entries_) {
+    if (Result<KvCache> shared = entry.cache.Share(layout); shared.ok()) return *std::move(shared);
+  }
+  return std::nullopt;
 }
 
-Status CacheSet::ClearUnusedFolders() const {
-  std::vector<std::string> folders;
-  for (const std::string& root : RootFolders(options_)) {
-    std::error_code error;
-    if (fs::exists(root, error)) folders.push_back(root);
-    for (fs::directory_iterator child(root, error), end; child != end; child.increment(error)) {
-      if (child->path().filename().native().starts_with(kShapePrefix))
-        folders.push_back(child->path());
-    }
-  }
-  for (const std::string& folder : folders) {
-    if (IsInUse(folder)) continue;
-    RECKV_ASSIGN_OR_RETURN(const uint64_t bytes, ClearSsdFolder(folder));
-    if (bytes > 0) LogInfo("forget has emptied %s, which had blocks of no served model", folder);
-  }
-  return {};
-}
-
-Status CacheSet::OnEach(absl::FunctionRef<Status(KvCache&)> call) {
+std::vector<KvCache*> CacheSet::Caches() {
+  const MutexLock lock(mutex_);
   std::vector<KvCache*> caches;
-  {
-    const MutexLock lock(mutex_);
-    for (Entry& entry : entries_) caches.push_back(&entry.cache);
-  }
-  Status worst;
-  for (KvCache* const cache : caches) {
-    if (Status status = call(*cache); !status.ok()) worst = std::move(status);
-  }
-  return worst;
+  for (Entry& entry : entries_) caches.push_back(&entry.cache);
+  return caches;
 }
 
-Status CacheSet::Forget(std::span<const UserId> users) {
+Status CacheSet::Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
   const MutexLock changing(change_mutex_);
-  const Status served = OnEach([&](KvCache& cache) { return cache.ForgetUsers(users); });
-  const Status unused = ClearUnusedFolders();
-  return served.ok() ? unused : served;
+  const std::vector<KvCache*> caches = Caches();
+  Status outcome = caches.empty() ? ForgetStoredUsers(options_, users, erased_blocks) : Status();
+  for (KvCache* const cache : caches) {
+    if (Status status = cache->ForgetUsers(users, erased_blocks); !status.ok()) outcome = status;
+  }
+  return outcome;
 }
 
 Status CacheSet::Flush() {
   const MutexLock changing(change_mutex_);
-  return OnEach([](KvCache& cache) { return cache.Flush(); });
+  Status outcome;
+  for (KvCache* const cache : Caches()) {
+    if (Status status = cache->Flush(); !status.ok()) outcome = status;
+  }
+  return outcome;
 }
 
 std::string CacheSet::PrometheusText() const {
@@ -163,7 +175,7 @@ std::string CacheSet::PrometheusText() const {
       if (line.starts_with('#')) {
         merged[i] = line + '\n';
       } else {
-        absl::StrAppend(&merged[i], line.substr(0, name), "{", Label("cache", entry.shape),
+        absl::StrAppend(&merged[i], line.substr(0, name), "{", Label("cache", entry.shape.name),
                         line[name] == '{' ? "," : "} ", line.substr(name + 1), "\n");
       }
     }

@@ -3,49 +3,52 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "base/mutex.h"
 #include "reckv/kv_cache.h"
+#include "serving/server/shape_folders.h"
+#include "storage/ssd/folder_lock.h"
 
 namespace reckv::serving {
 
-// One thread calls Acquire and Release. Any thread may call the rest.
+// One thread calls Holds, Divide and Share. Any thread may call the rest.
 class CacheSet {
  public:
   explicit CacheSet(Options options) : options_(std::move(options)) {}
 
-  // A shape gets the SSD folders themselves, or a subfolder named after it if another has them.
-  Result<KvCache> Acquire(const KvLayout& layout);
-  // A shape that no model has any more loses its SSD blocks, which Forget could no longer reach.
-  // The caller has dropped its own handle.
-  void Release(const KvLayout& layout);
+  // Whether there is a cache for each shape of `layouts`, and for no other.
+  bool Holds(std::span<const KvLayout> layouts) const;
+  // Closes every cache, whose shared handles must all be gone, and opens one for each shape of
+  // `layouts`, with an equal part of each size in the options. A shape that stays keeps the SSD
+  // blocks that fit its part. After a failure there is no cache.
+  Status Divide(std::span<const KvLayout> layouts);
+  // Gives nothing if there is no cache of that shape.
+  std::optional<KvCache> Share(const KvLayout& layout) const;
 
-  // Also empties the SSD folders that no served model has, whose model may yet come back.
-  Status Forget(std::span<const UserId> users);
+  // As KvCache::ForgetUsers. It reaches the folders and the store even if there is no cache.
+  Status Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks);
   Status Flush();
   // With several caches, each sample has the label `cache`.
   std::string PrometheusText() const;
 
  private:
   struct Entry {
-    std::string shape;
+    Shape shape;
     KvCache cache;
-    std::vector<std::string> folders;
-    int models = 0;
   };
 
-  Result<Entry> Open(const std::string& shape, const KvLayout& layout) const;
-  bool IsInUse(const std::string& folder) const;
-  Status ClearUnusedFolders() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
-  Status OnEach(absl::FunctionRef<Status(KvCache&)> call)
+  Result<std::list<Entry>> Open(std::span<const KvLayout> layouts)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  std::vector<KvCache*> Caches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
 
   const Options options_;
   Mutex change_mutex_;  // No cache opens or closes during a Forget.
+  // While the caches are in subfolders, these keep other processes out of the folders themselves.
+  std::vector<FolderLock> roots_ ABSL_GUARDED_BY(change_mutex_);
   mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(change_mutex_);
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };

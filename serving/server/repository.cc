@@ -13,6 +13,7 @@
 #include "base/quote.h"
 #include "base/status.h"
 #include "hstu/ranker.h"
+#include "reckv/ssd_folder.h"
 #include "serving/server/hstu_tensors.h"
 
 namespace reckv::serving {
@@ -24,12 +25,6 @@ namespace fs = std::filesystem;
 constexpr auto kPollInterval = std::chrono::milliseconds(500);
 // A load that may work another time is repeated after so many times its own duration.
 constexpr int kRetryPauseFactor = 10;
-
-// A model's KV layout carries its version, and the option would put one name on them all.
-Options WithoutModelVersion(Options options) {
-  options.model_version.clear();
-  return options;
-}
 
 std::string StampOf(const fs::path& folder) {
   std::string stamp;
@@ -66,7 +61,7 @@ bool IsVersion(const std::string& name) {
 }  // namespace
 
 Repository::Repository(RepositorySettings settings)
-    : settings_(std::move(settings)), caches_(WithoutModelVersion(settings_.options)) {}
+    : settings_(std::move(settings)), caches_(settings_.options) {}
 
 Repository::~Repository() { Close(); }
 
@@ -107,6 +102,11 @@ Status Repository::Open() {
       !settings_.model_name.empty() && (named == listing.end() || named->second.empty())) {
     return InvalidArgument("--model-name is %s, which is not in %s; name one of its models",
                            Quote(settings_.model_name), settings_.repository.native());
+  }
+  if (!settings_.no_cache) {
+    RECKV_RETURN_IF_ERROR(caches_.Divide(Layouts()));
+    RECKV_RETURN_IF_ERROR(ReinstallAll(/*cached=*/true));
+    caching_ = true;
   }
   ChooseDefault(listing);
   watcher_ = std::thread(&Repository::Watch, this);
@@ -167,14 +167,13 @@ Status Repository::Refresh(const std::string& name, const std::vector<Folder>& f
     if (const auto known = failures_.find(folder.path); known == failures_.end() ||
                                                         known->second.stamp != folder.stamp ||
                                                         known->second.retry_at <= now) {
-      Result<std::unique_ptr<ServedModel>> served = Load(name, folder);
-      if (served.ok()) {
+      const Status loaded = Load(name, folder);
+      if (loaded.ok()) {
         failures_.erase(folder.path);
-        Install(name, folder, *std::move(served));
         return {};
       }
-      NoteFailure(name, folder, served.status(), now);
-      if (failure.ok()) failure = served.status();
+      NoteFailure(name, folder, loaded, now);
+      if (failure.ok()) failure = loaded;
     }
     // Its files have been spoiled, but what was loaded from them is still better than an older one.
     if (slot != slots_.end() && slot->second.folder.path == folder.path &&
@@ -200,8 +199,7 @@ void Repository::NoteFailure(const std::string& name, const Folder& folder, cons
   LogWarning("not serving version %s of %s: %s", folder.version, name, status.message());
 }
 
-Result<std::unique_ptr<ServedModel>> Repository::Load(const std::string& name,
-                                                      const Folder& folder) {
+Status Repository::Load(const std::string& name, const Folder& folder) {
   if (!IsPlainName(name) || std::ranges::count(settings_.reserved_names, name) > 0) {
     return InvalidArgument(
         "a model cannot be named %s; use letters, digits, '_', '-' and '.', and none of %s",
@@ -209,29 +207,49 @@ Result<std::unique_ptr<ServedModel>> Repository::Load(const std::string& name,
   }
   // model_version names the large tables that the server started with. Later ones are hashed, or
   // they would find the blocks of those.
-  const Options options =
-      slots_.empty() ? settings_.options : WithoutModelVersion(settings_.options);
-  RECKV_ASSIGN_OR_RETURN(Model model,
+  Options options = settings_.options;
+  if (!slots_.empty()) options.model_version.clear();
+  RECKV_ASSIGN_OR_RETURN(Model loaded,
                          Model::Load(folder.path, options, settings_.ranking_defaults));
-  std::optional<KvCache> cache;
+  const auto model = std::make_shared<const Model>(std::move(loaded));
+  std::vector<KvLayout> layouts;
   if (!settings_.no_cache) {
-    const KvLayout& layout = model.kv_layout();
-    RECKV_RETURN_IF_ERROR(model.forward_nokvcache({}).status());  // Hashing may have found a fault.
-    RECKV_ASSIGN_OR_RETURN(cache, caches_.Acquire(layout));
+    layouts = Layouts(/*except=*/name);
+    layouts.push_back(model->kv_layout());
+    // Hashing may have found a fault in the file.
+    RECKV_RETURN_IF_ERROR(model->forward_nokvcache({}).status());
+    RECKV_RETURN_IF_ERROR(SsdGeometry(settings_.options, model->kv_layout()).status());
   }
-  Result<Engine> engine = Engine::Start(model, cache ? &*cache : nullptr, options);
-  if (!engine.ok()) {
-    if (std::exchange(cache, std::nullopt)) caches_.Release(model.kv_layout());
-    return engine.status();
+
+  Status status;
+  if (!caching_ || caches_.Holds(layouts)) {
+    status = Install(name, folder, model, /*cached=*/true);
+  } else {
+    // The sizes are totals, so the old caches close before the new ones open. Meanwhile every model
+    // answers without one.
+    status = ReinstallAll(/*cached=*/false);
+    if (status.ok()) status = caches_.Divide(layouts);
+    if (status.ok()) status = Install(name, folder, model, /*cached=*/false);
+    Status restored = caches_.Holds(Layouts()) ? Status() : caches_.Divide(Layouts());
+    if (restored.ok()) restored = ReinstallAll(/*cached=*/true);
+    if (!restored.ok()) LogWarning("serving without a cache: %s", restored.message());
   }
-  ModelInfo info =
-      DescribeTensors(name, folder.version, Ranker::Of(model).config(), model.num_outputs());
-  return std::make_unique<ServedModel>(
-      ServedModel{std::move(info), std::move(model), std::move(cache), *std::move(engine)});
+  if (status.ok())
+    LogInfo("serving version %s of %s, on %s", folder.version, name, model->device());
+  return status;
 }
 
-void Repository::Install(const std::string& name, const Folder& folder,
-                         std::unique_ptr<ServedModel> served) {
+Status Repository::Install(const std::string& name, const Folder& folder,
+                           std::shared_ptr<const Model> model, bool cached) {
+  std::optional<KvCache> cache =
+      cached && !settings_.no_cache ? caches_.Share(model->kv_layout()) : std::nullopt;
+  RECKV_ASSIGN_OR_RETURN(Engine engine,
+                         Engine::Start(*model, cache ? &*cache : nullptr, settings_.options));
+  ModelInfo info =
+      DescribeTensors(name, folder.version, Ranker::Of(*model).config(), model->num_outputs());
+  auto served = std::make_unique<ServedModel>(
+      ServedModel{std::move(info), std::move(model), std::move(cache), std::move(engine)});
+
   const auto released = std::make_shared<std::promise<void>>();
   ModelLease lease(served.get(), [released](ServedModel*) { released->set_value(); });
   Slot old = std::exchange(slots_[name], {folder, std::move(served), released->get_future()});
@@ -239,15 +257,25 @@ void Repository::Install(const std::string& name, const Folder& folder,
     const MutexLock lock(mutex_);
     leases_[name] = std::move(lease);
   }
-  LogInfo("serving version %s of %s, on %s", folder.version, name,
-          slots_[name].served->model.device());
-  if (!old.served) return;
+  if (!old.served) return {};
   old.released.wait();
-  const std::optional<KvLayout> layout =
-      old.served->cache ? std::optional(old.served->cache->layout()) : std::nullopt;
   old.served = nullptr;  // Its engine first answers what it has accepted.
-  if (layout) caches_.Release(*layout);
   malloc_trim(0);
+  return {};
+}
+
+Status Repository::ReinstallAll(bool cached) {
+  for (const auto& [name, slot] : slots_)
+    RECKV_RETURN_IF_ERROR(Install(name, slot.folder, slot.served->model, cached));
+  return {};
+}
+
+std::vector<KvLayout> Repository::Layouts(const std::string& except) const {
+  std::vector<KvLayout> layouts;
+  for (const auto& [name, slot] : slots_) {
+    if (name != except) layouts.push_back(slot.served->model->kv_layout());
+  }
+  return layouts;
 }
 
 ModelLease Repository::Find(const std::string& name) const {

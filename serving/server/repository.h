@@ -34,10 +34,10 @@ struct RepositorySettings {
 // One version of one model.
 struct ServedModel {
   // Fails once the weights file has been overwritten.
-  Status Check() const { return model.forward_nokvcache({}).status(); }
+  Status Check() const { return model->forward_nokvcache({}).status(); }
 
   ModelInfo info;
-  Model model;
+  std::shared_ptr<const Model> model;
   std::optional<KvCache> cache;
   Engine engine;
 };
@@ -98,8 +98,15 @@ class Repository {
                  const Listing& before);
   void NoteFailure(const std::string& name, const Folder& folder, const Status& status,
                    std::chrono::steady_clock::time_point started);
-  Result<std::unique_ptr<ServedModel>> Load(const std::string& name, const Folder& folder);
-  void Install(const std::string& name, const Folder& folder, std::unique_ptr<ServedModel> served);
+  // Puts a version in service. If that fails, the one before it stays.
+  Status Load(const std::string& name, const Folder& folder);
+  // Gives a model a new engine, with its shape's cache if `cached` and there is one. It returns
+  // once the engine that it replaces has answered its requests and let go of its cache.
+  Status Install(const std::string& name, const Folder& folder, std::shared_ptr<const Model> model,
+                 bool cached);
+  Status ReinstallAll(bool cached);
+  // Those of the served models, but for one.
+  std::vector<KvLayout> Layouts(const std::string& except = "") const;
 
   const RepositorySettings settings_;
   CacheSet caches_;
@@ -108,6 +115,7 @@ class Repository {
   // Open's, and then the watcher's.
   std::map<std::string, Slot> slots_;
   std::map<std::filesystem::path, Failure> failures_;
+  bool caching_ = false;  // Open first loads every model, so that it divides the sizes only once.
 
   mutable Mutex mutex_;
   CondVar stop_;

@@ -161,11 +161,11 @@ Status Service::Start(const Target& target, InferRequest& request, Call& call) c
   RECKV_RETURN_IF_ERROR(CheckTensorNames(request, target.alias ? target.alias->info : served.info));
   if (target.alias != nullptr) return target.alias->run(request, served, call);
   RECKV_ASSIGN_OR_RETURN(TensorBatch batch,
-                         DecodeTensors(request, Ranker::Of(served.model).config(),
+                         DecodeTensors(request, Ranker::Of(*served.model).config(),
                                        repository_.options().max_queued_requests));
   call.Rank(served.engine, std::move(batch.requests), Call::BadRequests::kFailTheCall,
             [outputs = std::move(batch.outputs),
-             width = served.model.num_outputs()](std::span<Result<Answer>> results) {
+             width = served.model->num_outputs()](std::span<Result<Answer>> results) {
               std::vector<Answer> answers;
               answers.reserve(results.size());
               for (Result<Answer>& result : results) answers.push_back(*std::move(result));

@@ -63,7 +63,7 @@ class RedisStore final : public RemoteStore {
 
   Status EraseIf(size_t head_bytes, const HeadTest& doomed) override {
     MutexLock one_at_a_time(sweep_mutex_);
-    return SweepRedis(cluster_, prefix_, head_bytes, doomed);
+    return SweepRedis(cluster_, absl::StrCat("reckv:", kFormatVersion, ":"), head_bytes, doomed);
   }
 
  private:

@@ -57,6 +57,16 @@ void BlockStore::Sync(IoCallback done) {
           }));
 }
 
+void BlockStore::StampClosed(IoCallback done) {
+  struct alignas(kSectorBytes) Header : std::array<std::byte, kFileHeaderBytes> {};
+  const auto header = std::make_shared<Header>();
+  EncodeFileHeader({files_.format().geometry(), NewClosingStamp()}, *header);
+  WriteData(0, *header, Then(std::move(done), [this, header](IoCallback last) {
+              io_.Add({.op = IoOp::kWrite, .fd = files_.index().fd(), .bytes = *header},
+                      [header, last = std::move(last)](int error) { last(error); });
+            }));
+}
+
 void BlockStore::WriteRecord(SlotId slot, const SlotRecord& record, IoCallback done) {
   auto bytes = std::make_shared<RecordBytes>(files_.format().Encode(slot, record));
   io_.Add({.op = IoOp::kWrite,

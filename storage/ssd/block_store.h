@@ -33,6 +33,8 @@ class BlockStore {
   void Vacate(SlotId slot, IoCallback done);
   // Makes everything that has completed survive a power cut.
   void Sync(IoCallback done);
+  // Says in both files that every record is right. Sync first, and write nothing afterwards.
+  void StampClosed(IoCallback done);
 
  private:
   void WriteRecord(SlotId slot, const SlotRecord& record, IoCallback done);

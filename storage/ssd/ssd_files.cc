@@ -14,6 +14,7 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "storage/arena.h"
+#include "storage/ssd/folder_tree.h"
 
 namespace reckv {
 namespace {
@@ -22,15 +23,19 @@ namespace fs = std::filesystem;
 
 constexpr uint32_t kRecordsPerChunk = 4096;
 
-// The geometry in the first intact header of the two.
-Result<std::optional<Geometry>> StoredGeometry(const File& index, const File& data) {
+// The first intact header of the two. It has a closing stamp only if both have the same.
+Result<std::optional<FileHeader>> StoredHeaderOf(const File& index, const File& data) {
+  std::vector<FileHeader> intact;
   for (const File* file : {&index, &data}) {
-    std::array<std::byte, kFileHeaderBytes> header{};
-    if (!file->Read(0, header).ok()) continue;
-    RECKV_ASSIGN_OR_RETURN(std::optional<Geometry> geometry, DecodeFileHeader(header));
-    if (geometry) return geometry;
+    std::array<std::byte, kFileHeaderBytes> bytes{};
+    if (!file->Read(0, bytes).ok()) continue;
+    RECKV_ASSIGN_OR_RETURN(std::optional<FileHeader> header, DecodeFileHeader(bytes));
+    if (header) intact.push_back(*std::move(header));
   }
-  return std::optional<Geometry>();
+  if (intact.empty()) return std::optional<FileHeader>();
+  if (intact.size() < 2 || intact[0].closing_stamp != intact[1].closing_stamp)
+    intact[0].closing_stamp = 0;
+  return std::optional(intact[0]);
 }
 
 Result<File> OpenPrivate(const fs::path& path) {
@@ -47,30 +52,37 @@ Result<File> OpenIfPresent(const fs::path& path) {
 
 }  // namespace
 
-SsdFiles::SsdFiles(Geometry geometry, FolderLock lock, File index, File data)
-    : format_(std::move(geometry)),
+SsdFiles::SsdFiles(const FileHeader& header, FolderLock lock, File index, File data)
+    : format_(header.geometry),
       lock_(std::move(lock)),
       index_(std::move(index)),
-      data_(std::move(data)) {}
+      data_(std::move(data)),
+      in_doubt_(header.closing_stamp == 0 && data_.Size() > kFileHeaderBytes) {}
 
-Result<SsdFiles> SsdFiles::Open(const fs::path& folder, const Geometry& geometry, uint32_t slots) {
-  std::error_code error;
-  if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
-  if (error) return FileError("create", folder, error.value());
+Result<SsdFiles> SsdFiles::Lock(const fs::path& folder, const Geometry* geometry) {
   RECKV_ASSIGN_OR_RETURN(FolderLock lock, FolderLock::Take(folder));
   RECKV_ASSIGN_OR_RETURN(File index, OpenPrivate(folder / kIndexFileName));
   RECKV_ASSIGN_OR_RETURN(File data, OpenPrivate(folder / kDataFileName));
 
-  const Result<std::optional<Geometry>> stored = StoredGeometry(index, data);
-  if (!stored.ok()) return stored.status().At(FolderName(folder));
-  if (*stored && **stored != geometry) {
+  const Result<std::optional<FileHeader>> read = StoredHeaderOf(index, data);
+  if (!read.ok()) return read.status().At(FolderName(folder));
+  const std::optional<FileHeader>& stored = *read;
+  if (!stored && geometry == nullptr) {
+    return Unavailable("%s has no intact header; empty it with 'reckv clear'", FolderName(folder));
+  }
+  if (stored && geometry != nullptr && stored->geometry != *geometry) {
     return InvalidArgument(
         "%s holds blocks of [%s], but this cache has [%s]; name another ssd_cache_dir, or empty "
         "it with 'reckv clear'",
-        FolderName(folder), (*stored)->Describe(), geometry.Describe());
+        FolderName(folder), stored->geometry.Describe(), geometry->Describe());
   }
+  return SsdFiles(stored ? *stored : FileHeader{*geometry}, std::move(lock), std::move(index),
+                  std::move(data));
+}
 
-  SsdFiles files(geometry, std::move(lock), std::move(index), std::move(data));
+Result<SsdFiles> SsdFiles::Open(const fs::path& folder, const Geometry& geometry, uint32_t slots) {
+  RECKV_RETURN_IF_ERROR(CreatePrivateFolder(folder));
+  RECKV_ASSIGN_OR_RETURN(SsdFiles files, Lock(folder, &geometry));
   RECKV_RETURN_IF_ERROR(files.CheckSpace(slots));
   RECKV_RETURN_IF_ERROR(files.Repair());
   files.direct_io_ = files.data_.TryDirectIo();
@@ -90,13 +102,52 @@ Result<SsdFiles> SsdFiles::OpenToInspect(const fs::path& folder) {
     return InvalidArgument("'%s' has no %s or %s; name a folder that was an ssd_cache_dir",
                            folder.string(), kIndexFileName, kDataFileName);
   }
-  const Result<std::optional<Geometry>> stored = StoredGeometry(index, data);
-  if (!stored.ok()) return stored.status().At(FolderName(folder));
-  if (!*stored) {
+  const Result<std::optional<FileHeader>> read = StoredHeaderOf(index, data);
+  if (!read.ok()) return read.status().At(FolderName(folder));
+  const std::optional<FileHeader>& stored = *read;
+  if (!stored) {
     return Unavailable("%s has no intact header; opening it as a cache repairs it",
                        FolderName(folder));
   }
-  return SsdFiles(**stored, FolderLock(), std::move(index), std::move(data));
+  return SsdFiles(*stored, FolderLock(), std::move(index), std::move(data));
+}
+
+Status SsdFiles::Erase(const fs::path& folder, BlockTest doomed) {
+  std::error_code error;
+  const uint64_t data_bytes = fs::file_size(folder / kDataFileName, error);
+  // A cache that has the folder open may be about to fill it.
+  if (error ? error == std::errc::no_such_file_or_directory : data_bytes <= kFileHeaderBytes)
+    return FolderLock::Take(folder).status();
+
+  RECKV_ASSIGN_OR_RETURN(SsdFiles files, Lock(folder, nullptr));
+  files.data_.TryDirectIo();
+  const SlotFormat& format = files.format_;
+  // A header may claim slots far larger than the whole file, and must not cost their size.
+  const uint64_t image_bytes = format.image().image_bytes();
+  if (image_bytes > data_bytes) {
+    return Unavailable("%s is cut short; empty it with 'reckv clear'", FolderName(folder));
+  }
+  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::MapForBlocks(image_bytes));
+  std::vector<SlotId> slots;
+  RECKV_RETURN_IF_ERROR(files.Scan([&](SlotId slot, SlotRecord record, bool /*intact*/) {
+    const uint64_t offset = format.ImageOffset(slot);
+    if (files.in_doubt_ && record.state != SlotState::kMixed &&
+        !files.data_.IsHole(offset, image_bytes)) {
+      record = files.data_.Read(offset, image.bytes()).ok() ? format.Checked(record, image.bytes())
+                                                            : SlotRecord{SlotState::kMixed};
+    }
+    if (record.state == SlotState::kEmpty) return;
+    if (doomed(record.info) || record.state == SlotState::kMixed) slots.push_back(slot);
+  }));
+
+  // A record keeps its owner until the zeros are safe, or a power cut could lose only those.
+  std::ranges::fill(image.bytes(), std::byte{0});
+  for (const SlotId slot : slots)
+    RECKV_RETURN_IF_ERROR(files.data_.Write(format.ImageOffset(slot), image.bytes()));
+  RECKV_RETURN_IF_ERROR(files.data_.Sync());
+  for (const SlotId slot : slots) RECKV_RETURN_IF_ERROR(files.WriteRecord(slot, {}));
+  RECKV_RETURN_IF_ERROR(files.index_.Sync());
+  return files.in_doubt_ ? files.WriteHeaders(NewClosingStamp()) : Status();
 }
 
 uint32_t SsdFiles::Slots() const {
@@ -112,7 +163,7 @@ Status SsdFiles::Scan(Visitor visit) const {
   const uint64_t data_end = data_.Size();
   // A header may claim slots far larger than the whole file, and must not cost their size.
   RECKV_ASSIGN_OR_RETURN(const Arena image,
-                         Arena::Map(std::min(format_.image().image_bytes(), data_end)));
+                         Arena::MapForBlocks(std::min(format_.image().image_bytes(), data_end)));
   const uint32_t slots = Slots();
   std::vector<RecordBytes> chunk(std::min(slots, kRecordsPerChunk));
   for (uint32_t i = 0; i < slots; ++i) {
@@ -177,11 +228,16 @@ Status SsdFiles::CheckSpace(uint32_t slots) const {
       FolderName(folder()), ToGiB(wanted), ToGiB(held + space.available));
 }
 
-Status SsdFiles::Repair() {
-  std::array<std::byte, kFileHeaderBytes> header{};
-  EncodeFileHeader(format_.geometry(), header);
+Status SsdFiles::WriteHeaders(uint64_t closing_stamp) {
+  alignas(kSectorBytes) std::array<std::byte, kFileHeaderBytes> header{};
+  EncodeFileHeader({format_.geometry(), closing_stamp}, header);
   RECKV_RETURN_IF_ERROR(index_.Write(0, header));
-  RECKV_RETURN_IF_ERROR(data_.Write(0, header));
+  return data_.Write(0, header);
+}
+
+Status SsdFiles::Repair() {
+  RECKV_RETURN_IF_ERROR(WriteHeaders(/*closing_stamp=*/0));
+  RECKV_RETURN_IF_ERROR(data_.Sync());  // The stamp must be gone before any slot changes.
 
   Status written;
   uint32_t repaired = 0;
@@ -208,7 +264,7 @@ Status SsdFiles::MoveBlocksBelow(uint32_t slots) {
   }));
   std::ranges::sort(beyond, std::greater(), [](const auto& old) { return old.second.sequence; });
 
-  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::Map(format_.image().image_bytes()));
+  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::MapForBlocks(format_.image().image_bytes()));
   for (const auto& [from, record] : beyond) {
     if (vacant.empty()) break;
     if (!data_.Read(format_.ImageOffset(from), image.bytes()).ok()) continue;

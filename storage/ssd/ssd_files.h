@@ -22,12 +22,18 @@ class SsdFiles {
                                uint32_t slots);
   // Takes no lock and changes nothing; the geometry is the folder's own.
   static Result<SsdFiles> OpenToInspect(const std::filesystem::path& folder);
+  // In a folder of any geometry that no cache has open, overwrites the slots whose blocks pass
+  // `doomed`, and those whose owner is not certain.
+  using BlockTest = absl::FunctionRef<bool(const BlockInfo&)>;
+  static Status Erase(const std::filesystem::path& folder, BlockTest doomed);
 
   const std::filesystem::path& folder() const { return lock_.folder(); }
   const SlotFormat& format() const { return format_; }
   const File& index() const { return index_; }
   const File& data() const { return data_; }
   bool direct_io() const { return direct_io_; }
+  // Whether its last cache did not close it, so that a record may not name the owner of its slot.
+  bool in_doubt() const { return in_doubt_; }
   // Slots that either file has a trace of.
   uint32_t Slots() const;
 
@@ -39,10 +45,13 @@ class SsdFiles {
   std::optional<BlockInfo> Identify(SlotId slot, std::span<std::byte> buffer) const;
 
  private:
-  SsdFiles(Geometry geometry, FolderLock lock, File index, File data);
+  SsdFiles(const FileHeader& header, FolderLock lock, File index, File data);
+  // A null `geometry` takes the folder's own.
+  static Result<SsdFiles> Lock(const std::filesystem::path& folder, const Geometry* geometry);
 
   SlotRecord RecordFromImage(SlotId slot, std::span<std::byte> buffer) const;
   Status WriteRecord(SlotId slot, const SlotRecord& record);
+  Status WriteHeaders(uint64_t closing_stamp);
   Status CheckSpace(uint32_t slots) const;
   Status Repair();
   Status MoveBlocksBelow(uint32_t slots);
@@ -52,6 +61,7 @@ class SsdFiles {
   FolderLock lock_;
   File index_;
   File data_;
+  bool in_doubt_;
   bool direct_io_ = false;
 };
 

@@ -3,21 +3,24 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
 #include "storage/arena.h"
+#include "storage/ssd/folder_tree.h"
 #include "storage/ssd/ssd_files.h"
 
 namespace reckv {
-namespace {
 
-bool IsFolderWithoutCache(const std::filesystem::path& folder) {
-  std::error_code error;
-  const auto lacks = [&](const char* name) {
-    return !std::filesystem::exists(folder / name, error) && !error;
-  };
-  return std::filesystem::is_directory(folder, error) && lacks(kIndexFileName) &&
-         lacks(kDataFileName);
+Result<std::vector<SsdFolderContents>> ListSsdFolders(const std::filesystem::path& folder) {
+  RECKV_ASSIGN_OR_RETURN(const auto paths, CacheFoldersIn(folder));
+  std::vector<SsdFolderContents> found;
+  for (const std::filesystem::path& path : paths) {
+    const Result<SsdFiles> files = SsdFiles::OpenToInspect(path);
+    if (files.status().code() == StatusCode::kInvalidArgument) return files.status();
+    std::error_code missing;
+    const uint64_t bytes = std::filesystem::file_size(path / kDataFileName, missing);
+    found.push_back(
+        {path, files.ok() ? files->format().geometry().Describe() : "", missing ? 0 : bytes});
+  }
+  return found;
 }
-
-}  // namespace
 
 Result<SsdFolderReport> InspectSsdFolder(const std::filesystem::path& folder, bool verify) {
   RECKV_ASSIGN_OR_RETURN(const SsdFiles files, SsdFiles::OpenToInspect(folder));
@@ -25,7 +28,7 @@ Result<SsdFolderReport> InspectSsdFolder(const std::filesystem::path& folder, bo
                             .geometry = files.format().geometry().Describe(),
                             .slot_bytes = files.format().image().image_bytes(),
                             .slots = files.Slots()};
-  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::Map(verify ? report.slot_bytes : 0));
+  RECKV_ASSIGN_OR_RETURN(const Arena image, Arena::MapForBlocks(verify ? report.slot_bytes : 0));
   absl::flat_hash_set<int64_t> users;
   RECKV_RETURN_IF_ERROR(files.Scan([&](SlotId slot, const SlotRecord& record, bool intact) {
     if (!intact) ++report.damaged_records;
@@ -42,18 +45,17 @@ Result<SsdFolderReport> InspectSsdFolder(const std::filesystem::path& folder, bo
 }
 
 Result<uint64_t> ClearSsdFolder(const std::filesystem::path& folder) {
-  // Locking would create a file, in a folder that is not a cache's and may not be writable.
-  if (IsFolderWithoutCache(folder)) return uint64_t{0};
-  RECKV_ASSIGN_OR_RETURN(const FolderLock lock, FolderLock::Take(folder));
+  RECKV_ASSIGN_OR_RETURN(const auto paths, CacheFoldersIn(folder));
+  if (std::error_code error; !std::filesystem::is_directory(folder, error))
+    return FileError("open", folder, error.value());
+  std::vector<FolderLock> locks;  // All are taken first, so that a refusal changes nothing.
+  for (const std::filesystem::path& path : paths) {
+    RECKV_ASSIGN_OR_RETURN(locks.emplace_back(), FolderLock::Take(path));
+  }
   uint64_t removed_bytes = 0;
-  // The index goes last, because the lock is on it.
-  for (const char* name : {kDataFileName, kIndexFileName}) {
-    std::error_code error;
-    const uint64_t size = std::filesystem::file_size(folder / name, error);
-    if (error == std::errc::no_such_file_or_directory) continue;
-    if (!error) std::filesystem::remove(folder / name, error);
-    if (error) return FileError("remove", folder / name, error.value());
-    removed_bytes += size;
+  for (const FolderLock& lock : locks) {
+    RECKV_ASSIGN_OR_RETURN(const uint64_t bytes, RemoveCacheFiles(lock));
+    removed_bytes += bytes;
   }
   return removed_bytes;
 }

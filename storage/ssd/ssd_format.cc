@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <utility>
 
@@ -22,7 +23,8 @@ struct StoredHeader {
   uint32_t codec;
   uint32_t label_bytes;
   std::array<char, 256> label;
-  std::array<std::byte, kFileHeaderBytes - 296> zeros;
+  uint64_t closing_stamp;
+  std::array<std::byte, kFileHeaderBytes - 304> zeros;
   uint64_t checksum;
 };
 static_assert(sizeof(StoredHeader) == kFileHeaderBytes);
@@ -48,20 +50,26 @@ std::string Geometry::Describe() const {
   return absl::StrFormat("layers=%d %s", image.layers(), label);
 }
 
-void EncodeFileHeader(const Geometry& geometry, std::span<std::byte, kFileHeaderBytes> into) {
+uint64_t NewClosingStamp() {
+  return std::chrono::system_clock::now().time_since_epoch().count() | 1;
+}
+
+void EncodeFileHeader(const FileHeader& fields, std::span<std::byte, kFileHeaderBytes> into) {
+  const Geometry& geometry = fields.geometry;
   StoredHeader header = {.magic = kMagic,
                          .version = kSsdFormatVersion,
                          .layers = static_cast<uint32_t>(geometry.image.layers()),
                          .layer_bytes = geometry.image.layer_bytes(),
-                         .codec = geometry.image.codec()};
+                         .codec = geometry.image.codec(),
+                         .closing_stamp = fields.closing_stamp};
   header.label_bytes = geometry.label.copy(header.label.data(), header.label.size() - 1);
   header.checksum = ChecksumOf(header, 0);
   std::memcpy(into.data(), &header, sizeof(header));
 }
 
-Result<std::optional<Geometry>> DecodeFileHeader(
+Result<std::optional<FileHeader>> DecodeFileHeader(
     std::span<const std::byte, kFileHeaderBytes> bytes) {
-  const std::optional<Geometry> damaged;
+  const std::optional<FileHeader> damaged;
   StoredHeader header{};
   std::memcpy(&header, bytes.data(), sizeof(header));
   if (header.magic != kMagic || header.checksum != ChecksumOf(header, 0)) return damaged;
@@ -78,8 +86,9 @@ Result<std::optional<Geometry>> DecodeFileHeader(
   }
   std::string label(header.label.data(), header.label_bytes);
   if (!std::ranges::all_of(label, absl::ascii_isprint)) return damaged;
-  return std::optional(Geometry{.image = {header.layers, header.layer_bytes, header.codec},
-                                .label = std::move(label)});
+  return std::optional(FileHeader{
+      {.image = {header.layers, header.layer_bytes, header.codec}, .label = std::move(label)},
+      header.closing_stamp});
 }
 
 SlotFormat::SlotFormat(Geometry geometry)
@@ -104,6 +113,14 @@ std::optional<SlotRecord> SlotFormat::Decode(SlotId slot, const RecordBytes& byt
   return SlotRecord{.state = static_cast<SlotState>(stored.state),
                     .info = stored.info,
                     .sequence = stored.sequence};
+}
+
+SlotRecord SlotFormat::Checked(const SlotRecord& record, std::span<const std::byte> image) const {
+  const std::optional<BlockInfo> held = geometry_.image.Identify(image.data());
+  const bool vouched =
+      held ? record.state != SlotState::kEmpty && held->owner == record.info.owner
+           : image[0] == std::byte{0} && std::memcmp(&image[0], &image[1], image.size() - 1) == 0;
+  return vouched ? record : SlotRecord{SlotState::kMixed, held.value_or(BlockInfo())};
 }
 
 }  // namespace reckv

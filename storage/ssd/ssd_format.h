@@ -55,9 +55,18 @@ struct SlotRecord {
 
 using RecordBytes = std::array<std::byte, kRecordBytes>;
 
-void EncodeFileHeader(const Geometry& geometry, std::span<std::byte, kFileHeaderBytes> into);
+struct FileHeader {
+  Geometry geometry;
+  // A cache that has synced everything and closes gives both files one new stamp, and the next one
+  // sets it to 0 before it writes. Without a stamp, the records may be older or newer than the
+  // slots.
+  uint64_t closing_stamp = 0;
+};
+
+uint64_t NewClosingStamp();
+void EncodeFileHeader(const FileHeader& fields, std::span<std::byte, kFileHeaderBytes> into);
 // Gives nothing for a damaged header, and an error for an intact one of a newer format.
-Result<std::optional<Geometry>> DecodeFileHeader(
+Result<std::optional<FileHeader>> DecodeFileHeader(
     std::span<const std::byte, kFileHeaderBytes> bytes);
 
 // Places and checks the slots of one geometry.
@@ -78,6 +87,9 @@ class SlotFormat {
   RecordBytes Encode(SlotId slot, const SlotRecord& record) const;
   // Gives nothing for a record that is damaged, misplaced or of another geometry.
   std::optional<SlotRecord> Decode(SlotId slot, const RecordBytes& bytes) const;
+  // What `record` should say of a slot whose bytes are `image`. If they may be anyone's but its
+  // owner's, that is kMixed, with the block that they hold if they are intact.
+  SlotRecord Checked(const SlotRecord& record, std::span<const std::byte> image) const;
 
  private:
   Geometry geometry_;

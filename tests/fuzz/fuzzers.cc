@@ -123,7 +123,7 @@ bool AnswerRequests(std::string_view input) {
   static tools::Scorer scorer = [] {
     Model model = Must(Model::Load(kModel, kOptions));
     KvCache cache = Must(KvCache::Open(kOptions, model.kv_layout()));
-    return tools::Scorer(std::move(model), std::move(cache));
+    return tools::Scorer({}, std::move(model), std::move(cache));
   }();
   bool accepted = true;
   while (!input.empty()) {

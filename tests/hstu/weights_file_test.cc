@@ -78,6 +78,25 @@ class ChangedWeightsTest : public testing::TestWithParam<bool> {
 INSTANTIATE_TEST_SUITE_P(Tables, ChangedWeightsTest, testing::Bool(),
                          [](const auto& test) { return test.param ? "InFile" : "Copied"; });
 
+TEST_P(ChangedWeightsTest, AVersionStandsOnlyForTablesThatAreNotRead) {
+  options_.model_version = "left in the environment";
+  const KvLayout first = Load().kv_layout();
+  Overwrite(other_);
+  EXPECT_EQ(Load().kv_layout() == first, GetParam());
+
+  std::string retrained = original_;
+  retrained[Must(LoadWeights(source_)).layers[0].uvqk.weight.file_offset] ^= 1;
+  Overwrite(retrained);
+  const Model model = Load();
+  EXPECT_NE(model.kv_layout(), first);
+  EXPECT_EQ(OpenCache(model).layout(), model.kv_layout());
+
+  Overwrite(original_);
+  EXPECT_EQ(Load().kv_layout(), first);
+  options_.model_version = "next";
+  EXPECT_NE(Load().kv_layout(), first);
+}
+
 TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheHashOfEarlierReleases) {
   const Model model = Load();
   EXPECT_EQ(model.kv_layout().model_version, "hstu-aa23f3e02c8d1af43e5132da554957f6");

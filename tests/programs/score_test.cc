@@ -26,6 +26,8 @@ Json Tokens(int gpu, int cpu, int ssd, int computed) {
   return {{"gpu", gpu}, {"cpu", cpu}, {"ssd", ssd}, {"remote", 0}, {"computed", computed}};
 }
 
+Json Erased(int blocks) { return {{"ok", true}, {"erased_blocks", blocks}}; }
+
 class ScoreTest : public testing::Test {
  protected:
   static std::string Command(const std::string& flags, const std::string& model = "items-only") {
@@ -163,13 +165,21 @@ TEST_F(ScoreTest, OpsMoveAHistoryThroughTheTiersAndNeverChangeItsLogits) {
 TEST_F(ScoreTest, ForgetTakesAListOfUsers) {
   Process process(folder_, Command(kSsd));
   for (const int user : {7, 8, 9}) Ask(process, RequestOf(user));
-  for (const char* op : {R"({"op": "flush"})", R"({"op": "forget", "users": []})",
-                         R"({"users": [9, 7, 7, -1, 18446744073709551615], "op": "forget"})"}) {
-    EXPECT_EQ(Ask(process, op), Json({{"ok", true}})) << op;
-  }
+  Ask(process, R"({"op": "flush"})");
+  EXPECT_EQ(Ask(process, R"({"op": "forget", "users": []})"), Erased(0));
+  EXPECT_EQ(Ask(process, R"({"users": [9, 7, 7, -1, 18446744073709551615], "op": "forget"})"),
+            Erased(12));
   EXPECT_EQ(Ask(process, RequestOf(7))["tokens"], Tokens(0, 0, 0, 200));
   EXPECT_EQ(Ask(process, RequestOf(8))["tokens"], Tokens(192, 0, 0, 8));
   EXPECT_EQ(Ask(process, RequestOf(9))["tokens"], Tokens(0, 0, 0, 200));
+}
+
+TEST_F(ScoreTest, ForgetReachesTheNamedFolderWithoutAnSsdTierOrACache) {
+  for (const std::string& flags : {std::string("--ssd-cache-dir ssd"), "--no-cache" + kSsd}) {
+    Score(kSsd, RequestOf(7));
+    EXPECT_EQ(Json::parse(Score(flags, R"({"op": "forget", "user": 7})").out), Erased(6)) << flags;
+    EXPECT_EQ(Json::parse(Score(kSsd, RequestOf(7)).out)["tokens"], Tokens(0, 0, 0, 200));
+  }
 }
 
 TEST_F(ScoreTest, ABadListOfUsersForgetsNobody) {
@@ -191,7 +201,7 @@ TEST_F(ScoreTest, ABadListOfUsersForgetsNobody) {
     EXPECT_THAT(Ask(process, line).value("error", ""), HasSubstr(message));
   }
   EXPECT_EQ(Ask(process, RequestOf(7))["tokens"], Tokens(192, 0, 0, 8));
-  EXPECT_EQ(Json::parse(Score("--no-cache", forget_repeated(7, 65536)).out), Json({{"ok", true}}));
+  EXPECT_EQ(Json::parse(Score("--no-cache", forget_repeated(7, 65536)).out), Erased(0));
 }
 
 TEST_F(ScoreTest, TransferThreadsIsAFlagAndAConfigKey) {

@@ -69,6 +69,25 @@ TEST_F(RemoteTierTest, OtherWeightsAndOtherNamespacesMiss) {
   EXPECT_EQ(Serve(history), (TokenCounts{.computed = 1024}));
 }
 
+TEST_F(RemoteTierTest, AValueServesOnlyItsWriterUnlessPrefixesAreShared) {
+  const ToyHistory twin = {8, history.tokens};
+  options.share_prefixes = true;
+  Share(history);
+  EXPECT_EQ(Serve(twin), (TokenCounts{.remote = 1024}));
+  Close();
+
+  options.share_prefixes = false;
+  EXPECT_EQ(Serve(history), (TokenCounts{.remote = 1024}));
+  EXPECT_EQ(Serve(twin), (TokenCounts{.computed = 1024}));
+  ASSERT_OK(cache().Flush());
+  EXPECT_THAT(server().Keys(), SizeIs(2 * 32));
+  EXPECT_EQ(ServeCold({9, history.tokens}), (TokenCounts{.computed = 1024}));
+  ASSERT_OK(ForgetStoredUsers(options, {&history.user, 1}));
+  EXPECT_EQ(ServeCold(history), (TokenCounts{.computed = 1024}));
+  EXPECT_EQ(ServeCold(twin), (TokenCounts{.remote = 1024}));
+  EXPECT_EQ(stats().corrupt_blocks, 0);
+}
+
 TEST_F(RemoteTierTest, PrefetchBringsBlocksToTheHost) {
   Share(history);
   cache().Prefetch({history.user, history.tokens});
@@ -263,7 +282,7 @@ TEST_F(RemoteTierTest, ForgetFindsWhatAnyCacheWroteWhateverWasEvicted) {
   options.cache_namespace = "";
 
   ASSERT_OK(cache().Forget(7));
-  EXPECT_THAT(server().Keys(), SizeIs(4 + 8 + 1 + 16));
+  EXPECT_THAT(server().Keys(), SizeIs(4 + 8 + 1));
   EXPECT_EQ(Serve(history), (TokenCounts{.computed = 1024}));
   EXPECT_EQ(Serve(HistoryOf(8, 256)), (TokenCounts{.remote = 256}));
 }

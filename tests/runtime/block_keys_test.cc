@@ -39,7 +39,10 @@ TEST(BlockKeysTest, AreXxh3OfThePageAndThePreviousKeyAtEveryPageSize) {
       previous = wanted.back().key;
     }
 
-    const BlockKeys keys("shape", {.model_version = "v1"}, "tenant", static_cast<int>(page_size));
+    const BlockKeys keys("shape", {.model_version = "v1"},
+                         {.page_size = static_cast<int>(page_size),
+                          .cache_namespace = "tenant",
+                          .share_prefixes = true});
     std::vector<BlockInfo> blocks;
     keys.Append({7, tokens}, blocks);
     ASSERT_EQ(blocks, wanted) << "page_size " << page_size;

@@ -151,7 +151,7 @@ TEST_F(RestartTest, HeaderThatClaimsHugeSlotsCostsNoMemory) {
   Geometry huge = GeometryOf(Must(ShapeOf(options, layout)));
   huge.image = ImageLayout(/*layers=*/2, /*layer_bytes=*/400 * kMiB, /*codec=*/0);
   std::array<std::byte, kFileHeaderBytes> header{};
-  EncodeFileHeader(huge, header);
+  EncodeFileHeader({huge}, header);
   const std::string bytes(reinterpret_cast<const char*>(header.data()), header.size());
   for (const char* file : {kIndexFileName, kDataFileName}) {
     folder.Write(file, bytes + std::string(4 * kRecordBytes, 'x'));

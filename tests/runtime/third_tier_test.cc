@@ -28,17 +28,18 @@ class SharedMemoryTier final : public LowerTier {
             links_.emplace_back(*this, 0, 1024, setup.policy, LinkMeter(1e9, 1e-6), context_.awake)
                 .index) {}
 
-  std::vector<BlockKey> Ask(std::span<const BlockKey> keys, const AskDone& answered) override {
-    for (const BlockKey& key : keys) {
-      Later([=, this] {
+  std::vector<BlockKey> Ask(std::span<const BlockInfo> blocks, const AskDone& answered) override {
+    std::vector<BlockKey> keys;
+    for (const BlockInfo& block : blocks) {
+      Later([=, this, key = keys.emplace_back(block.key)] {
         if (const std::optional<SlotId> known = index_.Find(key)) index_.Drop(*known);
         if (const auto image = memory_.images.find(key); image != memory_.images.end()) {
-          List(context_.image().ReadHeader(image->second.data()).value());
+          List(context_.FromStored(context_.image().ReadHeader(image->second.data()).value()));
         }
-        answered(key);
+        answered(key, key);
       });
     }
-    return {keys.begin(), keys.end()};
+    return keys;
   }
 
   void Read(const ReadRequest& request, ReadDone done) override {
@@ -65,11 +66,11 @@ class SharedMemoryTier final : public LowerTier {
     return true;
   }
 
-  Status Erase(const Owners& owners) override {
+  Status Erase(const Owners& owners, ErasedBlocks& /*erased*/) override {
     context_.Drop(index_, owners);
     const std::scoped_lock lock(memory_.mutex);
     absl::erase_if(memory_.images, [&](const auto& image) {
-      return owners.Contains(ImageLayout::OwnerOf(image.second).value());
+      return owners.Contains(ImageLayout::InfoOf(image.second).value().owner);
     });
     ++memory_.erasures;
     return {};

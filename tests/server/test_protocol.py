@@ -127,7 +127,7 @@ def test_the_released_routes(start, protocol):
     assert "item" in unread["error"] and "items[0]" in refused["error"]
     assert server.metric("serve_failed_total") == 1
     assert client.call("prefetch", request_of(1)) == {"ok": True}
-    assert client.call("forget", {"users": [1]}) == {"ok": True}
+    assert client.call("forget", {"users": [1]})["ok"]
     assert [one["tokens"]["computed"] for one in client.call("rank", lines[0], lines[2])] == [
         256,
         0,

@@ -35,9 +35,9 @@ def test_two_replicas_share_one_remote_tier(start):
     assert (hit["tokens"]["cpu"], hit["logits"]) == (512, two["logits"])
 
     for client in to_first, to_second:
-        assert client.call("forget", {"user": 1}) == {"ok": True}
+        assert client.call("forget", {"user": 1})["ok"]
     assert to_second.call("rank", request_of(1))["tokens"]["computed"] == 256
-    assert to_second.call("forget", {"users": [1, 2]}) == {"ok": True}
+    assert to_second.call("forget", {"users": [1, 2]})["ok"]
     assert to_second.call("rank", request_of(1))["tokens"]["computed"] == 256
 
     # Without the store, ranking goes on and forgetting fails.

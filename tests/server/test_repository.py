@@ -69,32 +69,61 @@ def test_weights_that_are_overwritten_are_not_ready_until_they_load(start, ranke
     eventually("was ready", lambda: server.fetch("/v2/health/ready")[0] == 200)
 
 
-def test_another_shape_has_its_own_cache_and_a_retired_one_leaves_no_blocks(
-    start, ranker, flags, tmp_path
-):
-    (ranker.parent / "second").mkdir()
-    publish(ranker.parent / "second" / "1", model="format-2")
+def assert_within_the_stated_sizes(server, ssd):
+    for tier, gib in ("gpu", 0.01), ("cpu", 0.02), ("ssd", 0.01):
+        assert 0.95 * gib < server.metric("capacity_bytes", tier=tier) / 2**30 <= gib
+    assert sum(file.stat().st_size for file in ssd.rglob("reckv.*")) / 2**30 < 0.0102
+
+
+def await_caches(server, count):
+    def counted():
+        return server.fetch("/metrics")[1].count(b"\nreckv_info{")
+
+    eventually(f"had {count} caches", lambda: counted() == count)
+
+
+def test_sizes_are_totals_whatever_shapes_come_and_go(start, ranker, flags, tmp_path):
+    ssd = tmp_path / "ssd"
     server = start(*flags, "--model-name=ranker")
-    server.client("http").call("rank", request_of(1))
-    [subfolder] = (tmp_path / "ssd").glob("shape-*")
-    assert server.metric("blocks", tier="gpu") == 8
-    assert server.metric("blocks", tier="gpu", cache=subfolder.name) == 0
-    publish(ranker / "2", model="context")
-    await_version(server, 2)
-    eventually("cleared", lambda: not (tmp_path / "ssd" / "reckv.data").exists())
+    client = server.client("http")
+
+    def await_hit_from_the_ssd():
+        eventually("hit", lambda: client.call("rank", request_of(1))["tokens"]["ssd"] == 256)
+        assert_within_the_stated_sizes(server, ssd)
+
+    client.call("rank", request_of(1))
+    (second := ranker.parent / "second").mkdir()
+    publish(second / "1", model="format-2")
+    await_caches(server, 2)
+    await_hit_from_the_ssd()
+    assert len(subfolders := list(ssd.glob("shape-*"))) == 2
+    assert {server.metric("blocks", tier="ssd", cache=one.name) for one in subfolders} == {0, 8}
+
+    publish(second / "2")
+    await_caches(server, 1)
+    await_hit_from_the_ssd()
+    assert not list(ssd.glob("shape-*"))
 
 
-def test_a_new_shape_is_served_after_a_restart_and_forget_reaches_the_old(start, ranker, flags):
-    first = start(*flags)
-    first.client("http").call("rank", request_of(1))
-    assert first.stop() == 0
-    publish(ranker / "2", model="context")
+def test_a_restart_with_another_page_size_takes_no_second_budget(start, flags, tmp_path):
+    for page_size in 32, 64, 16:
+        server = start(*flags, f"--page-size={page_size}")
+        assert server.client("http").call("rank", request_of(1))["tokens"]["computed"] == 256
+        assert_within_the_stated_sizes(server, tmp_path / "ssd")
+        assert server.stop() == 0
+
+
+def test_forget_counts_each_line_and_needs_no_cache(start, flags):
     server = start(*flags)
-    await_version(server, 2)
-    assert server.client("http").call("forget", {"user": 1}) == {"ok": True}
-    shutil.rmtree(ranker / "2")
-    await_version(server, 1)
-    assert server.client("http").call("rank", request_of(1))["tokens"]["computed"] == 256
+    client = server.client("http")
+    for user in 1, 2, 3, 4:
+        client.call("rank", request_of(user))
+    answers = client.call("forget", {"user": 1}, {"users": [2, 3, 9]})
+    assert answers == [{"ok": True, "erased_blocks": blocks} for blocks in (8, 16)]
+    assert server.metric("erased_blocks_total") == 24
+    assert server.stop() == 0
+    client = start(*flags, "--no-cache").client("http")
+    assert client.call("forget", {"users": [1, 4]})["erased_blocks"] == 8
 
 
 def test_forget_needs_no_default_model(start, ranker, flags):
@@ -102,7 +131,7 @@ def test_forget_needs_no_default_model(start, ranker, flags):
     server = start(*flags)
     client = server.client("http")
     client.infer("ranker", tensors_of([request_of(1)]))
-    assert client.call("forget", {"user": 1}) == {"ok": True}
+    assert client.call("forget", {"user": 1})["ok"]
     assert server.metric("blocks", tier="gpu") == 0
 
 
@@ -237,7 +266,7 @@ def test_soak(start, ranker, flags, tmp_path):
         head = f"POST /v2/models/ranker/infer HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
         whole = f"{head}Inference-Header-Content-Length: {json_bytes}\r\n\r\n".encode() + body
         while not stop.wait(0.05):
-            assert client.call("forget", {"user": choose.randrange(len(users))}) == {"ok": True}
+            assert client.call("forget", {"user": choose.randrange(len(users))})["ok"]
             with socket.create_connection((HOST, server.ports["http"])) as connection:
                 connection.sendall(whole[: choose.choice([50, 500, len(whole)])])
 

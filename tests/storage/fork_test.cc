@@ -36,7 +36,7 @@ int RingDescriptors() {
 }
 
 TEST(ForkTest, AChildHasZerosInPlaceOfATierAndKeepsOtherArenas) {
-  Arena tier = Must(Arena::MapWipedOnFork(4 * kMiB + 1));
+  Arena tier = Must(Arena::MapForBlocks(4 * kMiB + 1));
   const Arena weights = Must(Arena::Map(kMiB));
   tier.bytes().back() = weights.bytes().back() = std::byte{1};
   EXPECT_TRUE(PassesInChild([&] {
@@ -70,7 +70,7 @@ TEST(ForkTest, ADescriptorThatReusesAClosedFilesNumberIsInherited) {
 }
 
 TEST(ForkTest, AChildHasNoHoldOnARingAndUnmapsNothingInItsPlace) {
-  const Arena memory = Must(Arena::MapWipedOnFork(kMiB));
+  const Arena memory = Must(Arena::MapForBlocks(kMiB));
   auto engine = OpenUringEngine({Must(Doorbell::Create()), {memory.bytes()}});
   if (!engine.ok()) GTEST_SKIP() << engine.status().message();
   const std::vector<void*> rings = RingMappings();

@@ -98,7 +98,8 @@ class GPUKVCacheManager:
         """Rows of tokens: the prefix in any tier, the gpu's start and length, the prefix below."""
         blocks = []
         for history in histories:
-            on_gpu, below = self._cache._cache.peek(np.asarray(history.tokens)).view(np.bool_).T
+            found = self._cache._cache.peek(history.user, np.asarray(history.tokens))
+            on_gpu, below = found.view(np.bool_).T
             start = int(on_gpu.argmax()) if on_gpu.any() else 0
             anywhere = _run_length(on_gpu | below)
             blocks.append([anywhere, start, _run_length(on_gpu[start:]), _run_length(below)])

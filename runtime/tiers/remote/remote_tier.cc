@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "runtime/pending_jobs.h"
@@ -31,6 +32,10 @@ LowerTier::Traits RemoteTraits(const ImageLayout& image) {
 }
 
 // A slot of its index holds no bytes. It only names a block that the store was heard to have.
+//
+// A value is written under the key that this cache knows it by. A cache that shares prefixes, as
+// all did up to release 683492f, writes under the content key. A private cache looks there too, and
+// takes such a value if the history's own user wrote it.
 class RemoteTier final : public LowerTier {
  public:
   RemoteTier(Context& context, std::unique_ptr<RemoteStore> store, Duration expiry,
@@ -43,38 +48,41 @@ class RemoteTier final : public LowerTier {
                                  LinkMeter(/*bytes_per_second=*/1e9, /*latency_seconds=*/200e-6),
                                  context.awake)
                    .index),
-        heard_at_(entries),
+        heard_(entries),
         store_(std::move(store)) {}
 
+  BlockKey NameOf(const Lease& slot) const override { return heard_[Index(slot.slot())].name; }
+
   // Nodes that are out of service are not asked, and count as having nothing.
-  std::vector<BlockKey> Ask(std::span<const BlockKey> keys, const AskDone& answered) override {
+  std::vector<BlockKey> Ask(std::span<const BlockInfo> blocks, const AskDone& answered) override {
     std::vector<BlockKey> asked;
-    for (const BlockKey& key : keys) {
-      if (!store_->Reaches(key)) {
-        Unlist(key);
-        continue;
-      }
-      Look(key, Queue::kLookup, [key, answered](RemoteOutcome /*outcome*/) { answered(key); });
-      asked.push_back(key);
+    for (const BlockInfo& block : blocks) {
+      const auto ask = [&, key = block.key](const BlockKey& name) {
+        if (!store_->Reaches(name)) return Unlist(key, name);
+        Look(key, name, Queue::kLookup, [=](RemoteOutcome /*outcome*/) { answered(name, key); });
+        asked.push_back(name);
+      };
+      ask(block.key);
+      if (const BlockKey content = context_.ToStored(block).key; content != block.key) ask(content);
     }
     Submit();
     return asked;
   }
 
   void Read(const ReadRequest& request, ReadDone done) override {
-    const BlockKey key = request.slot.info().key;
-    auto ended = [this, key, &slot = request.slot, later_range = request.begin > 0,
+    const BlockKey name = NameOf(request.slot);
+    auto ended = [this, name, &slot = request.slot, later_range = request.begin > 0,
                   done = std::move(done)](RemoteOutcome outcome) {
       const bool damaged = outcome == RemoteOutcome::kDamaged;
       // A value that lacks a later range may have been evicted meanwhile, or may have been cut.
       if (slot.listed() && (damaged || (outcome == RemoteOutcome::kAbsent && later_range))) {
         context_.stats.corrupt_blocks += damaged ? 1 : 0;
-        ReportCorrupt(key);
+        ReportCorrupt(name);
       }
       done(outcome == RemoteOutcome::kDone);
     };
     Add({.queue = request.urgent ? Queue::kLoad : Queue::kBackground,
-         .key = key,
+         .key = name,
          .offset = request.begin,
          .bytes = {request.image + request.begin, request.image + request.end}},
         std::move(ended));
@@ -82,11 +90,11 @@ class RemoteTier final : public LowerTier {
 
   // Its header looks well, so it would never be written again. The erasure shares the writes'
   // queue, and so comes before them.
-  void ReportCorrupt(const BlockKey& key) override {
-    Add({.op = RemoteRequest::Op::kErase, .key = key}, [](RemoteOutcome /*outcome*/) {});
+  void ReportCorrupt(const BlockKey& name) override {
+    Add({.op = RemoteRequest::Op::kErase, .key = name}, [](RemoteOutcome /*outcome*/) {});
   }
   // Spares the next step the same wait.
-  void ReportTimeout(const BlockKey& key) override { store_->Shun(key); }
+  void ReportTimeout(const BlockKey& name) override { store_->Shun(name); }
 
   Interest InterestIn(const BlockInfo& block, Time now) override {
     return !HeldLately(block.key, now) && store_->Accepts(block.key) ? Interest::kWanted
@@ -105,41 +113,47 @@ class RemoteTier final : public LowerTier {
       writes_.Close(serial);
       done(outcome);
     };
-    Look(info.key, Queue::kBackground, [=, this, &page](RemoteOutcome found) {
-      if (found == RemoteOutcome::kDone) return end(WriteOutcome::kAlreadyThere);
-      const bool lacks = found == RemoteOutcome::kAbsent || found == RemoteOutcome::kDamaged;
-      if (!lacks || !context_.MayCopy(page)) return end(WriteOutcome::kFailed);
-      Add({.op = RemoteRequest::Op::kWrite,
-           .key = info.key,
-           .bytes = {image, context_.image().image_bytes()}},
-          [=, this](RemoteOutcome outcome) {
-            if (outcome == RemoteOutcome::kDone) List(info);
-            end(outcome == RemoteOutcome::kDone ? WriteOutcome::kWritten : WriteOutcome::kFailed);
-          });
-    });
+    const std::optional<SlotId> known = index_.Find(info.key);
+    Look(info.key, known ? heard_[Index(*known)].name : info.key, Queue::kBackground,
+         [=, this, &page](RemoteOutcome found) {
+           if (found == RemoteOutcome::kDone) return end(WriteOutcome::kAlreadyThere);
+           const bool lacks = found == RemoteOutcome::kAbsent || found == RemoteOutcome::kDamaged;
+           if (!lacks || !context_.MayCopy(page)) return end(WriteOutcome::kFailed);
+           Add({.op = RemoteRequest::Op::kWrite,
+                .key = info.key,
+                .bytes = {image, context_.image().image_bytes()}},
+               [=, this](RemoteOutcome outcome) {
+                 if (outcome == RemoteOutcome::kDone) List(info, info.key);
+                 end(outcome == RemoteOutcome::kDone ? WriteOutcome::kWritten
+                                                     : WriteOutcome::kFailed);
+               });
+         });
     return true;
   }
 
-  // Removes every value that the owners wrote, through any cache.
-  Status Erase(const Owners& owners) override {
+  // Removes every value that the owners wrote, through any cache and in any namespace.
+  Status Erase(const Owners& owners, ErasedBlocks& erased) override {
     context_.Drop(index_, owners);
     // The store ends each write in bounded time.
     for (const uint64_t goal = writes_.next(); writes_.frontier() < goal;) {
       context_.lock.AwaitChange(context_.Now() + context_.awake.tick());
     }
-    Status erased;
-    context_.lock.WhileUnlocked([&] {
-      erased =
-          store_->EraseIf(context_.image().header_bytes(), [&](std::span<const std::byte> head) {
-            const std::optional<UserId> owner = ImageLayout::OwnerOf(head);
-            return !owner || owners.Contains(*owner);
-          });
-    });
+    Mutex noting;
+    const auto doomed = [&](std::span<const std::byte> head) {
+      const std::optional<BlockInfo> block = ImageLayout::InfoOf(head);
+      if (!block || !owners.Contains(block->owner)) return !block;
+      const MutexLock lock(noting);
+      erased.Note(*block);
+      return true;
+    };
+    Status swept;
+    context_.lock.WhileUnlocked(
+        [&] { swept = store_->EraseIf(context_.image().header_bytes(), doomed); });
     ++erasures_;
-    if (erased.ok()) return {};
+    if (swept.ok()) return {};
     return Unavailable(
         "the user's blocks may remain in the remote tier: %s; forget the user again later",
-        erased.message());
+        swept.message());
   }
 
   void Poll(Time now) override {
@@ -168,6 +182,10 @@ class RemoteTier final : public LowerTier {
  private:
   using Queue = RemoteRequest::Queue;
   using Callback = std::function<void(RemoteOutcome)>;
+  struct Heard {
+    BlockKey name;
+    Time at;
+  };
 
   void Add(RemoteRequest request, Callback done) {
     request.tag = ++last_tag_;
@@ -175,56 +193,61 @@ class RemoteTier final : public LowerTier {
     unsubmitted_.push_back(request);
   }
 
-  // Reads a block's header, and lists or unlists the block accordingly. kDone if it is there.
-  void Look(const BlockKey& key, Queue queue, Callback done) {
+  // Reads the header under `name`, and lists or unlists the block `key` accordingly. The outcome is
+  // kDone if the block is there.
+  void Look(const BlockKey& key, const BlockKey& name, Queue queue, Callback done) {
     const auto header = std::make_shared<std::vector<std::byte>>(context_.image().header_bytes());
-    auto read = [this, key, header, erasures = erasures_,
+    auto read = [this, key, name, header, erasures = erasures_,
                  done = std::move(done)](RemoteOutcome outcome) {
       if (outcome == RemoteOutcome::kDone) {
-        const std::optional<BlockInfo> info = context_.image().ReadHeader(header->data());
-        if (!info || info->key != key) {
-          outcome = RemoteOutcome::kDamaged;
+        const std::optional<BlockInfo> stored = context_.image().ReadHeader(header->data());
+        const BlockInfo info = context_.FromStored(stored.value_or(BlockInfo()));
+        if (!stored || info.key != key) {
+          // Under a content key, that is another user's block.
+          outcome = stored && name != key ? RemoteOutcome::kAbsent : RemoteOutcome::kDamaged;
         } else if (erasures == erasures_) {  // Otherwise it may have been erased since.
-          List(*info);
+          List(info, name);
         }
       }
       if (outcome == RemoteOutcome::kDamaged) ++context_.stats.corrupt_blocks;
-      if (outcome != RemoteOutcome::kDone) Unlist(key);
+      if (outcome != RemoteOutcome::kDone) Unlist(key, name);
       done(outcome);
     };
-    Add({.queue = queue, .key = key, .bytes = *header}, std::move(read));
+    Add({.queue = queue, .key = name, .bytes = *header}, std::move(read));
   }
 
-  void List(const BlockInfo& info) {
+  void List(const BlockInfo& info, const BlockKey& name) {
     std::optional<SlotId> slot = index_.Find(info.key);
+    if (slot && heard_[Index(*slot)].name != name) return;  // The store has it under both names.
     if (slot && index_.info(*slot) == info) {
       index_.Touch(*slot);
     } else {
-      Unlist(info.key);  // Someone else has written it since.
+      Unlist(info.key, name);  // Someone else has written it since.
       if (context_.forgotten.InProgress(info.owner)) return;
       const Lease entry = index_.Allocate();
       if (!entry) return;
       index_.Publish(entry, info, /*reused=*/false);
       slot = entry.slot();
     }
-    heard_at_[Index(*slot)] = context_.Now();
+    heard_[Index(*slot)] = {name, context_.Now()};
   }
 
-  void Unlist(const BlockKey& key) {
-    if (const std::optional<SlotId> slot = index_.Find(key)) index_.Drop(*slot);
+  void Unlist(const BlockKey& key, const BlockKey& name) {
+    const std::optional<SlotId> slot = index_.Find(key);
+    if (slot && heard_[Index(*slot)].name == name) index_.Drop(*slot);
   }
 
   // Whether the store held the block so lately that it is not worth offering again.
   bool HeldLately(const BlockKey& key, Time now) const {
     const std::optional<SlotId> slot = index_.Find(key);
     return slot && store_->outages() == outages_ &&
-           heard_at_[Index(*slot)] > std::max(now - trust_, last_outage_);
+           heard_[Index(*slot)].at > std::max(now - trust_, last_outage_);
   }
 
   Context& context_;
   const Duration trust_;
   TierIndex& index_;
-  std::vector<Time> heard_at_;  // By slot.
+  std::vector<Heard> heard_;  // By slot.
   Time last_outage_ = Time::min();
   uint64_t outages_ = 0;
   uint64_t erasures_ = 0;

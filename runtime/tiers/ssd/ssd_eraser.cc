@@ -1,18 +1,17 @@
 #include "runtime/tiers/ssd/ssd_eraser.h"
 
 #include <deque>
-#include <list>
 #include <memory>
 #include <optional>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "base/status.h"
+#include "runtime/tiers/ssd/folder_tasks.h"
 
 namespace reckv {
 namespace {
 
-enum class Pass : uint8_t { kUnlist, kErase, kVacate, kSync };
+enum class Pass : uint8_t { kUnlist, kErase, kVacate, kSync, kStamp };
 using SlotTest = absl::FunctionRef<bool(SlotState, const TierIndex&, SlotId)>;
 
 constexpr size_t kRequestsInFlight = 32;
@@ -22,7 +21,11 @@ class FolderTask {
  public:
   // Drops and leases the slots that pass `wanted`.
   FolderTask(SsdFolder& folder, std::deque<Pass> passes, std::optional<SlotTest> wanted)
-      : folder_(folder), context_(folder.context), passes_(std::move(passes)), wanted_(wanted) {
+      : folder_(folder),
+        context_(folder.context),
+        passes_(std::move(passes)),
+        wanted_(wanted),
+        requests_(folder) {
     TierIndex& index = folder.link.index;
     if (wanted) {
       context_.ForEachSlot(index, [&](SlotId slot) {
@@ -33,12 +36,11 @@ class FolderTask {
       });
     }
     // Even with no slots there is a sync, for the write that may have replaced the owner's bytes.
-    if (slots_.empty()) passes_ = {Pass::kSync};
+    if (wanted && slots_.empty()) passes_ = {Pass::kSync};
   }
 
-  // Starts what can be started, and gives the outcome once there is one.
   const std::optional<Status>& Advance() {
-    if (!outcome_) outcome_ = Failure();
+    if (!outcome_) outcome_ = requests_.Failure(blocked_);
     while (!outcome_ && StartPass()) {
       passes_.pop_front();
       next_ = 0;
@@ -53,43 +55,18 @@ class FolderTask {
   }
 
  private:
-  // Shared with the callbacks, which may outlive a task that has failed.
-  struct InFlight {
-    std::list<Watchdog::Ticket> tickets;
-    int error = 0;
-  };
-
   bool IsWanted(SlotId slot) const {
     return (*wanted_)(folder_.states[Index(slot)], folder_.link.index, slot);
-  }
-
-  std::optional<Status> Failure() {
-    const auto fail = [&](const std::string& cause) {
-      return Unavailable("SSD cache folder '%s' %s; check its disk, then try again",
-                         folder_.store.files().folder().string(), cause);
-    };
-    if (!folder_.link.in_service) return fail("is out of service");
-    if (in_flight_->error != 0)
-      return fail("failed a write (" + ErrnoText(in_flight_->error) + ")");
-    const Duration timeout = BackgroundTimeout(context_.options);
-    Watchdog& watchdog = folder_.link.watchdog;
-    const bool hung =
-        !in_flight_->tickets.empty()
-            ? watchdog.Overdue(in_flight_->tickets.front(), timeout)
-            : blocked_ && (watchdog.AnyOverdue(timeout) ||
-                           context_.awake.elapsed() - context_.progressed_at >= timeout);
-    if (!hung) return std::nullopt;
-    folder_.NoteIo(IoOp::kWrite, ETIMEDOUT);
-    return fail("does not answer");
   }
 
   // True once the whole pass has ended.
   bool StartPass() {
     const Pass pass = passes_.front();
-    const size_t requests = pass == Pass::kSync ? 1 : slots_.size();
+    const bool whole_folder = pass == Pass::kSync || pass == Pass::kStamp;
+    const size_t requests = whole_folder ? 1 : slots_.size();
     blocked_ = false;
-    for (; next_ < requests && in_flight_->tickets.size() < kRequestsInFlight; ++next_) {
-      if (pass == Pass::kSync) {
+    for (; next_ < requests && requests_.size() < kRequestsInFlight; ++next_) {
+      if (whole_folder) {
         Start(pass, {});
         continue;
       }
@@ -104,35 +81,36 @@ class FolderTask {
       if (blocked_) break;
       Start(pass, slot.Share());
     }
-    return next_ == requests && in_flight_->tickets.empty();
+    return next_ == requests && requests_.size() == 0;
   }
 
   void Start(Pass pass, Lease slot) {
     const auto lease = std::make_shared<Lease>(std::move(slot));
-    std::list<Watchdog::Ticket>& tickets = in_flight_->tickets;
-    const auto ticket = tickets.insert(tickets.end(), folder_.link.watchdog.Started());
-    IoCallback done = [&folder = folder_, in_flight = in_flight_, pass, lease, ticket](int error) {
-      folder.link.watchdog.Ended(*ticket);
-      in_flight->tickets.erase(ticket);
-      folder.NoteIo(IoOp::kWrite, error);
+    IoCallback done = requests_.Start(IoOp::kWrite, [&folder = folder_, pass, lease](int error) {
+      const uint32_t nth = Index(lease->slot());
       if (error != 0) {
-        in_flight->error = error;
-      } else if (pass == Pass::kUnlist || pass == Pass::kVacate) {
-        folder.states[Index(lease->slot())] =
-            pass == Pass::kUnlist ? SlotState::kDropped : SlotState::kEmpty;
+        // The kernel drops what it failed to sync, and the next sync would succeed without it.
+        if (pass == Pass::kSync) std::fill(folder.in_doubt.begin(), folder.in_doubt.end(), true);
+      } else if (pass == Pass::kUnlist) {
+        folder.states[nth] = SlotState::kDropped;
+      } else if (pass == Pass::kVacate) {
+        folder.states[nth] = SlotState::kEmpty;
+        folder.in_doubt[nth] = false;
+        folder.link.index.SetInfo(lease->slot(), {});
       }
-    };
-    context_.lock.WakeControl();
+    });
     BlockStore& store = folder_.store;
     switch (pass) {
       case Pass::kUnlist:
-        return store.Unlist(lease->slot(), lease->info(), std::move(done));
+        return store.Unlist(lease->slot(), context_.ToStored(lease->info()), std::move(done));
       case Pass::kErase:
         return store.Erase(lease->slot(), std::move(done));
       case Pass::kVacate:
         return store.Vacate(lease->slot(), std::move(done));
       case Pass::kSync:
         return store.Sync(std::move(done));
+      case Pass::kStamp:
+        return store.StampClosed(std::move(done));
     }
   }
 
@@ -140,38 +118,28 @@ class FolderTask {
   Context& context_;
   std::deque<Pass> passes_;
   const std::optional<SlotTest> wanted_;
+  TaskRequests requests_;
   std::deque<Lease> slots_;
   size_t next_ = 0;       // The request of the current pass that starts next.
   bool blocked_ = false;  // Its slot is still being read or written.
-  const std::shared_ptr<InFlight> in_flight_ = std::make_shared<InFlight>();
   std::optional<Status> outcome_;
 };
 
 Status RunPasses(std::span<SsdFolder* const> folders, const std::deque<Pass>& passes,
                  std::optional<SlotTest> wanted) {
-  Context& context = folders.front()->context;
   std::deque<FolderTask> tasks;
   for (SsdFolder* folder : folders) tasks.emplace_back(*folder, passes, wanted);
-  while (true) {
-    Status first_failure;
-    bool running = false;
-    for (FolderTask& task : tasks) {
-      const std::optional<Status>& outcome = task.Advance();
-      running |= !outcome;
-      if (outcome && first_failure.ok()) first_failure = *outcome;
-    }
-    if (!running) return first_failure;
-    const Time look_again = context.Now() + context.awake.tick();
-    context.lock.AwaitChange(look_again);
-    // Timeouts run on the control thread's clock, so that thread must not sleep through them.
-    if (context.Now() >= look_again) context.lock.WakeControl();
-  }
+  return RunTasks(folders.front()->context, tasks);
 }
 
 }  // namespace
 
 Status SyncFolders(std::span<SsdFolder* const> folders) {
   return RunPasses(folders, {Pass::kSync}, std::nullopt);
+}
+
+Status StampFolders(std::span<SsdFolder* const> folders) {
+  return RunPasses(folders, {Pass::kSync, Pass::kStamp}, std::nullopt);
 }
 
 Status UnlistBlocks(std::span<SsdFolder* const> folders, const Owners& owners) {
@@ -181,10 +149,12 @@ Status UnlistBlocks(std::span<SsdFolder* const> folders, const Owners& owners) {
   return RunPasses(folders, {Pass::kUnlist, Pass::kSync}, wanted);
 }
 
-Status EraseBlocks(std::span<SsdFolder* const> folders, const Owners& owners) {
+Status EraseBlocks(std::span<SsdFolder* const> folders, const Owners& owners,
+                   ErasedBlocks& erased) {
   const auto wanted = [&](SlotState state, const TierIndex& index, SlotId slot) {
-    return state == SlotState::kMixed ||
-           (state != SlotState::kEmpty && owners.Contains(index.info(slot).owner));
+    const bool owned = state != SlotState::kEmpty && owners.Contains(index.info(slot).owner);
+    if (owned) erased.Note(folders.front()->context.ToStored(index.info(slot)));
+    return owned || state == SlotState::kMixed;
   };
   return RunPasses(folders, {Pass::kErase, Pass::kSync, Pass::kVacate, Pass::kSync}, wanted);
 }

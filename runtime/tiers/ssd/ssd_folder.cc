@@ -11,6 +11,7 @@ SsdFolder::SsdFolder(Context& cache, Link& its_link, BlockStore opened)
       link(its_link),
       store(std::move(opened)),
       states(link.index.capacity()),
+      in_doubt(link.index.capacity(), store.files().in_doubt()),
       health_(store.files().folder().string()) {}
 
 void SsdFolder::NoteIo(IoOp op, int error) {

@@ -22,6 +22,9 @@ struct SsdFolder {
   BlockStore store;
   // What each slot's bytes are. Where they have an owner, listed or not, the index names them.
   std::vector<SlotState> states;
+  // The slots whose state may be wrong, because a power cut may have lost a write to them or to
+  // their records. They are served, since reads are verified, but Forget must look inside.
+  std::vector<bool> in_doubt;
 
  private:
   FolderHealth health_;

@@ -62,7 +62,7 @@ Result<uint64_t> RecoverBlocks(std::deque<SsdFolder>& folders) {
         ssd.store.files().Scan([&](SlotId slot, const SlotRecord& record, bool /*intact*/) {
           if (Index(slot) >= ssd.link.index.capacity()) return;
           ssd.states[Index(slot)] = record.state;
-          ssd.link.index.SetInfo(slot, record.info);
+          ssd.link.index.SetInfo(slot, ssd.context.FromStored(record.info));
           if (record.state == SlotState::kBlock) stored.push_back({record.sequence, folder, slot});
         }));
   }

@@ -12,6 +12,7 @@
 #include "runtime/plan/batch_plan.h"
 #include "runtime/plan/write_admission.h"
 #include "runtime/platform.h"
+#include "runtime/tiers/ssd/ssd_doubts.h"
 #include "runtime/tiers/ssd/ssd_eraser.h"
 #include "runtime/tiers/ssd/ssd_recovery.h"
 
@@ -119,21 +120,34 @@ class SsdTier final : public LowerTier {
       folder.NoteIo(IoOp::kWrite, error);
       if (error != 0) return done(WriteOutcome::kFailed);
       folder.states[Index(slot->slot())] = SlotState::kBlock;
+      folder.in_doubt[Index(slot->slot())] = false;
       folder.link.index.SetInfo(slot->slot(), info);
       if (folder.context.MayCopy(page)) folder.link.index.Publish(*slot, info, page.reused());
       done(WriteOutcome::kWritten);
     };
-    folder.store.Write(slot->slot(), {SlotState::kBlock, info, ++last_sequence_}, image,
-                       std::move(ended));
+    folder.store.Write(slot->slot(), {SlotState::kBlock, context_.ToStored(info), ++last_sequence_},
+                       image, std::move(ended));
     return true;
   }
 
-  Status Erase(const Owners& owners) override {
-    return Reached(EraseBlocks(Folders(), owners)).At("the user's blocks may remain on disk");
+  Status Erase(const Owners& owners, ErasedBlocks& erased) override {
+    const Status checked = CheckSlotsInDoubt(Folders(), owners, erased);
+    const Status overwritten = EraseBlocks(Folders(), owners, erased);
+    return Reached(checked.ok() ? overwritten : checked).At("the user's blocks may remain on disk");
   }
   Status Evict(const Owners& owners) override { return Reached(UnlistBlocks(Folders(), owners)); }
   // Passes over the folders that are out of service, unless all are.
   Status Sync() override { return SyncFolders(Folders(/*only_in_service=*/in_service())); }
+  // A folder that gets no stamp is only checked at its next Forget.
+  void Close() override {
+    std::vector<SsdFolder*> sure = Folders(/*only_in_service=*/true);
+    std::erase_if(sure, [](const SsdFolder* folder) {
+      return folder->store.io().pending() > 0 ||
+             std::find(folder->in_doubt.begin(), folder->in_doubt.end(), true) !=
+                 folder->in_doubt.end();
+    });
+    if (!sure.empty()) static_cast<void>(StampFolders(sure));
+  }
 
   void Poll(Time now) override {
     for (SsdFolder& folder : folders_) folder.Poll(now);

@@ -1,0 +1,128 @@
+#include "runtime/tiers/ssd/ssd_doubts.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/units.h"
+#include "runtime/tiers/ssd/folder_tasks.h"
+#include "storage/arena.h"
+
+namespace reckv {
+namespace {
+
+// Checks one folder, a few slots at a time, so that steps' reads find little ahead of them.
+class DoubtCheck {
+ public:
+  DoubtCheck(SsdFolder& folder, const Owners& owners, ErasedBlocks& erased)
+      : folder_(folder),
+        owners_(owners),
+        erased_(erased),
+        image_bytes_(folder.context.image().image_bytes()),
+        batch_slots_(std::clamp<uint64_t>(8 * kMiB / image_bytes_, 1, 64)),
+        requests_(folder) {}
+
+  const std::optional<Status>& Advance() {
+    if (!outcome_) outcome_ = requests_.Failure(/*blocked=*/false);
+    while (!outcome_ && requests_.size() == 0) {
+      JudgeBatch();
+      LeaseBatch();
+      if (batch_->slots.empty()) return outcome_ = Status();
+      if (Status started = ReadBatch(); !started.ok()) outcome_ = std::move(started);
+    }
+    return outcome_;
+  }
+
+ private:
+  struct Slot {
+    Lease lease;
+    SlotRecord record;
+    bool hole = false;
+    bool unreadable = false;
+  };
+  // Shared with the reads, which may outlive a check that has failed.
+  struct Batch {
+    Arena images;
+    std::vector<Slot> slots;
+  };
+
+  std::span<std::byte> ImageOf(size_t nth) const {
+    return batch_->images.bytes().subspan(nth * image_bytes_, image_bytes_);
+  }
+
+  void LeaseBatch() {
+    TierIndex& index = folder_.link.index;
+    while (batch_->slots.size() < batch_slots_) {
+      next_ = std::find(next_, folder_.in_doubt.end(), true);
+      if (next_ == folder_.in_doubt.end()) return;
+      const SlotId slot{static_cast<uint32_t>(next_++ - folder_.in_doubt.begin())};
+      const SlotState state = folder_.states[Index(slot)];
+      if (state != SlotState::kMixed)
+        batch_->slots.push_back({index.Acquire(slot), {state, index.info(slot)}});
+    }
+  }
+
+  Status ReadBatch() {
+    const SsdFiles& files = folder_.store.files();
+    Result<Arena> images = std::move(batch_->images);
+    folder_.context.lock.WhileUnlocked([&] {
+      if (images->size() == 0) images = Arena::MapForBlocks(batch_slots_ * image_bytes_);
+      for (Slot& slot : batch_->slots)
+        slot.hole =
+            files.data().IsHole(files.format().ImageOffset(slot.lease.slot()), image_bytes_);
+    });
+    RECKV_ASSIGN_OR_RETURN(batch_->images, std::move(images));
+    for (size_t i = 0; i < batch_->slots.size(); ++i) {
+      if (batch_->slots[i].hole) continue;
+      const auto note = [batch = batch_, i](int error) { batch->slots[i].unreadable = error != 0; };
+      folder_.store.Read(batch_->slots[i].lease.slot(), ImageOf(i).data(), 0, image_bytes_,
+                         requests_.Start(IoOp::kRead, note));
+    }
+    return {};
+  }
+
+  void JudgeBatch() {
+    if (batch_->slots.empty()) return;
+    Context& context = folder_.context;
+    context.lock.WhileUnlocked([&] {
+      for (size_t i = 0; i < batch_->slots.size(); ++i) {
+        Slot& slot = batch_->slots[i];
+        if (slot.hole) continue;
+        slot.record = slot.unreadable
+                          ? SlotRecord{SlotState::kMixed}
+                          : folder_.store.files().format().Checked(slot.record, ImageOf(i));
+      }
+    });
+    for (const Slot& checked : batch_->slots) {
+      const SlotId slot = checked.lease.slot();
+      // One that fails stays in doubt until it is erased, since its record is still wrong.
+      folder_.in_doubt[Index(slot)] = checked.record.state == SlotState::kMixed;
+      if (!folder_.in_doubt[Index(slot)]) continue;
+      folder_.link.index.Drop(slot);
+      if (owners_.Contains(checked.record.info.owner)) erased_.Note(checked.record.info);
+      folder_.states[Index(slot)] = SlotState::kMixed;
+    }
+    batch_->slots.clear();
+    context.lock.WakeControl();
+  }
+
+  SsdFolder& folder_;
+  const Owners& owners_;
+  ErasedBlocks& erased_;
+  const uint64_t image_bytes_;
+  const size_t batch_slots_;
+  TaskRequests requests_;
+  std::vector<bool>::iterator next_ = folder_.in_doubt.begin();
+  const std::shared_ptr<Batch> batch_ = std::make_shared<Batch>();
+  std::optional<Status> outcome_;
+};
+
+}  // namespace
+
+Status CheckSlotsInDoubt(std::span<SsdFolder* const> folders, const Owners& owners,
+                         ErasedBlocks& erased) {
+  std::deque<DoubtCheck> checks;
+  for (SsdFolder* folder : folders) checks.emplace_back(*folder, owners, erased);
+  return RunTasks(folders.front()->context, checks);
+}
+
+}  // namespace reckv

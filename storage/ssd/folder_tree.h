@@ -1,0 +1,28 @@
+// A folder of ssd_cache_dir, and the subfolders that a server with models of several shapes has in
+// it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "reckv/status.h"
+#include "storage/ssd/folder_lock.h"
+
+namespace reckv {
+
+inline constexpr std::string_view kShapeFolderPrefix = "shape-";
+
+// Those of `root` and its subfolders that have a cache's files, in that order. A missing root has
+// none.
+Result<std::vector<std::filesystem::path>> CacheFoldersIn(const std::filesystem::path& root);
+
+Status CreatePrivateFolder(const std::filesystem::path& folder);
+// Gives the size in bytes of the files removed. A shape's subfolder goes too, if that leaves it
+// empty.
+Result<uint64_t> RemoveCacheFiles(const FolderLock& held);
+// The folder `to` has no blocks of its own.
+Status MoveCacheFiles(const FolderLock& from, const FolderLock& to);
+
+}  // namespace reckv
