@@ -97,7 +97,7 @@ class Model {
 
   // Both give one answer for each request, or refuse the whole batch if one request is invalid.
   // Whatever goes wrong in the cache costs only time: the tokens concerned are recomputed.
-  // Identical histories in a batch are computed once.
+  // Identical histories in a batch are computed once, unless their users' blocks are private.
   Result<std::vector<Answer>> forward_with_kvcache(std::span<const Request> batch,
                                                    KvCache& cache) const;
   Result<std::vector<Answer>> forward_nokvcache(std::span<const Request> batch) const;

@@ -1,5 +1,7 @@
 #include "storage/redis/redis_identity.h"
 
+#include <algorithm>
+#include <charconv>
 #include <utility>
 
 #include "absl/strings/str_split.h"
@@ -9,6 +11,12 @@ namespace {
 
 RedisCommand Hello() { return {{"HELLO", "2"}, nullptr}; }
 RedisCommand Info(absl::string_view section) { return {{"INFO", section}, nullptr}; }
+
+uint64_t LeadingNumber(absl::string_view text) {
+  uint64_t number = 0;
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
 
 // HELLO, Redis's INFO and Valkey's INFO each have their own words.
 void LearnField(absl::string_view name, absl::string_view value, RedisIdentity& identity) {
@@ -23,6 +31,17 @@ void LearnField(absl::string_view name, absl::string_view value, RedisIdentity& 
     identity.run_id = std::string(value);
   } else if (name == "master_replid") {
     identity.replication_id = std::string(value);
+  } else if (name == "master_repl_offset") {
+    identity.written_offset = LeadingNumber(value);
+  }
+}
+
+// The line of a replica is "slave0:ip=::1,port=6380,state=online,offset=42,lag=0".
+void LearnReplica(absl::string_view line, RedisIdentity& identity) {
+  constexpr absl::string_view kOffset = ",offset=";
+  if (const size_t at = line.find(kOffset); at != line.npos) {
+    identity.confirmed_offset =
+        std::min(identity.confirmed_offset, LeadingNumber(line.substr(at + kOffset.size())));
   }
 }
 
@@ -49,6 +68,7 @@ void RedisIdentity::Learn(const RedisAnswer& answer) {
     for (const absl::string_view line : absl::StrSplit(TextOf(*answer.reply), "\r\n")) {
       const std::pair<absl::string_view, absl::string_view> field = absl::StrSplit(line, ':');
       LearnField(field.first, field.second, *this);
+      LearnReplica(line, *this);
     }
   }
 }

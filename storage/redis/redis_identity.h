@@ -1,5 +1,5 @@
 // What a server says about itself. HELLO gives its mode and role, and no ACL can forbid it. INFO
-// gives the same where HELLO is missing, and is the only source of the two ids.
+// gives the same where HELLO is missing, and is the only source of the ids and offsets.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +26,10 @@ struct RedisIdentity {
   bool answers_hello = false;
   std::string run_id;          // New at each start of the server. Empty if unknown.
   std::string replication_id;  // New at each promotion. Empty if unknown.
+  // How far this server's stream of writes has got, and how far its slowest replica has confirmed
+  // it.
+  uint64_t written_offset = 0;
+  uint64_t confirmed_offset = UINT64_MAX;
 };
 
 }  // namespace reckv

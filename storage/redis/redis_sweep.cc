@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -18,6 +19,10 @@ namespace {
 constexpr absl::string_view kKeysPerScan = "500";
 // A walk that loses its connection starts over, since its cursor means nothing to another server.
 constexpr int kMaxSweepAttempts = 3;
+// Replicas report once a second. WAIT would be quicker, but it covers only its own connection's
+// writes, and so not those of an earlier attempt.
+constexpr auto kReplicaPollInterval = std::chrono::milliseconds(50);
+constexpr int kReplicaPolls = 60;
 
 Status SlotsMoved() {
   return Unavailable("the remote cluster is moving slots, or its masters disagree about them");
@@ -47,7 +52,14 @@ class MasterSweep {
     RECKV_ASSIGN_OR_RETURN(const RedisIdentity before, Identify());
     // Whatever is unproven, the values that this server has are erased.
     RECKV_RETURN_IF_ERROR(Walk(prefix, head_bytes, doomed));
-    RECKV_ASSIGN_OR_RETURN(const RedisIdentity after, Identify());
+    RECKV_ASSIGN_OR_RETURN(RedisIdentity after, Identify());
+    // A replica that lacks the erasures would bring the values back if it were promoted.
+    const uint64_t erased_offset = after.written_offset;
+    for (int poll = 0; after.confirmed_offset < erased_offset; ++poll) {
+      if (poll == kReplicaPolls) return Failure("has a replica that has not confirmed the erasure");
+      std::this_thread::sleep_for(kReplicaPollInterval);
+      RECKV_ASSIGN_OR_RETURN(after, Identify());
+    }
     if (before.role != after.role || before.replication_id != after.replication_id) {
       return Interrupt("changed its role or its replication id during the sweep");
     }

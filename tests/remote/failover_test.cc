@@ -1,4 +1,6 @@
 // The client uses only a primary, and a sweep succeeds only on one.
+#include <csignal>
+
 #include "tests/remote/forwarder.h"
 #include "tests/remote/redis_store_test.h"
 
@@ -72,6 +74,20 @@ TEST_F(FailoverTest, ASweepReachesTheNewPrimaryEvenIfTheOldOneWasNeverTold) {
   EXPECT_OK(Sweep());
   EXPECT_THAT(second.Keys(), IsEmpty());
   EXPECT_EQ(Do(Op::kRead), RemoteOutcome::kAbsent);
+}
+
+TEST_F(FailoverTest, ASweepSucceedsOnlyOnceTheReplicasHaveErasedToo) {
+  const RedisServer primary;
+  const RedisServer replica;
+  ASSERT_OK(Open(primary.address()));
+  AwaitStored(0);
+  replica.Call({"REPLICAOF", "127.0.0.1", primary.port()});
+  Eventually("replicated", [&] { return replica.Keys().size() == 1; });
+  replica.Signal(SIGSTOP);
+  EXPECT_TRUE(Fails(Sweep(), StatusCode::kUnavailable, "has not confirmed"));
+  replica.Signal(SIGCONT);
+  Eventually("swept", [&] { return Sweep().ok(); });
+  EXPECT_THAT(replica.Keys(), IsEmpty());
 }
 
 TEST_F(FailoverTest, ASweepFailsOnAReplicaWithNothingToErase) {

@@ -38,6 +38,7 @@ TEST_F(InputsTest, TwoStepsShareOneReadAndOnlyACommitPublishes) {
 }
 
 TEST_F(InputsTest, ABlockWhoseOwnerIsForgottenMeanwhileIsNotPublished) {
+  options.share_prefixes = true;
   Place(history, Tier::kCpu);
   ToyPass borrower = Begin({{.user = 2, .tokens = history.tokens}});
   while (!borrower.ran_all_layers()) ASSERT_OK(borrower.RunLayer());

@@ -56,7 +56,21 @@ TEST_F(KvCacheTest, EditedShortenedAndSlidHistoriesMatchOnlyWhatIsUnchanged) {
   ToyHistory slid = history;
   slid.tokens.erase(slid.tokens.begin(), slid.tokens.begin() + 32);
   EXPECT_EQ(Serve(slid), (TokenCounts{.computed = 288}));
-  EXPECT_EQ(Serve({.user = 2, .tokens = history.tokens}), (TokenCounts{.gpu = 320}));
+}
+
+TEST_F(KvCacheTest, AVersionInTheOptionsDoesNotHideTheLayouts) {
+  options.model_version = "left in the environment";
+  Place(HistoryOf(1, 320), Tier::kSsd);
+  const auto serve_with = [&](std::string& version, const char* changed) {
+    Close();
+    const std::string kept = std::exchange(version, changed);
+    const TokenCounts tokens = Serve(HistoryOf(1, 320));
+    version = kept;
+    return tokens;
+  };
+  EXPECT_EQ(serve_with(layout.model_version, "toy"), (TokenCounts{.ssd = 320}));
+  EXPECT_EQ(serve_with(layout.model_version, "retrained"), (TokenCounts{.computed = 320}));
+  EXPECT_EQ(serve_with(options.model_version, "next"), (TokenCounts{.computed = 320}));
 }
 
 TEST_F(KvCacheTest, HistoryUnderTheFloorIsNeitherStoredNorLookedUp) {
@@ -79,6 +93,7 @@ TEST_F(KvCacheTest, MatchUnderTheFloorIsRecomputed) {
 }
 
 TEST_F(KvCacheTest, BlocksBehindAHoleCountUnlessOnlyAPrefixIsWanted) {
+  options.share_prefixes = true;
   const ToyHistory history = HistoryOf(1, 320);
   Serve({.user = 2, .tokens = HistoryOf(1, 128).tokens});
   Serve({.user = 3, .tokens = HistoryOf(1, 192).tokens});

@@ -248,6 +248,7 @@ TEST_F(ForgetTest, PaddingCarriesNobodysBytesBackToTheDisk) {
 }
 
 TEST_F(ForgetTest, VoidsEarlierStepsWhileThoseWhoShareKeepTheirLeases) {
+  options.share_prefixes = true;
   Place(history, Tier::kSsd);
   const ToyHistory borrowed = {.user = 2, .tokens = history.tokens};
   ToyPass own = Begin({HistoryOf(1, 640)});

@@ -49,6 +49,7 @@ class Simulation {
     options_.offload_codec = std::min(options_.offload_codec, OffloadCodec::kInputs);
     layout_.inputs.width = layout_.head_dim;
     options_.load_timeout_ms = 300;
+    options_.share_prefixes = seed % 2 == 0;
     if (Pick(0, 2) == 0) options_.remote_url = "redis://store.invalid";
     for (int i = Pick(1, 2); i > 0; --i) {
       folders_.push_back(folder_.path() / std::to_string(i));
@@ -343,10 +344,12 @@ class Simulation {
               "the planner shunned a sound link");
     }
     if (!status.ok()) return false;
-    ForEachBlock(pass.toy, [&](UserId, const std::vector<uint64_t>& prefix, Source source) {
+    ForEachBlock(pass.toy, [&](UserId user, const std::vector<uint64_t>& prefix, Source source) {
+      const std::set<UserId>& writers = writers_[prefix];
+      const bool written = options_.share_prefixes ? !writers.empty() : writers.contains(user);
       // It may have leased the block before another thread's Forget.
-      Require(source == Source::kCompute || !writers_[prefix].empty() || forgot,
-              "a block was served that nobody wrote, or that was forgotten");
+      Require(source == Source::kCompute || written || forgot,
+              "a block was served that was not the user's to have, or that was forgotten");
     });
     return true;
   }
