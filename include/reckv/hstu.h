@@ -86,7 +86,7 @@ class Model {
   Model(Model&&) noexcept = default;
   Model& operator=(Model&&) noexcept = default;
 
-  // For KvCache::Open. Without Options::model_version, the first call hashes the weights. If
+  // For KvCache::Open. The first call hashes the weights. If
   // they can no longer be read, the version is one that matches no block, and requests fail.
   const KvLayout& kv_layout() const;
   int num_outputs() const;

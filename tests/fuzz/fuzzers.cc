@@ -115,7 +115,7 @@ bool OpenSsdFolder(std::string_view input) {
 std::string RequestsSeed() {
   return R"([{"user": 7, "context": [11, 2], "items": [10, 11], "actions": [1, 0], "candidates": [5, 6]}]
 {"op": "evict", "tier": "gpu", "user": 18446744073709551615}
-{"op": "prefetch", "context": [-1, 3], "items": [], "actions": []}
+{"op": "prefetch", "user": 7, "context": [-1, 3], "items": [], "actions": []}
 {"op": "stats"})";
 }
 

@@ -52,7 +52,9 @@ TEST_P(InputsCodecTest, ThreadsAndThePlannerNeverChangeALogit) {
 }
 
 TEST_P(InputsCodecTest, RestoredRecomputedAndResidentBlocksLieSideBySide) {
-  KvCache cache = OpenInputs(SsdOptions());
+  Options options = SsdOptions();
+  options.share_prefixes = true;
+  KvCache cache = OpenInputs(options);
   Request request = NewRequest(0);
   for (int turn = 0; turn < 8; ++turn) {
     request.user = turn % 4;

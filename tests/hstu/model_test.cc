@@ -61,7 +61,9 @@ TEST_F(ModelTest, ThrashingTiersNeverChangeALogitInEitherMath) {
 
 TEST_F(ModelTest, IdenticalHistoriesInABatchAreComputedOnce) {
   // The pool could not hold the history twice.
-  KvCache cache = Open(TightOptions(kPageSize));
+  Options options = TightOptions(kPageSize);
+  options.share_prefixes = true;
+  KvCache cache = Open(options);
   std::vector<Request> batch(12, NewRequest(70, 0));
   for (size_t i = 1; i < batch.size(); ++i) batch[i].candidates = NewRequest(0, 5).candidates;
   batch[3] = NewRequest(2);
@@ -103,8 +105,19 @@ TEST_F(ModelTest, ThreadsShareAModelAndACache) {
   EXPECT_GT(cache.Stats().tokens.gpu, 0U);
 }
 
-TEST_F(ModelTest, HolesAreRecomputed) {
+TEST_F(ModelTest, UsersWithOneHistoryInABatchLearnNothingOfEachOther) {
   KvCache cache = Open(CpuOptions());
+  std::vector<Request> batch(2, NewRequest(16));
+  ++batch[1].user;
+  EXPECT_EQ(Score(batch, cache), (TokenCounts{.computed = 2 * 33}));
+  ASSERT_OK(cache.Forget(batch[0].user));
+  EXPECT_EQ(Score({batch[1]}, cache), (TokenCounts{.gpu = 32, .computed = 1}));
+}
+
+TEST_F(ModelTest, HolesAreRecomputed) {
+  Options options = CpuOptions();
+  options.share_prefixes = true;
+  KvCache cache = Open(options);
   // One history grows by two blocks at a time, under two owners in turn.
   Request request = NewRequest(0);
   for (int turn = 0; turn < 6; ++turn) {
@@ -246,7 +259,7 @@ TEST_F(ModelTest, TheVersionNamesWhatChangesALogit) {
   EXPECT_NE(MakeModel(1, CpuOptions(), config).kv_layout().model_version, version);
   Options named = CpuOptions();
   named.model_version = "v7";
-  EXPECT_EQ(MakeModel(1, named).kv_layout().model_version, "v7");
+  EXPECT_NE(MakeModel(1, named).kv_layout().model_version, version);
 
   // Stored blocks are keyed by this value, so it must not change from release to release.
   EXPECT_EQ(Must(Model::Load(GoldenModelFolder("context"), CpuOptions())).kv_layout().model_version,

@@ -242,7 +242,9 @@ TEST_F(UnsoundWeightsTest, ALargeTableIsCheckedRowByRowAndWholeWhenItIsHashed) {
       "embeddings.item.weight is not finite: it has -inf at row 77, column 5";
   const Request clean = {.items = {1, 2}, .candidates = {3}};
   for (const std::string version : {"v1", ""}) {
-    const Options options = {.device = "cpu", .threads = 2, .model_version = version};
+    // The proof of int16 reads rows at load, and could meet that one.
+    const Options options = {
+        .device = "cpu", .threads = 2, .model_version = version, .cpu_math = CpuMath::kFp32};
     const Model model = Must(Ranker::MakeModel(Must(LoadLeavingTables()), options));
     for (const Request& request : {Request{.items = {1, 77}, .candidates = {3}},
                                    Request{.items = {1}, .candidates = {3, 77}}}) {

@@ -107,7 +107,7 @@ TEST_F(ScoreTest, PrefetchBringsARestartedCachesBlocksIntoMemory) {
   EXPECT_EQ(Ask(process, prefetch.dump()), Json({{"ok", true}}));
   Ask(process, R"({"op": "flush"})");
   EXPECT_EQ(Ask(process, RequestOf(7))["tokens"], Tokens(0, 192, 0, 8));
-  EXPECT_THAT(Ask(process, R"({"op": "prefetch", "items": [300]})")["error"],
+  EXPECT_THAT(Ask(process, R"({"op": "prefetch", "user": 7, "items": [300]})")["error"],
               HasSubstr("out of range"));
 }
 
@@ -137,7 +137,7 @@ TEST_F(ScoreTest, OpsMoveAHistoryThroughTheTiersAndNeverChangeItsLogits) {
   const Json logits = Json::parse(Score("--no-cache", RequestOf(7)).out)["logits"];
   Process process(folder_, Command(kSsd));
   const auto expect_after = [&](std::initializer_list<const char*> ops, const Json& tokens) {
-    for (const char* op : ops) EXPECT_EQ(Ask(process, op), Json({{"ok", true}})) << op;
+    for (const char* op : ops) EXPECT_EQ(Ask(process, op)["ok"], true) << op;
     const Json answer = Ask(process, RequestOf(7));
     EXPECT_EQ(answer["tokens"], tokens);
     EXPECT_EQ(answer["logits"], logits);

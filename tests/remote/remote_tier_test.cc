@@ -43,7 +43,7 @@ TEST_F(RemoteTierTest, AnotherCacheHitsAndOnlyNewBlocksTravel) {
   EXPECT_EQ(Serve(history), (TokenCounts{.cpu = 1024}));
   ASSERT_OK(cache().Flush());
   EXPECT_EQ(Calls("getrange"), reads);
-  EXPECT_EQ(ServeCold({8, history.tokens}), (TokenCounts{.remote = 1024}));
+  EXPECT_EQ(ServeCold(history), (TokenCounts{.remote = 1024}));
   EXPECT_EQ(stats().pinned_blocks, 0);
 }
 
