@@ -73,17 +73,18 @@ class UnsoundWeightsTest : public testing::Test {
   Result<Weights> LoadLeavingTables() const { return LoadWeights(folder_.path(), 0); }
 
   // A writer that has written every byte may still mean to write more.
-  void ExpectWritersAreRefused(const std::function<void()>& after_opening) const {
+  void ExpectWritersAreRefused(const std::filesystem::path& folder,
+                               const std::function<void()>& after_opening) const {
     const int fd = open(path_.c_str(), O_RDWR);
     const std::ifstream reader(path_);
     after_opening();
     const std::string refusal = "is still being written: process " + std::to_string(getpid());
-    EXPECT_TRUE(Fails(Load(), StatusCode::kUnavailable, refusal));
+    EXPECT_TRUE(Fails(LoadWeights(folder), StatusCode::kUnavailable, refusal));
     void* const mapping = mmap(nullptr, whole_.size(), PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
-    EXPECT_TRUE(Fails(Load(), StatusCode::kUnavailable, "is still being written"));
+    EXPECT_TRUE(Fails(LoadWeights(folder), StatusCode::kUnavailable, "is still being written"));
     munmap(mapping, whole_.size());
-    EXPECT_OK(Load());
+    EXPECT_OK(LoadWeights(folder));
   }
 
   const TempFolder folder_;
@@ -93,15 +94,17 @@ class UnsoundWeightsTest : public testing::Test {
 };
 
 TEST_F(UnsoundWeightsTest, AFileThatIsOpenOrMappedForWritingIsRefused) {
-  ExpectWritersAreRefused([] {});
+  ExpectWritersAreRefused(folder_.path(), [] {});
 }
 
 TEST_F(UnsoundWeightsTest, AUserWhoDoesNotOwnTheFileFindsItsWriter) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can load as another user";
   constexpr uid_t kNobody = 65534;
-  std::filesystem::permissions(folder_.path(), std::filesystem::perms::all);
+  for (const std::filesystem::path& path : {folder_.path(), folder_.path() / "config.json", path_})
+    std::filesystem::permissions(path, std::filesystem::perms::all);
   EXPECT_TRUE(PassesInChild([&] {
-    ExpectWritersAreRefused([] {
+    std::filesystem::current_path(folder_.path());  // The folders above may be closed to others.
+    ExpectWritersAreRefused(".", [] {
       ASSERT_EQ(setuid(kNobody), 0);
       ASSERT_EQ(prctl(PR_SET_DUMPABLE, 1), 0);  // After setuid, /proc hides a process.
     });
