@@ -1,5 +1,6 @@
 #include "benchmarks/scratch/ssd_folder.h"
 
+#include <fnmatch.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -13,11 +14,15 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/units.h"
+#include "reckv/ssd_folder.h"
+#include "storage/ssd/ssd_format.h"
 
 namespace reckv::bench {
 namespace {
 
 namespace fs = std::filesystem;
+
+const std::string kFolderPrefix = "flexkv_bench";
 
 // /tmp is often memory, where ssd_hit would measure no disk at all.
 Result<std::string> FindDisk(double size_gb) {
@@ -45,6 +50,21 @@ Result<std::string> FindDisk(double size_gb) {
   return *in_memory;
 }
 
+// A run that was killed leaves its folder. A live run's has no data file yet, or is locked.
+void RemoveAbandonedFolders(const fs::path& parent) {
+  std::error_code error;
+  for (fs::directory_iterator entry(parent, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    const fs::path& folder = entry->path();
+    std::error_code ignored;
+    if (fnmatch((kFolderPrefix + "-??????").c_str(), folder.filename().c_str(), 0) == 0 &&
+        !entry->is_symlink(ignored) && fs::exists(folder / kDataFileName, ignored) &&
+        ClearSsdFolder(folder).ok()) {
+      fs::remove(folder, ignored);
+    }
+  }
+}
+
 }  // namespace
 
 Result<std::vector<cli::TemporaryFolder>> MakeTemporarySsd(Options& options) {
@@ -57,7 +77,8 @@ Result<std::vector<cli::TemporaryFolder>> MakeTemporarySsd(Options& options) {
   for (const std::string& parent : parents) {
     std::error_code reported_below;
     fs::create_directories(parent, reported_below);
-    Result<cli::TemporaryFolder> folder = cli::TemporaryFolder::Create(parent, "flexkv_bench");
+    RemoveAbandonedFolders(parent);
+    Result<cli::TemporaryFolder> folder = cli::TemporaryFolder::Create(parent, kFolderPrefix);
     if (!folder.ok()) return folder.status().At("ssd_cache_dir");
     names.push_back(folder->path());
     folders.push_back(*std::move(folder));

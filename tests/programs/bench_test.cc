@@ -253,6 +253,17 @@ TEST_F(BenchTest, AFullDiskFailsTheRunButKeepsTheTable) {
   EXPECT_THAT(outcome.out, HasSubstr("no_cache"));
 }
 
+TEST_F(BenchTest, RemovesTheFolderOfAKilledRunButNotOfALiveOne) {
+  Process other(folder_, Command("--timed-iters 1000000 --ssd-cache-dir ."));
+  other.AwaitLog("options: ");
+  const fs::path data = fs::directory_iterator(folder_.path())->path() / "reckv.data";
+  EXPECT_EQ(Run("--ssd-cache-dir .").status, 0);
+  other.Kill(SIGKILL);
+  EXPECT_TRUE(fs::exists(data));
+  EXPECT_EQ(Run("--ssd-cache-dir .").status, 0);
+  EXPECT_TRUE(fs::is_empty(folder_.path()));
+}
+
 TEST_F(BenchTest, SignalsStopItAndRemoveTheTemporaryFolder) {
   for (const int signal : {SIGINT, SIGTERM}) {
     Process process(folder_, Command("--timed-iters 1000000 --ssd-cache-dir ."));
