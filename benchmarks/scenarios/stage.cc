@@ -11,7 +11,9 @@ namespace reckv::bench {
 
 Result<std::unique_ptr<Stage>> Stage::Open(const Settings& settings, const Model& model,
                                            Options options) {
-  RECKV_ASSIGN_OR_RETURN(ScratchCache scratch, ScratchCache::Open(options, model.kv_layout()));
+  Options sharing = options;
+  sharing.share_prefixes = true;
+  RECKV_ASSIGN_OR_RETURN(ScratchCache scratch, ScratchCache::Open(sharing, model.kv_layout()));
   options.ssd_cache_dir = scratch.options().ssd_cache_dir;
   return std::unique_ptr<Stage>(new Stage(settings, model, std::move(options), std::move(scratch)));
 }

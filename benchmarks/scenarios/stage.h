@@ -1,8 +1,8 @@
 // A cache, and the untimed work that puts a history where a scenario wants it.
 //
-// A block belongs to the user who wrote it, but any user finds it. So the history is written by one
-// user and timed as another, and evicting the second takes away just the appended events. Every
-// sample can then be the same request, checked against one reference.
+// The cache shares prefixes, so a block belongs to the user who wrote it, but any user finds it.
+// The history is written by one user and timed as another, and evicting the second takes away just
+// the appended events. Every sample can then be the same request, checked against one reference.
 #pragma once
 
 #include <memory>

@@ -145,6 +145,8 @@ Result<Report> RunOn(const Settings& settings, Weights shape) {
   const WorkloadSettings& wanted = settings.workload;
   RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(shape)));
   Options options = settings.chosen.options;
+  if (!settings.chosen.given.contains("share_prefixes"))
+    options.share_prefixes = workload.has_prefixes;
   const ModelConfig& config = shape.config;
   Report report = {.settings = settings,
                    .model = DescribeModel(settings, config),

@@ -181,6 +181,7 @@ Workload MakeSynthetic(const DataSpec& spec, const Vocabulary& vocabulary,
   users.resize(std::min<uint64_t>(users.size(), options.max_requests));
 
   Workload workload;
+  workload.has_prefixes = std::ranges::any_of(prefixes, &Prefix::tokens);
   workload.visits.reserve(users.size());
   std::vector<uint32_t> events;  // By user, for those seen so far.
   uint64_t digest = options.seed;

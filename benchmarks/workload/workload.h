@@ -46,6 +46,7 @@ struct Workload {
   WorkloadFacts facts;
   std::vector<Visit> visits;  // In order of arrival, and never empty.
   bool has_times = false;
+  bool has_prefixes = false;  // Whether it gives users a common start on purpose.
   // Sets the user, and appends the ids from that event on. Any number of threads may call it.
   std::function<void(const Visit&, uint32_t first_event, Request&)> append;
 };

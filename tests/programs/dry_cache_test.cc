@@ -71,6 +71,7 @@ class DryCacheTest : public CacheTest {
  protected:
   DryCacheTest() {
     options.page_size = kPage;
+    options.share_prefixes = true;  // KeysOf leaves out the user.
     options.prefix_cache_min_tokens = 2 * kPage;
   }
 

@@ -298,6 +298,32 @@ TEST_F(WorkloadTest, ASecondRunOnOneFolderStartsAsColdAsTheFirst) {
   EXPECT_TRUE(std::filesystem::is_empty(folder_.path() / "ssd"));
 }
 
+TEST_F(WorkloadTest, UsersShareBlocksOnlyIfAskedToOrTheDataHasPrefixes) {
+  // Two users have the same 161 events, and then each sends a request.
+  std::string log = "user,item\n";
+  for (int user = 0; user < 2; ++user) {
+    for (int event = 0; event < 161; ++event)
+      log += std::to_string(user) + "," + std::to_string(event % 40) + "\n";
+  }
+  folder_.Write("twins.csv", log);
+  const std::string twins = "--trace twins.csv --request-events 160 ";
+  const std::string prefixed =
+      "--data prefix_tokens=160,prompt_tokens=8,output_tokens=1,samples=2 ";
+  const std::pair<std::string, bool> kCases[] = {{twins, false},
+                                                 {twins + "--share-prefixes true", true},
+                                                 {prefixed, true},
+                                                 {prefixed + "--share-prefixes false", false}};
+  for (const auto& [flags, shared] : kCases) {
+    for (const char* mode : {"", "--simulate --costs tflops=1 --cpu-cache-gb 0.01 "}) {
+      SCOPED_TRACE(mode + flags);
+      const Json report = Json::parse(Output("--json - " + (mode + flags)));
+      EXPECT_EQ(report["options"]["share_prefixes"], shared);
+      EXPECT_EQ(report["workload"]["reusable_tokens"], shared ? 160 : 0);
+      EXPECT_EQ(report["workload"]["reused_tokens"], shared ? 160 : 0);
+    }
+  }
+}
+
 TEST_F(WorkloadTest, ConcurrentVisitsOfOneUserAreRightAndLeakNoPage) {
   const Json workload = Workload(kReturning +
                                  "--concurrency 4 --check-requests 150 --gpu-cache-gb 0.001 "
