@@ -57,7 +57,15 @@ HWY_INLINE Vector LoadWide(const std::byte* array, size_t index) {
   if constexpr (kType == DType::kFp32) {
     return LoadBytes(kFloats, bytes);
   } else if constexpr (kType == DType::kFp16) {
-    return hn::PromoteTo(kFloats, LoadBytes(hn::Rebind<hwy::float16_t, Floats>(), bytes));
+    const Vector wide =
+        hn::PromoteTo(kFloats, LoadBytes(hn::Rebind<hwy::float16_t, Floats>(), bytes));
+#if HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+    return wide;
+#else
+    // Without an instruction for it, Highway widens infinities and NaNs to numbers from 2¹⁶ up.
+    return hn::IfThenElse(hn::Ge(hn::Abs(wide), hn::Set(kFloats, 0x1p16F)),
+                          hn::Or(wide, hn::Set(kFloats, INFINITY)), wide);
+#endif
   } else {
     const auto bits = hn::PromoteTo(kWords, LoadBytes(hn::Rebind<uint16_t, Floats>(), bytes));
     return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));

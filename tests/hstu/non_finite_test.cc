@@ -94,7 +94,7 @@ void ExpectOnlyItsWindowSpoiled(const cpu::Kernels& kernels, DType dtype, int sl
 
 TEST(NonFiniteTest, AKeyOrValueReachesExactlyTheRowsThatSeeIt) {
   ForEachKernels([](const cpu::Kernels& kernels) {
-    for (const DType dtype : {DType::kBf16, DType::kFp32}) {
+    for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
       for (const float poison : kPoisons) {
         for (const int slot : {cpu::kKeyBlock - 6, OnePage::kTokens + cpu::kKeyBlock - 6})
           ExpectOnlyItsWindowSpoiled(kernels, dtype, slot, poison);
