@@ -240,17 +240,22 @@ TEST(FindNonFiniteTest, AgreesWithIsfiniteOnEveryExponentInEveryLane) {
 }
 
 TEST_F(UnsoundWeightsTest, ALargeTableIsCheckedRowByRowAndWholeWhenItIsHashed) {
-  Save(WithElement("embeddings.item.weight", 77 * 64 + 5, -INFINITY));
+  // Loading runs a probe over some rows, and would refuse one of those at once.
+  int64_t row = 76;
+  do {
+    ASSERT_LT(++row, 300);
+    Save(WithElement("embeddings.item.weight", row * 64 + 5, -INFINITY));
+  } while (!Ranker::MakeModel(Must(LoadLeavingTables()), {.device = "cpu", .threads = 2}).ok());
   const std::string refusal =
-      "embeddings.item.weight is not finite: it has -inf at row 77, column 5";
+      absl::StrCat("embeddings.item.weight is not finite: it has -inf at row ", row, ", column 5");
   const Request clean = {.items = {1, 2}, .candidates = {3}};
   for (const std::string version : {"v1", ""}) {
     // The proof of int16 reads rows at load, and could meet that one.
     const Options options = {
         .device = "cpu", .threads = 2, .model_version = version, .cpu_math = CpuMath::kFp32};
     const Model model = Must(Ranker::MakeModel(Must(LoadLeavingTables()), options));
-    for (const Request& request : {Request{.items = {1, 77}, .candidates = {3}},
-                                   Request{.items = {1}, .candidates = {3, 77}}}) {
+    for (const Request& request : {Request{.items = {1, row}, .candidates = {3}},
+                                   Request{.items = {1}, .candidates = {3, row}}}) {
       EXPECT_TRUE(Fails(model.forward_nokvcache({&request, 1}), StatusCode::kUnavailable, refusal));
     }
     EXPECT_OK(model.forward_nokvcache({&clean, 1}));
