@@ -64,7 +64,8 @@ TEST_F(WorkloadTest, AModelThatUsesTimeGetsALogsTimes) {
   const auto run = [&](const std::string& flags) {
     return Process(folder_, Quoted(RECKV_BENCH_PROGRAM) + " --device cpu --json - --model-dir " +
                                 Quoted(RECKV_TEST_DATA_DIR "/models/format-2") +
-                                " --page-size 4 --prefix-cache-min-tokens 0 --restore load " +
+                                " --page-size 4 --prefix-cache-min-tokens 0 --restore load "
+                                "--share-prefixes true " +
                                 flags)
         .Finish();
   };
