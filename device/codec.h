@@ -21,10 +21,15 @@ constexpr OffloadCodec RoundingOf(OffloadCodec codec) {
 
 // The head_dim values of one token, one head, and K or V. The value of a code is
 // offset + code * scale. SiLU's outputs are skewed, so a scale alone would waste half the codes.
+// No code stands for a NaN or an infinity. A row that holds one, or whose spread no float holds,
+// gets a scale that is not finite, and comes back as all NaN.
 struct RowRange {
   uint16_t scale;   // bf16, rounded up so that the codes reach the row's maximum.
   uint16_t offset;  // bf16, the row's minimum rounded down.
 };
+
+// A range is rounded outward, and so may pass this limit, at which decoding to fp16 stops.
+inline constexpr float kLargestFp16 = 65504;
 
 // One layer of one page, encoded: a RowRange for each row, in the page's order, and then each row's
 // codes. int8 has a code in each byte. int4 has code i in the low half of byte i, and code

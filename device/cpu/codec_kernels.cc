@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 
 #include "base/simd_targets.h"
@@ -66,13 +67,19 @@ template <DType kType>
 RowRange RangeOf(const EncodedLayer& layer, const std::byte* row) {
   Vector low = hn::Set(kFloats, INFINITY);
   Vector high = hn::Set(kFloats, -INFINITY);
+  // Min and Max may drop a NaN. Without F16C, Highway widens an fp16 that is not finite to a float
+  // that is, but lies past fp16's range.
+  const Vector largest = hn::Set(kFloats, kType == DType::kFp16 ? kLargestFp16 : FLT_MAX);
+  auto finite = hn::FirstN(kFloats, kLanes);
   for (int i = 0; i < layer.head_dim; i += kLanes) {
     const Vector values = LoadSome<kType>(row, i, layer.head_dim - i);
     low = hn::Min(low, values);
     high = hn::Max(high, values);
+    finite = hn::And(finite, hn::Le(hn::Abs(values), largest));
   }
   const uint16_t offset = RoundBf16(hn::GetLane(hn::MinOfLanes(kFloats, low)), /*up=*/false);
   const float spread = hn::GetLane(hn::MaxOfLanes(kFloats, high)) - Bf16ToFloat(offset);
+  if (!hn::AllTrue(kFloats, finite) || !std::isfinite(spread)) return {FloatToBf16(NAN), 0};
   return {RoundBf16(spread / static_cast<float>(layer.max_code()), /*up=*/true), offset};
 }
 
@@ -101,11 +108,13 @@ void DecodeRow(const EncodedLayer& layer, RowRange range, const std::byte* codes
   const auto mask = hn::Set(Ints(), layer.max_code());
   const int code_bytes = layer.code_bytes();
   const int head_dim = layer.head_dim;
+  const bool clamps = kType == DType::kFp16 && std::isfinite(Bf16ToFloat(range.scale));
+  const Vector largest = hn::Set(kFloats, kLargestFp16);
   for (int i = 0; i < code_bytes; i += kLanes) {
     auto packed = LoadCodes(codes + i, code_bytes - i);
     for (int first = i; first < head_dim; first += code_bytes) {
-      const Vector values =
-          hn::MulAdd(hn::ConvertTo(kFloats, hn::And(packed, mask)), scale, offset);
+      Vector values = hn::MulAdd(hn::ConvertTo(kFloats, hn::And(packed, mask)), scale, offset);
+      if (clamps) values = hn::Min(hn::Max(values, hn::Neg(largest)), largest);
       StoreSome<kType>(values, row, first, std::min(code_bytes - i, head_dim - first));
       packed = hn::ShiftRight<4>(packed);
     }

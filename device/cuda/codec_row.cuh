@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "device/codec.h"
 #include "device/cuda/kernel_tools.cuh"
@@ -33,8 +34,9 @@ __device__ void EncodeRow(const CodecRow<T>& row) {
   float low = Widen(row.values[0]);
   float high = low;
   for (int i = lane; i < row.width; i += kWarp) {
-    low = fminf(low, Widen(row.values[i]));
-    high = fmaxf(high, Widen(row.values[i]));
+    const float value = Widen(row.values[i]);
+    low = fminf(low, value);
+    high = fmaxf(high, std::isnan(value) ? INFINITY : value);  // fmaxf alone would drop a NaN.
   }
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     low = fminf(low, __shfl_xor_sync(0xFFFFFFFF, low, distance));
@@ -61,10 +63,13 @@ __device__ void DecodeRow(const CodecRow<T>& row) {
   const int lane = threadIdx.x % kWarp;
   const float scale = Widen(Bf16{row.range->scale});
   const float offset = Widen(Bf16{row.range->offset});
+  const bool clamps = std::is_same_v<T, Fp16> && std::isfinite(scale);
   for (int i = lane; i < row.code_bytes; i += kWarp) {
     int packed = row.codes[i];
     for (int at = i; at < row.width; at += row.code_bytes, packed >>= 4) {
-      Narrow(fmaf(static_cast<float>(packed & row.max_code), scale, offset), row.values[at]);
+      float value = fmaf(static_cast<float>(packed & row.max_code), scale, offset);
+      if (clamps) value = fminf(fmaxf(value, -kLargestFp16), kLargestFp16);
+      Narrow(value, row.values[at]);
     }
   }
 }

@@ -81,6 +81,51 @@ TEST(CodecKernelsTest, EveryTargetIsWithinHalfAStep) {
   }
 }
 
+constexpr int kOddWidth = 19;
+
+// Sets one element of the middle of three rows of ones, and gives all three after a round trip.
+std::vector<float> RoundTripWith(const cpu::CodecKernels& kernels, OffloadCodec codec, DType dtype,
+                                 int column, float value) {
+  const EncodedLayer layer = {codec, 3, kOddWidth};
+  std::vector<float> values(layer.rows * layer.head_dim, 1);
+  values[layer.head_dim + column] = value;
+  std::vector<std::byte> page(values.size() * ElementBytes(dtype));
+  for (size_t i = 0; i < values.size(); ++i) StoreElement(dtype, values[i], page.data(), i);
+  std::vector<std::byte> encoded(layer.bytes());
+  kernels.encode(layer, dtype, page.data(), encoded.data());
+  kernels.decode(layer, dtype, encoded.data(), page.data());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = LoadElement(dtype, page.data(), i);
+  return values;
+}
+
+TEST(CodecKernelsTest, EveryTargetKeepsWhatIsNotFiniteInItsRow) {
+  for (const cpu::CodecKernels* kernels : cpu::SupportedCodecKernels()) {
+    for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
+      for (const float poison : {NAN, INFINITY, -INFINITY}) {
+        for (const int column : {0, 5, kOddWidth - 1}) {
+          const std::vector<float> values =
+              RoundTripWith(*kernels, OffloadCodec::kInt4, dtype, column, poison);
+          for (size_t i = 0; i < values.size(); ++i) {
+            ASSERT_TRUE(i / kOddWidth == 1 ? std::isnan(values[i]) : values[i] == 1)
+                << kernels->target << ": " << poison << " at " << column << " gave " << values[i]
+                << " at " << i;
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(CodecKernelsTest, EveryTargetKeepsTheLargestFp16Finite) {
+  for (const cpu::CodecKernels* kernels : cpu::SupportedCodecKernels()) {
+    for (const float value : {kLargestFp16, -kLargestFp16}) {
+      EXPECT_NEAR(RoundTripWith(*kernels, OffloadCodec::kInt8, DType::kFp16, 0, value)[kOddWidth],
+                  value, 256)
+          << kernels->target;
+    }
+  }
+}
+
 class CodecTest : public CacheTest {
  protected:
   CodecTest() { options.offload_codec = OffloadCodec::kInt8; }
