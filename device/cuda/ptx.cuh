@@ -93,13 +93,14 @@ __device__ inline void Mma(Fp16 /*type*/, float (&sum)[4], const uint32_t (&a)[4
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// x / (1 + e^-x) on the special function unit, within a few float roundings.
-__device__ inline float Silu(float x) {
+// x / (1 + e^-x) on the special function unit, within a few float roundings. Dividing that by
+// `divisor` takes no further instruction.
+__device__ inline float Silu(float x, float divisor = 1) {
   constexpr float kLog2E = 1.44269504F;
   float power;
   float sigmoid;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0F + power));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(fmaf(power, divisor, divisor)));
   return x * sigmoid;
 }
 

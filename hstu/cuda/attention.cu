@@ -1,20 +1,22 @@
 // HSTU attention over pages: the sum over keys of SiLU(scale q.k + bias) v. A launch has as many
 // blocks as the GPU holds at once. Each takes one head of one AttentionTile after another, and
 // writes their partial sums.
+#include <type_traits>
+
 #include "device/cuda/kernel_tools.cuh"
 #include "hstu/cuda/uvqk.cuh"
 
 namespace reckv::cuda {
 namespace {
 
-// Calls `visit` with the tile and the head of each of this block's items.
+// Calls `visit` with the tile and the head of each of this block's items, until it gives true.
 template <typename Visit>
 __device__ void ForEachItem(const AttentionArgs& args, Visit visit) {
-  for (int round = 0;; ++round) {
+  for (int round = 0;;) {
     const int item = ItemOfBlock(round, blockIdx.x, gridDim.x);
     if (item >= args.pass->tile_counts[args.schedule] * args.dims.heads) return;
     const AttentionTile tile = args.pass->tiles[args.schedule][item / args.dims.heads];
-    visit(tile, item % args.dims.heads);
+    if (visit(tile, item % args.dims.heads)) ++round;
   }
 }
 
@@ -25,9 +27,9 @@ __device__ int FirstKey(const Scoring& scoring, const AttentionTile& tile, int q
              : 0;
 }
 
-// From the product of a tile's row and a key that it may see, to that key's weight.
+// From the product of a tile's row and a key that it may see, to that key's weight over `divisor`.
 __device__ float BiasedWeight(const AttentionArgs& args, const AttentionTile& tile, int head,
-                              int query, int key, float product) {
+                              int query, int key, float product, float divisor = 1) {
   const Scoring& scoring = args.scoring;
   if (key < FirstKey(scoring, tile, query)) return 0;
   const int distance = tile.first_position + (tile.candidates ? 0 : query) - key;
@@ -44,12 +46,17 @@ __device__ float BiasedWeight(const AttentionArgs& args, const AttentionTile& ti
     }
     bias += BiasAt(scoring.by_bucket, head, bucket);
   }
-  return Silu(product * scoring.scale + bias);
+  return Silu(product * scoring.scale + bias, divisor);
 }
 
 // The fused kernel. Each of four warps owns 16 queries, and keeps their scores and sums in
 // registers. Q, one tile of K and one of V sit in shared memory; V is fetched while the scores are
 // computed, and the next K while they are applied.
+//
+// Tensor cores can spoil a sum that should be finite in two ways. They multiply a masked key's V by
+// a weight of 0, which gives NaN if that V is not finite. And they take weights in the model's
+// type, which fp16 may not hold. Both are rare and leave a sum that is not finite, so the kernel
+// looks only at an item's sums, and then makes another attempt at it with more care.
 
 constexpr int kWarpQueries = 16;
 constexpr int kThreads = kTileQueries / kWarpQueries * kWarp;
@@ -171,44 +178,119 @@ __device__ void AddValues(const SharedTile<T, D>& values, Weight weight, int lan
   }
 }
 
+// Gives 0 if `value` and all that `mark` has taken in are finite, and otherwise NaN.
+__device__ float Marked(float mark, float value) { return fmaf(value, 0, mark); }
+
+// Replaces each row of V that is not finite by zeros, and that key's scores by NaN, which the mask
+// keeps from the queries that do not see it. Every thread of the block must call this.
+template <typename T, int D>
+__device__ void MoveNonFiniteValuesToScores(SharedTile<T, D>& values, int first_query, int lane,
+                                            Scores& scores) {
+  // Two lanes share a row. They lie in V as they do in Q, so this keeps no more registers.
+  T* const chunks = &values.at[first_query + lane % 16][lane / 16 * 8];
+  float mark = 0;
+#pragma unroll 1
+  for (int dim = 0; dim < D; dim += 16) {
+    for (const float value : Load<kChunk>(chunks + dim).at) mark = Marked(mark, value);
+  }
+  mark += __shfl_xor_sync(0xFFFFFFFF, mark, 16);
+#pragma unroll 1
+  for (int dim = 0; dim < D && mark != 0; dim += 16) Store(Floats<kChunk>{}, chunks + dim);
+  if (lane < 16) Narrow(mark, chunks[D]);  // The spare chunk takes it to the other warps.
+  __syncthreads();                         // V has its marks, and is finite.
+#pragma unroll
+  for (int group = 0; group < kTileKeys / 8; ++group) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores.at[group][i] += Widen(values.at[group * 8 + lane % 4 * 2 + i % 2][D]);
+    }
+  }
+}
+
+// One attempt at an item, as one lane sees it. Each after the first sets aside what is not finite
+// in V. For fp16, each after the second also shrinks the weights of the rows that still failed.
+template <typename T>
+struct Attempt {
+  static constexpr bool kShrinks = std::is_same_v<T, Fp16>;
+  // Two steps bring any product of a Q and a K, which is under 2^40, into fp16's range.
+  static constexpr float kShrinkStep = 0x1p14F;
+  static constexpr int kLast = kShrinks ? 3 : 1;
+
+  // Prepares the next attempt, or gives false if `sums` are final. Every thread of the block must
+  // call this, and all get the same answer.
+  template <int kGroups>
+  __device__ bool Retry(const Accumulators<kGroups>& sums) {
+    if (number == kLast) return false;
+    float marks[2] = {};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) marks[i / 2] = Marked(marks[i / 2], sums.at[group][i]);
+    }
+    if (__syncthreads_or(marks[0] + marks[1] != 0) == 0) return false;
+      // With V finite, a row fails in all its columns or in none, so its four lanes agree.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (kShrinks && number > 0 && marks[half] != 0) divisors[half] *= kShrinkStep;
+    }
+    ++number;
+    return true;
+  }
+
+  int number = 0;
+  float divisors[2] = {1, 1};  // These divide the weights of the lane's two rows.
+};
+
 template <typename T>
 __device__ T* PartialSum(const AttentionArgs& args, const AttentionTile& tile, int query) {
   return static_cast<T*>(args.partials) +
          (tile.first_partial + int64_t{query} * tile.splits) * args.dims.width;
 }
 
-// A lane holds two columns of each group. Neighbours swap so that each holds four of one group, and
-// the four lanes of a row then fill a 32-byte sector.
+// A lane holds two columns of each group, so as floats the four lanes of a row fill a 32-byte
+// sector. To do so in bf16, neighbours swap until each holds four columns of one group.
 template <typename T, int D>
 __device__ void StoreSums(const AttentionArgs& args, const AttentionTile& tile, int head,
-                          int first_query, int lane, const Accumulators<D / 8>& sums) {
+                          int first_query, int lane, const Accumulators<D / 8>& sums,
+                          const float (&divisors)[2]) {
   const bool odd = lane % 2 == 1;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = first_query + lane / 4 + half * 8;
     const int real_query = min(query, tile.rows - 1);
-    // Applied before the rounding, which keeps the sum of a long history within fp16's range.
-    const float factor = args.sources[tile.first_row + real_query].attention_factor;
-    T* out = PartialSum<T>(args, tile, real_query) + head * D + lane % 2 * 8 + lane % 4 / 2 * 4;
-#pragma unroll
-    for (int group = 0; group < D / 8; group += 2) {
-      const auto pair = [&](const float(&at)[4]) {
-        return PackPair(T{}, at[half * 2] * factor, at[half * 2 + 1] * factor);
-      };
-      const uint32_t first = pair(sums.at[group]);
-      const uint32_t second = pair(sums.at[group + 1]);
-      const uint32_t theirs = __shfl_xor_sync(0xFFFFFFFF, odd ? first : second, 1);
+    const float factor =
+        args.sources[tile.first_row + real_query].attention_factor * divisors[half];
+    if constexpr (std::is_same_v<T, Fp16>) {
       if (query != real_query) continue;
-      *reinterpret_cast<Packed<uint32_t, 2>*>(out + group * 8) = {
-          {odd ? theirs : first, odd ? second : theirs}};
+      float* out = PartialSum<float>(args, tile, query) + head * D + lane % 4 * 2;
+#pragma unroll
+      for (int group = 0; group < D / 8; ++group) {
+        const float* pair = sums.at[group] + half * 2;
+        Store(Floats<2>{{pair[0] * factor, pair[1] * factor}}, out + group * 8);
+      }
+    } else {
+      T* out = PartialSum<T>(args, tile, real_query) + head * D + lane % 2 * 8 + lane % 4 / 2 * 4;
+#pragma unroll
+      for (int group = 0; group < D / 8; group += 2) {
+        const auto pair = [&](const float(&at)[4]) {
+          return PackPair(T{}, at[half * 2] * factor, at[half * 2 + 1] * factor);
+        };
+        const uint32_t first = pair(sums.at[group]);
+        const uint32_t second = pair(sums.at[group + 1]);
+        const uint32_t theirs = __shfl_xor_sync(0xFFFFFFFF, odd ? first : second, 1);
+        if (query != real_query) continue;
+        *reinterpret_cast<Packed<uint32_t, 2>*>(out + group * 8) = {
+            {odd ? theirs : first, odd ? second : theirs}};
+      }
     }
   }
 }
 
-// One item may follow another at once: after the last barrier only V is read, and the next V is
-// fetched after a barrier.
+// Stores the item's sums, or gives false if it needs another attempt. One call may follow another
+// at once: after the last barrier only V is read, and the next V is fetched after a barrier.
 template <typename T, int D, bool kPlain>
-__device__ void AttendFused(const AttentionArgs& args, const AttentionTile& tile, int head) {
+__device__ bool AttendFused(const AttentionArgs& args, const AttentionTile& tile, int head,
+                            Attempt<T>& attempt) {
   auto& shared = *reinterpret_cast<SharedTiles<T, D>*>(SharedMemory());
   const int width = args.dims.width;
   const int head_begin = head * D;
@@ -240,29 +322,36 @@ __device__ void AttendFused(const AttentionArgs& args, const AttentionTile& tile
     WaitForCopies();  // V
     __syncthreads();  // V is whole, and nobody still reads K.
     if (key + kTileKeys < tile.key_end) fetch.Start(shared.k, keys, width);
+    if (attempt.number > 0) MoveNonFiniteValuesToScores(shared.v, first_query, lane, scores);
     // The warp's first query sees keys up to its position, and each later query one more.
     const int lane_reach = tile.first_position + first_query - key + lane / 4 - lane % 4 * 2;
     const auto weight = [&](int group, int i) {
       const bool visible = group * 8 + i % 2 - i / 2 * 8 <= lane_reach;
+      const float product = scores.at[group][i];
+      const float divisor = attempt.divisors[i / 2];
       if constexpr (kPlain) {
-        const float unmasked = Silu(scores.at[group][i] * args.scoring.scale);
+        const float unmasked = Silu(product * args.scoring.scale, divisor);
         return visible ? unmasked : 0.0F;
       } else {
         const int query = first_query + lane / 4 + i / 2 * 8;
         const int at = key + group * 8 + lane % 4 * 2 + i % 2;
         const bool real = visible && query < tile.rows && at < tile.key_end;
-        return real ? BiasedWeight(args, tile, head, query, at, scores.at[group][i]) : 0.0F;
+        return real ? BiasedWeight(args, tile, head, query, at, product, divisor) : 0.0F;
       }
     };
     if (has_queries) AddValues(shared.v, weight, lane, sums);
   }
-  if (has_queries) StoreSums<T, D>(args, tile, head, first_query, lane, sums);
+  if (attempt.Retry(sums)) return false;
+  if (has_queries) StoreSums<T, D>(args, tile, head, first_query, lane, sums, attempt.divisors);
+  attempt = {};
+  return true;
 }
 
 template <typename T, int D, bool kPlain>
 __global__ void __launch_bounds__(kThreads) FusedAttentionKernel(const AttentionArgs args) {
+  Attempt<T> attempt;
   ForEachItem(args, [&](const AttentionTile& tile, int head) {
-    AttendFused<T, D, kPlain>(args, tile, head);
+    return AttendFused<T, D, kPlain>(args, tile, head, attempt);
   });
 }
 
@@ -322,8 +411,10 @@ __device__ void AttendSimply(const AttentionArgs& args, const AttentionTile& til
 
 template <typename T>
 __global__ void SimpleAttentionKernel(const AttentionArgs args) {
-  ForEachItem(args,
-              [&](const AttentionTile& tile, int head) { AttendSimply<T>(args, tile, head); });
+  ForEachItem(args, [&](const AttentionTile& tile, int head) {
+    AttendSimply<T>(args, tile, head);
+    return true;
+  });
 }
 
 struct FusedKernel {

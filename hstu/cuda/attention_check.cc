@@ -71,7 +71,7 @@ Result<std::vector<float>> AttentionCase::Run(bool fused, int blocks, int ordina
   AttentionSchedule schedule(dims.heads, blocks, window);
   schedule.Plan(runs, rows);
   const size_t width = dims.width;
-  const DType partial_type = fused ? dims.dtype : DType::kFp32;
+  const DType partial_type = PartialSumType(dims.dtype, fused);
   std::vector<std::byte> partials(schedule.partials() * width * ElementBytes(partial_type), kNan);
 
   std::vector<DeviceMemory> memory;

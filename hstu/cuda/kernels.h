@@ -215,9 +215,14 @@ struct AttentionArgs {
   void* partials;  // [partial sums][W], each already times its row's attention_factor.
   Scoring scoring;
 };
-// Any dtype and shape. Its arithmetic and its partial sums are float.
+// Attention's sums have no bound, so their type must have the range of a float. fp16 does not.
+constexpr DType PartialSumType(DType model_type, bool fused) {
+  return fused && model_type == DType::kBf16 ? DType::kBf16 : DType::kFp32;
+}
+// In both kernels, a K or V that is not finite reaches exactly the rows that see its key.
+// The simple one takes any dtype and shape, and its arithmetic is float.
 cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int blocks, cudaStream_t stream);
-// On tensor cores, with partial sums in the model's dtype.
+// The fused one runs on tensor cores.
 cudaError_t LaunchFusedAttention(const AttentionArgs& args, int blocks, cudaStream_t stream);
 bool HasFusedAttention(const Dimensions& dims);
 // Must succeed on a GPU before that launch. Says how many of its blocks a multiprocessor holds.
@@ -229,7 +234,7 @@ struct GateArgs {
   Dimensions dims;
   Schedule schedule;
   const void* partials;
-  bool float_partials;
+  DType partial_type;
   const float* own_weights;
   const RowSource* sources;
   const void* uvqk;
@@ -238,6 +243,11 @@ struct GateArgs {
   void* gated;         // [rows][W, or 3W]
   int32_t groups = 1;  // That are normed apart.
   bool concat = false;
+  // With `concat`, fp16 may not hold a row's attention. Unless `divisors` is null, each row of
+  // `gated` and of `x` is divided by a power of two that makes it fit, which is noted there. The
+  // projection adds one to the other, and LaunchBias then multiplies the result back.
+  float* divisors = nullptr;  // [rows]
+  float* x = nullptr;         // [rows][E]
 };
 cudaError_t LaunchGate(const GateArgs& args, int rows, cudaStream_t stream);
 
@@ -253,12 +263,13 @@ cudaError_t LaunchUnitRows(const UnitRowsArgs& args, int rows, cudaStream_t stre
 
 enum class Nonlinearity : uint8_t { kNone, kRelu, kGelu };
 
-// What follows each linear layer of the head, in place.
+// What follows the projection, and each linear layer of the head, in place.
 struct BiasArgs {
   int32_t width;
-  const float* bias;
+  const float* bias;  // Null for none.
   Nonlinearity nonlinearity;
   float* values;
+  const float* factors = nullptr;  // Unless null, each row is first multiplied by its own.
 };
 cudaError_t LaunchBias(const BiasArgs& args, int rows, cudaStream_t stream);
 

@@ -76,6 +76,7 @@ Activations PassSizes::PlaceActivations(const DeviceModel& model, std::byte* bas
   const size_t all = rows.all;
   const size_t with_restored = all + rows.restored;
   const size_t element = ElementBytes(dims.dtype);
+  const size_t partial_element = ElementBytes(PartialSumType(dims.dtype, model.fused_attention));
   const size_t head = size_t{1} * rows.candidates * model.config.widest_head_row();
   Carver carver(base);
   return {.x = carver.Take<float>(with_restored * dims.hidden),
@@ -83,9 +84,9 @@ Activations PassSizes::PlaceActivations(const DeviceModel& model, std::byte* bas
           .uvqk = carver.Take<std::byte>(with_restored * kParts * dims.width * element),
           .gated = carver.Take<std::byte>(all * model.config.projected_width() * element),
           .own_weights = carver.Take<float>(all * dims.heads),
+          .divisors = carver.Take<float>(all),
           .head = {carver.Take<float>(head), carver.Take<float>(head)},
-          .partials = carver.Take<std::byte>(partials * dims.width *
-                                             (model.fused_attention ? element : sizeof(float))),
+          .partials = carver.Take<std::byte>(partials * dims.width * partial_element),
           .bytes = carver.used()};
 }
 

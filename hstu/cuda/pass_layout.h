@@ -41,7 +41,8 @@ struct Activations {
   std::byte* uvqk;
   std::byte* gated;
   float* own_weights;
-  float* head[2];  // The head's layers read one and write the other.
+  float* divisors;  // See GateArgs.
+  float* head[2];   // The head's layers read one and write the other.
   std::byte* partials;
   size_t bytes;
 };

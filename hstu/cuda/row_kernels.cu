@@ -1,6 +1,7 @@
 // The kernels that treat each row on its own. A thread takes N neighbouring columns at a time: 4
 // where the shape allows aligned vectors, else 1.
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "device/cuda/kernel_tools.cuh"
@@ -169,35 +170,67 @@ __global__ void ActivateKernel(const ActivateArgs args) {
   if (lane == 0) args.own_weights[task] = Silu(own_score);
 }
 
+// N columns of a row's attention: its partial sums, and what a candidate takes from itself.
+template <typename T, int N>
+__device__ Floats<N> AttentionOf(const GateArgs& args, int64_t row, int column) {
+  const Dimensions& dims = args.dims;
+  const RowSource& source = args.sources[row];
+  const RowPartials partials = source.partials[args.schedule];
+  Floats<N> sum = {};
+  if (source.candidate) {
+    sum = Load<N>(static_cast<const T*>(args.uvqk) + PartOffset(dims, row, kPartV) + column);
+    const float weight =
+        args.own_weights[row * dims.heads + column / dims.head_dim] * source.attention_factor;
+    for (float& value : sum.at) value *= weight;
+  }
+  const auto add = [&](const auto* all) {
+#pragma unroll 8
+    for (int split = 0; split < partials.count; ++split) {
+      const Floats<N> partial =
+          Load<N>(all + (int64_t{partials.first} + split) * dims.width + column);
+      for (int i = 0; i < N; ++i) sum.at[i] += partial.at[i];
+    }
+  };
+  args.partial_type == DType::kFp32 ? add(static_cast<const float*>(args.partials))
+                                    : add(static_cast<const Bf16*>(args.partials));
+  return sum;
+}
+
+// Chooses the divisors of GateArgs, and divides x.
+template <typename T, int N>
+__global__ void DivisorsKernel(const GateArgs args) {
+  const int64_t row = blockIdx.x;
+  float total = 0;
+  for (int column = threadIdx.x * N; column < args.dims.width; column += blockDim.x * N) {
+    for (const float value : AttentionOf<T, N>(args, row, column).at) total += fabsf(value);
+  }
+  total = BlockSum(total);
+  constexpr int kFittingExponent = 14;  // fp16 holds any number with this exponent.
+  const bool too_large = total >= 2 << kFittingExponent && total < INFINITY;
+  const float divisor = too_large ? ldexpf(1, ilogbf(total) - kFittingExponent) : 1;
+  if (threadIdx.x == 0) args.divisors[row] = divisor;
+  if (!too_large) return;
+  for (int column = threadIdx.x; column < args.dims.hidden; column += blockDim.x) {
+    args.x[row * args.dims.hidden + column] /= divisor;
+  }
+}
+
 template <typename T, int N>
 __global__ void GateKernel(const GateArgs args) {
   const Dimensions& dims = args.dims;
   const int64_t row = blockIdx.x;
-  const RowSource& source = args.sources[row];
-  const RowPartials partials = source.partials[args.schedule];
   const int group_width = dims.width / args.groups;
   const int group_begin = blockIdx.y * group_width;
   T* const gated_row = static_cast<T*>(args.gated) + (args.concat ? 3 * row + 2 : row) * dims.width;
+  const float factor = args.divisors != nullptr ? 1 / args.divisors[row] : 1;
+  const auto store = [&](Floats<N> values, int column) {
+    for (float& value : values.at) value *= factor;
+    Store(values, gated_row + column);
+  };
   const auto attention = [&](int column) {
     column += group_begin;
-    Floats<N> sum = {};
-    if (source.candidate) {
-      sum = Load<N>(static_cast<const T*>(args.uvqk) + PartOffset(dims, row, kPartV) + column);
-      const float weight =
-          args.own_weights[row * dims.heads + column / dims.head_dim] * source.attention_factor;
-      for (float& value : sum.at) value *= weight;
-    }
-    const auto add = [&](const auto* all) {
-#pragma unroll 8
-      for (int split = 0; split < partials.count; ++split) {
-        const Floats<N> partial =
-            Load<N>(all + (int64_t{partials.first} + split) * dims.width + column);
-        for (int i = 0; i < N; ++i) sum.at[i] += partial.at[i];
-      }
-    };
-    args.float_partials ? add(static_cast<const float*>(args.partials))
-                        : add(static_cast<const T*>(args.partials));
-    if (args.concat) Store(sum, gated_row - dims.width + column);
+    const Floats<N> sum = AttentionOf<T, N>(args, row, column);
+    if (args.concat) store(sum, column - dims.width);
     return sum;
   };
   NormWeights norm = args.norm;
@@ -206,9 +239,9 @@ __global__ void GateKernel(const GateArgs args) {
   LayerNorm<N>(group_width, norm, attention, [&](int column, const Floats<N>& normed) {
     column += group_begin;
     Floats<N> gated = Activated<T, N>(dims, args.uvqk, args.bias, row, kPartU, column);
-    if (args.concat) Store(gated, gated_row - 2 * dims.width + column);
+    if (args.concat) store(gated, column - 2 * dims.width);
     for (int i = 0; i < N; ++i) gated.at[i] *= normed.at[i];
-    Store(gated, gated_row + column);
+    store(gated, column);
   });
 }
 
@@ -219,7 +252,9 @@ __global__ void UnitRowsKernel(const UnitRowsArgs args) {
   for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
     squares += x[column] * x[column];
   }
-  const float scale = args.divide ? 1.0F / fmaxf(sqrtf(BlockSum(squares)), 1e-6F) : 1;
+  constexpr float kLeastLength = 1e-6F;
+  const float length = args.divide ? sqrtf(BlockSum(squares)) : 1;
+  const float scale = 1 / (length < kLeastLength ? kLeastLength : length);  // fmaxf drops a NaN.
   float* const state = args.sources[blockIdx.x].state;
   for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
     unit[column] = x[column] * scale;
@@ -230,7 +265,9 @@ __global__ void UnitRowsKernel(const UnitRowsArgs args) {
 __global__ void BiasKernel(const BiasArgs args) {
   float* row = args.values + int64_t{blockIdx.x} * args.width;
   for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
-    float value = row[column] + args.bias[column];
+    float value = row[column];
+    if (args.factors != nullptr) value *= args.factors[blockIdx.x];
+    if (args.bias != nullptr) value += args.bias[column];
     // Not fmaxf, which would turn a NaN into a plausible score.
     if (args.nonlinearity == Nonlinearity::kRelu && value < 0) value = 0;
     if (args.nonlinearity == Nonlinearity::kGelu) value *= 0.5F + 0.5F * erff(value * 0.70710678F);
@@ -292,8 +329,15 @@ cudaError_t LaunchActivate(const ActivateArgs& args, cudaStream_t stream) {
 cudaError_t LaunchGate(const GateArgs& args, int rows, cudaStream_t stream) {
   const int width = args.dims.width / args.groups;
   return WithElementAndVector(args.dims.dtype, args.dims.head_dim, [&](auto element, auto n) {
-    return Launch(GateKernel<decltype(element), decltype(n)::value>, dim3(rows, args.groups),
-                  ThreadsFor(width / n), SharedBytes(width), stream, args);
+    using T = decltype(element);
+    if (args.divisors != nullptr) {
+      const cudaError_t error =
+          Launch(DivisorsKernel<T, decltype(n)::value>, rows, ThreadsFor(args.dims.width / n),
+                 SharedBytes(0), stream, args);
+      if (error != cudaSuccess) return error;
+    }
+    return Launch(GateKernel<T, decltype(n)::value>, dim3(rows, args.groups), ThreadsFor(width / n),
+                  SharedBytes(width), stream, args);
   });
 }
 

@@ -47,10 +47,12 @@ Status Stages::Mix(int layer) const {
     RECKV_CUDA_TRY(LaunchSimpleAttention(attention, model.attention_blocks, stream));
   }
 
+  const bool concat = model.config.form.concat_output;
+  float* const divisors = concat && dims.dtype == DType::kFp16 ? memory.divisors : nullptr;
   const GateArgs gate{.dims = dims,
                       .schedule = schedule,
                       .partials = memory.partials,
-                      .float_partials = !model.fused_attention,
+                      .partial_type = PartialSumType(dims.dtype, model.fused_attention),
                       .own_weights = memory.own_weights,
                       .sources = sources,
                       .uvqk = memory.uvqk,
@@ -58,7 +60,9 @@ Status Stages::Mix(int layer) const {
                       .norm = weights.output_norm,
                       .gated = memory.gated,
                       .groups = model.config.form.group_norm ? dims.heads : 1,
-                      .concat = model.config.form.concat_output};
+                      .concat = concat,
+                      .divisors = divisors,
+                      .x = memory.x};
   RECKV_CUDA_TRY(LaunchGate(gate, live.count, stream));
 
   RECKV_RETURN_IF_ERROR(linears.Run({.input_type = dims.dtype,
@@ -72,9 +76,10 @@ Status Stages::Mix(int layer) const {
                                      .y = memory.x,
                                      .accumulate = model.config.residual},
                                     stream));
-  if (weights.proj_bias == nullptr) return {};
-  RECKV_CUDA_TRY(LaunchBias({dims.hidden, weights.proj_bias, Nonlinearity::kNone, memory.x},
-                            live.count, stream));
+  if (weights.proj_bias == nullptr && divisors == nullptr) return {};
+  RECKV_CUDA_TRY(
+      LaunchBias({dims.hidden, weights.proj_bias, Nonlinearity::kNone, memory.x, divisors},
+                 live.count, stream));
   return {};
 }
 

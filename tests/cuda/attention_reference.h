@@ -66,12 +66,16 @@ inline std::vector<double> ReferenceAttention(const AttentionCase& c) {
   return sums;
 }
 
-inline testing::AssertionResult MatchesFloat64(const AttentionCase& c, bool fused, int blocks) {
+inline std::vector<float> KernelAttention(const AttentionCase& c, bool fused, int blocks) {
   const OwnedStream stream = Must(MakeStream(0));
   int occupancy = 0;
   if (fused)
     Must(Check(PrepareFusedAttention(c.dims, c.key_times.empty(), &occupancy), "preparing"));
-  const std::vector<float> sums = Must(c.Run(fused, blocks, 0, stream.get()));
+  return Must(c.Run(fused, blocks, 0, stream.get()));
+}
+
+inline testing::AssertionResult MatchesFloat64(const AttentionCase& c, bool fused, int blocks) {
+  const std::vector<float> sums = KernelAttention(c, fused, blocks);
   const std::vector<double> expected = ReferenceAttention(c);
   // The fused kernel rounds each weight, which is under 1, and those errors add like a random walk.
   // It also rounds each partial sum, which such a walk bounds too.
@@ -84,6 +88,48 @@ inline testing::AssertionResult MatchesFloat64(const AttentionCase& c, bool fuse
            << ", not " << expected[i];
   }
   return testing::AssertionSuccess();
+}
+
+// Puts `poison` in the last column of the K or V of `key`. Where float64 is then not finite, the
+// kernel must not be. Each head of each row that float64 leaves finite must keep all its bits.
+inline testing::AssertionResult SpoilsOnlyDependents(AttentionCase c, bool fused, int blocks,
+                                                     int key, Part part, float poison) {
+  const std::vector<float> clean = KernelAttention(c, fused, blocks);
+  const size_t slot =
+      KeySlot(c.page_table.data(), c.page_size, key) + (part == kPartV ? c.page_size : 0);
+  StoreElement(c.dims.dtype, poison, c.pages.data(), (slot + 1) * c.dims.width - 1);
+  const std::vector<float> sums = KernelAttention(c, fused, blocks);
+  const std::vector<double> expected = ReferenceAttention(c);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const size_t last_of_head = (i / c.dims.head_dim + 1) * c.dims.head_dim - 1;
+    if (std::isfinite(expected[last_of_head])
+            ? sums[i] == clean[i]
+            : std::isfinite(expected[i]) || !std::isfinite(sums[i]))
+      continue;
+    return testing::AssertionFailure()
+           << "row " << i / c.dims.width << ", column " << i % c.dims.width << " is " << sums[i]
+           << ", not " << expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+// Enlarges K, and Q by row, so that ordinary weights lie beside those of a million and of a
+// billion. Each row's attention_factor brings its sums back to where they were.
+inline AttentionCase WithHugeWeights(AttentionCase c) {
+  constexpr float kKeyGain = 60'000;
+  constexpr float kQueryGains[] = {1 / kKeyGain, 50, kKeyGain};
+  const auto multiply = [&](std::vector<std::byte>& slots, size_t slot, float gain) {
+    for (size_t i = slot * c.dims.width; i < (slot + 1) * c.dims.width; ++i)
+      StoreElement(c.dims.dtype, gain * LoadElement(c.dims.dtype, slots.data(), i), slots.data(),
+                   i);
+  };
+  for (int key = 0; key < c.runs.back().first_position; ++key)
+    multiply(c.pages, KeySlot(c.page_table.data(), c.page_size, key), kKeyGain);
+  for (int row = 0; row < c.rows; ++row) {
+    multiply(c.uvqk, row * kParts + kPartQ, kQueryGains[row % 3]);
+    c.sources[row].attention_factor /= kKeyGain * kQueryGains[row % 3];
+  }
+  return c;
 }
 
 }  // namespace reckv::cuda

@@ -277,11 +277,7 @@ TEST_F(GpuModel, EachVariantMatchesFloat64) {
 }
 
 TEST_F(GpuModel, AStackGivesTheCpusStates) {
-  ModelConfig config = TinyConfig();
-  config.format = 2;
-  config.kind = ModelKind::kStack;
-  config.head_sizes = {};
-  config.action_table.reset();
+  ModelConfig config = StackConfig(TinyConfig());
   config.normalize_state = false;
   std::vector<float> vectors(size_t{20} * config.hidden_size);
   std::mt19937_64 random;

@@ -22,6 +22,15 @@ constexpr double GpuTolerance(DType dtype) {
 // fp16, because its tolerance is far below what a wrong page does to a logit.
 inline ModelConfig TinyConfig() { return SmallModelConfig(DType::kFp16, 16, 1, 32); }
 
+// The layers of `config` alone.
+inline ModelConfig StackConfig(ModelConfig config) {
+  config.format = 2;
+  config.kind = ModelKind::kStack;
+  config.head_sizes = {};
+  config.action_table.reset();
+  return config;
+}
+
 // Pages of 16 tokens, and room for `gpu_blocks` and `cpu_blocks` of TinyConfig's.
 inline Options TinyOptions(const std::string& device, int gpu_blocks = 64, int cpu_blocks = 64) {
   constexpr size_t kBlockBytes = 4 * kKiB;

@@ -10,11 +10,7 @@ using GpuStack = TargetTest;
 
 TEST_F(GpuStack, UsesTheCallersGpuMemoryInStreamOrder) {
   constexpr int kTokens = 33;
-  ModelConfig config = TinyConfig();
-  config.format = 2;
-  config.kind = ModelKind::kStack;
-  config.head_sizes = {};
-  config.action_table.reset();
+  ModelConfig config = StackConfig(TinyConfig());
   config.form.concat_output = true;
   const size_t width = config.hidden_size;
   const size_t bytes = kTokens * width * sizeof(float);

@@ -77,6 +77,22 @@ void Store(Thread& thread) {
 }
 
 template <typename T, int kCount>
+void AddSharedAccesses(Table& table, const std::string& type) {
+  table["ld.shared" + type] = {kCount + 2, [](Thread& thread) {
+                                 T values[kCount];
+                                 sim::RequireShared(SharedAt(thread, kCount), sizeof(values));
+                                 std::memcpy(values, SharedAt(thread, kCount), sizeof(values));
+                                 for (int i = 0; i < kCount; ++i) thread.Set(i, values[i]);
+                               }};
+  table["st.shared" + type] = {kCount + 2, [](Thread& thread) {
+                                 T values[kCount];
+                                 for (int i = 0; i < kCount; ++i) values[i] = thread.Get<T>(2 + i);
+                                 sim::RequireShared(SharedAt(thread, 0), sizeof(values));
+                                 std::memcpy(SharedAt(thread, 0), values, sizeof(values));
+                               }};
+}
+
+template <typename T, int kCount>
 void AddAccesses(Table& table, const std::string& type) {
   table["ld.param" + type] = {kCount + 2, Load<T, kCount, true>};
   table["ld.global" + type] = table["ld" + type] = {kCount + 2, Load<T, kCount, false>};
@@ -87,6 +103,7 @@ template <typename T>
 void AddAnyType(Table& table, const std::string& type) {
   AddAccesses<T, 1>(table, type);
   AddAccesses<T, 2>(table, ".v2" + type);
+  AddSharedAccesses<T, 4>(table, ".v4" + type);
   table["mov" + type] = Unary<T>([](T a) { return a; });
   table["selp" + type] = {
       4, [](Thread& thread) { thread.Set(0, thread.Get<T>(thread.Get<bool>(3) ? 1 : 2)); }};
@@ -126,6 +143,12 @@ void AddInteger(Table& table, const std::string& type) {
   table["setp.ge" + type] = Binary<T>(std::greater_equal<>());
 }
 
+void Unpack(Thread& thread) {
+  const auto pair = thread.Get<uint32_t>(2);
+  thread.Set<uint16_t>(0, pair & 0xFFFF);
+  thread.Set<uint16_t>(1, pair >> 16);
+}
+
 void AddScalars(Table& table) {
   AddBits<uint32_t>(table, ".b32");
   AddBits<uint64_t>(table, ".b64");
@@ -134,6 +157,7 @@ void AddScalars(Table& table) {
   AddInteger<int64_t>(table, ".s64");
   AddInteger<uint64_t>(table, ".u64");
   AddAnyType<float>(table, ".f32");
+  AddSharedAccesses<uint16_t, 1>(table, ".u16");
   table.merge(Table{
       {"abs.s64", Unary<int64_t>([](int64_t a) { return std::abs(a); })},
       {"neg.s32", Unary<uint32_t>(std::negate<>())},
@@ -143,15 +167,24 @@ void AddScalars(Table& table) {
       {"cvt.s64.s32", Unary<int32_t>([](int64_t a) { return a; })},
       {"cvt.u64.u32", Unary<uint32_t>([](uint64_t a) { return a; })},
       {"cvt.u32.u64", Unary<uint64_t>([](uint64_t a) { return static_cast<uint32_t>(a); })},
+      {"cvt.u32.u16", Unary<uint16_t>([](uint32_t a) { return a; })},
+      {"mov.b32 pack",
+       Binary<uint16_t>([](uint32_t low, uint32_t high) { return high << 16 | low; })},
+      {"mov.b32 unpack", {3, Unpack}},
       {"cvta.to.global.u64", table["mov.u64"]},
+      {"mov.pred", Unary<bool>([](bool a) { return a; })},
       {"and.pred", Binary<bool>(std::logical_and<>())},
       {"or.pred", Binary<bool>(std::logical_or<>())},
       {"not.pred", Unary<bool>(std::logical_not<>())},
+      {"setp.neu.f32", Binary<float>(std::not_equal_to<>())},
       {"add.f32", Binary<float>(std::plus<>())},
       {"mul.f32", Binary<float>(std::multiplies<>())},
       {"fma.rn.f32", Ternary<float>([](float a, float b, float c) { return std::fma(a, b, c); })},
       {"ex2.approx.ftz.f32", Unary<float>([](float a) { return std::exp2(a); })},
       {"rcp.approx.ftz.f32", Unary<float>([](float a) { return 1 / a; })},
+      {"cvt.f32.f16", Unary<uint16_t>([](uint16_t a) { return Fp16ToFloat(a); })},
+      {"cvt.rn.f16.f32", Unary<float>([](float a) { return FloatToFp16(a); })},
+      {"cvt.rn.bf16.f32", Unary<float>([](float a) { return FloatToBf16(a); })},
       // The first source is the high half, as in the toolkit's own __floats2bfloat162_rn.
       {"cvt.rn.bf16x2.f32", Binary<float>([](float high, float low) {
          return uint32_t{FloatToBf16(high)} << 16 | FloatToBf16(low);
@@ -174,6 +207,11 @@ void Branch(Thread& thread) { thread.next = thread.Get<uint64_t>(0); }
 void Barrier(Thread& thread) {
   Require(thread.Get<uint32_t>(0) == 0, "only barrier 0 is simulated");
   sim::SyncBlock();
+}
+
+void BarrierWithVote(Thread& thread) {
+  Require(thread.Get<uint32_t>(1) == 0, "only barrier 0 is simulated");
+  thread.Set(0, sim::SyncBlock(thread.Get<bool>(2)));
 }
 
 void Shuffle(Thread& thread) {
@@ -216,6 +254,7 @@ Table MakeTable() {
       {"bra.uni", {1, Branch}},
       {"ret", {0, [](Thread& thread) { thread.ended = true; }}},
       {"bar.sync", {1, Barrier}},
+      {"bar.red.or.pred", {3, BarrierWithVote}},
       {"shfl.sync.bfly.b32", {6, Shuffle}},
       {"cp.async.cg.shared.global", {6, CopyAsync}},
       {"cp.async.wait_all", {0, [](Thread&) { sim::WaitForCopies(); }}},

@@ -47,7 +47,8 @@ struct Instruction {
   std::vector<uint32_t> operands;
 };
 
-// By its whole name, with every qualifier. Null if unknown.
+// By its whole name, with every qualifier, and " pack" or " unpack" after a mov that has a list.
+// Null if unknown.
 const Opcode* FindOpcode(const std::string& name);
 
 }  // namespace reckv::ptx

@@ -21,6 +21,13 @@ std::vector<std::string> Words(std::string_view line) {
   return absl::StrSplit(std::string(line), absl::ByAnyChar(" \t,{};"), absl::SkipEmpty());
 }
 
+// Only the place of its braces tells whether a mov joins two registers or splits one.
+std::string OpcodeName(const std::string& word, std::string_view line) {
+  const size_t brace = line.find('{', line.find(word));
+  if (!word.starts_with("mov.") || brace == std::string_view::npos) return word;
+  return word + (brace < line.find(',') ? " unpack" : " pack");
+}
+
 Result<uint64_t> InitialValue(std::string_view word) {
   const bool numbered = absl::ascii_isdigit(word.back());
   if (word.starts_with('%') &&
@@ -67,9 +74,14 @@ Result<Kernel> Kernel::Parse(std::string_view text) {
 Status Kernel::AddLine(std::string_view line) {
   const std::vector<std::string> all_words = Words(line);
   std::span<const std::string> words = all_words;
-  if (words.empty() || words[0] == ")" || words[0] == ".loc" || words[0] == ".reg" ||
+  if (absl::StripAsciiWhitespace(std::string(line)) == "}") inner_registers_.clear();
+  if (words.empty() || words[0] == ")" || words[0] == ".loc" || words[0] == ".pragma" ||
       words[0] == ".maxntid")
     return {};
+  if (words[0] == ".reg") {
+    if (!words.back().ends_with('>')) inner_registers_.insert(words.back());
+    return {};
+  }
   if (words[0] == ".param") {
     argument_bytes_ = std::stoul(words.back().substr(words.back().find('[') + 1));
     return {};
@@ -86,7 +98,7 @@ Status Kernel::AddLine(std::string_view line) {
   RECKV_ASSIGN_OR_RETURN(instruction.guard,
                          SlotOf(guarded ? words[0].substr(words[0].find('%')) : "1"));
   words = words.subspan(guarded ? 1 : 0);
-  const Opcode* const opcode = FindOpcode(words[0]);
+  const Opcode* const opcode = FindOpcode(OpcodeName(words[0], line));
   if (opcode == nullptr) {
     return InvalidArgument("unknown instruction %s; add it to tests/cuda/ptx/instructions.cc",
                            words[0]);
@@ -113,10 +125,11 @@ Status Kernel::AddOperand(std::string_view word, Instruction& instruction) {
 }
 
 Result<uint32_t> Kernel::SlotOf(std::string_view word) {
-  if (const auto known = slots_.find(word); known != slots_.end()) return known->second;
+  const std::string name = (inner_registers_.contains(word) ? "inner " : "") + std::string(word);
+  if (const auto known = slots_.find(name); known != slots_.end()) return known->second;
   RECKV_ASSIGN_OR_RETURN(const uint64_t value, InitialValue(word));
   initial_values_.push_back(value);
-  return slots_.emplace(word, initial_values_.size() - 1).first->second;
+  return slots_.emplace(name, initial_values_.size() - 1).first->second;
 }
 
 void Kernel::Run(std::span<const std::byte> argument) const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -36,6 +37,8 @@ class Kernel {
   // Registers, constants and labels each have a slot.
   std::map<std::string, uint32_t, std::less<>> slots_;
   std::vector<uint64_t> initial_values_;
+  // These registers are declared within the current braces, and hide any others of their names.
+  std::set<std::string, std::less<>> inner_registers_;
   size_t argument_bytes_ = 0;
 };
 

@@ -101,6 +101,20 @@ INSTANTIATE_TEST_SUITE_P(Files, EachPtx, testing::ValuesIn(PtxFiles()), [](const
   return absl::StrReplaceAll(file.param, {{".", "_"}});
 });
 
+TEST_F(Ptx, FurtherAttemptsMendWhatTensorCoresSpoil) {
+  const Kernels kernels = FusedKernels(PtxFiles().back());
+  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+    for (const bool plain : {true, false}) {
+      const Dimensions dims = Heads(dtype, 1, 32);
+      Interpret(KernelFor(kernels, dims, plain));
+      const AttentionCase c = WithHugeWeights(CaseFor(dims, plain));
+      EXPECT_TRUE(MatchesFloat64(c, /*fused=*/true, /*blocks=*/2));
+      EXPECT_TRUE(SpoilsOnlyDependents(c, /*fused=*/true, /*blocks=*/2, /*key=*/120, kPartV, NAN));
+    }
+  }
+  EXPECT_GT(threads_interpreted_, 0);
+}
+
 TEST_F(Ptx, EachModelVariantMatchesFloat64) {
   const Kernels kernels = FusedKernels(PtxFiles().back());
   for (const Variant& variant : Variants()) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/sim/fiber.h"
@@ -49,6 +50,8 @@ struct Block {
   size_t shared_bytes = 0;
   int lane_order = 0;  // The lane whose turn is t is t ^ lane_order.
   int turn = 0;
+  bool vote_at_next_barrier = false;
+  bool vote_at_last_barrier = false;
   Fiber scheduler;
   WarpOperands operands;
   std::array<Lane, kMaxThreads> lanes;
@@ -119,17 +122,10 @@ void RunBlock(std::vector<int>& warps) {
     for (size_t i = 1; i < warps.size(); ++i) {
       Require(RunWarp(warps[i]) == stop, "only some warps of a block reached __syncthreads");
     }
+    block.vote_at_last_barrier = std::exchange(block.vote_at_next_barrier, false);
   }
   Require(IsPoison(&block.shared[block.shared_bytes], kGuardBytes),
           "a kernel wrote past its shared memory");
-}
-
-void RequireSharedChunk(const void* address) {
-  const uintptr_t offset =
-      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(block.shared.data());
-  Require(offset < block.shared_bytes && offset + kCopyBytes <= block.shared_bytes,
-          "an address lies outside the block's shared memory");
-  Require(offset % kCopyBytes == 0, "an address in shared memory is misaligned");
 }
 
 }  // namespace
@@ -157,13 +153,26 @@ void RunKernel(int gpu, const cudaLaunchConfig_t& config,
 
 std::byte* SharedMemory() { return block.shared.data(); }
 
+void RequireShared(const void* address, size_t bytes) {
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(block.shared.data());
+  Require(offset < block.shared_bytes && offset + bytes <= block.shared_bytes,
+          "an address lies outside the block's shared memory");
+  Require(offset % bytes == 0, "an address in shared memory is misaligned");
+}
+
 void RequireGlobal(const void* address, size_t bytes) {
   Require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "a global address is misaligned");
   Require(machine().gpus[block.gpu].memory.Holds(address, bytes),
           "a global address lies outside the GPU's allocations");
 }
 
-void SyncBlock() { Wait(Stop::kBlockBarrier); }
+bool SyncBlock(bool vote) {
+  block.vote_at_next_barrier |= vote;
+  Wait(Stop::kBlockBarrier);
+  return block.vote_at_last_barrier;
+}
+
 void SyncWarp() { Wait(Stop::kWarpBarrier); }
 
 float ShuffleXor(unsigned lanes, float value, int distance) {
@@ -176,7 +185,7 @@ float ShuffleXor(unsigned lanes, float value, int distance) {
 }
 
 void CopyAsync(void* shared, const void* global, bool present) {
-  RequireSharedChunk(shared);
+  RequireShared(shared, kCopyBytes);
   RequireGlobal(global, kCopyBytes);
   std::fill_n(static_cast<std::byte*>(shared), kCopyBytes, kPoison);
   block.lanes[threadIdx.x].copies.push_back({shared, present ? global : nullptr});
@@ -192,7 +201,7 @@ void WaitForCopies() {
 }
 
 void LoadMatrices(bool transposed, uint32_t (&to)[4], const void* shared_row) {
-  RequireSharedChunk(shared_row);
+  RequireShared(shared_row, kCopyBytes);
   const int lane = LaneIndex();
   block.operands.rows[lane] = shared_row;
   Wait(transposed ? Stop::kLoadMatricesTransposed : Stop::kLoadMatrices);

@@ -23,10 +23,13 @@ inline dim3 blockDim;
 inline dim3 gridDim;
 
 std::byte* SharedMemory();
+// Aborts unless the bytes are aligned to their size, and within the block's shared memory.
+void RequireShared(const void* address, size_t bytes);
 // Aborts unless the bytes are aligned to their size, and within one of the GPU's allocations.
 void RequireGlobal(const void* address, size_t bytes);
 
-void SyncBlock();
+// Says whether any thread of the block brought a true `vote` to this barrier.
+bool SyncBlock(bool vote = false);
 void SyncWarp();
 float ShuffleXor(unsigned lanes, float value, int distance);
 

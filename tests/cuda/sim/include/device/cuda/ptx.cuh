@@ -24,6 +24,7 @@ using std::min;
 
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline void __syncthreads() { sim::SyncBlock(); }
+inline int __syncthreads_or(int vote) { return sim::SyncBlock(vote != 0) ? 1 : 0; }
 inline void __syncwarp() { sim::SyncWarp(); }
 inline float __shfl_xor_sync(unsigned lanes, float value, int distance) {
   return sim::ShuffleXor(lanes, value, distance);
@@ -70,6 +71,6 @@ inline void Mma(Fp16 /*type*/, float (&sum)[4], const uint32_t (&a)[4], uint32_t
   sim::Mma(DType::kFp16, sum, a, b0, b1);
 }
 
-inline float Silu(float x) { return x / (1 + std::exp(-x)); }
+inline float Silu(float x, float divisor = 1) { return x / (divisor * (1 + std::exp(-x))); }
 
 }  // namespace reckv::cuda
