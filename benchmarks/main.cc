@@ -10,6 +10,7 @@
 #include "benchmarks/workload/run.h"
 #include "cli/files.h"
 #include "cli/program.h"
+#include "hstu/arithmetic.h"
 #include "hstu/default_model.h"
 #include "hstu/files/model_config.h"
 #include "hstu/ranker.h"
@@ -86,9 +87,21 @@ Status Publish(const Report& report) {
   return status;
 }
 
+// Tiers are sized before the model opens, and the size of exact inputs depends on its arithmetic.
+Status SettleCpuMath(Settings& settings) {
+  Options& options = settings.chosen.options;
+  if (settings.model_dir.empty() || options.offload_codec != OffloadCodec::kInputs) return {};
+  RECKV_ASSIGN_OR_RETURN(const Weights weights, LoadModelFolder(settings.model_dir));
+  RECKV_ASSIGN_OR_RETURN(const Arithmetic chosen,
+                         ChooseArithmetic(weights, options, /*on_cpu=*/true));
+  options.cpu_math = chosen.cpu_math;
+  return {};
+}
+
 Status Run(cli::Arguments arguments) {
-  RECKV_ASSIGN_OR_RETURN(const std::optional<Settings> settings, ParseSettings(arguments));
+  RECKV_ASSIGN_OR_RETURN(std::optional<Settings> settings, ParseSettings(arguments));
   if (!settings) return {};
+  RECKV_RETURN_IF_ERROR(SettleCpuMath(*settings));
   RECKV_ASSIGN_OR_RETURN(const Report report, settings->workload.wanted()
                                                   ? RunWorkload(*settings)
                                                   : RunScenarios(*settings));

@@ -147,6 +147,8 @@ Status WeightsFile::Reexamine() {
   if (!now.ok()) return now.status().At(path_);
   if (*now == trusted_) return {};  // Another thread has done it.
   if (now->size_bytes != size_bytes_) return Fail(kOverwritten);
+  // A writer that stays can go on changing large tables without moving the file's times.
+  if (watch_) RECKV_RETURN_IF_ERROR(CheckNoWriter(fd_).At(path_));
 
   // Tables left in the file may be huge, and requests are waiting. They are compared only if a
   // write is possible, so replacing the file by a rename does not read them.

@@ -216,6 +216,17 @@ TEST_P(ChangedWeightsTest, ChmodLinkRenameAndDeleteChangeNothing) {
   EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
 }
 
+TEST_P(ChangedWeightsTest, TablesInTheFileAreNotTrustedWhileAWriterStays) {
+  const Model model = Load();
+  model.kv_layout();
+  std::fstream writer(path_, std::ios::in | std::ios::out | std::ios::binary);
+  writer << original_ << std::flush;
+  const auto answers = model.forward_nokvcache(batch_);
+  EXPECT_TRUE(GetParam() ? Refused(answers) : Right(answers));
+  writer.close();
+  EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
+}
+
 TEST_P(ChangedWeightsTest, TouchAndTheSameBytesChangeNothingOnceHashed) {
   const Model model = Load();
   KvCache cache = OpenCache(model);
