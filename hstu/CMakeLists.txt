@@ -1,7 +1,7 @@
 reckv_library(hstu
   SOURCES arithmetic.cc backend_choice.cc catalogue.cc compute_meter.cc default_model.cc forward.cc
           history_group.cc id_table.cc model.cc pass_plan.cc ranker.cc ranker_steps.cc ranking.cc request.cc
-          request_rows.cc stack.cc
+          request_rows.cc request_times.cc stack.cc
           cpu/attention.cc cpu/backend.cc cpu/balance.cc cpu/kernels.cc cpu/linear.cc cpu/pair_bias.cc cpu/pass.cc
           cpu/pass_inputs.cc cpu/processor.cc cpu/thread_pool.cc
           files/file_progress.cc files/file_watch.cc files/finite.cc files/gaps.cc

@@ -21,6 +21,13 @@ enum class ModelKind : uint8_t {
   kStack,      // The layers alone: vectors in, states out.
 };
 
+// What a retrieval model does with an item that its table does not list.
+enum class UnknownItems : uint8_t {
+  kZero,    // The item's vector is zero.
+  kDrop,    // Its event leaves the history, and as a candidate it is refused.
+  kRefuse,  // The request is refused.
+};
+
 // The bucket of a span of time: how many of the ascending `bounds` it has reached.
 inline int32_t BucketOf(std::span<const int64_t> bounds, int64_t seconds) {
   return static_cast<int32_t>(std::ranges::upper_bound(bounds, seconds) - bounds.begin());
@@ -65,6 +72,8 @@ struct ModelConfig {
   std::vector<int64_t> age_buckets = {};
   bool truncate_history = false;
   bool normalize_state = true;
+  UnknownItems unknown_items = UnknownItems::kZero;
+  bool sort_by_time = false;
 
   int attention_width() const { return num_heads * head_dim; }
   int value_dim() const { return form.value_dim > 0 ? form.value_dim : head_dim; }

@@ -32,7 +32,7 @@ Ranker::Ranker(Weights weights, const Options& options, DeviceChoice devices, Ar
       devices_(std::move(devices)),
       device_name_(devices_.name()),
       cpu_math_(arithmetic.cpu_math),
-      cap_(options, config()),
+      cap_(options, weights_),
       max_pass_bytes_(max_pass_bytes),
       meter_(config()),
       auditor_(options.audit_share),
@@ -132,6 +132,8 @@ Result<std::vector<Answer>> Ranker::Forward(std::span<const Request> batch, KvCa
                                            : RunUncached(groups));
   if (cache != nullptr) Audit(groups, *cache);
   for (size_t i = 0; i < batch.size(); ++i) {
+    if (const size_t unknown = cap_.UnknownEvents(given[i]); unknown > 0 && cache != nullptr)
+      cache->RecordUnknownIds(unknown);
     // The last token, if it went in as a candidate.
     if (batch[i].candidates.empty()) continue;
     answers[i].tokens.computed +=

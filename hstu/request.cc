@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "hstu/request_times.h"
 
 namespace reckv {
 namespace {
@@ -51,21 +52,6 @@ Status CheckLengths(const ModelConfig& config, const HistoryCap& cap, const Requ
   return {};
 }
 
-Status CheckTimes(const Request& request) {
-  constexpr int64_t kLatest = int64_t{1} << 61;  // So that any two can be subtracted.
-  if (request.timestamps.size() != request.items.size()) {
-    return InvalidArgument(
-        "timestamps has %d values for %d events; this model uses time, so give one for each, in "
-        "Unix seconds",
-        request.timestamps.size(), request.items.size());
-  }
-  const auto absurd = [](int64_t time) { return time > kLatest || time < -kLatest; };
-  const auto found = std::ranges::find_if(request.timestamps, absurd);
-  if (found == request.timestamps.end() && !absurd(request.time.value_or(0))) return {};
-  return InvalidArgument("a time is %d; give Unix seconds",
-                         found == request.timestamps.end() ? request.time.value_or(0) : *found);
-}
-
 Status CheckRetrieval(const ModelConfig& config, const Request& request) {
   if (config.kind != ModelKind::kRetrieval) {
     if (request.retrieve == 0 && !request.user_vector && !request.exclude_seen) return {};
@@ -87,17 +73,70 @@ Status CheckRetrieval(const ModelConfig& config, const Request& request) {
   return {};
 }
 
+Status CheckListed(const IdTable& table, const char* field, std::span<const int64_t> ids) {
+  for (size_t index = 0; index < ids.size(); ++index) {
+    if (table.RowOfId(ids[index]) != IdTable::kUnlisted) continue;
+    return InvalidArgument("%s[%d] is %d, which is no item that the model knows; leave it out",
+                           field, index, ids[index]);
+  }
+  return {};
+}
+
+Status CheckUnknownItems(const Weights& weights, const HistoryCap& cap, const Request& request) {
+  const UnknownItems rule = weights.config.unknown_items;
+  if (rule == UnknownItems::kZero) return {};
+  const IdTable& items = weights.id_tables[ItemTable(request)];
+  if (rule == UnknownItems::kRefuse) {
+    RECKV_RETURN_IF_ERROR(CheckListed(items, "items", request.items));
+  } else if (WantsState(request) && cap.UnknownEvents(request) == request.items.size()) {
+    return InvalidArgument(
+        "the model knows none of the history's %d items; give at least one that it was trained on",
+        request.items.size());
+  }
+  return CheckListed(items, "candidates", request.candidates);
+}
+
+std::vector<int64_t> Select(std::span<const int64_t> values, std::span<const size_t> indices) {
+  std::vector<int64_t> selected;
+  selected.reserve(indices.size());
+  for (const size_t index : indices) selected.push_back(values[index]);
+  return selected;
+}
+
 }  // namespace
 
+HistoryCap::HistoryCap(const Options& options, const Weights& weights)
+    : HistoryCap(options, weights.config) {
+  const ModelConfig& config = weights.config;
+  if (config.unknown_items == UnknownItems::kDrop)
+    known_items_ = &weights.id_tables[config.context_tables.size()];
+  sort_by_time_ = config.sort_by_time;
+}
+
+size_t HistoryCap::UnknownEvents(const Request& request) const {
+  if (known_items_ == nullptr) return 0;
+  return std::ranges::count_if(request.items, [&](int64_t item) {
+    return known_items_->RowOfId(item) == IdTable::kUnlisted;
+  });
+}
+
 Request HistoryCap::Apply(const Request& request) const {
-  const size_t dropped = DroppedEvents(request);
-  Request capped = request;
-  capped.items.erase(capped.items.begin(), capped.items.begin() + dropped);
-  if (!capped.actions.empty())
-    capped.actions.erase(capped.actions.begin(), capped.actions.begin() + dropped);
-  if (capped.timestamps.size() == request.items.size()) {
-    capped.timestamps.erase(capped.timestamps.begin(), capped.timestamps.begin() + dropped);
+  std::vector<size_t> events;
+  events.reserve(request.items.size());
+  for (size_t event = 0; event < request.items.size(); ++event) {
+    if (known_items_ == nullptr ||
+        known_items_->RowOfId(request.items[event]) != IdTable::kUnlisted)
+      events.push_back(event);
   }
+  if (sort_by_time_)
+    std::ranges::stable_sort(events, {}, [&](size_t event) { return request.timestamps[event]; });
+  const auto kept = std::span(events).subspan(DroppedEvents(events.size()));
+
+  Request capped = request;
+  capped.items = Select(request.items, kept);
+  if (!request.actions.empty()) capped.actions = Select(request.actions, kept);
+  if (request.timestamps.size() == request.items.size())
+    capped.timestamps = Select(request.timestamps, kept);
   return capped;
 }
 
@@ -112,7 +151,8 @@ Status CheckRequest(const Weights& weights, const HistoryCap& cap, const Request
   const IdTable& items = weights.id_tables[ItemTable(request)];
   RECKV_RETURN_IF_ERROR(CheckIds(items, "items", request.items));
   RECKV_RETURN_IF_ERROR(CheckIds(weights.id_tables.back(), "actions", request.actions));
-  return CheckIds(items, "candidates", request.candidates);
+  RECKV_RETURN_IF_ERROR(CheckIds(items, "candidates", request.candidates));
+  return CheckUnknownItems(weights, cap, request);
 }
 
 std::vector<uint64_t> CacheTokens(const Request& request) {

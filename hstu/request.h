@@ -14,7 +14,8 @@ namespace reckv {
 
 inline constexpr size_t kMaxCandidates = size_t{1} << 22;  // In one request.
 
-// Options::max_history_len and history_stride.
+// Chooses the events that the layers see, by Options::max_history_len and history_stride and by the
+// model's own rules.
 class HistoryCap {
  public:
   explicit HistoryCap(const Options& options)
@@ -30,17 +31,28 @@ class HistoryCap {
     stride_ = std::clamp<size_t>(options.history_stride, 1, most);
   }
 
+  // This form also applies the model's unknown_items and sort_by_time. It borrows `weights`.
+  HistoryCap(const Options& options, const Weights& weights);
+
   // The fewest whole strides that bring the history within the cap.
   size_t DroppedEvents(size_t events) const {
     return events_ == 0 || events <= events_ ? 0 : RoundUp(events - events_, stride_);
   }
-  size_t DroppedEvents(const Request& request) const { return DroppedEvents(request.items.size()); }
-  // The request without those events.
+  // Counts the events that are dropped because the model does not know their items.
+  size_t UnknownEvents(const Request& request) const;
+  // Counts the unknown events, and then the oldest of the rest that exceed the cap.
+  size_t DroppedEvents(const Request& request) const {
+    const size_t unknown = UnknownEvents(request);
+    return unknown + DroppedEvents(request.items.size() - unknown);
+  }
+  // The request without its dropped events.
   Request Apply(const Request& request) const;
 
  private:
   size_t events_;
   size_t stride_;
+  const IdTable* known_items_ = nullptr;  // It is null unless the model drops unknown items.
+  bool sort_by_time_ = false;
 };
 
 // Checks every id, and the length that `cap` leaves. Everything below takes only requests that have

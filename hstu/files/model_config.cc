@@ -234,6 +234,18 @@ void ReadTables(Fields& fields, ModelConfig& config) {
                 "left out, since the model has no action_table");
 }
 
+void ReadRetrieval(Fields& fields, ModelConfig& config) {
+  config.normalize_state = fields.Switch("normalize_state");
+  config.truncate_history = fields.Switch("truncate_history");
+  if (fields.Has("unknown_items")) {
+    config.unknown_items =
+        static_cast<UnknownItems>(fields.Choice("unknown_items", {"zero", "drop", "refuse"}));
+  }
+  config.sort_by_time = fields.Switch("sort_by_time");
+  fields.Expect(!config.sort_by_time || config.uses_time(), "sort_by_time", true,
+                "left out, since the model does not use time");
+}
+
 }  // namespace
 
 Result<ModelConfig> ParseModelConfig(std::string_view text) {
@@ -253,10 +265,7 @@ Result<ModelConfig> ParseModelConfig(std::string_view text) {
   if (config.kind == ModelKind::kRanking) ReadHead(fields, config);
   if (config.kind != ModelKind::kStack) ReadTables(fields, config);
   config.normalize_state = config.kind == ModelKind::kRanking;
-  if (config.kind == ModelKind::kRetrieval) {
-    config.normalize_state = fields.Switch("normalize_state");
-    config.truncate_history = fields.Switch("truncate_history");
-  }
+  if (config.kind == ModelKind::kRetrieval) ReadRetrieval(fields, config);
   RECKV_RETURN_IF_ERROR(fields.Finish());
   return config;
 }

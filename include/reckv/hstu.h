@@ -48,6 +48,8 @@ struct Request {
   RankingOptions ranking;
 
   // Unix seconds, one for each item. A model that uses time needs them, and others ignore them.
+  // Such a model refuses a finer unit, and a history that is not oldest first. Ties and slightly
+  // late events are accepted.
   std::vector<int64_t> timestamps = {};
   std::optional<int64_t> time = {};  // The request's own; by default the last timestamp.
 

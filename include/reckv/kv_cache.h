@@ -286,7 +286,7 @@ class KvCache {
   CacheStats Stats() const;
   // Counts a request that had to run without the cache, so that the statistics still add up.
   void RecordUncached(uint64_t history_tokens, std::chrono::nanoseconds latency);
-  // Counts tokens that were computed from the zero vector, because no table lists their ids.
+  // Counts tokens whose ids no table lists, which were computed from the zero vector or dropped.
   void RecordUnknownIds(uint64_t tokens);
   // Counts a hit that was compared with an uncached pass. If they differed, it also forgets the
   // history's user and whoever wrote any of its blocks.

@@ -96,6 +96,8 @@ def test_tensors_of_each_type_and_stride_are_read(stack, dtype):
         ({"candidates": ITEMS[:, :3]}, "candidates is not a matrix of 8 columns"),
         ({"history": None}, "neither history nor candidates"),
         ({"timestamps": []}, "timestamps has 0 values for 70 events"),
+        ({"timestamps": (1_700_000_000 + TIMES) * 1000}, "looks like milliseconds"),
+        ({"timestamps": TIMES[::-1]}, "oldest first"),
         ({"keys": [1]}, "keys has 1 values for 70"),
         ({"scaling_seqlen": -1}, "scaling_seqlen is -1"),
         ({"states": np.zeros((2, WIDTH), np.float32)}, "float32 matrix of 1 by 8"),
@@ -159,3 +161,25 @@ def test_ids_that_no_table_lists_are_counted(model):
     request = {"items": [7, 1000, 8, 1001], "timestamps": [1, 2, 3, 4], "retrieve": 1}
     model.forward_with_kvcache([request], cache)
     assert cache.stats()["unknown_ids"] == 2
+
+
+def test_unknown_events_are_dropped_before_the_history_is_cut(tmp_path, small):
+    rules = {"unknown_items": "drop", "truncate_history": True, "max_seq_len": 3}
+    model = reckv.Model(write(tmp_path, "retrieval", **rules), **small)
+    cache = reckv.KvCache(model)
+    requests = [
+        {"items": items, "timestamps": times, "retrieve": 6}
+        for items, times in [
+            ([30, 7, 1000, 8, 9, 1001], [1, 20, 30, 40, 200, 900]),
+            ([7, 8, 9], [20, 40, 200]),
+        ]
+    ]
+    [given], [clean] = (model.forward_with_kvcache([request], cache) for request in requests)
+    assert (given.ranked, given.tokens) == (clean.ranked, clean.tokens)
+    assert cache.stats()["unknown_ids"] == 2
+    for change, message in [
+        ({"items": [1000, 1001, 1002]}, "knows none of the history's 3 items"),
+        ({"retrieve": 0, "candidates": [7, 1000]}, r"candidates\[1\] is 1000"),
+    ]:
+        with pytest.raises(reckv.InvalidArgumentError, match=message):
+            model.forward_nokvcache([requests[1] | change])
