@@ -74,6 +74,10 @@ void BindCache(nb::module_& module) {
              self.Close();
              DeliverLogs();
            })
+      .def("share",
+           [](const Cache& self, const KvLayout& layout) {
+             return Cache(Take(With(self, [&](KvCache& cache) { return cache.Share(layout); })));
+           })
       .def("peek", Peek)
       .def("prefetch",
            [](const Cache& self, UserId user, nb::handle array) {

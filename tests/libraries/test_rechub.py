@@ -1,5 +1,6 @@
 """Tiny models that were trained with torch-rechub, against its own forward."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.jit._trace import trace
 from torch_rechub.models.generative import HSTUModel
 
 import reckv
@@ -93,8 +95,8 @@ def test_export(model, use_time, small, tmp_path):
 def test_export_for_padding_on_the_left(tmp_path):
     with torch.enable_grad():
         model = train()
-    with pytest.warns(match="give that length as left_padded_to"):
-        reckv.torch.export(model, tmp_path / "unsaid")
+    with pytest.raises(reckv.InvalidArgumentError, match="left_padded_to is missing"):
+        reckv.torch.export(model, tmp_path / "model")
     reckv.torch.export(model, tmp_path / "model", use_time=False, left_padded_to=28)
     request = {"items": ITEMS[0, :10], "candidates": range(1, 50)}
     [answer] = reckv.Model(tmp_path / "model", device="cpu").forward_nokvcache([request])
@@ -104,7 +106,7 @@ def test_export_for_padding_on_the_left(tmp_path):
 
 def test_reckv_score_retrieves(tmp_path):
     model = train()
-    reckv.torch.export(model, tmp_path / "model")
+    reckv.torch.export(model, tmp_path / "model", left_padded_to=0)
     request = {"user": 1, "items": ITEMS[0].tolist(), "timestamps": TIMES[0].tolist()}
     request |= {"retrieve": 3, "exclude_seen": True, "user_vector": True}
     program = Path(sys.executable).with_name("reckv")
@@ -180,3 +182,111 @@ def test_what_cannot_be_reproduced_is_refused_by_name(small):
     reckv.torch.accelerate(plain, **small)
     with torch.no_grad(), pytest.raises(reckv.InvalidArgumentError, match="fractions"):
         plain(ITEMS, TIMES / 86_400)
+
+
+@pytest.mark.parametrize(
+    ("part", "setting", "value"),
+    [
+        ("", "attn_alpha", 0.3),
+        ("", "max_seq_len", 64),
+        ("norm_attn", "eps", 1e-4),
+        ("rab", "time_bucket_divisor", 2.0),
+        ("rab", "time_bucket_unit", "seconds"),
+    ],
+)
+def test_layers_whose_settings_differ_are_refused(part, setting, value, small, tmp_path):
+    model = train()
+    setattr(model.hstu_block.layers[1].get_submodule(part), setting, value)
+    with pytest.raises(reckv.InvalidArgumentError, match="states differ from the model's own"):
+        reckv.torch.accelerate(model, **small)
+    with pytest.raises(reckv.InvalidArgumentError, match="scores differ from the model's own"):
+        reckv.torch.export(model, tmp_path / "model", dtype="bf16", left_padded_to=0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_in_16_bits_is_proven_in_32(small, tmp_path):
+    model = train(n_layers=8).bfloat16()
+    reckv.torch.export(model, tmp_path / "model", left_padded_to=0)
+    handle = reckv.torch.accelerate(model, **small)
+    assert logits(model, 30, False)[:, -1].isfinite().all()
+    handle.remove()
+    model.hstu_block.layers[7].attn_alpha *= 1.1
+    with pytest.raises(reckv.InvalidArgumentError, match="rounding explains 0.0002"):
+        reckv.torch.accelerate(model, **small)
+
+
+def test_a_probe_leaves_the_model_and_the_random_numbers_alone(small, tmp_path):
+    model = train().train()
+    state = torch.get_rng_state()
+    handle = reckv.torch.accelerate(model, **small)
+    reckv.torch.export(model, tmp_path / "model", left_padded_to=0)
+    assert all(module.training for module in model.modules())
+    assert torch.equal(torch.get_rng_state(), state)
+    assert handle.cache.stats()["tokens"]["computed"] == 0
+
+
+def test_copies_and_traces_run_their_own_code(small):
+    model, other = train(), train(dropout=0.5)
+    own = logits(model, 30, False)
+    reckv.torch.accelerate(model, **small)
+    deep, shallow = copy.deepcopy(model), copy.copy(model)
+    deep.load_state_dict(other.state_dict())
+    assert torch.equal(logits(deep, 30, False), logits(other, 30, False))
+    shallow.temperature = 0.5
+    torch.testing.assert_close(logits(shallow, 30, False)[:, -1], 2 * own[:, -1], atol=4e-4, rtol=0)
+    with torch.no_grad():
+        traced = trace(model, ITEMS.flip(1), check_trace=False)
+        torch.testing.assert_close(traced(ITEMS), own)
+
+
+@pytest.mark.parametrize("edited_before", [True, False])
+def test_an_edited_head_is_still_the_models_own(edited_before, small, monkeypatch):
+    model, forward = train(), HSTUModel.forward
+    own = logits(model, 30, True)
+    if not edited_before:
+        reckv.torch.accelerate(model, **small)
+    monkeypatch.setattr(HSTUModel, "forward", lambda *arguments: forward(*arguments) + 1)
+    if edited_before:
+        reckv.torch.accelerate(model, **small)
+    torch.testing.assert_close(logits(model, 30, True)[:, -1], own[:, -1] + 1, atol=2e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_time_diffs_that_are_no_ages_run_the_librarys_layers(small):
+    with torch.enable_grad():
+        model = train()
+    own = model(ITEMS, TIMES)
+    reckv.torch.accelerate(model, **small)
+    with pytest.warns(match="time_diffs do not fall"):
+        assert torch.equal(model(ITEMS, TIMES), own)
+
+
+@pytest.mark.parametrize("field", ["items", "candidates"])
+@pytest.mark.parametrize("item", [0, 50])
+def test_an_export_refuses_padding_and_unknown_items(field, item, tmp_path):
+    reckv.torch.export(train(), tmp_path / "model", use_time=False, left_padded_to=0)
+    request = {"items": [1, 2], "candidates": [3, 4]} | {field: [5, item]}
+    with pytest.raises(reckv.InvalidArgumentError, match=rf"{field}\[1\] is {item}, which is no"):
+        reckv.Model(tmp_path / "model", device="cpu").forward_nokvcache([request])
+
+
+@pytest.mark.parametrize("name", ["model", "model/config.json", "model/absent/..", "link"])
+def test_an_export_replaces_no_file(name, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("mine")
+    (tmp_path / "link").symlink_to("model")
+    with pytest.raises(reckv.InvalidArgumentError, match="name a new folder"):
+        reckv.torch.export(train(), tmp_path / name, left_padded_to=0)
+    assert [file.read_text() for file in (tmp_path / "model").iterdir()] == ["mine"]
+
+
+def test_calls_with_and_without_times_share_one_folder_and_no_block(small, tmp_path):
+    model = train(use_time_embedding=False)
+    options = small | {"ssd_cache_gb": 0.01, "ssd_cache_dir": tmp_path, "ssd_admission": "all"}
+    for loaded in 0, 2 * 3 * 28:
+        handle = reckv.torch.accelerate(model, **options, model_version="one")
+        logits(model, 30, True), logits(model, 30, False)
+        handle.cache.flush()
+        tokens = handle.cache.stats()["tokens"]
+        assert (tokens["gpu"], tokens["ssd"]) == (0, loaded)
+        handle.remove()

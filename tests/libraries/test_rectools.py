@@ -1,6 +1,7 @@
 """Tiny models that RecTools trained, against its own recommend."""
 
 import contextlib
+import copy
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from pytorch_lightning import Trainer
 from rectools.dataset import Dataset
 from rectools.dataset.context import get_context
 from rectools.models import HSTUModel
+from rectools.models.nn.transformers.sasrec import SASRecDataPreparator
 
 import reckv
 
@@ -35,11 +37,12 @@ LOG = make_log()
 EARLIER = LOG[LOG.groupby("user_id").cumcount(ascending=False) > 0]
 
 
-def train(**settings):
-    def trainer():
-        off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-        return Trainer(max_epochs=3, accelerator="cpu", **dict.fromkeys(off, False))
+def trainer():
+    off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+    return Trainer(max_epochs=3, accelerator="cpu", **dict.fromkeys(off, False))
 
+
+def train(**settings):
     torch.manual_seed(1)
     sizes = {"n_factors": 24, "n_heads": 2, "session_max_len": 40, "lr": 0.05}
     model = HSTUModel(**sizes, get_trainer_func=trainer, **settings)
@@ -62,10 +65,6 @@ def train(**settings):
 )
 def model(request):
     return train(**request.param)
-
-
-def known(model, log):
-    return log[log.item_id.isin(model.data_preparator.get_known_item_ids())]
 
 
 def recommend(model, log):
@@ -109,9 +108,10 @@ def test_export(model, small, tmp_path):
         reckv.torch.export(model, tmp_path / "model")
     exported = reckv.Model(tmp_path / "model", **small)
     cache = reckv.KvCache(exported)
-    for log in (EARLIER, LOG):
+    unknown = LOG.assign(item_id=LOG.item_id.where(LOG.index % 5 != 4, 99_999))
+    for log in (EARLIER, LOG, unknown):
         own = recommend(model, log)
-        for user, events in known(model, log).groupby("user_id"):
+        for user, events in log.groupby("user_id"):
             request = {"user": user, "items": events.item_id, "timestamps": events.time}
             request |= {"time": NOW, "retrieve": 5, "exclude_seen": True}
             [answer] = exported.forward_with_kvcache([request], cache)
@@ -125,3 +125,71 @@ def test_export(model, small, tmp_path):
 def test_an_unfitted_model_is_refused():
     with pytest.raises(reckv.InvalidArgumentError, match="not fitted"):
         reckv.torch.accelerate(HSTUModel())
+
+
+@pytest.fixture(scope="module")
+def reusable():
+    return train(use_pos_emb=False)
+
+
+def test_an_export_sorts_late_events_as_the_library_does(reusable, tmp_path):
+    reckv.torch.export(reusable, tmp_path / "model")
+    events = LOG[LOG.user_id == USERS[0]].iloc[[*range(28), 29, 28]]
+    request = {"items": events.item_id, "timestamps": events.time, "time": NOW}
+    request |= {"retrieve": 5, "exclude_seen": True}
+    [answer] = reckv.Model(tmp_path / "model", device="cpu").forward_nokvcache([request])
+    own = recommend(reusable, LOG).query(f"user_id == {USERS[0]}")
+    np.testing.assert_allclose(answer.ranked, own[["item_id", "score"]], atol=2e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:RecKV")
+def test_whole_user_ids_may_be_floats(reusable, small):
+    log = LOG.astype({"user_id": float})
+    own = recommend(reusable, log)
+    handle = reckv.torch.accelerate(reusable, **small)
+    try:
+        pd.testing.assert_frame_equal(recommend(reusable, log), own, atol=2e-4, rtol=2e-4)
+        handle.cache.flush()
+        assert handle.forget(USERS[0]) > 0 and handle.forget(float(USERS[1])) > 0
+    finally:
+        handle.remove()
+
+
+@pytest.mark.filterwarnings("ignore:RecKV")
+def test_a_copy_and_a_new_fit_run_their_own_layers(small):
+    model = train(use_pos_emb=False)
+    own = recommend(model, LOG)
+    handle = reckv.torch.accelerate(model, **small)
+    pd.testing.assert_frame_equal(recommend(copy.deepcopy(model), LOG), own)
+    model.fit(Dataset.construct(EARLIER.drop(columns="time")))
+    with pytest.warns(match="fit has made new layers"):
+        recommend(model, LOG)
+    assert handle.cache.stats()["tokens"]["computed"] == 0
+
+
+class OnlyHeavyEvents(SASRecDataPreparator):
+    def transform_dataset_u2i(self, dataset, *others):
+        dataset = dataset.filter_interactions(dataset.interactions.df.query("weight >= 1").index)
+        return super().transform_dataset_u2i(dataset, *others)
+
+
+class OwnTraining(SASRecDataPreparator):
+    def _collate_fn_train(self, batch):
+        return super()._collate_fn_train(batch[::-1])
+
+
+def test_an_export_refuses_a_preparator_that_makes_other_histories(tmp_path):
+    model = train(use_pos_emb=False, data_preparator_type=OnlyHeavyEvents)
+    with pytest.raises(reckv.InvalidArgumentError, match="OnlyHeavyEvents"):
+        reckv.torch.export(model, tmp_path / "model")
+    model.data_preparator.__class__ = OwnTraining
+    reckv.torch.export(model, tmp_path / "model")
+    assert (tmp_path / "model/config.json").exists()
+
+
+def test_an_export_that_disagrees_leaves_no_folder(reusable, tmp_path, monkeypatch):
+    towers = reusable.torch_model.similarity_module
+    monkeypatch.setattr(towers, "session_tower_forward", torch.relu)
+    with pytest.raises(reckv.InvalidArgumentError, match="scores differ"):
+        reckv.torch.export(reusable, tmp_path / "model")
+    assert not list(tmp_path.iterdir())

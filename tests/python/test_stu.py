@@ -1,6 +1,8 @@
 """accelerate for an STUStack, against states that Meta's and TorchEasyRec's own code gave."""
 
+import copy
 import json
+import pickle
 import warnings
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
+from torch.nn import functional
 
 import reckv
 
@@ -17,13 +20,39 @@ pytestmark = pytest.mark.filterwarnings("ignore:RecKV")
 
 
 class STULayer(torch.nn.Module):
-    """The attributes of the libraries' layer, and none of its arithmetic."""
+    """The attributes of the libraries' layer, and its arithmetic for one row of a batch."""
 
     def __init__(self, settings, weights):
         super().__init__()
         vars(self).update(settings)
         for name, weight in weights.items():
-            setattr(self, name, torch.nn.Parameter(weight))
+            setattr(self, name, torch.nn.Parameter(weight.clone()))
+
+    def mask(self, tokens, targets):
+        places = torch.arange(tokens).clamp(max=tokens - targets)
+        distance = places[:, None] - places
+        sees = (distance > 0) | torch.eye(tokens, dtype=torch.bool)
+        return sees & (distance <= (self._max_attn_len or tokens))
+
+    def activate(self, u, v, q, k):
+        return functional.silu(u), v, q, k
+
+    def forward(self, x, targets, longest):
+        heads, fixed = self._num_heads, getattr(self, "_scaling_seqlen", -1)
+        normed = functional.layer_norm(
+            x, x.shape[1:], self._input_norm_weight, self._input_norm_bias, 1e-6
+        )
+        widths = [heads * self._hidden_dim] * 2 + [heads * self._attention_dim] * 2
+        u, *vqk = self.activate(*(normed @ self._uvqk_weight + self._uvqk_beta).split(widths, 1))
+        v, q, k = (each.unflatten(1, (heads, -1)).transpose(0, 1) for each in vqk)
+        scores = functional.silu(q @ k.mT * self._attn_alpha) * self.mask(len(x), targets)
+        a = (scores @ v).transpose(0, 1).flatten(1) / (longest if fixed == -1 else fixed)
+        affine = self._output_norm_weight, self._output_norm_bias
+        if self._use_group_norm:
+            normed = functional.group_norm(a.unflatten(1, (heads, -1)), heads, *affine, 1e-6)
+        else:
+            normed = functional.layer_norm(a, a.shape[1:], *affine, 1e-6)
+        return x + torch.cat([u, a, u * normed.flatten(1)], 1) @ self._output_weight
 
 
 class STUStack(torch.nn.Module):
@@ -44,8 +73,14 @@ class STUStack(torch.nn.Module):
         )
         self.eval()
 
-    def forward(self, x, x_offsets, max_seq_len, num_targets, kv_caching_lengths=None, **others):
-        return "the library's own"
+    def forward(self, x, x_offsets, max_seq_len, num_targets, kv_caching_lengths=None, gain=1):
+        rows = x.split(x_offsets.diff().tolist())
+        counts = [0] * len(rows) if num_targets is None else num_targets.tolist()
+        for layer in self._stu_layers:
+            rows = [layer(*each, max_seq_len) for each in zip(rows, counts, strict=True)]
+        states = torch.cat(rows) * gain
+        can_truncate = hasattr(self, "_truncate_tail_len")
+        return (states, x_offsets, max_seq_len, None) if can_truncate else states
 
     def arguments(self, index):
         """User u's history is the start of histories[u], and their candidates likewise."""
@@ -102,11 +137,74 @@ def test_states_are_the_librarys(name, reused, options):
 def test_other_calls_run_the_librarys_layers(options):
     stack = STUStack("meta")
     handle = reckv.torch.accelerate(stack, **options)
-    assert stack(**stack.arguments(0)) == "the library's own"
+    call = stack.arguments(0)
+    own = stack(**call)
+    assert own.isfinite().all()
     with torch.no_grad():
-        assert stack(**stack.arguments(0), kv_caching_lengths=[1]) == "the library's own"
+        assert torch.equal(stack(**call, kv_caching_lengths=[1]), own)
+        with pytest.warns(match="the argument gain"):
+            assert torch.equal(stack(**call, gain=2), 2 * own)
+        stack._stu_layers[1].train()
+        assert torch.equal(stack(**call), own)
+        assert stack.eval()(**call).isnan().any()
         handle.remove()
-        assert stack(**stack.arguments(0)) == "the library's own"
+        assert torch.equal(stack(**call), own)
+
+
+def edited(stack, **methods):
+    """Gives the last layer another class of the same name."""
+    stack._stu_layers[-1].__class__ = type("STULayer", (STULayer,), methods)
+    return stack
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"activate": lambda self, *uvqk: [functional.silu(each) for each in uvqk]},
+        {"mask": lambda self, *sizes: STULayer.mask(self, *sizes).triu(-300)},
+        {"forward": lambda self, x, targets, longest: STULayer.forward(self, x, targets, len(x))},
+        {"forward": lambda self, x, *others: STULayer.forward(self, x.clamp(-20, 20), *others)},
+        {"forward": lambda self, x, *others: x * torch.nan},
+        {"forward": lambda self, x: x},
+    ],
+)
+def test_a_class_of_the_same_name_with_other_arithmetic_is_refused(methods, options):
+    stack = edited(STUStack("meta"), **methods)
+    with pytest.raises(reckv.InvalidArgumentError, match="on a probe"):
+        reckv.torch.accelerate(stack, **options)
+    assert "forward" not in vars(stack)
+
+
+@pytest.mark.parametrize(
+    ("mask", "events", "targets"),
+    [
+        (lambda self, tokens, targets: STULayer.mask(self, tokens, 0), 20, 2),
+        (lambda self, *sizes: STULayer.mask(self, *sizes).triu(-600), 700, 1),
+    ],
+)
+@torch.no_grad()
+def test_arithmetic_that_only_a_later_call_shows_is_refused_then(mask, events, targets, options):
+    stack = edited(STUStack("meta"), mask=mask)
+    reckv.torch.accelerate(stack, **options)
+    x = torch.randn(events + targets, 12, generator=torch.Generator().manual_seed(1))
+    stack(x[:9], torch.tensor([0, 9]), 800, torch.tensor([1]))
+    with pytest.raises(reckv.InvalidArgumentError, match="on a probe"):
+        stack(x, torch.tensor([0, len(x)]), 800, torch.tensor([targets]))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+@torch.no_grad()
+def test_a_copy_is_a_plain_model_with_its_own_weights(duplicate, options):
+    stack, plain = STUStack("meta"), STUStack("meta")
+    reckv.torch.accelerate(stack, **options)
+    twin, call = duplicate(stack), stack.arguments(0)
+    for each in twin, plain:
+        each._stu_layers[0]._uvqk_weight.mul_(2)
+    assert torch.equal(twin(**call), plain(**call))
+    reckv.torch.accelerate(twin, **options)
+    assert stack(**call).isnan().any() and twin(**call).isnan().any()
+    with pytest.raises(reckv.InvalidArgumentError, match="before you copy"):
+        duplicate(vars(stack))
 
 
 @torch.no_grad()
@@ -152,11 +250,58 @@ def test_names_serve_one_call_and_must_fit_it(options):
     assert handle.cache.stats()["blocks"]["gpu"] == 2
 
 
+@torch.no_grad()
+def test_forget_erases_every_unnamed_call_and_no_other_named_user(options):
+    stack = STUStack("meta")
+    handle = reckv.torch.accelerate(stack, **options)
+
+    def reused(*users):
+        before = handle.cache.stats()["tokens"]["gpu"]
+        if users:
+            handle.name_users(users)
+        stack(**stack.arguments(0))
+        handle.cache.flush()
+        return handle.cache.stats()["tokens"]["gpu"] - before
+
+    assert [reused(), reused(), reused(0, 7.0), reused(0, 7)] == [0, 40, 0, 40]
+    assert handle.forget([]) == 0
+    assert handle.forget("ann") == 5
+    assert [reused(0, 7), reused()] == [40, 0]
+    assert handle.cache.forget([0, 7]) == 10
+    assert handle.cache.stats()["blocks"]["gpu"] == 0
+
+
+def test_names_do_not_outlive_a_call_that_was_not_served(options):
+    stack = STUStack("meta")
+    handle = reckv.torch.accelerate(stack, **options)
+    handle.name_users(["ann", "bob"])
+    stack(**stack.arguments(0))
+    with torch.no_grad():
+        stack(**stack.arguments(0))
+    handle.cache.flush()
+    assert handle.forget("cat") == 5
+
+
+@pytest.mark.parametrize("user", [7.5, float("nan"), 2.0**53, torch.tensor(2.0**24)])
+def test_a_float_that_may_be_another_user_is_refused(user, options):
+    handle = reckv.torch.accelerate(STUStack("meta"), **options)
+    with pytest.raises(reckv.InvalidArgumentError, match="give a whole number"):
+        handle.forget(user)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         lambda layer: setattr(layer, "_max_attn_len", 5),
         lambda layer: layer.register_forward_hook(print),
+        lambda layer: setattr(layer, "activate", lambda *uvqk: uvqk),
+        lambda layer: setattr(layer, "__class__", type("STULayer", (STULayer,), {})),
+        lambda layer: layer._output_weight.data[-1, -1].add_(1),
+        lambda layer: layer._input_norm_bias.data[-1].add_(1),
+        lambda layer: layer._output_weight.detach().numpy()[-1].fill(0),
+        lambda layer: layer._output_weight.share_memory_().data[-1, -1].add_(1),
+        lambda layer: setattr(layer._output_weight, "data", 2 * layer._output_weight),
+        lambda layer: layer.half(),
     ],
 )
 @torch.no_grad()
@@ -164,6 +309,20 @@ def test_a_later_change_of_the_layers_is_noticed(change, options):
     stack = STUStack("meta")
     reckv.torch.accelerate(stack, **options)
     change(stack._stu_layers[1])
+    with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):
+        stack(**stack.arguments(0))
+
+
+@pytest.mark.parametrize("lent_before", [True, False])
+@torch.no_grad()
+def test_memory_that_numpy_holds_is_served_until_it_is_written(lent_before, options):
+    stack = STUStack("meta")
+    weight = stack._stu_layers[0]._uvqk_weight.detach()
+    view = weight.numpy() if lent_before else None
+    reckv.torch.accelerate(stack, **options)
+    view = view if lent_before else weight.numpy()
+    assert stack(**stack.arguments(0)).isnan().any()
+    view[-1, -1] += 1
     with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):
         stack(**stack.arguments(0))
 

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from reckv.errors import InvalidArgumentError
 
 
 def check_is_new(output: Path) -> None:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    target = output.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InvalidArgumentError(f"{output} exists and is not empty; name a new folder")
 
 
@@ -23,11 +24,15 @@ def write(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Streame
 
 
 def publish(
-    output: Path, config: Mapping[str, Any], tensors: Mapping[str, Streamed], described: str
+    output: Path,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Streamed],
+    described: str,
+    prove: Callable[[Path], None] | None = None,
 ) -> None:
-    """The folder appears only when it is whole and the runtime has accepted it.
+    """The folder appears only when it is whole, and the runtime and `prove` have accepted it.
 
-    In the runtime's errors, `described` takes the place of the files' path.
+    It never replaces a file. In the runtime's errors, `described` stands for the files' path.
     """
     output = output.resolve()
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -39,4 +44,7 @@ def publish(
             reckv.Model(folder, device="cpu", threads=1, restore="load")
         except InvalidArgumentError as error:
             raise InvalidArgumentError(str(error).replace(f"{folder}/", described)) from None
+        if prove is not None:
+            prove(folder)
+        check_is_new(output)  # Another run may have filled it meanwhile.
         folder.rename(output)

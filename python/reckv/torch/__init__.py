@@ -6,6 +6,7 @@ from typing import Any
 from reckv import _arguments
 from reckv.checkpoint import model_folder
 from reckv.errors import InvalidArgumentError
+from reckv.torch import _proof
 from reckv.torch._handle import Handle
 from reckv.torch._library import Library, class_names
 from reckv.torch._rechub import Rechub
@@ -40,7 +41,7 @@ def accelerate(model: Any, *, dtype: str = "fp32", **options: _arguments.OptionV
 
     It serves calls in eval mode that need no gradient. They compute the states of the candidates,
     or else of each history's last event, and give NaN for the other events.
-    `dtype` is that of K and V.
+    `dtype` is that of K and V. A model whose own forward disagrees on a probe is refused.
     """
     if options.get("config") is None:  # These models' histories are often under the usual floor.
         options.setdefault("prefix_cache_min_tokens", 0)
@@ -58,7 +59,8 @@ def export(
     """Writes a retrieval model that runs without PyTorch. `dtype` is that of K and V.
 
     The last two say how a torch-rechub model is called: whether with time_diffs, and to which
-    length its histories are padded on the left, or 0.
+    length its histories are padded on the left, or 0. It needs left_padded_to.
+    The folder appears only after it has given the library's own scores on a probe.
     """
     _arguments.path("folder", folder)
     model_folder.check_is_new(Path(folder))
@@ -67,6 +69,13 @@ def export(
         raise InvalidArgumentError(
             "use_time is False, but the model cannot run without timestamps; leave it out"
         )
-    description = library.retrieval(use_time, left_padded_to)
+    with _proof.refusing_failures():
+        config, tensors = library.retrieval(use_time, left_padded_to).files(dtype)
     library.warn_of_settings()
-    model_folder.publish(Path(folder), *description.files(dtype), "the exported ")
+    model_folder.publish(
+        Path(folder),
+        config,
+        tensors,
+        "the exported ",
+        lambda written: _proof.prove_export(library, written, use_time, left_padded_to),
+    )

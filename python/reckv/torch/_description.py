@@ -1,13 +1,17 @@
 """Puts PyTorch's tensors in the form of a model folder; docs/model.md has the format."""
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import reckv
 from reckv import _arguments
+from reckv.checkpoint import model_folder
 from reckv.checkpoint.safetensors_file import Streamed
 from reckv.errors import InvalidArgumentError
 
@@ -114,6 +118,11 @@ class Description:
         if any(tensor.dtype == torch.float64 for tensor in tensors.values()):
             raise InvalidArgumentError("the model is in float64; call its float() first")
         return self.config | {"dtype": dtype}, tensors
+
+    def open(self, dtype: str, options: Mapping[str, Any]) -> reckv.Stack:
+        with tempfile.TemporaryDirectory(prefix="reckv-") as folder:
+            model_folder.write(Path(folder), *self.files(dtype))
+            return reckv.Stack(folder, **options)
 
     def _padded(self, *parts: Tensor) -> Tensor:
         """Joins tensors along their first axis, with each head of each made head_dim long."""

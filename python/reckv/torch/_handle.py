@@ -1,41 +1,22 @@
 """A stack and a cache that stand in for a PyTorch module's forward."""
 
-import hashlib
-import tempfile
-import threading
-import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import reckv
-from reckv import _arguments
 from reckv._arguments import OptionValue
-from reckv.checkpoint import model_folder
 from reckv.errors import InvalidArgumentError
-from reckv.torch._library import Call, Library
+from reckv.torch import _proof, _replacement, _users
+from reckv.torch._call import Call
+from reckv.torch._library import Library
+from reckv.torch._probe import Kind
+from reckv.torch._snapshot import Snapshot
 
-# These change without changing what an inference computes.
-_NO_SETTINGS = {"training", "max_kv_caching_len", "_is_inference", "_is_full_backward_hook"}
-
-
-def _user_id(user: Any) -> int:
-    user = user.item() if getattr(user, "ndim", None) == 0 else user
-    if not isinstance(user, str | uuid.UUID):
-        return _arguments.whole("a user that is no string", user)
-    digest = hashlib.blake2b(str(user).encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
-
-
-def _user_ids(users: Any) -> list[int]:
-    """Of one user, or of any iterable of them."""
-    many = isinstance(users, Iterable) and not isinstance(users, str | bytes)
-    if not many or getattr(users, "ndim", 1) == 0:
-        users = [users]
-    return [_user_id(user) for user in users]
+_FIRST_PROBE_EVENTS = 512
+# Calls with more than one candidate are proven with so many.
+_SEVERAL_CANDIDATES = 8
 
 
 class Handle:
@@ -50,113 +31,80 @@ class Handle:
             )
         self._library = library
         self._own_forward = library.layers.forward
+        self._names = _users.Names()
         library.warn_of_settings()  # First, since a warning may be raised.
-        self._model_then = self._model_now()
-        self._users = threading.local()
 
-        # One for calls with times and one for calls without. They share the cache, where
-        # timestamps are part of a key.
-        self._first = self._open(library.may_use_time, dtype, options)
-        self._stacks = {library.may_use_time: self._first}
-        if library.may_use_time and not library.needs_time:
-            version = self._first.kv_layout.model_version
-            self._stacks[False] = self._open(False, dtype, {**options, "model_version": version})
-        self.cache = reckv.KvCache(self._first)
-
-        self._hooks = library.hooks(self._name_many_batches)
+        self._proven_events: dict[Kind, int] = {}
+        usual = library.usual_call
+        self._prove(usual, _FIRST_PROBE_EVENTS)
         never_compiled: Any = torch.compiler.disable  # Some releases leave it untyped.
+        with _proof.refusing_failures():
+            self._hooks = library.hooks(self._names)
         self._hooks.append((library.layers, "forward", never_compiled(self._forward)))
-        for owner, name, method in self._hooks:
-            setattr(owner, name, method)
+
+        # Calls with times and calls without each have a stack, and the two share the tiers.
+        first = library.stack(usual.timed).open(dtype, options)
+        second = None
+        if usual.timed and not library.needs_time:
+            second = library.stack(False).open(dtype, options)
+        self.cache = cache = _users.Cache(first)
+        self._stacks = {usual.timed: (first, cache)}
+        if second is not None:
+            self._stacks[False] = second, cache.view_for(second)
+
+        for hook in self._hooks:
+            _replacement.replace(*hook)
+        self._snapshot = Snapshot(library.layers)
 
     def name_users(self, users: Iterable[Any]) -> None:
-        """Names the rows of this thread's next call. Those of an unnamed call belong to user 0.
+        """Names the rows of this thread's next call. RecTools' recommend does so itself.
 
-        RecTools' recommend does so itself. A user is a whole number or a string.
+        A user is a whole number or a string.
         """
-        self._users.next = _user_ids(users)
+        self._names.name_next_call(users)
 
-    def forget(self, users: Any) -> None:
-        """KvCache.forget, for one user or many, named as for name_users."""
-        self.cache.forget(_user_ids(users))
+    def forget(self, users: Any) -> int:
+        """KvCache.forget, for one user or many, named as for name_users.
+
+        It also erases the blocks of every unnamed call, since any of them may be these users'.
+        """
+        return self.cache.forget(users)
 
     def remove(self) -> None:
         """Gives the model its own layers back, and closes the cache."""
         while self._hooks:
             owner, name, _ = self._hooks.pop()
-            delattr(owner, name)
+            _replacement.restore(owner, name)
         self.cache.close()
 
-    def _open(self, use_time: bool, dtype: str, options: Mapping[str, Any]) -> reckv.Stack:
-        with tempfile.TemporaryDirectory(prefix="reckv-") as folder:
-            model_folder.write(Path(folder), *self._library.stack(use_time).files(dtype))
-            return reckv.Stack(folder, **options)
+    def _prove(self, kind: Kind, events: int) -> None:
+        events = min(events, self._library.longest_history)
+        _proof.prove_layers(self._library, kind, events)
+        self._proven_events[kind] = events
 
-    def _model_now(self) -> list[object]:
-        """Settings, hooks, and each weight's version and first values. A fused optimiser moves no
-        version."""
-        weights = list(self._library.layers.parameters())
-        samples = torch.cat([weight.detach().reshape(-1)[:8] for weight in weights])
-        facts: list[object] = [samples.view(torch.uint8).tolist()]
-        facts += [0 if weight.is_inference() else weight._version for weight in weights]
-        for module in self._library.layers.modules():
-            facts += [len(module._forward_hooks), len(module._forward_pre_hooks)]
-            facts += [
-                value
-                for name, value in vars(module).items()
-                if type(value) in (int, float, bool) and name not in _NO_SETTINGS
-            ]
-        return facts
-
-    def _name_many_batches(self, users: Iterable[Any]) -> None:
-        self._users.next = iter(_user_ids(users))
-
-    def _take_users(self, rows: int) -> list[int]:
-        users = getattr(self._users, "next", iter(()))
-        if not isinstance(users, list):
-            return [next(users, 0) for _ in range(rows)]
-        del self._users.next
-        if len(users) != rows:
-            raise InvalidArgumentError(
-                f"name_users named {len(users)} users, and the call has {rows} rows; name one for "
-                "each, so that forget can find their blocks"
-            )
-        return users
+    def _prove_if_new(self, call: Call) -> None:
+        """A window or a mask may show only in another kind of call, or in a longer history."""
+        candidates = max(row.candidates for row in call.rows)
+        kind = Kind(call.timed, _SEVERAL_CANDIDATES if candidates > 1 else candidates)
+        events = max(row.history.stop - row.history.start for row in call.rows)
+        if self._proven_events.get(kind, -1) < min(events, self._library.longest_history):
+            self._prove(kind, max(events + events // 4, _FIRST_PROBE_EVENTS))
+            self._snapshot = Snapshot(self._library.layers)  # A forward may leave traces.
 
     def _forward(self, *arguments: Any, **keywords: Any) -> Any:
         library = self._library
+        named = self._names.take_next()
         call = library.read_call(*arguments, **keywords) if library.is_serving() else None
-        if call is None:
+        if call is None or not call.rows:
+            self._names.skip_the_rest()
             return self._own_forward(*arguments, **keywords)
-        if self._model_now() != self._model_then:
+        users = self._names.of_rows(named, len(call.rows))
+        if not self._snapshot.is_current():
             raise InvalidArgumentError(
                 "the model's weights, settings or hooks changed after accelerate; call the "
                 "handle's remove(), and accelerate again"
             )
-        return library.result(self._states(call), *arguments, **keywords)
-
-    def _states(self, call: Call) -> Tensor:
-        stack = self._stacks.get(any(row.times is not None for row in call.rows), self._first)
-        vectors = call.vectors.flatten(0, -2)
-        vectors = (vectors if str(vectors.device) == stack.device else vectors.cpu()).contiguous()
-        states = torch.zeros_like(vectors, dtype=torch.float32)
-        users = self._take_users(len(call.rows))
-        requests = []
-        for (history, candidates, times), user in zip(call.rows, users, strict=True):
-            first, end = history.start, history.stop
-            if first == end and not candidates:
-                continue
-            states[history] = torch.nan  # Never computed, so never to be taken for states.
-            request = reckv.StackRequest(
-                user=user,
-                history=vectors[history],
-                candidates=vectors[end : end + candidates],
-                scaling_seqlen=call.scaling_seqlen,
-                states=states[end : end + candidates] if candidates else states[end - 1 : end],
-            )
-            if times is not None:
-                request.timestamps = times[: end - first].numpy()
-                request.time = int(times[-1])
-            requests.append(request)
-        stack.forward(requests, self.cache)
-        return states.view(call.vectors.shape).to(call.vectors)
+        self._prove_if_new(call)
+        states = call.run(*self._stacks[call.timed], users)
+        library.after_call(call, states)
+        return library.result(states, *arguments, **keywords)

@@ -3,14 +3,27 @@
 import abc
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from reckv.errors import InvalidArgumentError
+from reckv.torch._call import Call
 from reckv.torch._description import Description
+from reckv.torch._probe import Kind, Probe
+from reckv.torch._replacement import Method
+from reckv.torch._users import Names
+
+Hook = tuple[object, str, Method]
+"""An object, the name of one of its methods, and what takes that method's place."""
+ScoredProbe = tuple[dict[str, Any], Tensor]
+"""A request, and the library's own scores of its candidates."""
+
+# An export is proven on histories of up to so many events, and on up to so many candidates.
+PROBE_EVENTS = 1100
+PROBE_CANDIDATES = 1000
 
 
 def class_names(instance: object) -> list[str]:
@@ -52,52 +65,12 @@ def _callers_level() -> int:
     return level
 
 
-class Row(NamedTuple):
-    """One history of a call, as rows of Call.vectors."""
-
-    history: slice
-    candidates: int = 0
-    """So many rows after the history."""
-    times: Tensor | None = None
-    """One for each event, or with one more for the request's own time."""
-
-
-class Call(NamedTuple):
-    """A batch on its way into the layers. Rows of vectors that no Row names are padding."""
-
-    vectors: Tensor
-    """[..., hidden]"""
-    rows: list[Row]
-    scaling_seqlen: int = 0
-
-    @staticmethod
-    def of_padded(vectors: Tensor, real: Tensor, times: Tensor | None) -> "Call":
-        """`real` is [batch, length], and false for padding. `times` may have one more column."""
-        if times is not None:
-            if times.is_floating_point() and times.frac().any():
-                raise InvalidArgumentError("the times have fractions; give whole seconds")
-            times = times.cpu().long()
-        length = real.shape[1]
-        rows = []
-        for row, events in enumerate(real.cpu()):
-            places = events.nonzero()
-            first = int(places[0]) if len(places) else 0
-            end = first + len(places)
-            if not events[first:end].all():
-                raise InvalidArgumentError(
-                    f"row {row} has padding between its events; put the padding before or after "
-                    "them, and in RecTools give a context that is no earlier than the last event"
-                )
-            own = None if times is None else times[row, first : end + times.shape[1] - length]
-            rows.append(Row(slice(row * length + first, row * length + end), times=own))
-        return Call(vectors, rows)
-
-
 class Library(abc.ABC):
     layers: torch.nn.Module
     """The module whose forward RecKV takes over."""
+    longest_history: int
+    usual_call: Kind
     needs_time = False
-    may_use_time = True
 
     def __init__(self) -> None:
         self._said: set[str] = set()
@@ -107,6 +80,16 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def retrieval(self, use_time: bool, left_padded_to: int | None) -> Description: ...
+
+    @abc.abstractmethod
+    def scored_probes(
+        self, probe: Probe, use_time: bool, left_padded_to: int | None
+    ) -> Iterable[ScoredProbe]:
+        """Calls the whole model as its users do."""
+
+    @abc.abstractmethod
+    def probe_call(self, probe: Probe, kind: Kind, lengths: Sequence[int]) -> dict[str, Any]:
+        """The arguments of layers.forward, for histories of these lengths."""
 
     @abc.abstractmethod
     def read_call(self, *arguments: Any, **keywords: Any) -> Call | None:
@@ -119,12 +102,24 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def warn_of_settings(self) -> None: ...
 
-    def hooks(self, name_users: Callable[[Iterable[Any]], None]) -> list[tuple[object, str, Any]]:
-        """Further methods to replace, as (owner, name, method)."""
+    @abc.abstractmethod
+    def after_call(self, call: Call, states: Tensor) -> None:
+        """Runs after each call that RecKV has served, and never after a probe."""
+
+    def hooks(self, names: Names) -> list[Hook]:
+        """Further methods to replace."""
         return []
 
+    def weight(self) -> Tensor:
+        """Any one of the layers' weights, for its type and its device."""
+        return next(self.layers.parameters()).detach()
+
     def is_serving(self) -> bool:
-        return not self.layers.training and not torch.is_grad_enabled()
+        """A trace would keep RecKV's states as constants, and a part in training has dropout."""
+        jit: Any = torch.jit  # It is untyped.
+        if torch.is_grad_enabled() or jit.is_tracing():
+            return False
+        return not any(module.training for module in self.layers.modules())
 
     def no_reuse(self, cause: str, remedy: str) -> None:
         """Says each cause once."""

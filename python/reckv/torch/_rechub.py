@@ -1,8 +1,7 @@
 """The HSTUModel of torch-rechub."""
 
 import threading
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,20 @@ import torch
 from torch import Tensor
 
 from reckv import _arguments
+from reckv.errors import InvalidArgumentError
+from reckv.torch import _library, _probe
+from reckv.torch._call import Call
 from reckv.torch._description import Description, bucket_bounds
-from reckv.torch._library import Call, Library, class_names, require_class, require_plain
+from reckv.torch._library import (
+    Hook,
+    Library,
+    ScoredProbe,
+    class_names,
+    require_class,
+    require_plain,
+)
+from reckv.torch._probe import Kind, Probe
+from reckv.torch._users import Names
 
 
 def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -26,6 +37,8 @@ class _LayersDone(Exception):  # noqa: N818
 
 
 class Rechub(Library):
+    usual_call = Kind(timed=True)
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self._model = model
@@ -33,6 +46,7 @@ class Rechub(Library):
         parts = ["HSTUBlock", "HSTULayer", "RelativeBucketedTimeAndPositionBias"]
         require_plain(self.layers, [f"torch_rechub.{part}" for part in parts])
         self._blocks = model.hstu_block.layers
+        self.longest_history = min(block.max_seq_len for block in self._blocks)
         self._thread = threading.local()
 
     def stack(self, use_time: bool) -> Description:
@@ -88,6 +102,7 @@ class Rechub(Library):
         model.config |= {
             "embedding_scale": source.d_model**0.5 if source.scale_input_embedding else 1,
             "normalize_state": source.score_norm == "l2",
+            "unknown_items": "refuse",
         }
         positions = source.position_embedding.weight
         if source.use_time_embedding:
@@ -98,12 +113,11 @@ class Rechub(Library):
             else:
                 positions = positions + ages[0]
         if left_padded_to is None:
-            warnings.warn(
-                "RecKV: exporting for histories with no padding on their left. If you pad there, "
-                "as pad_sequences does, give that length as left_padded_to; if not, give 0",
-                stacklevel=3,
+            raise InvalidArgumentError(
+                "left_padded_to is missing, and torch-rechub's scores depend on the padding; give "
+                "the length to which you pad on the left, as pad_sequences does, or 0 if you do not"
             )
-        elif _arguments.whole("left_padded_to", left_padded_to, range(len(positions) + 1)):
+        if _arguments.whole("left_padded_to", left_padded_to, range(len(positions) + 1)):
             self._left_padding_prevents_reuse()
             model.config |= {"max_seq_len": left_padded_to, "truncate_history": True}
             model.add_positions(positions[:left_padded_to].flip(0), "end")
@@ -111,39 +125,83 @@ class Rechub(Library):
         model.add_positions(positions, "start")
         return model
 
+    def scored_probes(
+        self, probe: Probe, use_time: bool, left_padded_to: int | None
+    ) -> Iterator[ScoredProbe]:
+        known, device = len(self._model.token_embedding.weight) - 1, self.weight().device
+        longest = left_padded_to or min(self.longest_history, _library.PROBE_EVENTS)
+        candidates = 1 + probe.choices(_library.PROBE_CANDIDATES, known)
+        model = _probe.in_float32(self._model)
+        for events in (min(each, longest) for each in (longest, *_probe.SHORT_HISTORIES)):
+            items, times = 1 + probe.choices(events, known), probe.times(events + 1)
+            padding = ((left_padded_to or events) - events, 0)
+            x, ages = (
+                torch.nn.functional.pad(row, padding)[None].to(device)
+                for row in (items, times[-1] - times[:-1])
+            )
+            with _probe.probing(model):
+                scores = model(x, ages if use_time else None)[0, -1].cpu()
+            request = {"items": items, "timestamps": times[:-1], "time": int(times[-1])}
+            yield request | {"candidates": candidates}, scores[candidates]
+
+    def probe_call(self, probe: Probe, kind: Kind, lengths: Sequence[int]) -> dict[str, Any]:
+        x, real, times = probe.padded(lengths, self._blocks[0].d_model, max(lengths), left=False)
+        ages = times[:, -1:] - times[:, :-1]
+        return {"x": x, "padding_mask": real, "time_diffs": ages if kind.timed else None}
+
     def read_call(
         self, x: Tensor, padding_mask: Tensor | None = None, time_diffs: Tensor | None = None
-    ) -> Call:
+    ) -> Call | None:
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if padding_mask is None else padding_mask
-        if (real.any(1) & ~real[:, 0]).any():
-            self._left_padding_prevents_reuse()
         if time_diffs is None:
             return Call.of_padded(x, real, None)
         # The layers read only differences. Counted from the first event, they survive an append.
         first = real.int().argmax(1, keepdim=True)
-        return Call.of_padded(x, real, time_diffs.gather(1, first) - time_diffs)
+        call = Call.of_padded(x, real, time_diffs.gather(1, first) - time_diffs)
+        steps = time_diffs.diff()[real[:, 1:] & real[:, :-1]]
+        if 3 * (steps > 0).sum() <= len(steps):
+            return call
+        # The library takes any numbers, and a stack only times that are oldest first.
+        self.no_reuse(
+            "time_diffs do not fall towards the last event, and the model's own layers must run",
+            "train and call the model with each event's age, oldest first",
+        )
+        return None
 
-    def result(self, states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    def after_call(self, call: Call, states: Tensor) -> None:
+        if any(row.history.start % call.vectors.shape[1] for row in call.rows):
+            self._left_padding_prevents_reuse()
         if getattr(self._thread, "in_forward", False):
             raise _LayersDone(states)
-        return states
 
-    def hooks(self, name_users: Callable[[Iterable[Any]], None]) -> list[tuple[object, str, Any]]:
+    def hooks(self, names: Names) -> list[Hook]:
         model = self._model
         if class_names(model)[0] != "torch_rechub.HSTUModel" or "forward" in vars(model):
             return []  # Its forward may do anything with the states.
-        own_forward = model.forward
+        if not self._logits_are_the_models():
+            return []
+        proven_forward = type(model).forward
 
         def forward(x: Tensor, time_diffs: Tensor | None = None) -> Any:
-            self._thread.in_forward = True
+            self._thread.in_forward = type(model).forward is proven_forward
             try:
-                return own_forward(x, time_diffs)
+                return type(model).forward(model, x, time_diffs)
             except _LayersDone as done:
                 return self._logits(done.args[0], x != 0)
             finally:
                 self._thread.in_forward = False
+                names.take_next()  # The call may have failed before it reached the layers.
 
         return [(model, "forward", forward)]
+
+    def _logits_are_the_models(self) -> bool:
+        weight, states = self.weight(), []
+        x = weight.new_ones(1, min(self.longest_history, 3), dtype=torch.long)
+        with _probe.probing(self._model):
+            with self.layers.register_forward_hook(lambda *call: states.append(call[2])):
+                own = self._model.forward(x)[:, -1]
+            ours = self._logits(states[0], x != 0)[:, -1]
+        return ours.shape == own.shape and _probe.difference(ours, own) <= _probe.tolerance(weight)
 
     def _catalogue(self) -> tuple[Tensor, Tensor | None]:
         source = self._model

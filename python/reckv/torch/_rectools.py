@@ -1,15 +1,48 @@
 """The HSTUModel of RecTools."""
 
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from reckv import _arguments
 from reckv.errors import InvalidArgumentError
+from reckv.torch import _library, _probe
+from reckv.torch._call import Call
 from reckv.torch._description import Description, bucket_bounds
-from reckv.torch._library import Call, Library, require_class, require_plain
+from reckv.torch._library import (
+    Hook,
+    Library,
+    ScoredProbe,
+    class_names,
+    require_class,
+    require_plain,
+)
+from reckv.torch._probe import Kind, Probe
+from reckv.torch._users import Names, unfloated
+
+
+def _require_plain_histories(preparator: Any) -> None:
+    """No probe can show every event that a preparator filters, so only training may differ."""
+    names = class_names(preparator)
+    if "rectools.SASRecDataPreparator" in names:
+        *own, library = type(preparator).__mro__[: names.index("rectools.SASRecDataPreparator") + 1]
+        replaced = [
+            name
+            for owner in (preparator, *own)
+            for name in vars(owner)
+            if callable(getattr(library, name, None))
+            and not name.endswith(("__", "_train", "_val", "_train_interactions"))
+        ]
+        if not replaced:
+            return
+    raise InvalidArgumentError(
+        f"the data preparator, a {names[0]}, makes histories in its own way, which no model folder "
+        "can hold; use SASRecDataPreparator's methods for recommending, or use accelerate"
+    )
 
 
 class RecTools(Library):
@@ -29,6 +62,8 @@ class RecTools(Library):
             )
         self._blocks: Any = self.layers.stu_blocks
         self.needs_time = self._blocks[0].rel_attn.relative_time_attention
+        self.usual_call = Kind(timed=self.needs_time)
+        self.longest_history = self._blocks[0].session_max_len
 
     def stack(self, use_time: bool) -> Description:
         first = self._blocks[0]
@@ -70,8 +105,9 @@ class RecTools(Library):
         require_class(encoding, "rectools.LearnableInversePositionalEncoding")
         require_class(similarity, "rectools.DistanceSimilarityModule")
         preparator = self._model.data_preparator
+        _require_plain_histories(preparator)
         try:
-            ids = _arguments.ids("item ids", list(preparator.get_known_item_ids()))
+            ids = self._item_ids()
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{error}, or use accelerate, which takes any ids") from None
         items = self._item_vectors()[preparator.n_item_extra_tokens :]
@@ -84,10 +120,39 @@ class RecTools(Library):
             "embedding_scale": items.shape[1] ** 0.5 if encoding.use_scale_factor else 1,
             "normalize_state": cosine,
             "truncate_history": True,
+            "unknown_items": "drop",
+            "sort_by_time": self.needs_time,
         }
         if encoding.pos_emb is not None:
             model.add_positions(encoding.pos_emb.weight, "end")
         return model
+
+    def scored_probes(
+        self, probe: Probe, use_time: bool, left_padded_to: int | None
+    ) -> list[ScoredProbe]:
+        """Each history has an unknown item and repeats, and the first is over session_max_len."""
+        known = self._item_ids()
+        unknown = np.setdiff1d(np.arange(len(known) + 1), known)[0]
+        candidates = np.unique(known[probe.choices(_library.PROBE_CANDIDATES, len(known)).numpy()])
+        requests: list[dict[str, Any]] = []
+        for events in self.longest_history + 3, *_probe.SHORT_HISTORIES:
+            items = known[probe.choices(events, len(known)).numpy()]
+            items[-2] = unknown
+            times = probe.times(events + 1).numpy()
+            requests.append({"items": items, "timestamps": times[:-1], "time": int(times[-1])})
+        scores = self._recommend(requests, candidates)
+        return [(one | {"candidates": candidates}, scores[i]) for i, one in enumerate(requests)]
+
+    def probe_call(self, probe: Probe, kind: Kind, lengths: Sequence[int]) -> dict[str, Any]:
+        length, width = self.longest_history, len(self._blocks[0].uvqk_proj)
+        seqs, real, times = probe.padded(lengths, width, length, left=True)
+        return {
+            "seqs": seqs,
+            "timeline_mask": real[..., None],
+            "attn_mask": ~real.new_ones(length, length).tril(),
+            "key_padding_mask": None,
+            "batch": {"x": real.long(), "unix_ts": times},
+        }
 
     def read_call(
         self,
@@ -97,13 +162,15 @@ class RecTools(Library):
         key_padding_mask: Tensor | None,
         batch: dict[str, Tensor],
     ) -> Call:
-        real = timeline_mask[..., 0]
-        if real[:, 0].any():
+        times = batch["unix_ts"] if self.needs_time else None
+        return Call.of_padded(seqs, timeline_mask[..., 0], times)
+
+    def after_call(self, call: Call, states: Tensor) -> None:
+        if any(row.history.stop - row.history.start == self.longest_history for row in call.rows):
             self.no_reuse(
                 "histories that fill session_max_len lose their oldest event to each new one",
                 "train with a larger session_max_len, or drop old events many at a time",
             )
-        return Call.of_padded(seqs, real, batch["unix_ts"] if self.needs_time else None)
 
     def warn_of_settings(self) -> None:
         if getattr(self._backbone.pos_encoding_layer, "pos_emb", None) is not None:
@@ -111,23 +178,69 @@ class RecTools(Library):
                 "this model counts positions from the end", "train with use_pos_emb=False"
             )
 
-    def hooks(self, name_users: Callable[[Iterable[Any]], None]) -> list[tuple[object, str, Any]]:
-        preparator = self._model.data_preparator
-        original = preparator.get_dataloader_recommend
+    def hooks(self, names: Names) -> list[Hook]:
+        model = self._model
+        own_recommend = model._recommend_u2i
 
-        def get_dataloader_recommend(dataset: Any, batch_size: int) -> Any:
-            name_users(dataset.user_id_map.get_external_sorted_by_internal())
-            return original(dataset, batch_size)
+        def recommend(user_ids: Any, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
+            if model.torch_model.transformer_layers is not self.layers:
+                self.no_reuse(
+                    "fit has made new layers, which are not accelerated",
+                    "call the handle's remove(), and accelerate again",
+                )
+            with names.naming(dataset.user_id_map.get_external_sorted_by_internal()):
+                return own_recommend(user_ids, dataset, *arguments, **keywords)
 
-        return [(preparator, "get_dataloader_recommend", get_dataloader_recommend)]
+        return [(model, "_recommend_u2i", recommend)]
+
+    def _item_ids(self) -> Any:
+        known = self._model.data_preparator.get_known_item_ids()
+        return _arguments.ids("item ids", [unfloated(item) for item in known])
+
+    def _recommend(self, requests: Sequence[dict[str, Any]], candidates: Any) -> Tensor:
+        """Gives the library's scores, as [requests, candidates]."""
+        import pandas as pd
+        from rectools.dataset import Dataset
+
+        def frame(user: int, seconds: Any, **columns: Any) -> Any:
+            extra = dict.fromkeys(self._model.data_preparator.extra_cols or (), 0)
+            when = pd.to_datetime(seconds, unit="s").astype("datetime64[ns]")
+            return pd.DataFrame(
+                extra | {"user_id": user, "weight": 1.0, "datetime": when} | columns
+            )
+
+        model, users = self._model, range(len(requests))
+        log = pd.concat(
+            frame(u, requests[u]["timestamps"], item_id=requests[u]["items"]) for u in users
+        )
+        context = pd.concat(frame(user, [requests[user]["time"]]) for user in users)
+        # recommend would move the model to a GPU, and its loader draws a random number.
+        device, model.recommend_torch_device = (
+            model.recommend_torch_device,
+            str(self.weight().device),
+        )
+        try:
+            with (
+                _probe.probing(self._backbone),
+                torch.random.fork_rng([]),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")
+                table = model.recommend(
+                    list(users),
+                    Dataset.construct(log, keep_extra_cols=True),
+                    k=len(candidates),
+                    filter_viewed=False,
+                    items_to_recommend=candidates,
+                    context=context if model.require_recommend_context else None,
+                )
+        finally:
+            model.recommend_torch_device = device
+        scores = table.pivot(index="user_id", columns="item_id", values="score")
+        return torch.tensor(scores.loc[users, candidates].to_numpy(np.float32))
 
     def _item_vectors(self) -> Tensor:
-        """Without dropout, and with the modules left as they were."""
         items = self._backbone.item_model
-        training = items.training
-        try:
-            with torch.no_grad():
-                vectors: Tensor = items.eval().get_all_embeddings()
-            return vectors
-        finally:
-            items.train(training)
+        with _probe.probing(items):
+            vectors: Tensor = items.get_all_embeddings()
+        return vectors

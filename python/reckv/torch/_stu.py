@@ -2,16 +2,21 @@
 
 import inspect
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from reckv.errors import InvalidArgumentError
+from reckv.torch._call import Call, Row
 from reckv.torch._description import Affine, Description
-from reckv.torch._library import Call, Library, Row, class_names, require_plain
+from reckv.torch._library import Library, class_names, require_plain
+from reckv.torch._probe import Kind, Probe
 
 _MAX_SEQ_LEN = 1 << 28
+# The arguments of forward whose meaning RecKV knows.
+_ARGUMENTS = {"x", "x_lengths", "x_offsets", "max_seq_len", "num_targets", "max_kv_caching_len"}
 # What all layers must agree on. Only TorchEasyRec's have the last three.
 _SETTINGS = {
     "num_heads": None,
@@ -40,7 +45,8 @@ def find_stacks(model: object) -> dict[str, torch.nn.Module]:
 
 
 class Stu(Library):
-    may_use_time = False
+    longest_history = _MAX_SEQ_LEN
+    usual_call = Kind(timed=False, candidates=1)
 
     def __init__(self, model: Any, stack: Any) -> None:
         super().__init__()
@@ -89,18 +95,43 @@ class Stu(Library):
             )
         return stack
 
-    def retrieval(self, use_time: bool, left_padded_to: int | None) -> Description:
+    def retrieval(self, use_time: bool, left_padded_to: int | None) -> NoReturn:
         raise InvalidArgumentError(
             "an STUStack gets its vectors from PyTorch code, which no model folder can hold; use "
             "accelerate"
         )
 
+    def scored_probes(self, probe: Probe, use_time: bool, left_padded_to: int | None) -> NoReturn:
+        self.retrieval(use_time, left_padded_to)
+
+    def probe_call(self, probe: Probe, kind: Kind, lengths: Sequence[int]) -> dict[str, Any]:
+        more = self._settings["contextual_seq_len"] + kind.candidates
+        tokens = [events + more for events in lengths]
+        x = torch.cat(probe.vectors(tokens, len(self._blocks[0]._uvqk_weight)))
+        counts = torch.tensor(tokens, device=x.device)
+        keywords = {
+            "x": x,
+            "x_offsets": torch.nn.functional.pad(counts.cumsum(0), (1, 0)),
+            "max_seq_len": max(tokens) + 9,  # The divisor must not pass for a row's own length.
+            "num_targets": torch.full_like(counts, kind.candidates) if kind.candidates else None,
+        }
+        if "x_lengths" in self._signature.parameters:
+            keywords["x_lengths"] = counts
+        return keywords
+
     def read_call(self, *arguments: Any, **keywords: Any) -> Call | None:
         given = self._signature.bind(*arguments, **keywords).arguments
         if given.get("kv_caching_lengths") is not None:
             return None  # It fills the library's own cache, for cached_forward.
+        for name in given.keys() - _ARGUMENTS:
+            if given[name] is not self._signature.parameters[name].default:
+                self.no_reuse(
+                    f"only the model's own layers can tell what the argument {name} means",
+                    "call the stack without it",
+                )
+                return None
         ranges = list(itertools.pairwise(given["x_offsets"].tolist()))
-        targets = given["num_targets"]
+        targets = given.get("num_targets")
         counts = [0] * len(ranges) if targets is None else targets.tolist()
         longest = int(given["max_seq_len"])
         if len(counts) != len(ranges):
@@ -122,7 +153,8 @@ class Stu(Library):
                     "target_aware is False, so candidates see one another; train with True"
                 )
             rows.append(Row(slice(first, first + history), count))
-        return Call(given["x"], rows, self._divisor(longest))
+        fixed = self._settings["scaling_seqlen"]
+        return Call(given["x"], rows, longest if fixed == -1 else int(fixed))
 
     def result(self, states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         if not hasattr(self.layers, "_truncate_tail_len"):
@@ -144,17 +176,14 @@ class Stu(Library):
                 "train without it, or in TorchEasyRec with use_time_encoding: false",
             )
 
-    def _divisor(self, longest: int) -> int:
-        if (fixed := self._settings["scaling_seqlen"]) != -1:
-            return int(fixed)
-        if self._last_divisor not in (None, longest) and len(self._blocks) > 1:
+    def after_call(self, call: Call, states: Tensor) -> None:
+        if self._last_divisor not in (None, call.scaling_seqlen) and len(self._blocks) > 1:
             self.no_reuse(
                 "attention is divided by each call's max_seq_len, and that has changed",
                 "change the code that calls the stack to pass a constant, also in training, or in "
                 "TorchEasyRec set scaling_seqlen",
             )
-        self._last_divisor = longest
-        return longest
+        self._last_divisor = call.scaling_seqlen
 
     def _shared(self, name: str) -> Any:
         values = {getattr(block, f"_{name}", _SETTINGS[name]) for block in self._blocks}
