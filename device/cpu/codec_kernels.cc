@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cfloat>
 #include <cmath>
 
 #include "base/simd_targets.h"
@@ -67,15 +66,12 @@ template <DType kType>
 RowRange RangeOf(const EncodedLayer& layer, const std::byte* row) {
   Vector low = hn::Set(kFloats, INFINITY);
   Vector high = hn::Set(kFloats, -INFINITY);
-  // Min and Max may drop a NaN. Without F16C, Highway widens an fp16 that is not finite to a float
-  // that is, but lies past fp16's range.
-  const Vector largest = hn::Set(kFloats, kType == DType::kFp16 ? kLargestFp16 : FLT_MAX);
-  auto finite = hn::FirstN(kFloats, kLanes);
+  auto finite = hn::FirstN(kFloats, kLanes);  // Min and Max may drop a NaN.
   for (int i = 0; i < layer.head_dim; i += kLanes) {
     const Vector values = LoadSome<kType>(row, i, layer.head_dim - i);
     low = hn::Min(low, values);
     high = hn::Max(high, values);
-    finite = hn::And(finite, hn::Le(hn::Abs(values), largest));
+    finite = hn::And(finite, hn::IsFinite(values));
   }
   const uint16_t offset = RoundBf16(hn::GetLane(hn::MinOfLanes(kFloats, low)), /*up=*/false);
   const float spread = hn::GetLane(hn::MaxOfLanes(kFloats, high)) - Bf16ToFloat(offset);

@@ -196,8 +196,9 @@ __device__ void MoveNonFiniteValuesToScores(SharedTile<T, D>& values, int first_
   mark += __shfl_xor_sync(0xFFFFFFFF, mark, 16);
 #pragma unroll 1
   for (int dim = 0; dim < D && mark != 0; dim += 16) Store(Floats<kChunk>{}, chunks + dim);
-  if (lane < 16) Narrow(mark, chunks[D]);  // The spare chunk takes it to the other warps.
-  __syncthreads();                         // V has its marks, and is finite.
+  // The spare chunk takes the mark to the other warps.
+  if (lane < 16) Narrow(mark, chunks[D]);
+  __syncthreads();  // V has its marks, and is finite.
 #pragma unroll
   for (int group = 0; group < kTileKeys / 8; ++group) {
 #pragma unroll
