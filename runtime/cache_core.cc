@@ -227,10 +227,10 @@ Status CacheCore::Evict(Tier tier, std::optional<UserId> user) {
   return EvictBlocks(*state_, tier, user);
 }
 
-Status CacheCore::Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
+Status CacheCore::Forget(std::span<const UserId> users, ErasedBlocks& erased) {
   const MutexLock one_at_a_time(removal_mutex_);
   const CacheLock::Hold hold(lock_);
-  return ForgetBlocks(*state_, users, erased_blocks);
+  return ForgetBlocks(*state_, users, erased);
 }
 
 Status CacheCore::Flush() {

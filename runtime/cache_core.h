@@ -16,6 +16,7 @@
 namespace reckv {
 
 struct CacheState;
+class ErasedBlocks;
 
 class CacheCore {
  public:
@@ -45,8 +46,7 @@ class CacheCore {
   std::vector<BlockPresence> Peek(const BlockKeys& keys, const History& history)
       ABSL_LOCKS_EXCLUDED(lock_);
   Status Evict(Tier tier, std::optional<UserId> user) ABSL_LOCKS_EXCLUDED(lock_);
-  Status Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks)
-      ABSL_LOCKS_EXCLUDED(lock_);
+  Status Forget(std::span<const UserId> users, ErasedBlocks& erased) ABSL_LOCKS_EXCLUDED(lock_);
   Status Flush() ABSL_LOCKS_EXCLUDED(lock_);
   CacheStats Stats() ABSL_LOCKS_EXCLUDED(lock_);
   void RecordUncached(uint64_t history_tokens, Duration latency) ABSL_LOCKS_EXCLUDED(lock_);

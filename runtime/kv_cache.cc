@@ -64,11 +64,25 @@ Status KvCache::Evict(Tier tier, std::optional<UserId> user) {
 }
 Status KvCache::Forget(UserId user) { return ForgetUsers({&user, 1}); }
 Status KvCache::ForgetUsers(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
+  KvCache* const self = this;
+  return ForgetUsers({&self, 1}, users, erased_blocks);
+}
+Status KvCache::ForgetUsers(std::span<KvCache* const> caches, std::span<const UserId> users,
+                            std::span<uint64_t> erased_blocks) {
   if (!erased_blocks.empty() && erased_blocks.size() != users.size()) {
     return InvalidArgument("erased_blocks has %d entries for %d users; give one for each, or none",
                            erased_blocks.size(), users.size());
   }
-  return CatchingBadAlloc([&] { return core_->Forget(users, erased_blocks); });
+  return CatchingBadAlloc([&] {
+    ErasedBlocks erased;
+    Status outcome;
+    for (KvCache* const cache : caches) {
+      if (Status status = cache->core_->Forget(users, erased); outcome.ok())
+        outcome = std::move(status);
+    }
+    erased.AddByUser(users, erased_blocks);
+    return outcome;
+  });
 }
 Status KvCache::Flush() {
   return CatchingBadAlloc([&] { return core_->Flush(); });
@@ -89,8 +103,7 @@ Status KvCache::RecordAudit(const History& history, bool matched) {
   core_->Count(&CacheStats::audits, 1);
   if (matched) return {};
   core_->Count(&CacheStats::audit_mismatches, 1);
-  return CatchingBadAlloc(
-      [&] { return core_->Forget(core_->WritersOf(names_->keys, history), {}); });
+  return CatchingBadAlloc([&] { return ForgetUsers(core_->WritersOf(names_->keys, history)); });
 }
 
 CacheStats KvCache::Stats() const { return core_->Stats(); }
@@ -114,7 +127,9 @@ Result<std::string> SsdGeometry(const Options& options, const KvLayout& layout) 
   RECKV_RETURN_IF_ERROR(options.Validate());
   RECKV_ASSIGN_OR_RETURN(const PoolShape shape, ShapeOf(options, layout));
   RECKV_RETURN_IF_ERROR(PagesFor(options, shape).status());
-  return GeometryOf(shape).Describe();
+  const Geometry geometry = GeometryOf(shape);
+  if (options.ssd_cache_gb > 0) RECKV_RETURN_IF_ERROR(SlotsPerFolder(options, geometry).status());
+  return geometry.Describe();
 }
 
 }  // namespace reckv

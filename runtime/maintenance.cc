@@ -134,8 +134,7 @@ Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user) {
 
 // While it runs, no block of these users is published anywhere, so a tier stays clean once
 // searched.
-Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
-                    std::span<uint64_t> erased_blocks) {
+Status ForgetBlocks(CacheState& cache, std::span<const UserId> users, ErasedBlocks& erased) {
   if (users.empty()) return {};
   Context& context = cache.context;
   Owners collected;
@@ -144,21 +143,25 @@ Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
   const Owners& owners = context.forgotten.Begin(std::move(collected));
   const absl::Cleanup end = [&] { context.forgotten.End(context.Now()); };
 
-  ErasedBlocks erased;
   DropFromGpus(cache, owners, &erased);
   context.Drop(cache.tiers->host.index, owners, &erased);
   cache.reader.CancelPrefetches(owners);
-  Status outcome =
-      OnEachLowerTier(cache, [&](LowerTier& tier) { return tier.Erase(owners, erased); });
+  bool disk_failed = false;
+  Status outcome = OnEachLowerTier(cache, [&](LowerTier& tier) {
+    Status status = tier.Erase(owners, erased);
+    disk_failed |= !status.ok() && tier.traits().source == Source::kSsd;
+    return status;
+  });
   uint64_t count = 0;
   context.lock.WhileUnlocked([&] {
-    // These calls have no timeout, and a failure so far may mean that their disk hangs.
-    if (outcome.ok()) {
-      outcome =
+    // The calls on idle folders have no timeout, and a disk that has failed may hang.
+    if (!disk_failed) {
+      Status idle =
           EraseInIdleFolders(cache.tiers->named_folders,
                              /*roots_are_open=*/context.options.ssd_cache_gb > 0, owners, erased);
+      if (outcome.ok()) outcome = std::move(idle);
     }
-    count = std::move(erased).Count(users, erased_blocks);
+    count = erased.CountNew();
   });
   context.stats.erased_blocks += count;
   outcome.ok() ? context.stats.forgotten_users += owners.size() : ++context.stats.failed_erasures;

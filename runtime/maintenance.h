@@ -19,7 +19,6 @@ bool AwaitCommits(CacheState& cache);
 Status FlushCache(CacheState& cache);
 // Only one at a time, unless it evicts from memory. Call AwaitWriteBacks before evicting.
 Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user);
-Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
-                    std::span<uint64_t> erased_blocks);
+Status ForgetBlocks(CacheState& cache, std::span<const UserId> users, ErasedBlocks& erased);
 
 }  // namespace reckv

@@ -153,10 +153,24 @@ Status CheckNoTears(WeightsFile& file, const NamedTensor& matrix) {
       *torn, matrix.name);
 }
 
+// The runs of whole chunks that are zero in a matrix in memory, and otherwise its first holes.
+std::vector<FileRange> FindZeroChunks(const WeightsFile& file, const Tensor& matrix) {
+  const FileRange whole = {matrix.file_offset, matrix.size_bytes()};
+  if (matrix.only_in_file()) return FindHoles(file.fd(), whole, kFileSamples);
+  std::vector<FileRange> runs;
+  for (uint64_t at = RoundUp(whole.offset, kChunkBytes); at + kChunkBytes <= whole.end();
+       at += kChunkBytes) {
+    if (!AllZero(matrix.bytes().subspan(at - whole.offset, kChunkBytes))) continue;
+    if (runs.empty() || runs.back().end() != at) runs.push_back({at, 0});
+    runs.back().size_bytes += kChunkBytes;
+  }
+  return runs;
+}
+
 // A missing chunk tears no row if the header happens to be a whole number of rows long.
 Status CheckNoChunkIsMissing(WeightsFile& file, const NamedTensor& matrix) {
   const FileRange whole = {matrix.tensor.file_offset, matrix.tensor.size_bytes()};
-  for (const FileRange& hole : FindHoles(file.fd(), whole, kFileSamples)) {
+  for (const FileRange& hole : FindZeroChunks(file, matrix.tensor)) {
     if (hole.offset % kChunkBytes != 0 || hole.end() % kChunkBytes != 0 ||
         hole.offset == whole.offset || hole.end() == whole.end()) {
       continue;
@@ -167,7 +181,12 @@ Status CheckNoChunkIsMissing(WeightsFile& file, const NamedTensor& matrix) {
       reader.Read(hole.offset - before.size(), before);
       reader.Read(hole.end(), after);
     }));
-    if (!AllZero(before) && !AllZero(after)) return NeverWritten(matrix, hole.offset);
+    if (AllZero(before) || AllZero(after)) continue;
+    return InvalidArgument(
+        "is only partly written: %d KiB are missing in tensor %s from row %d; finish the download, "
+        "or copy the file again",
+        hole.size_bytes / kKiB, matrix.name,
+        (hole.offset - whole.offset) / matrix.tensor.row_bytes());
   }
   return {};
 }

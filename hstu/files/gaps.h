@@ -17,7 +17,8 @@ struct NamedTensor {
 // heed to rows, so this refuses:
 // - A long run of zeros that starts or ends within a row, in columns where the rows beside it have
 //   no zero.
-// - A hole that has data right up to both its edges, where those are round offsets in the file.
+// - A run of zeros that has data right up to both its edges, where those are round offsets in the
+// file.
 // - A matrix, other than an embedding table, that the file system says was never written, whole or
 //   from some point to the file's end.
 // - Zeros at the file's end that cover several such matrices.

@@ -278,6 +278,9 @@ class KvCache {
   // store as often as Forget does. `erased_blocks` is empty, or has an entry for each user, to
   // which this adds how many of their blocks it erased. A block in several tiers counts once.
   Status ForgetUsers(std::span<const UserId> users, std::span<uint64_t> erased_blocks = {});
+  // The same on each of several caches. A block in a remote store that they share counts once.
+  static Status ForgetUsers(std::span<KvCache* const> caches, std::span<const UserId> users,
+                            std::span<uint64_t> erased_blocks = {});
 
   // Writes every resident block to the tiers below it, as far as admission allows, and syncs them.
   // Also waits for prefetches. What the remote tier cannot take is counted, and is no failure.

@@ -119,7 +119,7 @@ class Model:
 
     @property
     def kv_layout(self) -> KvLayout:
-        """Without the option model_version, the first use hashes the weights."""
+        """The first use hashes the weights."""
         return _layout.from_native(self._model.kv_layout())
 
     @property

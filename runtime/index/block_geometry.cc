@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "base/config/folders.h"
 #include "base/status.h"
 #include "base/units.h"
 
@@ -25,6 +26,12 @@ Result<uint32_t> SlotsIn(const char* name, double gib, uint64_t slot_bytes, uint
 Result<uint32_t> PagesFor(const Options& options, const PoolShape& shape) {
   return SlotsIn("gpu_cache_gb", options.gpu_cache_gb,
                  shape.page_layer_bytes() * shape.layout.num_layers, 1);
+}
+
+Result<uint32_t> SlotsPerFolder(const Options& options, const Geometry& geometry) {
+  RECKV_ASSIGN_OR_RETURN(const std::string folders, ExpandFolders(options.ssd_cache_dir));
+  return SlotsIn("ssd_cache_gb", options.ssd_cache_gb,
+                 geometry.image.image_bytes() * SplitFolders(folders).size(), 1);
 }
 
 PoolShape ShapeWithPages(const Options& options, const KvLayout& layout, int32_t pages) {

@@ -12,6 +12,8 @@ namespace reckv {
 Result<uint32_t> SlotsIn(const char* name, double gib, uint64_t slot_bytes, uint64_t at_least);
 // How many pages of `shape` the gpu tier has.
 Result<uint32_t> PagesFor(const Options& options, const PoolShape& shape);
+// How many slots each folder of the SSD tier has, if that is on.
+Result<uint32_t> SlotsPerFolder(const Options& options, const Geometry& geometry);
 
 // The shape of a pool with no pages yet. Refuses a layout that is not positive or is too large.
 Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -147,7 +148,8 @@ struct LowerTierSetup {
   const Platform& platform;
   EvictionPolicy policy;
   std::vector<std::span<std::byte>> host_memory;
-  uint64_t blocks_in_memory;  // That the pools and the host can hold together.
+  uint64_t blocks_in_memory;                       // That the pools and the host can hold together.
+  std::span<const std::filesystem::path> folders;  // Those of ssd_cache_dir.
 };
 
 using OpenLowerTier = std::function<Result<std::unique_ptr<LowerTier>>(const LowerTierSetup&)>;

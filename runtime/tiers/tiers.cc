@@ -72,8 +72,12 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
   if (!devices.ok()) return BlameOption("gpu_cache_gb", options.gpu_cache_gb, devices.status());
   for (std::unique_ptr<Device>& device : *devices)
     tiers->gpus.emplace_back(std::move(device), context.shape, policy);
-  const LowerTierSetup setup = {context, platform, policy, tiers->host.Pieces(),
-                                tiers->gpus.size() * context.shape.pages + host_slots};
+  const LowerTierSetup setup = {context,
+                                platform,
+                                policy,
+                                tiers->host.Pieces(),
+                                tiers->gpus.size() * context.shape.pages + host_slots,
+                                tiers->named_folders};
   for (const std::span<std::byte> piece : setup.host_memory) {
     if (const Status pinned = tiers->gpus.front().device->PinHost(piece); !pinned.ok()) {
       return Unavailable("cannot pin the host tier: %s; lower cpu_cache_gb", pinned.message());

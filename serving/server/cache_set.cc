@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <set>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/config/folders.h"
+#include "base/log.h"
 #include "base/prometheus.h"
 #include "base/status.h"
+#include "base/units.h"
 #include "device/codec.h"
 #include "reckv/ssd_folder.h"
 #include "storage/ssd/folder_tree.h"
@@ -30,85 +31,97 @@ std::string ShapeName(const KvLayout& layout, OffloadCodec codec) {
   return name;
 }
 
-// What one shape's cache is opened with.
-struct Part {
-  const KvLayout* layout;
-  std::vector<std::string> folders = {};
-  uint64_t held_bytes = 0;
-};
+// The options of one of so many shapes.
+Options PartOf(Options options, size_t shapes) {
+  for (double* size : {&options.gpu_cache_gb, &options.cpu_cache_gb, &options.ssd_cache_gb,
+                       &options.ssd_read_mb_per_s, &options.ssd_write_gb_per_day}) {
+    *size /= static_cast<double>(shapes);
+  }
+  return options;
+}
+
+// Opens all but the SSD tiers, and closes them again.
+Status TryOpening(Options options, std::span<const Shape> shapes) {
+  options.ssd_cache_gb = 0;
+  std::vector<KvCache> caches;
+  for (const Shape& shape : shapes) {
+    RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(options, shape.layout));
+    caches.push_back(std::move(cache));
+  }
+  return {};
+}
 
 }  // namespace
 
-bool CacheSet::Holds(std::span<const KvLayout> layouts) const {
-  std::set<std::string> geometries;
+Result<std::vector<Shape>> CacheSet::ShapesOf(std::span<const KvLayout> layouts) const {
+  std::vector<Shape> shapes;
   for (const KvLayout& layout : layouts) {
-    const Result<std::string> geometry = SsdGeometry(options_, layout);
-    if (!geometry.ok()) return false;
-    geometries.insert(*geometry);
+    RECKV_ASSIGN_OR_RETURN(std::string geometry, SsdGeometry(options_, layout));
+    if (std::ranges::count(shapes, geometry, &Shape::geometry) == 0)
+      shapes.push_back({layout, ShapeName(layout, options_.offload_codec), std::move(geometry)});
   }
+  return shapes;
+}
+
+bool CacheSet::Holds(std::span<const KvLayout> layouts) const {
+  const Result<std::vector<Shape>> shapes = ShapesOf(layouts);
   const MutexLock lock(mutex_);
-  return geometries.size() == entries_.size() &&
+  return shapes.ok() && shapes->size() == entries_.size() &&
          std::ranges::all_of(entries_, [&](const Entry& entry) {
-           return geometries.contains(entry.shape.geometry);
+           return std::ranges::count(*shapes, entry.shape.geometry, &Shape::geometry) > 0;
          });
 }
 
-Result<std::list<CacheSet::Entry>> CacheSet::Open(std::span<const KvLayout> layouts) {
-  std::vector<Shape> shapes;
-  std::vector<Part> parts;  // One for each of `shapes`.
-  for (const KvLayout& layout : layouts) {
-    RECKV_ASSIGN_OR_RETURN(std::string geometry, SsdGeometry(options_, layout));
-    if (std::ranges::count(shapes, geometry, &Shape::geometry) > 0) continue;
-    shapes.push_back({ShapeName(layout, options_.offload_codec), std::move(geometry)});
-    parts.push_back({&layout});
-  }
-  Options options = options_;
-  for (double* size : {&options.gpu_cache_gb, &options.cpu_cache_gb, &options.ssd_cache_gb,
-                       &options.ssd_read_mb_per_s, &options.ssd_write_gb_per_day}) {
-    *size /= static_cast<double>(shapes.size());
-  }
-  const auto explain = [&](const Status& status) {
-    if (shapes.size() == 1) return status;
-    return status.At(
-        absl::StrFormat("with each size divided among %d shapes of model", shapes.size()));
-  };
-
-  // Sizes that cannot work are refused before any folder is changed.
-  for (const Part& part : parts)
-    RECKV_RETURN_IF_ERROR(explain(SsdGeometry(options, *part.layout).status()));
-  for (const std::string& root :
-       SplitFolders(options.ssd_cache_gb > 0 ? options.ssd_cache_dir : "")) {
-    const Result<std::vector<ShapeFolder>> arranged = ArrangeShapeFolders(root, shapes);
-    // A cache goes on without one dead disk of several, and its Forget then fails.
-    if (!arranged.ok() && arranged.status().code() != StatusCode::kUnavailable)
-      return arranged.status();
-    for (size_t i = 0; i < parts.size(); ++i) {
-      const ShapeFolder folder =
-          arranged.ok() ? (*arranged)[i]
-                        : ShapeFolder{parts.size() == 1 ? root : root + '/' + shapes[i].name};
-      parts[i].folders.push_back(folder.path);
-      parts[i].held_bytes += folder.held_bytes;
-    }
-    if (arranged.ok() && parts.size() > 1) {
+Result<std::vector<CacheSet::Folders>> CacheSet::Arrange(const Options& part,
+                                                         std::span<const Shape> shapes) {
+  std::optional<Status> tried;
+  const auto may_remove = [&] { return tried ? *tried : tried.emplace(TryOpening(part, shapes)); };
+  const std::vector<std::string> roots =
+      SplitFolders(part.ssd_cache_gb > 0 ? part.ssd_cache_dir : "");
+  std::vector<Folders> folders(shapes.size());
+  for (const std::string& root : roots) {
+    const Result<std::vector<ShapeFolder>> arranged = ArrangeShapeFolders(
+        root, FromGiB(options_.ssd_cache_gb) / roots.size(), shapes, may_remove);
+    if (!arranged.ok()) {
+      // One dead disk of several must not keep a server from starting.
+      if (roots.size() == 1 || arranged.status().code() != StatusCode::kUnavailable)
+        return arranged.status();
+      unreached_ = arranged.status().At("the user's blocks may remain on disk");
+      LogWarning("%s; forget fails until the server is restarted", arranged.status().message());
+    } else if (shapes.size() > 1) {
       RECKV_ASSIGN_OR_RETURN(roots_.emplace_back(), FolderLock::Take(root));
     }
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      const ShapeFolder folder =
+          arranged.ok() ? (*arranged)[i]
+                        : ShapeFolder{shapes.size() == 1 ? root : root + '/' + shapes[i].name};
+      folders[i].paths.push_back(folder.path);
+      folders[i].held_bytes += folder.held_bytes;
+    }
   }
+  return folders;
+}
+
+Result<std::list<CacheSet::Entry>> CacheSet::Open(std::span<const Shape> shapes) {
+  Options part = PartOf(options_, shapes.size());
+  for (const Shape& shape : shapes) RECKV_RETURN_IF_ERROR(SsdGeometry(part, shape.layout).status());
+  RECKV_ASSIGN_OR_RETURN(const std::vector<Folders> folders, Arrange(part, shapes));
 
   // The folders that must shrink do so before the others grow.
-  std::vector<size_t> order(parts.size());
+  std::vector<size_t> order(shapes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return parts[i].held_bytes; });
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return folders[i].held_bytes; });
   std::list<Entry> entries;
   for (const size_t i : order) {
-    if (options.ssd_cache_gb > 0) options.ssd_cache_dir = absl::StrJoin(parts[i].folders, ";");
-    Result<KvCache> cache = KvCache::Open(options, *parts[i].layout);
-    if (!cache.ok()) return explain(cache.status());
-    entries.push_back({shapes[i], *std::move(cache)});
+    if (part.ssd_cache_gb > 0) part.ssd_cache_dir = absl::StrJoin(folders[i].paths, ";");
+    RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(part, shapes[i].layout));
+    entries.push_back({shapes[i], std::move(cache)});
   }
   return entries;
 }
 
 Status CacheSet::Divide(std::span<const KvLayout> layouts) {
+  RECKV_ASSIGN_OR_RETURN(const std::vector<Shape> shapes, ShapesOf(layouts));
   const MutexLock changing(change_mutex_);
   const auto replace = [this](std::list<Entry> entries) {
     const MutexLock lock(mutex_);
@@ -117,13 +130,16 @@ Status CacheSet::Divide(std::span<const KvLayout> layouts) {
   };
   replace({});
   roots_.clear();
-  Result<std::list<Entry>> opened = Open(layouts);
+  unreached_ = {};
+  Result<std::list<Entry>> opened = Open(shapes);
   if (opened.ok()) {
     replace(*std::move(opened));
     return {};
   }
   roots_.clear();
-  return opened.status();
+  if (shapes.size() == 1) return opened.status();
+  return opened.status().At(
+      absl::StrFormat("with each size divided among %d shapes of model", shapes.size()));
 }
 
 std::optional<KvCache> CacheSet::Share(const KvLayout& layout) const {
@@ -144,11 +160,9 @@ std::vector<KvCache*> CacheSet::Caches() {
 Status CacheSet::Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
   const MutexLock changing(change_mutex_);
   const std::vector<KvCache*> caches = Caches();
-  Status outcome = caches.empty() ? ForgetStoredUsers(options_, users, erased_blocks) : Status();
-  for (KvCache* const cache : caches) {
-    if (Status status = cache->ForgetUsers(users, erased_blocks); !status.ok()) outcome = status;
-  }
-  return outcome;
+  if (caches.empty()) return ForgetStoredUsers(options_, users, erased_blocks);
+  RECKV_RETURN_IF_ERROR(KvCache::ForgetUsers(caches, users, erased_blocks));
+  return unreached_;
 }
 
 Status CacheSet::Flush() {

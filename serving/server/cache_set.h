@@ -40,8 +40,16 @@ class CacheSet {
     Shape shape;
     KvCache cache;
   };
+  // Those of one shape: one on each disk.
+  struct Folders {
+    std::vector<std::string> paths;
+    uint64_t held_bytes = 0;
+  };
 
-  Result<std::list<Entry>> Open(std::span<const KvLayout> layouts)
+  Result<std::vector<Shape>> ShapesOf(std::span<const KvLayout> layouts) const;
+  Result<std::vector<Folders>> Arrange(const Options& part, std::span<const Shape> shapes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  Result<std::list<Entry>> Open(std::span<const Shape> shapes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
   std::vector<KvCache*> Caches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
 
@@ -49,6 +57,7 @@ class CacheSet {
   Mutex change_mutex_;  // No cache opens or closes during a Forget.
   // While the caches are in subfolders, these keep other processes out of the folders themselves.
   std::vector<FolderLock> roots_ ABSL_GUARDED_BY(change_mutex_);
+  Status unreached_ ABSL_GUARDED_BY(change_mutex_);  // Why a folder may hold blocks of no cache.
   mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(change_mutex_);
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };

@@ -78,7 +78,6 @@ Result<Repository::Listing> Repository::List() const {
     std::ranges::sort(versions, std::greater(), [](const std::string& version) {
       return std::pair(version.size(), version);
     });
-    if (IsPlainName(name)) listing.try_emplace(name);
     for (const std::string& version : versions) {
       const fs::path path = settings_.repository / name / version;
       listing[name].push_back({version, path, StampOf(path)});
@@ -98,27 +97,25 @@ Status Repository::Open() {
     if (Status status = Refresh(name, folders, listing); !status.ok()) failure = std::move(status);
   }
   if (slots_.empty()) return failure;
-  if (const auto named = listing.find(settings_.model_name);
-      !settings_.model_name.empty() && (named == listing.end() || named->second.empty())) {
+  if (!settings_.model_name.empty() && !listing.contains(settings_.model_name)) {
     return InvalidArgument("--model-name is %s, which is not in %s; name one of its models",
                            Quote(settings_.model_name), settings_.repository.native());
   }
-  if (!settings_.no_cache) {
-    RECKV_RETURN_IF_ERROR(caches_.Divide(Layouts()));
-    RECKV_RETURN_IF_ERROR(ReinstallAll(/*cached=*/true));
-    caching_ = true;
-  }
+  caching_ = !settings_.no_cache;
+  if (caching_) RECKV_RETURN_IF_ERROR(AttachCaches());
   ChooseDefault(listing);
   watcher_ = std::thread(&Repository::Watch, this);
   return {};
 }
 
-// The default follows from the folders alone, and not from which of them load or came first, so a
-// server that starts now would choose the same.
+// Every model counts that has a version, even one that does not load, or that is still served. So
+// no other becomes the default while a model is being replaced.
 void Repository::ChooseDefault(const Listing& listing) {
-  if (listing.empty()) return;
   std::vector<std::string> names;
   for (const auto& [name, folders] : listing) names.push_back(name);
+  for (const auto& [name, slot] : slots_) {
+    if (!listing.contains(name)) names.push_back(name);
+  }
   if (!settings_.model_name.empty()) names = {settings_.model_name};
   {
     const MutexLock lock(mutex_);
@@ -143,6 +140,7 @@ void Repository::Watch() {
   while (!stopping_) {
     {
       const MutexUnlock unlock(mutex_);
+      if (detached_) static_cast<void>(AttachCaches());
       // A repository that has gone, as a mount may for a moment, takes no model out of service.
       if (Result<Listing> listing = List(); listing.ok()) {
         ChooseDefault(*listing);
@@ -230,9 +228,11 @@ Status Repository::Load(const std::string& name, const Folder& folder) {
     status = ReinstallAll(/*cached=*/false);
     if (status.ok()) status = caches_.Divide(layouts);
     if (status.ok()) status = Install(name, folder, model, /*cached=*/false);
-    Status restored = caches_.Holds(Layouts()) ? Status() : caches_.Divide(Layouts());
-    if (restored.ok()) restored = ReinstallAll(/*cached=*/true);
-    if (!restored.ok()) LogWarning("serving without a cache: %s", restored.message());
+    if (const Status attached = AttachCaches(); !attached.ok()) {
+      LogWarning("serving without a cache until this is mended: %s", attached.message());
+      // The new version is not to blame, and so is tried again.
+      if (!status.ok()) return Unavailable("%s", status.message());
+    }
   }
   if (status.ok())
     LogInfo("serving version %s of %s, on %s", folder.version, name, model->device());
@@ -261,6 +261,14 @@ Status Repository::Install(const std::string& name, const Folder& folder,
   old.released.wait();
   old.served = nullptr;  // Its engine first answers what it has accepted.
   malloc_trim(0);
+  return {};
+}
+
+Status Repository::AttachCaches() {
+  detached_ = true;
+  if (!caches_.Holds(Layouts())) RECKV_RETURN_IF_ERROR(caches_.Divide(Layouts()));
+  RECKV_RETURN_IF_ERROR(ReinstallAll(/*cached=*/true));
+  detached_ = false;
   return {};
 }
 

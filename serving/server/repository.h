@@ -105,6 +105,8 @@ class Repository {
   Status Install(const std::string& name, const Folder& folder, std::shared_ptr<const Model> model,
                  bool cached);
   Status ReinstallAll(bool cached);
+  // Opens the caches of the served models, and gives each model its own.
+  Status AttachCaches();
   // Those of the served models, but for one.
   std::vector<KvLayout> Layouts(const std::string& except = "") const;
 
@@ -115,7 +117,8 @@ class Repository {
   // Open's, and then the watcher's.
   std::map<std::string, Slot> slots_;
   std::map<std::filesystem::path, Failure> failures_;
-  bool caching_ = false;  // Open first loads every model, so that it divides the sizes only once.
+  bool caching_ = false;   // Open first loads every model, so that it divides the sizes only once.
+  bool detached_ = false;  // AttachCaches has failed, and the watcher keeps trying.
 
   mutable Mutex mutex_;
   CondVar stop_;

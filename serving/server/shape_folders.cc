@@ -1,7 +1,9 @@
 #include "serving/server/shape_folders.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <numeric>
 
 #include "base/log.h"
 #include "base/status.h"
@@ -11,7 +13,9 @@
 namespace reckv::serving {
 
 Result<std::vector<ShapeFolder>> ArrangeShapeFolders(const std::filesystem::path& root,
-                                                     std::span<const Shape> shapes) {
+                                                     uint64_t budget_bytes,
+                                                     std::span<const Shape> shapes,
+                                                     absl::FunctionRef<Status()> may_remove) {
   std::map<std::filesystem::path, FolderLock> locks;
   const auto lock = [&](const std::filesystem::path& folder) -> Status {
     if (locks.contains(folder)) return {};
@@ -23,6 +27,11 @@ Result<std::vector<ShapeFolder>> ArrangeShapeFolders(const std::filesystem::path
   RECKV_ASSIGN_OR_RETURN(std::vector<SsdFolderContents> found, ListSsdFolders(root));
   for (const SsdFolderContents& held : found) RECKV_RETURN_IF_ERROR(lock(held.path));
 
+  RECKV_RETURN_IF_ERROR(
+      CheckRoom(root, budget_bytes,
+                std::transform_reduce(found.begin(), found.end(), uint64_t{0}, std::plus(),
+                                      std::mem_fn(&SsdFolderContents::bytes))));
+
   // If two folders have one shape, the larger is kept.
   std::ranges::stable_sort(found, std::greater(), &SsdFolderContents::bytes);
   std::vector<ShapeFolder> folders(shapes.size());
@@ -32,6 +41,7 @@ Result<std::vector<ShapeFolder>> ArrangeShapeFolders(const std::filesystem::path
       folders[nth] = {held.path, held.bytes};
       continue;
     }
+    if (held.bytes > 0) RECKV_RETURN_IF_ERROR(may_remove());
     RECKV_RETURN_IF_ERROR(RemoveCacheFiles(locks.at(held.path)).status());
     if (held.path != root) locks.erase(held.path);
     if (held.bytes > 0)

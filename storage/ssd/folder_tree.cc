@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "base/status.h"
+#include "base/units.h"
 #include "storage/ssd/ssd_format.h"
 
 namespace reckv {
@@ -22,6 +24,14 @@ bool HasCacheFiles(const fs::path& folder) {
          fs::exists(folder / kDataFileName, error) || error;
 }
 
+bool IsBehindABrokenLink(fs::path path) {
+  std::error_code error;
+  for (; path.has_relative_path() && !fs::exists(path, error); path = path.parent_path()) {
+    if (fs::is_symlink(path, error)) return true;
+  }
+  return false;
+}
+
 void RemoveIfEmptyShapeFolder(const fs::path& folder) {
   if (IsShapeFolder(folder)) rmdir(folder.c_str());
 }
@@ -35,7 +45,7 @@ Result<std::vector<fs::path>> CacheFoldersIn(const fs::path& root) {
     if (IsShapeFolder(child->path()) && HasCacheFiles(child->path()))
       folders.push_back(child->path());
   }
-  if (error == std::errc::no_such_file_or_directory) return folders;
+  if (error == std::errc::no_such_file_or_directory && !IsBehindABrokenLink(root)) return folders;
   if (error) return FileError("list", root, error.value());
   std::ranges::sort(folders);
   if (HasCacheFiles(root)) folders.insert(folders.begin(), root);
@@ -46,6 +56,17 @@ Status CreatePrivateFolder(const fs::path& folder) {
   std::error_code error;
   if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
   return error ? FileError("create", folder, error.value()) : Status();
+}
+
+Status CheckRoom(const fs::path& folder, uint64_t wanted_bytes, uint64_t held_bytes) {
+  std::error_code error;
+  const fs::space_info space = fs::space(folder, error);
+  // A file system that does not know its size reports a capacity of 0.
+  if (error || space.capacity == 0 || wanted_bytes <= held_bytes + space.available) return {};
+  return InvalidArgument(
+      "%s needs %.2f GiB, but its disk has room for %.2f GiB; lower ssd_cache_gb or free some "
+      "space",
+      FolderName(folder), ToGiB(wanted_bytes), ToGiB(held_bytes + space.available));
 }
 
 Result<uint64_t> RemoveCacheFiles(const FolderLock& held) {

@@ -15,10 +15,12 @@ namespace reckv {
 inline constexpr std::string_view kShapeFolderPrefix = "shape-";
 
 // Those of `root` and its subfolders that have a cache's files, in that order. A missing root has
-// none.
+// none, unless it lies behind a broken link, as to a disk that is not mounted.
 Result<std::vector<std::filesystem::path>> CacheFoldersIn(const std::filesystem::path& root);
 
 Status CreatePrivateFolder(const std::filesystem::path& folder);
+// Fails if the folder's disk cannot give it `wanted_bytes`, of which it has `held_bytes` already.
+Status CheckRoom(const std::filesystem::path& folder, uint64_t wanted_bytes, uint64_t held_bytes);
 // Gives the size in bytes of the files removed. A shape's subfolder goes too, if that leaves it
 // empty.
 Result<uint64_t> RemoveCacheFiles(const FolderLock& held);

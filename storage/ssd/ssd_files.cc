@@ -38,6 +38,16 @@ Result<std::optional<FileHeader>> StoredHeaderOf(const File& index, const File& 
   return std::optional(intact[0]);
 }
 
+// A server's subfolders take all of ssd_cache_gb, so a new cache beside them would take it twice.
+Status CheckNoSubfolders(const fs::path& folder) {
+  RECKV_ASSIGN_OR_RETURN(const std::vector<fs::path> folders, CacheFoldersIn(folder));
+  if (folders.empty() || folders.back() == folder) return {};
+  return InvalidArgument(
+      "%s is divided among the shapes of a server's models; name another ssd_cache_dir, empty it "
+      "with 'reckv clear', or to forget users set ssd_cache_gb to 0",
+      FolderName(folder));
+}
+
 Result<File> OpenPrivate(const fs::path& path) {
   RECKV_ASSIGN_OR_RETURN(File file, File::Open(path, O_RDWR | O_CREAT));
   fchmod(file.fd(), S_IRUSR | S_IWUSR);  // A copied folder may have come with wider rights.
@@ -83,6 +93,7 @@ Result<SsdFiles> SsdFiles::Lock(const fs::path& folder, const Geometry* geometry
 Result<SsdFiles> SsdFiles::Open(const fs::path& folder, const Geometry& geometry, uint32_t slots) {
   RECKV_RETURN_IF_ERROR(CreatePrivateFolder(folder));
   RECKV_ASSIGN_OR_RETURN(SsdFiles files, Lock(folder, &geometry));
+  if (files.data_.Size() == 0) RECKV_RETURN_IF_ERROR(CheckNoSubfolders(folder));
   RECKV_RETURN_IF_ERROR(files.CheckSpace(slots));
   RECKV_RETURN_IF_ERROR(files.Repair());
   files.direct_io_ = files.data_.TryDirectIo();
@@ -217,15 +228,7 @@ Status SsdFiles::CheckSpace(uint32_t slots) const {
   }
   const uint64_t wanted =
       format_.ImageOffset(SlotId{slots}) + SlotFormat::RecordOffset(SlotId{slots});
-  const uint64_t held = data_.Size() + index_.Size();
-  std::error_code error;
-  const fs::space_info space = fs::space(folder(), error);
-  // A file system that does not know its size reports a capacity of 0.
-  if (error || space.capacity == 0 || wanted <= held + space.available) return {};
-  return InvalidArgument(
-      "%s needs %.2f GiB, but its disk has room for %.2f GiB; lower ssd_cache_gb or free some "
-      "space",
-      FolderName(folder()), ToGiB(wanted), ToGiB(held + space.available));
+  return CheckRoom(folder(), wanted, data_.Size() + index_.Size());
 }
 
 Status SsdFiles::WriteHeaders(uint64_t closing_stamp) {

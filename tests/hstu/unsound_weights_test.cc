@@ -184,6 +184,8 @@ TEST_F(UnsoundWeightsTest, AMissingChunkOfWholeRowsIsRefused) {
 
   Save(Zeroed(file, 128 * kKiB, 64 * kKiB), Unwritten::kHoles);
   EXPECT_TRUE(Fails(LoadLeavingTables(), kInvalid, "embeddings.item.weight from row 992"));
+  folder_.Write("model.safetensors", Zeroed(file, 128 * kKiB, 64 * kKiB));
+  EXPECT_TRUE(Fails(LoadWeights(folder_.path()), kInvalid, "embeddings.item.weight from row 992"));
   Save(Zeroed(file, 128 * kKiB - 128, 64 * kKiB + 128), Unwritten::kHoles);
   EXPECT_OK(LoadLeavingTables());
 }

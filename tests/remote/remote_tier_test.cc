@@ -88,6 +88,18 @@ TEST_F(RemoteTierTest, AValueServesOnlyItsWriterUnlessPrefixesAreShared) {
   EXPECT_EQ(stats().corrupt_blocks, 0);
 }
 
+TEST_F(RemoteTierTest, CachesOfTwoShapesCountEachErasedBlockOnce) {
+  Serve(history);
+  options.page_size = 64;
+  KvCache other = OpenReplica();
+  ServeOn(other, history);
+  const std::vector<KvCache*> both = {&cache(), &other};
+  for (KvCache* const one : both) ASSERT_OK(one->Flush());
+  uint64_t erased = 0;
+  ASSERT_OK(KvCache::ForgetUsers(both, {&history.user, 1}, {&erased, 1}));
+  EXPECT_EQ(erased, 32 + 16);
+}
+
 TEST_F(RemoteTierTest, PrefetchBringsBlocksToTheHost) {
   Share(history);
   cache().Prefetch({history.user, history.tokens});

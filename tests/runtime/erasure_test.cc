@@ -88,24 +88,39 @@ TEST_F(ErasureTest, ReachesAFolderThatIsNamedButNotOpened) {
 
 TEST_F(ErasureTest, ReachesTheSubfoldersOfOtherShapesAndSoDoesClearing) {
   const std::filesystem::path subfolder = folder.path() / "shape-other";
+  Store(folder.path(), {1});
   options.page_size = 64;
   Store(subfolder, {1, 2});
   const std::string other = Must(SsdGeometry(options, layout));
   options.page_size = 32;
-  Place(HistoryOf(1, 128), Tier::kSsd);
 
   const std::vector<SsdFolderContents> listed = Must(ListSsdFolders(folder.path()));
   ASSERT_EQ(listed.size(), 2);
   EXPECT_EQ(listed[0].geometry, Must(SsdGeometry(options, layout)));
   EXPECT_EQ(std::tie(listed[1].path, listed[1].geometry), std::tie(subfolder, other));
 
-  EXPECT_EQ(Forget(1), 4 + 6);
+  EXPECT_EQ(Forget(1), 6 + 6);
   EXPECT_FALSE(HasBytesOf(subfolder, 1));
   EXPECT_FALSE(ClearSsdFolder(folder.path()).ok());
   EXPECT_EQ(BlocksIn(subfolder), 6);
   Close();
   ASSERT_OK(ClearSsdFolder(folder.path()));
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+}
+
+TEST_F(ErasureTest, ADividedFolderTakesNoFurtherCacheButIsReached) {
+  Store(folder.path() / "shape-other", {1});
+  EXPECT_THAT(TryOpen().status().message(), HasSubstr("is divided among"));
+  options.ssd_cache_gb = 0;
+  EXPECT_EQ(Forget(1), 6);
+}
+
+TEST_F(ErasureTest, FailsOnAFolderBehindABrokenLinkButNotOnOneThatWasNeverMade) {
+  const UserId user = 1;
+  options.ssd_cache_dir = folder.path() / "disk/cache";
+  EXPECT_OK(ForgetStoredUsers(options, {&user, 1}));
+  std::filesystem::create_symlink("unmounted", folder.path() / "disk");
+  EXPECT_FALSE(ForgetStoredUsers(options, {&user, 1}).ok());
 }
 
 TEST_F(ErasureTest, FailsWhileAnotherCacheHasTheFolder) {

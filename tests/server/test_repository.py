@@ -1,5 +1,6 @@
 """Versions that come and go under load."""
 
+import fcntl
 import json
 import os
 import random
@@ -15,7 +16,17 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import reckv
-from served import HOST, MODELS, eventually, publish, request_of, tensors_of, version_of
+from served import (
+    HOST,
+    MODELS,
+    PROGRAM,
+    Program,
+    eventually,
+    publish,
+    request_of,
+    tensors_of,
+    version_of,
+)
 
 
 @pytest.fixture
@@ -113,6 +124,30 @@ def test_a_restart_with_another_page_size_takes_no_second_budget(start, flags, t
         assert server.stop() == 0
 
 
+@pytest.mark.parametrize("size", ["--cpu-cache-gb=500000", "--ssd-cache-gb=1000000"])
+def test_a_start_that_is_refused_removes_no_block(start, flags, tmp_path, size):
+    server = start(*flags)
+    server.client("http").call("rank", request_of(1))
+    assert server.stop() == 0
+    sizes = [size] if "ssd" in size else [size, "--ssd-cache-gb=0.01"]
+    others = [flag for flag in flags if "cache-gb" not in str(flag)]
+    command = [PROGRAM, "serve", "--http-port=0", "--grpc-port=0", "--page-size=64"]
+    assert Program(tmp_path / "refused.log", [*command, *others, *sizes]).process.wait(60) == 2
+    assert start(*flags).client("http").call("rank", request_of(1))["tokens"]["ssd"] == 256
+
+
+def test_the_caches_come_back_after_a_folder_was_held(start, ranker, flags, tmp_path):
+    server = start(*flags)
+    (held := tmp_path / "ssd" / "shape-old").mkdir()
+    (held / "reckv.index").touch()
+    fcntl.flock(descriptor := os.open(held, os.O_RDONLY), fcntl.LOCK_EX)
+    publish(ranker / "2", model="context")
+    server.await_log("serving without a cache")
+    os.close(descriptor)
+    await_version(server, 2)
+    await_caches(server, 1)
+
+
 def test_forget_counts_each_line_and_needs_no_cache(start, flags):
     server = start(*flags)
     client = server.client("http")
@@ -171,7 +206,7 @@ def call_rank(server):
     return server.fetch("/v2/models/rank/infer", json.dumps({"inputs": [line]}))
 
 
-@pytest.mark.parametrize("canary", ["loads", "is broken", "has no version"])
+@pytest.mark.parametrize("canary", ["loads", "is broken"])
 def test_several_models_have_no_default_before_or_after_a_restart(start, ranker, flags, canary):
     def check_has_no_default(server):
         server.await_log("there is no default model")
@@ -188,17 +223,26 @@ def test_several_models_have_no_default_before_or_after_a_restart(start, ranker,
     folder.mkdir()
     if canary == "loads":
         publish(folder / "1", 2)
-    elif canary == "is broken":
+    else:
         (folder / "1").mkdir()
     check_has_no_default(first)
     assert first.stop() == 0
 
     second = start(*flags)
     check_has_no_default(second)
-    answered = second.metric("serve_answered_total", model="ranker")
-    shutil.rmtree(folder)
-    eventually("had a default", lambda: call_rank(second)[0] == 200)
-    assert second.metric("serve_answered_total", model="ranker") == answered + 1
+    shutil.rmtree(folder / "1")
+    assert second.stop() == 0
+    assert call_rank(start(*flags))[0] == 200
+
+
+def test_no_model_becomes_the_default_while_another_is_replaced(start, ranker, flags):
+    (canary := ranker.with_name("canary")).mkdir()
+    publish(canary / "1", 2)
+    server = start(*flags)
+    shutil.rmtree(ranker)
+    publish(canary / "2")
+    server.await_log("serving version 2 of canary")
+    assert call_rank(server)[0] == 400
 
 
 def test_a_named_default_has_no_stand_in(start, ranker, flags):

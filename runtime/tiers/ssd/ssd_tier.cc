@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <utility>
 
-#include "base/config/folders.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
@@ -41,12 +40,8 @@ class SsdTier final : public LowerTier {
 
   Status Open(const LowerTierSetup& setup) {
     const Options& options = context_.options;
-    RECKV_ASSIGN_OR_RETURN(const std::string folders, ExpandFolders(options.ssd_cache_dir));
-    const std::vector<std::string> names = SplitFolders(folders);
-    const std::vector<std::filesystem::path> paths(names.begin(), names.end());
-    RECKV_ASSIGN_OR_RETURN(const uint32_t slots,
-                           SlotsIn("ssd_cache_gb", options.ssd_cache_gb,
-                                   context_.image().image_bytes() * paths.size(), 1));
+    const std::span<const std::filesystem::path> paths = setup.folders;
+    RECKV_ASSIGN_OR_RETURN(const uint32_t slots, SlotsPerFolder(options, context_.geometry));
     const uint64_t index_bytes = TierIndex::kBytesPerSlot * slots * paths.size();
     if (const uint64_t available = AvailableMemoryBytes(); index_bytes > available) {
       return InvalidArgument(
