@@ -40,15 +40,15 @@ class ProcessTest : public CacheTest {
     return status;
   }
 
-  // From now on `call` fails with `error`, if its `argument`, counted from 0, has all of `flags`.
-  static void Deny(int call, int error, uint32_t flags = 0, uint32_t argument = 2) {
-    const uint32_t argument_offset = offsetof(seccomp_data, args) + argument * sizeof(uint64_t);
+  // From now on `call` fails with `error`, or with a `command` only if that is its second argument.
+  static void Deny(int call, int error, uint32_t command = 0) {
+    const uint32_t argument_offset = offsetof(seccomp_data, args) + sizeof(uint64_t);
     std::array<sock_filter, 7> program = {{
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<uint32_t>(call), 0, 4),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, argument_offset),
-        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, command == 0 ? 0 : UINT32_MAX),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, command, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | static_cast<uint32_t>(error)),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     }};
@@ -80,7 +80,7 @@ TEST_F(ProcessTest, BlockedIoUringFallsBackToThreadsAndSaysSo) {
 
 TEST_F(ProcessTest, RefusedDirectIoFallsBackAndSaysSo) {
   EXPECT_EQ(Reap(Spawn([&] {
-              Deny(SYS_fcntl, EINVAL, O_DIRECT);
+              Deny(SYS_fcntl, EINVAL, F_SETFL);
               ExpectSsdHit();
               EXPECT_FALSE(stats().direct_io);
               EXPECT_THAT(log, testing::HasSubstr("O_DIRECT"));
@@ -121,7 +121,7 @@ TEST_F(ProcessTest, FileSizeLimitIsAnErrorAndNoSignal) {
 
 TEST_F(ProcessTest, RefusedFileLocksFallBackAndSaySo) {
   EXPECT_EQ(Reap(Spawn([&] {
-              Deny(SYS_fcntl, ENOLCK, F_OFD_SETLK, /*argument=*/1);
+              Deny(SYS_fcntl, ENOLCK, F_OFD_SETLK);
               ExpectSsdHit();
               EXPECT_THAT(log, testing::HasSubstr("does not take file locks"));
               EXPECT_TRUE(Fails(TryOpen(), StatusCode::kInvalidArgument, "in use"));
