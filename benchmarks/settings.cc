@@ -84,17 +84,16 @@ void Complete(Settings& settings) {
   if (settings.restores.empty()) settings.restores = {WordOf(options, "restore")};
 }
 
-// A replay writes its whole working set, for which a service's store would evict its own blocks.
+// A service's store would evict its own blocks to make room for the benchmark's.
 void SpareInheritedStore(Settings& settings) {
   const WorkloadSettings& workload = settings.workload;
   std::string& url = settings.chosen.options.remote_url;
-  if (!workload.wanted() || workload.simulate || workload.dry_run || url.empty() ||
-      !settings.chosen.inherited.contains("remote_url")) {
-    return;
-  }
+  const bool writes = workload.wanted() ? !workload.simulate && !workload.dry_run
+                                        : settings.Measures(Source::kRemote);
+  if (!writes || url.empty() || !settings.chosen.inherited.contains("remote_url")) return;
   url.clear();
   LogInfo(
-      "the replay has no remote tier, because only the environment's config file names one; to use "
+      "the run has no remote tier, because only the environment's config file names one; to use "
       "a store, name it with --remote-url or --config");
 }
 
@@ -214,11 +213,11 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   }
   RECKV_ASSIGN_OR_RETURN(settings.chosen, option_flags.Resolve());
   Complete(settings);
+  SpareInheritedStore(settings);
   RECKV_RETURN_IF_ERROR(CheckWorkloadFlags(settings.workload, given));
   RECKV_RETURN_IF_ERROR(settings.workload.wanted() ? CheckWorkload(settings, given)
                                                    : CheckScenarios(settings));
   RECKV_RETURN_IF_ERROR(CheckOutputs(settings));
-  SpareInheritedStore(settings);
   return {std::move(settings)};
 }
 

@@ -61,6 +61,9 @@ class Tables(nn.Module):
         self.load_checkpoint(0)
 
     def load_checkpoint(self, seed):
+        Tables.load(self, seed)
+
+    def load(self, seed):
         self.item_rows = [torch.randn(IDS, WIDTH, generator=torch.Generator().manual_seed(seed))]
 
     def forward(self, features):

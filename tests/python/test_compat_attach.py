@@ -116,6 +116,7 @@ WRITES = {
     "table rows swapped": lambda m: action_table(m).copy_(action_table(m).flip(0)),
     "table replaced": lambda m: setattr(action_table(m), "data", action_table(m) * 2),
     "unread table": lambda m: m.sparse_module.load_checkpoint(1),
+    "unread table by itself": lambda m: m.sparse_module.load(1),
 }
 
 

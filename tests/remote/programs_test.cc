@@ -118,7 +118,7 @@ TEST_F(RemoteProgramsTest, AReplayThatCannotEraseItsBlocksFails) {
               testing::AllOf(testing::Gt(0), testing::Le(24 * 60 * 60)));
 }
 
-TEST_F(RemoteProgramsTest, AReplayWritesOnlyToAStoreThatItsCommandLineNames) {
+TEST_F(RemoteProgramsTest, ABenchmarkWritesOnlyToAStoreThatItsCommandLineNames) {
   const RedisServer server;
   folder.Write("service.yml", "remote_url: redis://" + server.address());
   const auto writes = [&](const std::string& flags) {
@@ -129,6 +129,9 @@ TEST_F(RemoteProgramsTest, AReplayWritesOnlyToAStoreThatItsCommandLineNames) {
     return server.Text({"INFO", "commandstats"}).find("cmdstat_set:") != std::string::npos;
   };
   EXPECT_FALSE(writes(""));
+  const std::string scenario = Command(RECKV_BENCH_PROGRAM, "--scenarios remote_hit");
+  EXPECT_THAT(Process(folder, "RECSYS_FLEXKV_CONFIG_PATH=service.yml " + scenario).Finish().err,
+              HasSubstr("name one with --remote-url"));
   EXPECT_TRUE(writes("--config service.yml"));
 }
 

@@ -75,12 +75,19 @@ class _PassesTokens:
             _model_call.CURRENT.reset(outer)
 
 
-class _NamesItsLoads:
-    def load_checkpoint(self, *arguments: Any, **keywords: Any) -> Any:
+def _names_each_call_of(method: str) -> type:
+    def load(self: Any, *arguments: Any, **keywords: Any) -> Any:
         try:
-            return super().load_checkpoint(*arguments, **keywords)  # type: ignore[misc]
+            return getattr(super(mixin, self), method)(*arguments, **keywords)
         finally:
             self._reckv_load = secrets.token_hex(16)
+
+    mixin: Any = type("_NamesItsLoads", (), {method: load})
+    return mixin  # type: ignore[no-any-return]
+
+
+# Their modules load with the first, and the dynamic tables inside them with the second.
+_LOADERS = {method: _names_each_call_of(method) for method in ("load_checkpoint", "load")}
 
 
 @functools.cache
@@ -106,9 +113,12 @@ def _parts(model: object) -> torch.nn.Module:
 
 def _name_unread_tables(model: torch.nn.Module) -> str:
     """A name that changes when a part of the model is replaced, or loads a checkpoint."""
-    loaders = [part for part in model.modules() if hasattr(type(part), "load_checkpoint")]
-    for part in loaders:
-        _mix_in(_NamesItsLoads, part)
+    loaders = []
+    for part in model.modules():
+        for method, mixin in _LOADERS.items():
+            if hasattr(type(part), method):
+                _mix_in(mixin, part)
+                loaders.append(part)
     return "".join(vars(part).setdefault("_reckv_load", secrets.token_hex(16)) for part in loaders)
 
 
