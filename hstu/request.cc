@@ -128,7 +128,7 @@ Request HistoryCap::Apply(const Request& request) const {
         known_items_->RowOfId(request.items[event]) != IdTable::kUnlisted)
       events.push_back(event);
   }
-  if (sort_by_time_)
+  if (sort_by_time_ && !request.timestamps.empty())
     std::ranges::stable_sort(events, {}, [&](size_t event) { return request.timestamps[event]; });
   const auto kept = std::span(events).subspan(DroppedEvents(events.size()));
 
@@ -142,7 +142,8 @@ Request HistoryCap::Apply(const Request& request) const {
 
 Status CheckRequest(const Weights& weights, const HistoryCap& cap, const Request& request) {
   RECKV_RETURN_IF_ERROR(CheckLengths(weights.config, cap, request));
-  if (weights.config.uses_time()) RECKV_RETURN_IF_ERROR(CheckTimes(request));
+  if (weights.config.uses_time() || (weights.config.sort_by_time && !request.timestamps.empty()))
+    RECKV_RETURN_IF_ERROR(CheckTimes(request));
   RECKV_RETURN_IF_ERROR(CheckRetrieval(weights.config, request));
   if (weights.config.kind == ModelKind::kStack) return {};
   for (size_t i = 0; i < request.context.size(); ++i) {

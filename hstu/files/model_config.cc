@@ -242,8 +242,6 @@ void ReadRetrieval(Fields& fields, ModelConfig& config) {
         static_cast<UnknownItems>(fields.Choice("unknown_items", {"zero", "drop", "refuse"}));
   }
   config.sort_by_time = fields.Switch("sort_by_time");
-  fields.Expect(!config.sort_by_time || config.uses_time(), "sort_by_time", true,
-                "left out, since the model does not use time");
 }
 
 }  // namespace

@@ -47,9 +47,9 @@ struct Request {
   std::vector<int64_t> candidates;  // Up to 4,194,304. May be empty, to warm the cache.
   RankingOptions ranking;
 
-  // Unix seconds, one for each item. A model that uses time needs them, and others ignore them.
-  // Such a model refuses a finer unit, and a history that is not oldest first. Ties and slightly
-  // late events are accepted.
+  // Unix seconds, one for each item. A model that uses time needs them, one with sort_by_time may
+  // be given them, and others ignore them. The first two refuse a finer unit, and a history that is
+  // not oldest first. Ties, slightly late events and a few strays are accepted.
   std::vector<int64_t> timestamps = {};
   std::optional<int64_t> time = {};  // The request's own; by default the last timestamp.
 

@@ -73,6 +73,37 @@ TEST_F(RequestTimesTest, AHistoryThatIsNotOldestFirstIsRefused) {
   }
 }
 
+TEST_F(RequestTimesTest, DaysOrPagesThatAreNewestFirstAreRefused) {
+  const auto joined = [](int64_t step, std::initializer_list<std::pair<int, int>> events_and_age) {
+    Times times;
+    for (const auto& [events, days] : events_and_age) {
+      for (const int64_t time : Every(step, events)) times.push_back(time - 24 * kHour * days);
+    }
+    return times;
+  };
+  for (const Times& times :
+       {joined(0, {{30, 0}, {10, 30}}), joined(0, {{12, 0}, {4, 1}, {4, 9}}),
+        joined(0, {{2, 0}, {2, 1}}), joined(kHour, {{60, 0}, {40, 90}}),
+        joined(kHour, {{90, 0}, {10, 90}}), joined(kHour, {{10, 0}, {90, 90}}), Every(-600, 3)}) {
+    EXPECT_THAT(Refusal(times), testing::HasSubstr("oldest first"))
+        << testing::PrintToString(times);
+  }
+}
+
+TEST_F(RequestTimesTest, AFewEventsFromAWrongClockAreScored) {
+  for (const auto& [events, strays] : {std::pair{4, 1}, {20, 1}, {20, 3}, {100, 1}, {100, 8}}) {
+    for (const int first : {0, std::min(3, events - strays - 1), events - strays}) {
+      for (const int64_t error : {2 * kHour, -2 * kHour, 9000 * kHour, -9000 * kHour}) {
+        for (const int step : {0, 30}) {
+          Times times = Every(step, events);
+          for (int event = first; event < first + strays; ++event) times[event] += error;
+          EXPECT_EQ(Refusal(times), "") << testing::PrintToString(times);
+        }
+      }
+    }
+  }
+}
+
 TEST_F(RequestTimesTest, ATimeLongBeforeTheHistoryIsRefused) {
   EXPECT_THAT(Refusal(Every(60, 3), 0), testing::HasSubstr("before the last event"));
   EXPECT_EQ(Refusal(Every(60, 3), kStart - kHour), "");
@@ -84,8 +115,8 @@ TEST_F(RequestTimesTest, TiesAndLateEventsAreScored) {
   Times jittered = Every(1, 40);
   std::mt19937_64 random(1);
   for (int64_t& time : jittered) time -= static_cast<int64_t>(random() % 120);
-  for (const Times& times :
-       {Times{}, Every(0, 20), Every(-5, 2), Times{-9, 0, 7}, one_late, jittered}) {
+  for (const Times& times : {Times{}, Every(0, 20), Every(-5, 2), Every(-600, 2), Every(-120, 3),
+                             Times{-9, 0, 7}, Times{0, 2 * kHour, 60}, one_late, jittered}) {
     EXPECT_EQ(Refusal(times), "") << testing::PrintToString(times);
   }
 }
