@@ -169,7 +169,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(small):
     class Adapted(torch.nn.Linear):
         pass
 
-    adapted, hooked, plain = train(), train(), train()
+    adapted, hooked = train(), train()
     adapted.hstu_block.layers[1].proj2 = Adapted(16, 24)
     hooked.hstu_block.layers[0].register_forward_hook(lambda module, inputs, output: 2 * output)
     for model, name in [
@@ -179,9 +179,6 @@ def test_what_cannot_be_reproduced_is_refused_by_name(small):
     ]:
         with pytest.raises(reckv.InvalidArgumentError, match=name):
             reckv.torch.accelerate(model)
-    reckv.torch.accelerate(plain, **small)
-    with torch.no_grad(), pytest.raises(reckv.InvalidArgumentError, match="fractions"):
-        plain(ITEMS, TIMES / 86_400)
 
 
 @pytest.mark.parametrize(
@@ -251,14 +248,33 @@ def test_an_edited_head_is_still_the_models_own(edited_before, small, monkeypatc
     torch.testing.assert_close(logits(model, 30, True)[:, -1], own[:, -1] + 1, atol=2e-4, rtol=0)
 
 
+AGES = TIMES[:, -1:] - TIMES
+
+
+@pytest.mark.parametrize("time_diffs", [TIMES, AGES.roll(12, 1), AGES * 10**6, AGES / 86_400])
 @torch.no_grad()
-def test_time_diffs_that_are_no_ages_run_the_librarys_layers(small):
+def test_time_diffs_that_are_no_ages_run_the_librarys_layers(time_diffs, small):
     with torch.enable_grad():
         model = train()
-    own = model(ITEMS, TIMES)
+    own = model(ITEMS, time_diffs)
     reckv.torch.accelerate(model, **small)
     with pytest.warns(match="time_diffs do not fall"):
-        assert torch.equal(model(ITEMS, TIMES), own)
+        assert torch.equal(model(ITEMS, time_diffs), own)
+
+
+def test_an_export_misses_no_change_to_one_item_of_many(tmp_path):
+    torch.manual_seed(1)
+    model = HSTUModel(20_000, d_model=8, n_heads=1, n_layers=1, dqk=8, dv=8, max_seq_len=8).eval()
+    model.token_embedding.register_forward_hook(lambda _, x, rows: rows * (x[0] != 7)[..., None])
+    reckv.torch.export(model, tmp_path / "model", use_time=False, left_padded_to=0)
+    request = {"items": [5, 7], "candidates": range(1, 50)}
+    [answer] = reckv.Model(tmp_path / "model", device="cpu").forward_nokvcache([request])
+    own = model(torch.tensor([[5, 7]]))[0, -1, 1:50].detach()
+    np.testing.assert_allclose(answer.logits[:, 0], own, atol=1e-5, rtol=2e-4)
+
+    model.register_forward_hook(lambda _, x, scores: scores.index_fill(2, torch.tensor(7), -1e4))
+    with pytest.raises(reckv.InvalidArgumentError, match="scores differ"):
+        reckv.torch.export(model, tmp_path / "banned", left_padded_to=0)
 
 
 @pytest.mark.parametrize("field", ["items", "candidates"])

@@ -132,14 +132,44 @@ def reusable():
     return train(use_pos_emb=False)
 
 
-def test_an_export_sorts_late_events_as_the_library_does(reusable, tmp_path):
-    reckv.torch.export(reusable, tmp_path / "model")
-    events = LOG[LOG.user_id == USERS[0]].iloc[[*range(28), 29, 28]]
-    request = {"items": events.item_id, "timestamps": events.time, "time": NOW}
-    request |= {"retrieve": 5, "exclude_seen": True}
-    [answer] = reckv.Model(tmp_path / "model", device="cpu").forward_nokvcache([request])
-    own = recommend(reusable, LOG).query(f"user_id == {USERS[0]}")
-    np.testing.assert_allclose(answer.ranked, own[["item_id", "score"]], atol=2e-4, rtol=0)
+@pytest.mark.filterwarnings("ignore:RecKV")
+def test_an_export_sorts_late_events_as_the_library_does(model, tmp_path):
+    reckv.torch.export(model, tmp_path / "model")
+    exported = reckv.Model(tmp_path / "model", device="cpu")
+    events = LOG[LOG.user_id == USERS[0]]
+    own = recommend(model, LOG).query(f"user_id == {USERS[0]}")[["item_id", "score"]]
+
+    def ranked(items, timestamps):
+        request = {"items": items, "timestamps": timestamps, "time": NOW}
+        request |= {"retrieve": 5, "exclude_seen": True}
+        return exported.forward_nokvcache([request])[0].ranked
+
+    late = events.iloc[[*range(28), 29, 28]]
+    np.testing.assert_allclose(ranked(late.item_id, late.time), own, atol=2e-4, rtol=0)
+    with pytest.raises(reckv.InvalidArgumentError, match="oldest first"):
+        ranked(events.item_id.iloc[::-1], events.time.iloc[::-1])
+    with pytest.raises(reckv.InvalidArgumentError, match="timestamps has 29 values"):
+        ranked(events.item_id, events.time.iloc[1:])
+    if not model.relative_time_attention:
+        np.testing.assert_allclose(ranked(events.item_id, []), own, atol=2e-4, rtol=0)
+
+
+def test_a_mask_of_the_backbones_own_runs_the_librarys_layers(reusable, small, monkeypatch):
+    backbone = reusable.torch_model
+
+    def encode_in_a_window(batch, item_embs):
+        x = batch["x"]
+        mask = ~torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril().triu(-3)
+        return backbone.transformer_layers(item_embs[x], x[..., None] != 0, mask, None, batch)
+
+    monkeypatch.setattr(backbone, "encode_sessions", encode_in_a_window)
+    own = recommend(reusable, LOG)
+    handle = reckv.torch.accelerate(reusable, **small)
+    try:
+        with pytest.warns(match="masks of its own"):
+            pd.testing.assert_frame_equal(recommend(reusable, LOG), own)
+    finally:
+        handle.remove()
 
 
 @pytest.mark.filterwarnings("ignore:RecKV")

@@ -282,8 +282,30 @@ def test_names_do_not_outlive_a_call_that_was_not_served(options):
     assert handle.forget("cat") == 5
 
 
-@pytest.mark.parametrize("user", [7.5, float("nan"), 2.0**53, torch.tensor(2.0**24)])
-def test_a_float_that_may_be_another_user_is_refused(user, options):
+@pytest.mark.parametrize(
+    ("user", "dtype"),
+    [
+        (1_234_567_890_123_456_789, torch.float64),
+        (9_100_000_000_000_001, torch.float64),
+        (2**63 + 5, torch.float64),
+        (20_000_001, torch.float32),
+    ],
+)
+@torch.no_grad()
+def test_a_user_whose_id_was_rounded_is_forgotten_by_either_id(user, dtype, options):
+    stack = STUStack("meta")
+    handle = reckv.torch.accelerate(stack, **options)
+    rounded = torch.tensor([float(user), 7], dtype=dtype)
+    for name in user, rounded[0]:
+        handle.name_users(rounded)
+        stack(**stack.arguments(0))
+        handle.cache.flush()
+        assert handle.forget(name) == 3
+        assert handle.cache.stats()["blocks"]["gpu"] == 2
+
+
+@pytest.mark.parametrize("user", [7.5, float("nan"), float("inf"), torch.tensor(2049.0).half()])
+def test_a_float_that_names_no_user_is_refused(user, options):
     handle = reckv.torch.accelerate(STUStack("meta"), **options)
     with pytest.raises(reckv.InvalidArgumentError, match="give a whole number"):
         handle.forget(user)
@@ -313,14 +335,41 @@ def test_a_later_change_of_the_layers_is_noticed(change, options):
         stack(**stack.arguments(0))
 
 
+@torch.no_grad()
+def test_a_later_change_of_a_helper_on_the_class_is_noticed(options, monkeypatch):
+    stack = STUStack("meta")
+    reckv.torch.accelerate(stack, **options)
+    monkeypatch.setattr(STULayer, "activate", staticmethod(lambda *uvqk: uvqk))
+    with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):
+        stack(**stack.arguments(0))
+
+
+@torch.no_grad()
+def test_the_own_layers_run_while_a_global_hook_exists(options):
+    stack = STUStack("meta")
+    own = stack(**stack.arguments(0))
+    reckv.torch.accelerate(stack, **options)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *call: None):
+        assert torch.equal(stack(**stack.arguments(0)), own)
+    assert stack(**stack.arguments(0)).isnan().any()
+
+
+@pytest.mark.parametrize(
+    "lend",
+    [
+        lambda weight: weight.detach().numpy(),
+        lambda weight: torch.from_dlpack(weight.data),
+        lambda weight: torch.from_dlpack(weight.requires_grad_(False)),
+    ],
+)
 @pytest.mark.parametrize("lent_before", [True, False])
 @torch.no_grad()
-def test_memory_that_numpy_holds_is_served_until_it_is_written(lent_before, options):
+def test_memory_that_is_lent_is_served_until_it_is_written(lend, lent_before, options):
     stack = STUStack("meta")
-    weight = stack._stu_layers[0]._uvqk_weight.detach()
-    view = weight.numpy() if lent_before else None
+    weight = stack._stu_layers[0]._uvqk_weight
+    view = lend(weight) if lent_before else None
     reckv.torch.accelerate(stack, **options)
-    view = view if lent_before else weight.numpy()
+    view = view if lent_before else lend(weight)
     assert stack(**stack.arguments(0)).isnan().any()
     view[-1, -1] += 1
     with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):

@@ -37,10 +37,7 @@ class Call(NamedTuple):
     @staticmethod
     def of_padded(vectors: Tensor, real: Tensor, times: Tensor | None) -> "Call":
         """`real` is [batch, length], and false for padding. `times` may have one more column."""
-        if times is not None:
-            if times.is_floating_point() and times.frac().any():
-                raise InvalidArgumentError("the times have fractions; give whole seconds")
-            times = times.cpu().long()
+        times = None if times is None else times.cpu()
         length = real.shape[1]
         rows = []
         for row, events in enumerate(real.cpu()):
@@ -79,7 +76,9 @@ class Call(NamedTuple):
                 states=states[row.outputs],
             )
             if row.times is not None:
-                request.timestamps = row.times[: end - first].numpy()
+                if row.times.is_floating_point() and row.times.frac().any():
+                    raise InvalidArgumentError("timestamps have fractions; give whole seconds")
+                request.timestamps = row.times[: end - first].long().numpy()
                 request.time = int(row.times[-1])
             requests.append(request)
         stack.forward(requests, cache)

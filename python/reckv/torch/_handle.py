@@ -105,6 +105,11 @@ class Handle:
                 "handle's remove(), and accelerate again"
             )
         self._prove_if_new(call)
-        states = call.run(*self._stacks[call.timed], users)
+        try:
+            states = call.run(*self._stacks[call.timed], users)
+        except InvalidArgumentError as refusal:
+            if not library.takes_back(refusal):
+                raise
+            return self._own_forward(*arguments, **keywords)
         library.after_call(call, states)
         return library.result(states, *arguments, **keywords)

@@ -21,9 +21,8 @@ Hook = tuple[object, str, Method]
 ScoredProbe = tuple[dict[str, Any], Tensor]
 """A request, and the library's own scores of its candidates."""
 
-# An export is proven on histories of up to so many events, and on up to so many candidates.
+# An export is proven on histories of up to so many events.
 PROBE_EVENTS = 1100
-PROBE_CANDIDATES = 1000
 
 
 def class_names(instance: object) -> list[str]:
@@ -95,6 +94,10 @@ class Library(abc.ABC):
     def read_call(self, *arguments: Any, **keywords: Any) -> Call | None:
         """Takes the arguments of layers.forward. None is for a call that they must run."""
 
+    def takes_back(self, refusal: InvalidArgumentError) -> bool:
+        """Whether the layers must run a call that RecKV has refused."""
+        return False
+
     def result(self, states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         """What layers.forward returns for those arguments."""
         return states
@@ -115,9 +118,15 @@ class Library(abc.ABC):
         return next(self.layers.parameters()).detach()
 
     def is_serving(self) -> bool:
-        """A trace would keep RecKV's states as constants, and a part in training has dropout."""
+        """A trace would keep RecKV's states as constants, and a part in training has dropout.
+
+        A global hook must see every layer run.
+        """
         jit: Any = torch.jit  # It is untyped.
         if torch.is_grad_enabled() or jit.is_tracing():
+            return False
+        every: Any = torch.nn.modules.module
+        if every._global_forward_hooks or every._global_forward_pre_hooks:
             return False
         return not any(module.training for module in self.layers.modules())
 

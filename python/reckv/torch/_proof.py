@@ -18,6 +18,8 @@ from reckv.torch._probe import Kind, Probe
 
 # A proof is about the model, so it leaves out the rounding that the user's options ask for.
 _EXACT: dict[str, Any] = {"device": "cpu", "cpu_math": "fp32", "restore": "load"}
+# A catalogue may be larger than a request can hold.
+_CANDIDATES_AT_ONCE = 1 << 20
 
 
 @contextlib.contextmanager
@@ -102,5 +104,7 @@ def prove_export(
         weight = library.weight()
         with refusing_failures():
             for request, own in library.scored_probes(Probe(weight), use_time, left_padded_to):
-                [answer] = model.forward_nokvcache([request])
-                _require_close(torch.tensor(answer.logits[:, 0]), own, weight, "scores")
+                parts = torch.split(torch.as_tensor(request["candidates"]), _CANDIDATES_AT_ONCE)
+                answers = model.forward_nokvcache([request | {"candidates": p} for p in parts])
+                ours = torch.cat([torch.tensor(answer.logits[:, 0]) for answer in answers])
+                _require_close(ours, own, weight, "scores")

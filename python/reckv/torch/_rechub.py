@@ -88,7 +88,9 @@ class Rechub(Library):
     def retrieval(self, use_time: bool, left_padded_to: int | None) -> Description:
         source = self._model
         require_class(source, "torch_rechub.HSTUModel")
-        inputs = source.token_embedding.weight
+        with _probe.probing(source):  # No probe has every item, so the lookup itself must run.
+            every_item = torch.arange(len(source.token_embedding.weight))
+            inputs = source.token_embedding(every_item[None].to(self.weight().device))[0]
         outputs, bias = self._catalogue()
 
         model = self.stack(use_time)
@@ -130,7 +132,7 @@ class Rechub(Library):
     ) -> Iterator[ScoredProbe]:
         known, device = len(self._model.token_embedding.weight) - 1, self.weight().device
         longest = left_padded_to or min(self.longest_history, _library.PROBE_EVENTS)
-        candidates = 1 + probe.choices(_library.PROBE_CANDIDATES, known)
+        candidates = torch.arange(1, known + 1)
         model = _probe.in_float32(self._model)
         for events in (min(each, longest) for each in (longest, *_probe.SHORT_HISTORIES)):
             items, times = 1 + probe.choices(events, known), probe.times(events + 1)
@@ -151,22 +153,24 @@ class Rechub(Library):
 
     def read_call(
         self, x: Tensor, padding_mask: Tensor | None = None, time_diffs: Tensor | None = None
-    ) -> Call | None:
+    ) -> Call:
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if padding_mask is None else padding_mask
         if time_diffs is None:
             return Call.of_padded(x, real, None)
         # The layers read only differences. Counted from the first event, they survive an append.
         first = real.int().argmax(1, keepdim=True)
-        call = Call.of_padded(x, real, time_diffs.gather(1, first) - time_diffs)
-        steps = time_diffs.diff()[real[:, 1:] & real[:, :-1]]
-        if 3 * (steps > 0).sum() <= len(steps):
-            return call
-        # The library takes any numbers, and a stack only times that are oldest first.
+        return Call.of_padded(x, real, time_diffs.gather(1, first) - time_diffs)
+
+    def takes_back(self, refusal: InvalidArgumentError) -> bool:
+        """The library takes any numbers, and a stack only whole seconds that are oldest first."""
+        if "timestamps" not in str(refusal):
+            return False
         self.no_reuse(
-            "time_diffs do not fall towards the last event, and the model's own layers must run",
-            "train and call the model with each event's age, oldest first",
+            "time_diffs do not fall in whole seconds towards the last event, and the model's own "
+            "layers must run",
+            "train and call the model with each event's age in seconds, oldest first",
         )
-        return None
+        return True
 
     def after_call(self, call: Call, states: Tensor) -> None:
         if any(row.history.start % call.vectors.shape[1] for row in call.rows):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reckv import _arguments
 from reckv.errors import InvalidArgumentError
-from reckv.torch import _library, _probe
+from reckv.torch import _probe
 from reckv.torch._call import Call
 from reckv.torch._description import Description, bucket_bounds
 from reckv.torch._library import (
@@ -63,7 +63,8 @@ class RecTools(Library):
         self._blocks: Any = self.layers.stu_blocks
         self.needs_time = self._blocks[0].rel_attn.relative_time_attention
         self.usual_call = Kind(timed=self.needs_time)
-        self.longest_history = self._blocks[0].session_max_len
+        self.longest_history = length = self._blocks[0].session_max_len
+        self._causal_mask = torch.ones(length, length, dtype=torch.bool).triu(1)
 
     def stack(self, use_time: bool) -> Description:
         first = self._blocks[0]
@@ -121,7 +122,7 @@ class RecTools(Library):
             "normalize_state": cosine,
             "truncate_history": True,
             "unknown_items": "drop",
-            "sort_by_time": self.needs_time,
+            "sort_by_time": True,
         }
         if encoding.pos_emb is not None:
             model.add_positions(encoding.pos_emb.weight, "end")
@@ -130,15 +131,16 @@ class RecTools(Library):
     def scored_probes(
         self, probe: Probe, use_time: bool, left_padded_to: int | None
     ) -> list[ScoredProbe]:
-        """Each history has an unknown item and repeats, and the first is over session_max_len."""
+        """Each history has an unknown item, a late event and repeats. The first is too long."""
         known = self._item_ids()
         unknown = np.setdiff1d(np.arange(len(known) + 1), known)[0]
-        candidates = np.unique(known[probe.choices(_library.PROBE_CANDIDATES, len(known)).numpy()])
+        candidates = np.sort(known)
         requests: list[dict[str, Any]] = []
         for events in self.longest_history + 3, *_probe.SHORT_HISTORIES:
             items = known[probe.choices(events, len(known)).numpy()]
             items[-2] = unknown
             times = probe.times(events + 1).numpy()
+            times[-2] = times[-4] - 1
             requests.append({"items": items, "timestamps": times[:-1], "time": int(times[-1])})
         scores = self._recommend(requests, candidates)
         return [(one | {"candidates": candidates}, scores[i]) for i, one in enumerate(requests)]
@@ -161,7 +163,13 @@ class RecTools(Library):
         attn_mask: Tensor,
         key_padding_mask: Tensor | None,
         batch: dict[str, Tensor],
-    ) -> Call:
+    ) -> Call | None:
+        if timeline_mask.dtype != torch.bool or not self._is_causal(attn_mask):
+            self.no_reuse(
+                "the backbone passes masks of its own, and the model's own layers must run",
+                "train with the library's causal mask",
+            )
+            return None
         times = batch["unix_ts"] if self.needs_time else None
         return Call.of_padded(seqs, timeline_mask[..., 0], times)
 
@@ -192,6 +200,12 @@ class RecTools(Library):
                 return own_recommend(user_ids, dataset, *arguments, **keywords)
 
         return [(model, "_recommend_u2i", recommend)]
+
+    def _is_causal(self, mask: Tensor) -> bool:
+        causal = self._causal_mask = self._causal_mask.to(mask.device)
+        if mask.is_cpu and mask.dtype == torch.bool:  # NumPy compares many times as fast.
+            return np.array_equal(mask.numpy(), causal.numpy())
+        return torch.equal(mask, causal)
 
     def _item_ids(self) -> Any:
         known = self._model.data_preparator.get_known_item_ids()

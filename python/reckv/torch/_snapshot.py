@@ -1,7 +1,7 @@
 """Notices any change to a module's weights, settings, classes or hooks."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,19 @@ def _place(tensor: Tensor) -> tuple[object, ...]:
     return address, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _is_unshared(tensor: Tensor) -> bool:
+    """Whether every write goes through PyTorch. NumPy, DLPack and CUDA graphs hold bare pointers.
+
+    Whoever holds one also holds the tensor or its storage, whose other owner is `storage` here.
+    """
+    storage, internals = tensor.untyped_storage(), cast(Any, torch._C)
+    if not tensor.is_cpu or not storage.resizable() or storage.is_shared():
+        return False
+    with contextlib.suppress(AttributeError):  # Older releases keep no such counts.
+        return bool(tensor._use_count() == 1 and internals._storage_Use_Count(storage._cdata) == 2)
+    return False
+
+
 class _Weight:
     """A tensor's values. Its version counter misses a fused optimiser and a write through .data.
 
@@ -33,15 +46,14 @@ class _Weight:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._keep(tensor.detach())
+        self._keep(tensor)
 
     def _keep(self, tensor: Tensor) -> None:
-        # NumPy and CUDA graphs hold bare pointers. PyTorch locks the size of what it lends NumPy.
-        if tensor.is_cpu and tensor.untyped_storage().resizable():
-            with contextlib.suppress(RuntimeError):  # Shared memory has no such clone.
-                self._values, self._is_lazy = tensor._lazy_clone(), True
+        if _is_unshared(tensor):
+            with contextlib.suppress(RuntimeError):  # Not every allocator has such a clone.
+                self._values, self._is_lazy = tensor.detach()._lazy_clone(), True
                 return
-        self._values, self._is_lazy = tensor.clone(), False
+        self._values, self._is_lazy = tensor.detach().clone(), False
 
     def equals(self, tensor: Tensor) -> bool:
         values = self._values
@@ -49,19 +61,22 @@ class _Weight:
             return True
         if tensor.dtype != values.dtype or not torch.equal(tensor, values.to(tensor.device)):
             return False
-        if self._is_lazy or tensor.device != values.device:
-            self._keep(tensor.detach())
+        if self._is_lazy or tensor.device != values.device or _is_unshared(tensor):
+            self._keep(tensor)
         return True
 
 
 def _read(layers: torch.nn.Module) -> tuple[list[object], list[Tensor]]:
     """Gives the settings, and the tensors."""
-    every: Any = torch.nn.modules.module
-    settings: list[object] = [*every._global_forward_hooks, *every._global_forward_pre_hooks]
+    modules = list(layers.modules())
+    settings: list[object] = []
+    # torch.compile patches Module itself, and pickle adds plain data to a class.
+    for kind in dict.fromkeys(base for module in modules for base in type(module).__mro__):
+        if kind not in (torch.nn.Module, object):
+            settings += [v for v in vars(kind).values() if callable(v) or hasattr(v, "__get__")]
     tensors = []
-    for module in layers.modules():
-        kind = type(module)
-        settings += [kind, kind.forward, *module._forward_hooks, *module._forward_pre_hooks]
+    for module in modules:
+        settings += [type(module), *module._forward_hooks, *module._forward_pre_hooks]
         for name, value in (vars(module) | module._parameters | module._buffers).items():
             if name in _NO_SETTINGS:
                 continue

@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 import reckv
 from reckv import _arguments, _layout
 from reckv.errors import InvalidArgumentError
@@ -29,20 +31,41 @@ def unfloated(value: Any) -> Any:
     return int(value) if exact else value
 
 
-def _user_id(user: Any) -> int:
-    user = unfloated(user)
-    if not isinstance(user, str | uuid.UUID):
-        return _arguments.whole("a user that is no string", user) or _ZERO
-    digest = hashlib.blake2b(str(user).encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def _name(user: Any) -> int | str:
+    """A large float may be a rounded id, which is then all that the model knows of its user."""
+    if isinstance(user, str | uuid.UUID):
+        return str(user)
+    if getattr(user, "itemsize", 8) > 2:  # forget does not look for roundings to 16 bits.
+        user = user.item() if getattr(user, "ndim", None) == 0 else user
+        if type(user) is int or (isinstance(user, float) and user.is_integer()):
+            return int(user)
+    return _arguments.whole("a user that is no string", unfloated(user))
 
 
-def _user_ids(users: Any) -> list[int]:
+def _names(users: Any) -> list[int | str]:
     """Of one user, or of any iterable of them."""
     many = isinstance(users, Iterable) and not isinstance(users, str | bytes)
     if not many or getattr(users, "ndim", 1) == 0:
         users = [users]
-    return [_user_id(user) for user in users]
+    return [_name(user) for user in users]
+
+
+def _roundings(name: int | str) -> set[int | str]:
+    """The name, and what a column of float64 or float32 makes of it."""
+    if isinstance(name, str) or abs(name) >= 2**127:
+        return {name}
+    return {name, int(float(name)), int(np.float32(float(name)))}
+
+
+def _user_id(name: int | str) -> int:
+    if isinstance(name, int) and -(2**63) <= name < 2**63:
+        return name or _ZERO
+    digest = hashlib.blake2b(str(name).encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _user_ids(users: Any) -> list[int]:
+    return [_user_id(name) for name in _names(users)]
 
 
 class Names(threading.local):
@@ -98,8 +121,8 @@ class Cache(reckv.KvCache):
         return view
 
     def forget(self, user: Any) -> int:
-        """Any unnamed row may have been this user's, so all of those are erased too."""
-        users = _user_ids(user)
+        """Any unnamed row, or one under a rounded id, may have been this user's, and goes too."""
+        users = [_user_id(each) for name in _names(user) for each in _roundings(name)]
         return super().forget([UNNAMED, *users] if users else [])
 
     def close(self) -> None:
