@@ -172,7 +172,7 @@ void AddScalars(Table& table) {
        Binary<uint16_t>([](uint32_t low, uint32_t high) { return high << 16 | low; })},
       {"mov.b32 unpack", {3, Unpack}},
       {"cvta.to.global.u64", table["mov.u64"]},
-      {"mov.pred", Unary<bool>([](bool a) { return a; })},
+      {"mov.pred", Unary<uint64_t>([](uint64_t a) { return a != 0; })},  // True may be -1.
       {"and.pred", Binary<bool>(std::logical_and<>())},
       {"or.pred", Binary<bool>(std::logical_or<>())},
       {"not.pred", Unary<bool>(std::logical_not<>())},
