@@ -97,7 +97,7 @@ def test_a_hole_is_computed_alone_unless_a_prefix_is_asked_for(context, small, p
     request = context.longest
     length = len(model.ids(request))
     front = request | {"items": request["items"][:100], "actions": request["actions"][:100]}
-    with open_cache(model, **small | {"cpu_cache_gb": 0}) as cache:
+    with open_cache(model, **small | {"cpu_cache_gb": 0}, share_prefixes=True) as cache:
         with cache.begin([(99, model.ids(front))]) as step:
             run_layers(model, [front], step)
             step.commit()
@@ -276,7 +276,7 @@ def test_only_the_bits_of_a_token_count(small):
     cache = reckv.KvCache(LAYOUT, **small)
     fill(cache, 1, [-1] * 128)
     for same in [2**64 - 1, -1] * 64, np.full(128, -1, np.int8), torch.full((128,), -1):
-        assert cache.begin([reckv.History(2, same)]).plan.tokens[0]["gpu"] == 128
+        assert cache.begin([reckv.History(1, same)]).plan.tokens[0]["gpu"] == 128
     assert cache.begin([(1, [2**32 - 1] * 128)]).plan.tokens[0]["gpu"] == 0
 
 
