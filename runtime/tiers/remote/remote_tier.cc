@@ -33,8 +33,8 @@ LowerTier::Traits RemoteTraits(const ImageLayout& image) {
 
 // A slot of its index holds no bytes. It only names a block that the store was heard to have.
 //
-// A value is written under the key that this cache knows it by. A cache that shares prefixes, as
-// all did up to release 683492f, writes under the content key. A private cache looks there too, and
+// A value is written under the key that this cache knows it by. A cache that shares prefixes, or
+// one of an earlier release, writes under the content key. A private cache looks there too, and
 // takes such a value if the history's own user wrote it.
 class RemoteTier final : public LowerTier {
  public:
