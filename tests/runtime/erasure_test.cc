@@ -206,7 +206,9 @@ TEST_F(ErasureTest, TheTiersAreLeftOutOfCoreDumps) {
     int64_t size = 0;
     for (std::string line; std::getline(maps, line);) {
       if (line.starts_with("Size:")) size = std::stoll(line.substr(5));
-      if (line.starts_with("VmFlags:") && line.find(" dd") != std::string::npos) total += size;
+      // A sanitizer's shadow memory is not dumped either, but only blocks are wiped on fork.
+      const auto has = [&](const char* flag) { return line.find(flag) != std::string::npos; };
+      if (line.starts_with("VmFlags:") && has(" dd") && has(" wf")) total += size;
     }
     return total;
   };
