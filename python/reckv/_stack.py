@@ -1,6 +1,7 @@
 """An HSTU's layers alone: vectors in, hidden states out."""
 
 import numbers
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,12 +50,22 @@ class StackAnswer:
     tokens: TokenCounts
 
 
-def _in_stream_order(tensor: Any, stream: int) -> Any:
+def _in_stream_order(tensor: Any, stream: int, *, written: bool = False) -> Any:
     """A tensor's library makes the stream that DLPack names wait for its own."""
     tensor = tensor.detach() if hasattr(tensor, "detach") else tensor
     if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] != _DLPACK_CUDA:
         return tensor
-    return tensor.__dlpack__(stream=stream or 1)  # DLPack's number for the default stream.
+    named = stream or 1  # DLPack's number for the default stream.
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return tensor.__dlpack__(stream=named)
+    with torch.cuda.device(tensor.device):  # PyTorch exports only from the current GPU.
+        if not written and not tensor.is_contiguous():
+            # The extension can have an array copied, but not a capsule.
+            given = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+            torch.cuda.current_stream().wait_stream(given)
+            tensor = tensor.contiguous()
+        return tensor.__dlpack__(stream=named)
 
 
 def _fields(request: StackRequest, stream: int) -> tuple[Any, ...]:
@@ -69,7 +80,7 @@ def _fields(request: StackRequest, stream: int) -> tuple[Any, ...]:
         None if request.time is None else _arguments.whole("time", request.time),
         _arguments.tokens("keys", request.keys),
         float(divisor),
-        _in_stream_order(request.states, stream),
+        _in_stream_order(request.states, stream, written=True),
     )
 
 

@@ -38,6 +38,8 @@ _log = logging.getLogger("reckv")
 
 
 def _device(device: int | str | torch.device) -> str:
+    if str(device) == "cuda" and torch.cuda.is_available():
+        device = torch.cuda.current_device()  # To RecKV, "cuda" is always GPU 0.
     if not isinstance(device, int):
         return str(device)
     if device >= 0 and torch.cuda.is_available():

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ def _table_sum(table: Tensor) -> bytes:
     """Marks the storage copy-on-write. PyTorch clears that mark before any write."""
     storage = table.untyped_storage()
     with _table_lock:
-        if storage in _table_sums and torch._C._is_cow_tensor(table):
+        if storage in _table_sums and cast(Any, torch._C)._is_cow_tensor(table):
             return _table_sums[storage]
         whole = torch.empty(0, dtype=torch.uint8, device=table.device).set_(storage)
         total = b"".join(_sum([chunk]) for chunk in torch.split(whole, _CHUNK_BYTES))

@@ -16,12 +16,15 @@ from reckv.checkpoint.safetensors_file import Streamed
 from reckv.errors import InvalidArgumentError
 
 
-def bucket_bounds(bucket_of: Callable[[Tensor], Tensor], buckets: int) -> list[int]:
+def bucket_bounds(
+    bucket_of: Callable[[Tensor], Tensor], buckets: int, device: torch.device
+) -> list[int]:
     """The fewest seconds that reach each bucket after the first.
 
-    They come from bisecting the library's own function, and so share its rounding.
+    They come from bisecting the library's own function, and so share its rounding, which
+    differs between a CPU and a GPU.
     """
-    wanted = torch.arange(1, buckets)
+    wanted = torch.arange(1, buckets, device=device)
     low, high = torch.zeros_like(wanted), torch.full_like(wanted, 2**62)
     while bool((low < high).any()):
         middle = low + (high - low) // 2

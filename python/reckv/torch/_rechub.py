@@ -63,7 +63,8 @@ class Rechub(Library):
         stack.config["attention_scale"] = first.attn_alpha
         if use_time:
             pairs = first.rab
-            stack.config["time_buckets"] = bucket_bounds(pairs._bucketize_time, len(pairs.ts_w))
+            bounds = bucket_bounds(pairs._bucketize_time, len(pairs.ts_w), pairs.ts_w.device)
+            stack.config["time_buckets"] = bounds
 
         def as_uvqk(qkuv: Tensor) -> list[Tensor]:
             keys, values = first.n_heads * first.dqk, first.n_heads * first.dv
@@ -110,7 +111,8 @@ class Rechub(Library):
         if source.use_time_embedding:
             ages = source.time_embedding.weight
             if use_time and len(ages) > 1:
-                model.config["age_buckets"] = bucket_bounds(source._time_diff_to_bucket, len(ages))
+                bounds = bucket_bounds(source._time_diff_to_bucket, len(ages), ages.device)
+                model.config["age_buckets"] = bounds
                 model.tensors["ages.weight"] = ages
             else:
                 positions = positions + ages[0]

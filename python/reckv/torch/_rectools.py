@@ -79,8 +79,8 @@ class RecTools(Library):
         )
         stack.config["attention_scale"] = 1
         if self.needs_time:
-            pairs = first.rel_attn
-            bounds = bucket_bounds(pairs._quantization_func, pairs.num_buckets + 1)
+            pairs, device = first.rel_attn, self.weight().device
+            bounds = bucket_bounds(pairs._quantization_func, pairs.num_buckets + 1, device)
             stack.config |= {"time_buckets": bounds, "query_time": "next"}
         values, keys = first.n_heads * first.linear_hidden_dim, first.n_heads * first.attention_dim
         for block in self._blocks:

@@ -34,7 +34,8 @@ def _is_unshared(tensor: Tensor) -> bool:
     if not tensor.is_cpu or not storage.resizable() or storage.is_shared():
         return False
     with contextlib.suppress(AttributeError):  # Older releases keep no such counts.
-        return bool(tensor._use_count() == 1 and internals._storage_Use_Count(storage._cdata) == 2)
+        owners = cast(Any, tensor)._use_count(), internals._storage_Use_Count(storage._cdata)
+        return owners == (1, 2)
     return False
 
 
