@@ -47,16 +47,18 @@ def train(**settings):
 
 
 @pytest.fixture(params=SETTINGS)
-def model(request):
-    return train(**SETTINGS[request.param])
+def model(request, device):
+    return train(**SETTINGS[request.param]).to(device)
 
 
 @torch.no_grad()
 def logits(model, events, use_time):
+    device = model.token_embedding.weight.device
     ages = TIMES[:, events - 1 : events] - TIMES[:, :events]
-    return model(ITEMS[:, :events], ages if use_time else None)
+    return model(ITEMS[:, :events].to(device), ages.to(device) if use_time else None).cpu()
 
 
+@pytest.mark.gpu
 def test_accelerate(model, small):
     calls = [(25, True), (30, True), (25, False), (30, False)]
     expected = [logits(model, *call) for call in calls]
@@ -72,6 +74,7 @@ def test_accelerate(model, small):
     assert reused == [0, 0 if model.use_time_embedding else 3 * 24, 0, 3 * 24]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("use_time", [True, False])
 def test_export(model, use_time, small, tmp_path):
     reckv.torch.export(model, tmp_path / "model", use_time=use_time, left_padded_to=0)

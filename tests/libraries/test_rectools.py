@@ -42,10 +42,10 @@ def trainer():
     return Trainer(max_epochs=3, accelerator="cpu", **dict.fromkeys(off, False))
 
 
-def train(**settings):
+def train(device="cpu", **settings):
     torch.manual_seed(1)
     sizes = {"n_factors": 24, "n_heads": 2, "session_max_len": 40, "lr": 0.05}
-    model = HSTUModel(**sizes, get_trainer_func=trainer, **settings)
+    model = HSTUModel(**sizes, get_trainer_func=trainer, recommend_torch_device=device, **settings)
     return model.fit(Dataset.construct(LOG.drop(columns="time")))
 
 
@@ -63,8 +63,10 @@ def train(**settings):
     ],
     ids=["defaults", "no_positions", "plain"],
 )
-def model(request):
-    return train(**request.param)
+def model(request, device):
+    model = train(device, **request.param)
+    model.torch_model.to(device)
+    return model
 
 
 def recommend(model, log):
@@ -82,6 +84,7 @@ def says_why_there_is_no_reuse(model):
     )
 
 
+@pytest.mark.gpu
 def test_accelerate(model, small):
     expected = [recommend(model, log) for log in (EARLIER, LOG)]
     with says_why_there_is_no_reuse(model):
@@ -103,6 +106,7 @@ def test_accelerate(model, small):
     pd.testing.assert_frame_equal(recommend(model, LOG), expected[1])
 
 
+@pytest.mark.gpu
 def test_export(model, small, tmp_path):
     with says_why_there_is_no_reuse(model):
         reckv.torch.export(model, tmp_path / "model")

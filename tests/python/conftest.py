@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,15 +9,52 @@ os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads only hinder one another
 
 MODELS = Path(__file__).parent.parent / "data" / "models"
 TOLERANCE = {"fp32": 2e-4, "fp16": 0.005, "bf16": 0.03}
+GPU_TOLERANCE = {"fp32": 2e-4, "fp16": 0.01, "bf16": 0.1}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where RecKV runs")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: is among the tests that --device=cuda runs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") == "cuda":
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
+
+
+def pytest_generate_tests(metafunc):
+    if "stream" in metafunc.fixturenames and metafunc.config.getoption("device") == "cuda":
+        metafunc.parametrize("stream", ["default", "side"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """Where RecKV runs and the tensors are. Without a usable GPU, "cuda" fails each test."""
+    return request.config.getoption("device")
+
+
+@pytest.fixture
+def stream(request):
+    """On a GPU, runs the test on PyTorch's default stream and again on a side stream."""
+    import torch
+
+    side = getattr(request, "param", None) == "side"
+    with torch.cuda.stream(torch.cuda.Stream()) if side else contextlib.nullcontext():
+        yield
 
 
 class Fixture:
     """A model folder of tests/data, with requests whose logits are known."""
 
-    def __init__(self, name):
+    def __init__(self, name, device):
         self.folder = MODELS / name
         self.config = json.loads((self.folder / "config.json").read_text())
-        self.tolerance = TOLERANCE[self.config["dtype"]]
+        self.tolerance = (TOLERANCE if device == "cpu" else GPU_TOLERANCE)[self.config["dtype"]]
+        # Only the CPU gives the same bits from every tier and in every batch.
+        self.drift = 0 if device == "cpu" else self.tolerance
         lines = (self.folder / "golden.jsonl").read_text().splitlines()
         self.requests = [json.loads(line)["request"] for line in lines]
         self.logits = [json.loads(line)["logits"] for line in lines]
@@ -24,19 +62,20 @@ class Fixture:
 
 
 @pytest.fixture(params=["context", "items-only"])
-def golden(request):
-    return Fixture(request.param)
+def golden(request, device):
+    return Fixture(request.param, device)
 
 
 @pytest.fixture
-def context():
-    return Fixture("context")
+def context(device):
+    return Fixture("context", device)
 
 
 @pytest.fixture
-def small():
+def small(device):
     """Options for tiers that open quickly."""
-    return {"device": "cpu", "gpu_cache_gb": 0.01, "cpu_cache_gb": 0.01, "restore": "load"}
+    options = {"device": device, "gpu_cache_gb": 0.01, "cpu_cache_gb": 0.01, "restore": "load"}
+    return options if device == "cpu" else options | {"max_batch_tokens": 256}
 
 
 @pytest.fixture

@@ -16,15 +16,18 @@ class Features:
     """Stands for a KeyedJaggedTensor."""
 
     rows: dict[str, list[list[int]]]
+    device: str = "cpu"
 
     def keys(self):
         return list(self.rows)
 
     def lengths(self):
-        return torch.tensor([len(row) for rows in self.rows.values() for row in rows])
+        lengths = [len(row) for rows in self.rows.values() for row in rows]
+        return torch.tensor(lengths, device=self.device)
 
     def values(self):
-        return torch.tensor([i for rows in self.rows.values() for row in rows for i in row])
+        ids = [i for rows in self.rows.values() for row in rows for i in row]
+        return torch.tensor(ids, device=self.device)
 
 
 @dataclass
@@ -37,18 +40,18 @@ class History:
         return sum(map(len, self.context.values())) + len(self.items) + len(self.actions)
 
 
-def make_batch(histories, dummy_actions=False, longest=100):
+def make_batch(histories, dummy_actions=False, longest=100, device="cpu"):
     rows = {name: [h.context[name] for h in histories] for name in histories[0].context}
     rows["item"] = [h.items + CANDIDATES for h in histories]
     rows["action"] = [h.actions + [0] * len(CANDIDATES) * dummy_actions for h in histories]
     return SimpleNamespace(
-        features=Features(rows),
+        features=Features(rows, device),
         feature_to_max_seqlen=dict.fromkeys(rows, longest),
         contextual_feature_names=list(histories[0].context),
         item_feature_name="item",
         action_feature_name="action",
         max_num_candidates=len(CANDIDATES),
-        num_candidates=torch.full([len(histories)], len(CANDIDATES)),
+        num_candidates=torch.full([len(histories)], len(CANDIDATES), device=device),
     )
 
 
@@ -68,7 +71,7 @@ class Tables(nn.Module):
 
     def forward(self, features):
         tables = {name: table.weight for name, table in self.static.items()}
-        tables["item"] = self.item_rows[0]
+        tables["item"] = self.item_rows[0].to(tables["action"].device)
         return {name: [tables[name][ids] for ids in rows] for name, rows in features.rows.items()}
 
 
@@ -85,15 +88,15 @@ class Preprocessor(nn.Module):
 
 
 class Dense(nn.Module):
-    def __init__(self, **settings):
+    def __init__(self, device, **settings):
         super().__init__()
         self._hstu_block = nn.Module()
         self._hstu_block._preprocessor = Preprocessor()
         self.layers = nn.ModuleList(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(LAYERS))
-        self._transposed_weight = torch.eye(WIDTH)
+        self._transposed_weight = torch.eye(WIDTH, device=device)
         self._eps, self._scaling_seqlen, self.use_cudagraph = 1e-5, 200, False
         sizes = LAYERS, 1, WIDTH, 32, 32, 64, 0, 1 << 20, 4, 512
-        config = get_kvcache_config(*sizes, torch.float32, "cpu", "native", **settings)
+        config = get_kvcache_config(*sizes, torch.float32, device, "native", **settings)
         self.kvcache = KVCacheManager.from_config(config)
 
     def forward(self, batch, embeddings, metadata=None):
@@ -122,10 +125,12 @@ class Dense(nn.Module):
 
 
 class RankingGR(nn.Module):
-    def __init__(self, seed=0, **settings):
+    def __init__(self, seed=0, device="cpu", **settings):
         super().__init__()
         torch.manual_seed(seed)
-        self.sparse_module, self.dense_module = Tables(), Dense(**settings)
+        self.sparse_module, self.dense_module = Tables(), Dense(device, **settings)
+        self.device = device
+        self.to(device)
 
     @torch.inference_mode()
     def forward_nokvcache(self, batch):
@@ -151,4 +156,4 @@ class RankingGR(nn.Module):
             events = max(count - sum(len(rows[name][row]) for name in context), 0) // 2
             for name in rows if count else ():
                 rows[name][row] = [] if name in context else rows[name][row][events:]
-        batch.features = Features(rows)
+        batch.features = Features(rows, self.device)

@@ -88,10 +88,10 @@ def serve(manager, users, lengths, **tokens):
     assert metadata.max_seqlen == max(lengths)
     assert len(metadata.metadata_gpu_buffer) == 5 * len(users) + 4 + 2 * metadata.new_history_nnz
 
-    pool = manager.gpu_kvcache_mgr
-    pages = metadata.kv_indices.tensor_split(metadata.kv_indptr[1:-1].long())
+    pool, device = manager.gpu_kvcache_mgr, metadata.kv_indices.device
+    pages = metadata.kv_indices.tensor_split(metadata.kv_indptr[1:-1].tolist())
     for layer in range(LAYERS):
-        truth = [true_kv(user, layer, n) for user, n in zip(users, lengths, strict=True)]
+        truth = [true_kv(user, layer, n).to(device) for user, n in zip(users, lengths, strict=True)]
         k, v = torch.cat([kv[:, start:] for kv, start in zip(truth, starts, strict=True)], 1)
         pool.put(k, v, layer, metadata)
         handle.stream_wait_layer(layer)
@@ -104,9 +104,10 @@ def serve(manager, users, lengths, **tokens):
     return found, metadata, handle
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["native", "flexkv"])
-def test_the_five_phases(backend):
-    manager = make_manager(host_kvstorage_backend=backend)
+def test_the_five_phases(backend, device):
+    manager = make_manager(host_kvstorage_backend=backend, device=device)
     assert manager.gpu_kvcache_mgr.gpu_kvcache_tensor.shape == (3, PAGES, 2, PAGE, HEADS, HEAD_DIM)
     users, others = list(range(8)), list(range(8, 16))
 
@@ -172,7 +173,7 @@ def their_forward(model, manager, requests):
     new = [range(*span) for span in zip(found.cached_lengths.tolist(), lengths, strict=True)]
     xs = [model.inputs(*pair) for pair in zip(requests, new, strict=True)]
     skipped = torch.tensor(offsets(len(request["candidates"]) for request in requests))
-    pages = metadata.kv_indices.tensor_split(metadata.kv_indptr[1:-1].long())
+    pages = metadata.kv_indices.tensor_split(metadata.kv_indptr[1:-1].tolist())
     for layer in range(model.layers):
         projected = [model.project(layer, x) for x in xs]
         _, v, _, k = map(torch.cat, zip(*projected, strict=True))
@@ -186,16 +187,22 @@ def their_forward(model, manager, requests):
     return [model.head(x[len(span) :]) for x, span in zip(xs, new, strict=True)]
 
 
-def test_a_model_written_to_their_api_matches_the_goldens(golden):
-    model = Hstu(golden.folder)
+@pytest.mark.gpu
+def test_a_model_written_to_their_api_matches_the_goldens(golden, device, stream):
+    model = Hstu(golden.folder, device)
     heads, head_dim = model.heads
     manager = make_manager(
-        num_layers=model.layers, num_heads=heads, head_dim=head_dim, dtype=model.dtype
+        num_layers=model.layers,
+        num_heads=heads,
+        head_dim=head_dim,
+        dtype=model.dtype,
+        device=device,
     )
     for evict in False, True, False:
         answers = their_forward(model, manager, golden.requests)
         for answer, logits in zip(answers, golden.logits, strict=True):
             np.testing.assert_allclose(answer, logits, atol=golden.tolerance)
+        manager.offload_flush()
         manager.evict_all(for_gpu=evict)
     tokens = manager.cache.stats()["tokens"]
     assert tokens["gpu"] == tokens["cpu"] > 600

@@ -22,9 +22,10 @@ def history(events=50, context=2, seed=0):
 
 
 def call(model, histories, users=None, batch=None, **shape):
-    users = torch.tensor(users or [7] * len(histories))
-    lengths = torch.tensor([len(h) for h in histories])
-    return model.forward_with_kvcache(batch or make_batch(histories, **shape), users, lengths)
+    users = torch.tensor(users or [7] * len(histories), device=model.device)
+    lengths = torch.tensor([len(h) for h in histories], device=model.device)
+    batch = batch or make_batch(histories, **shape, device=model.device)
+    return model.forward_with_kvcache(batch, users, lengths)
 
 
 def check(model, *histories, users=None, **shape):
@@ -32,6 +33,8 @@ def check(model, *histories, users=None, **shape):
     cached = call(model, histories, users, **shape)
     uncached = model.forward_nokvcache(make_batch(histories, **shape))
     torch.testing.assert_close(cached, uncached, atol=1e-4, rtol=0)
+    if model.device != "cpu":  # A GPU's blocks are published a moment after the call.
+        model.dense_module.kvcache.offload_flush()
     return model.resumed_at
 
 
@@ -75,10 +78,11 @@ def test_an_id_that_moves_to_another_context_feature_misses():
     assert check(model, replace(history(), context={"a": [1], "b": [2, 3]})) == [0]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("tier", ["gpu", "cpu"])
 @pytest.mark.parametrize("context", [0, 1, 5, 31, 32, 33, 40, 64, 65, 131])
-def test_no_context_is_cut_however_long(context, tier):
-    model = attach(RankingGR())
+def test_no_context_is_cut_however_long(context, tier, device):
+    model = attach(RankingGR(device=device))
     manager = model.dense_module.kvcache
     for events in [0, 0, 1, 4, 4, 50] if context else [4, 50]:
         [resumed] = check(model, history(events, context))
@@ -120,11 +124,12 @@ WRITES = {
 }
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", WRITES)
-def test_weights_that_change_after_attach_miss(write, mode):
+def test_weights_that_change_after_attach_miss(write, mode, device):
     with mode():
-        model = attach(RankingGR(model_version="v1"))
+        model = attach(RankingGR(model_version="v1", device=device))
         assert [check(model, history()) for _ in range(2)] == [[0], [96]]
         WRITES[write](model)
         assert [check(model, history()) for _ in range(2)] == [[0], [96]]

@@ -16,6 +16,7 @@ def model(context, small):
     return reckv.Model(context.folder, **small)
 
 
+@pytest.mark.gpu
 def test_futures_give_each_request_its_own_result(context, model):
     with reckv.Engine(model, reckv.KvCache(model)) as engine:
         futures = [engine.submit(request) for request in context.requests * 2]

@@ -75,18 +75,22 @@ def test_a_stack_gives_the_state_that_retrieval_uses(stack, model):
         cache.flush()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_tensors_of_each_type_and_stride_are_read(stack, dtype):
-    narrow = torch.from_numpy(ITEMS[ROWS]).to(dtype)
-    ours, wide = stack.forward(
-        [
-            {"history": vectors, "candidates": vectors[::9], "timestamps": TIMES}
-            for vectors in (narrow, narrow.float().requires_grad_())
-        ],
-        None,
-    )
-    assert ours.states.shape == (8, WIDTH)
-    np.testing.assert_array_equal(ours.states, wide.states)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_tensors_of_each_type_and_stride_are_read(stack, dtype, device, stream):
+    def request(vectors, **more):
+        return {"history": vectors, "candidates": vectors[::9], "timestamps": TIMES} | more
+
+    narrow = torch.from_numpy(ITEMS[ROWS]).to(device, dtype)
+    [wide] = stack.forward([request(narrow.float().cpu().requires_grad_())], None)
+    assert wide.states.shape == (8, WIDTH)
+    cache, drift = reckv.KvCache(stack), 0 if device == "cpu" else 2e-4
+    for states, computed in (None, 70), (torch.zeros(8, WIDTH, device=device), 6):
+        [ours] = stack.forward([request(narrow, states=states)], cache)
+        found = ours.states if states is None else states.cpu()
+        np.testing.assert_allclose(found, wide.states, drift, drift)
+        assert ours.tokens["computed"] == computed
+        cache.flush()
 
 
 @pytest.mark.parametrize(
@@ -146,6 +150,7 @@ def test_each_kind_has_its_class(tmp_path):
         reckv.Stack(write(tmp_path, "retrieval"), device="cpu")
 
 
+@pytest.mark.gpu
 def test_the_stored_folder_gives_its_first_answers(small):
     folder = Path(__file__).parent.parent / "data" / "models" / "format-2"
     model = reckv.Model(folder, **small)

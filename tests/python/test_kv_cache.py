@@ -25,13 +25,13 @@ def run_layers(model, requests, step):
     pool = torch.from_dlpack(step.pool)
     indices, indptr, last_page_len = map(torch.from_dlpack, step.page_tables)
     size = pool.shape[3]
-    pages = indices.long().tensor_split(indptr[1:-1].long())
+    pages = indices.long().tensor_split(indptr[1:-1].tolist())
     new = [[p for span in spans for p in span] for spans in step.plan.compute]
     xs = [model.inputs(*pair) for pair in zip(requests, new, strict=True)]
     for layer in range(model.layers):
         projected = [model.project(layer, x) for x in xs]
         for own, positions, (_, v, _, k) in zip(pages, new, projected, strict=True):
-            at = torch.tensor(positions, dtype=torch.long)
+            at = torch.tensor(positions, dtype=torch.long, device=pool.device)
             pool[layer, own[at // size], :, at % size] = torch.stack([k, v], 1)[: len(at)]
         if (ready := step.wait_layer(layer)) is None:
             return None
@@ -62,8 +62,9 @@ def fill(cache, user, tokens):
         step.commit()
 
 
-def test_own_attention_matches_the_goldens_from_every_tier(golden, small, ssd):
-    model = Hstu(golden.folder)
+@pytest.mark.gpu
+def test_own_attention_matches_the_goldens_from_every_tier(golden, small, ssd, device, stream):
+    model = Hstu(golden.folder, device)
     whole_pages = len(model.ids(golden.longest)) // 32 * 32
     with open_cache(model, **small, **ssd) as cache:
         assert check_goldens(model, golden, cache).tokens[-1]["computed"] > whole_pages
@@ -75,11 +76,13 @@ def test_own_attention_matches_the_goldens_from_every_tier(golden, small, ssd):
             assert plan.tokens[-1][source] == whole_pages
             assert plan.loading == bool(evicted)
             assert plan.sources[-2] == reckv.Source[source.upper()]
+        cache.flush()
         assert cache.stats()["leased_blocks"] == 0
 
 
-def test_a_damaged_disk_means_a_replan_and_the_same_logits(context, small, ssd, damage_ssd):
-    model = Hstu(context.folder)
+@pytest.mark.gpu
+def test_a_damaged_disk_means_a_replan_and_the_same_logits(context, small, ssd, damage_ssd, device):
+    model = Hstu(context.folder, device)
     with open_cache(model, **small, **ssd) as cache:
         check_goldens(model, context, cache)
         cache.flush()
@@ -108,18 +111,20 @@ def test_a_hole_is_computed_alone_unless_a_prefix_is_asked_for(context, small, p
     assert plan.compute[-1] == ([range(length)] if prefix_only else around_the_hit)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_pool_is_shared_and_not_copied(small, dtype):
+def test_the_pool_is_shared_and_not_copied(small, dtype, device):
     cache = reckv.KvCache(reckv.KvLayout(3, 2, 5, dtype, "toy"), **small, page_size=4)
     with cache.begin([(1, range(9)), (2, [])]) as step:
         pool = torch.from_dlpack(step.pool)
-        assert (step.device, pool.dtype, pool.is_contiguous()) == ("cpu", DTYPES[dtype], True)
+        assert (pool.device.type, pool.dtype, pool.is_contiguous()) == (device, DTYPES[dtype], True)
+        assert step.device == str(pool.device)
         assert pool.shape == (3, cache.stats()["capacity_blocks"]["gpu"], 2, 4, 2, 5)
         assert torch.from_dlpack(step.wait_layer(2)).data_ptr() == pool[2].data_ptr()
         tables = [torch.from_dlpack(table) for table in step.page_tables]
-        assert {table.dtype for table in tables} == {torch.int32}
+        assert {(table.dtype, table.device) for table in tables} == {(torch.int32, pool.device)}
         assert [t.tolist() for t in tables] == [step.plan.kv_indices.tolist(), [0, 3, 3], [1, 0]]
-        assert np.from_dlpack(step.page_tables.kv_indptr).ctypes.data == tables[1].data_ptr()
+        assert torch.from_dlpack(step.page_tables.kv_indptr).data_ptr() == tables[1].data_ptr()
 
 
 def test_a_tensor_keeps_its_memory_alive(small, ssd):

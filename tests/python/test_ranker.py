@@ -18,8 +18,10 @@ from prometheus_client.parser import text_string_to_metric_families
 import reckv
 
 
-def test_logits_match_the_goldens_from_every_tier(golden, small, ssd):
+@pytest.mark.gpu
+def test_logits_match_the_goldens_from_every_tier(golden, small, ssd, device):
     model = reckv.Model(golden.folder, **small, **ssd)
+    assert model.device.startswith(device)
     plain = model.forward_nokvcache(golden.requests)
     for answer, logits in zip(plain, golden.logits, strict=True):
         assert answer.logits.dtype == np.float32
@@ -38,7 +40,7 @@ def test_logits_match_the_goldens_from_every_tier(golden, small, ssd):
             answers = model.forward_with_kvcache(golden.requests, cache)
             assert sum(answer.tokens[source] for answer in answers) >= 128
             for answer, expected in zip(answers, plain, strict=True):
-                np.testing.assert_array_equal(answer.logits, expected.logits)
+                np.testing.assert_allclose(answer.logits, expected.logits, 0, golden.drift)
 
 
 def test_arrays_of_any_integer_type_and_stride_equal_lists(context, small):
@@ -149,6 +151,7 @@ def test_errors_are_those_of_the_library(context, tmp_path):
         reckv.Model(os.fsdecode(b"caf\xe9"))
 
 
+@pytest.mark.gpu
 def test_prefetch_and_forget(context, small, ssd):
     model = reckv.Model(context.folder, **small, **ssd)
     request = context.longest
@@ -167,6 +170,7 @@ def test_prefetch_and_forget(context, small, ssd):
         assert cache.stats()["blocks"] == {"gpu": 0, "cpu": 0, "ssd": 0}
 
 
+@pytest.mark.gpu
 def test_threads_share_a_model_and_a_cache(context, small):
     model = reckv.Model(context.folder, **small)
     cache = reckv.KvCache(model)
@@ -176,7 +180,7 @@ def test_threads_share_a_model_and_a_cache(context, small):
             lambda _: model.forward_with_kvcache(context.requests, cache), range(8)
         ):
             for answer, plain in zip(answers, expected, strict=True):
-                np.testing.assert_array_equal(answer.logits, plain.logits)
+                np.testing.assert_allclose(answer.logits, plain.logits, 0, context.drift)
 
 
 def test_the_gil_is_released_during_a_forward_pass(context, small):

@@ -45,7 +45,8 @@ class STULayer(torch.nn.Module):
         widths = [heads * self._hidden_dim] * 2 + [heads * self._attention_dim] * 2
         u, *vqk = self.activate(*(normed @ self._uvqk_weight + self._uvqk_beta).split(widths, 1))
         v, q, k = (each.unflatten(1, (heads, -1)).transpose(0, 1) for each in vqk)
-        scores = functional.silu(q @ k.mT * self._attn_alpha) * self.mask(len(x), targets)
+        mask = self.mask(len(x), targets).to(x.device)
+        scores = functional.silu(q @ k.mT * self._attn_alpha) * mask
         a = (scores @ v).transpose(0, 1).flatten(1) / (longest if fixed == -1 else fixed)
         affine = self._output_norm_weight, self._output_norm_bias
         if self._use_group_norm:
@@ -56,10 +57,10 @@ class STULayer(torch.nn.Module):
 
 
 class STUStack(torch.nn.Module):
-    def __init__(self, name, **changes):
+    def __init__(self, name, device="cpu", **changes):
         super().__init__()
         path = GOLDENS / f"{name}.safetensors"
-        self.golden = load_file(path)
+        self.golden = {key: tensor.to(device) for key, tensor in load_file(path).items()}
         with safe_open(path, "pt") as file:
             facts = json.loads(file.metadata()["facts"])
         vars(self).update(facts["stack"])
@@ -89,11 +90,12 @@ class STUStack(torch.nn.Module):
             torch.cat([self.golden["histories"][u, :events], self.golden["candidates"][u, :count]])
             for u, (events, count) in enumerate(zip(call["events"], call["targets"], strict=True))
         ]
+        targets = torch.tensor(call["targets"], device=rows[0].device)
         return {
-            "x": torch.cat(rows),
-            "x_offsets": torch.tensor([0, *map(len, rows)]).cumsum(0),
+            "x": torch.cat(rows).to(self._stu_layers[0]._uvqk_weight.dtype),
+            "x_offsets": targets.new_tensor([0, *map(len, rows)]).cumsum(0),
             "max_seq_len": call["max_seq_len"],
-            "num_targets": torch.tensor(call["targets"]) if any(call["targets"]) else None,
+            "num_targets": targets if any(call["targets"]) else None,
         }
 
 
@@ -103,6 +105,7 @@ def options(small):
 
 
 # The calls: cold, after an append, under another max_seq_len, and without candidates.
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "reused"),
     [
@@ -114,8 +117,8 @@ def options(small):
     ],
 )
 @torch.no_grad()
-def test_states_are_the_librarys(name, reused, options):
-    stack = STUStack(name)
+def test_states_are_the_librarys(name, reused, options, device, stream):
+    stack = STUStack(name, device)
     handle = reckv.torch.accelerate(torch.nn.ModuleDict({"stu": stack}), **options)
     for index, tokens in enumerate(reused):
         before = handle.cache.stats()["tokens"]["gpu"]
@@ -333,6 +336,23 @@ def test_a_later_change_of_the_layers_is_noticed(change, options):
     change(stack._stu_layers[1])
     with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):
         stack(**stack.arguments(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runs_on_cpu", [False, True])
+@torch.no_grad()
+def test_a_model_may_move_but_not_change(runs_on_cpu, options, device):
+    """RecTools' recommend moves its model to a GPU by itself."""
+    stack = STUStack("meta")
+    reckv.torch.accelerate(stack, **options | ({"device": "cpu"} if runs_on_cpu else {}))
+    call = STUStack("meta", device).arguments(0)
+    states = stack.to(device)(**call)
+    assert states.device.type == device
+    found = states[~states.isnan().all(1)].cpu()
+    torch.testing.assert_close(found, stack.golden["states.0"], atol=2e-4, rtol=2e-4)
+    stack._stu_layers[1]._output_weight.data[-1, -1].add_(1)
+    with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):
+        stack(**call)
 
 
 @torch.no_grad()

@@ -11,10 +11,15 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Hstu:
-    def __init__(self, folder):
+    def __init__(self, folder, device="cpu"):
+        """The embeddings stay on the CPU, and so do the logits."""
+        self.device = device
         self.config = json.loads((folder / "config.json").read_text())
         self.stored = load_file(folder / "model.safetensors")
-        self.weights = {name: tensor.float() for name, tensor in self.stored.items()}
+        self.weights = {
+            name: tensor.float().to(device if name.startswith(("layers", "head")) else "cpu")
+            for name, tensor in self.stored.items()
+        }
         self.layers = self.config["num_layers"]
         self.heads = (self.config["num_heads"], self.config["head_dim"])
         self.dtype = DTYPES[self.config["dtype"]]
@@ -44,9 +49,9 @@ class Hstu:
         tokens += [(self.config["item_table"], item) for item in request["candidates"]]
         x = torch.stack([self.embed(*token) for token in tokens])
         if (table := self.weights.get("positions.weight")) is None:
-            return x
+            return x.to(self.device)
         rows = torch.tensor([*positions, *[len(history)] * len(request["candidates"])])
-        return x * math.sqrt(x.shape[1]) + table[rows.clamp(max=len(table) - 1)]
+        return (x * math.sqrt(x.shape[1]) + table[rows.clamp(max=len(table) - 1)]).to(self.device)
 
     def project(self, layer, x):
         """u, v, q and k, each [rows, heads, head_dim]."""
@@ -62,8 +67,8 @@ class Hstu:
         new, length = len(positions), len(history_k)
         keys = torch.cat([history_k, k[new:]]).float()
         values = torch.cat([history_v, v[new:]]).float()
-        own = torch.tensor([*positions, *range(length, len(keys))])[:, None]
-        columns = torch.arange(len(keys))
+        own = torch.tensor([*positions, *range(length, len(keys))], device=x.device)[:, None]
+        columns = torch.arange(len(keys), device=x.device)
         mask = (columns == own) | ((columns < own) & (columns < length))
         scores = functional.silu(torch.einsum("ihd,jhd->hij", q, keys) / math.sqrt(self.heads[1]))
         a = torch.einsum("hij,jhd->ihd", scores * mask, values) / self.config["scaling_seqlen"]
@@ -76,7 +81,7 @@ class Hstu:
         activation = getattr(functional, self.config["head_activation"])
         for index in range(len(self.config["head_sizes"])):
             x = self._linear(f"head.{index}", activation(x) if index else x)
-        return x
+        return x.cpu()
 
     def forward(self, request):
         """Without a cache."""
