@@ -11,7 +11,8 @@ endif()
 # Only the CUDA runtime is linked, and statically, so a program starts on any machine.
 reckv_library(cuda_device
   SOURCES ${sources}
-  LINK reckv::base CUDA::cudart_static absl::function_ref absl::str_format ${CMAKE_DL_LIBS})
+  LINK reckv::base CUDA::cudart_static absl::function_ref absl::str_format absl::strings
+       ${CMAKE_DL_LIBS})
 set_property(SOURCE shared_library.cc
              PROPERTY COMPILE_DEFINITIONS RECKV_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 if(RECKV_NCCL_INCLUDE_DIR)

@@ -2,20 +2,56 @@
 
 #include <cuda_runtime.h>
 #include <dlfcn.h>
+#include <glob.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "absl/strings/str_split.h"
 
 namespace reckv::cuda {
+namespace {
+
+// Where pip has put `name`: beside the Python package that holds this code, or in the environment
+// of this program, or in one whose programs are on the PATH.
+std::vector<std::string> PipCopies(const std::string& name) {
+  std::vector<std::string> folders;
+  if (Dl_info self; dladdr(reinterpret_cast<void*>(&PipCopies), &self) != 0)
+    folders.push_back(std::filesystem::path(self.dli_fname).parent_path());
+  if (const char* path = secure_getenv("PATH")) {
+    for (const absl::string_view folder : absl::StrSplit(path, ':')) folders.emplace_back(folder);
+  }
+  std::vector<std::string> copies;
+  for (const std::string& folder : folders) {
+    if (!folder.starts_with('/')) continue;  // The working directory may be anybody's.
+    glob_t found = {};
+    glob(absl::StrFormat("%s/../{.,lib/python3*/*-packages}/nvidia/*/lib/%s", folder, name).c_str(),
+         GLOB_BRACE, nullptr, &found);
+    copies.insert(copies.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
+    globfree(&found);
+  }
+  return copies;
+}
+
+}  // namespace
 
 Result<SharedLibrary> SharedLibrary::Open(const std::string& name) {
-  std::string first_error;
-  for (const char* folder : {"", RECKV_CUDA_LIBRARY_DIR "/", "/usr/local/cuda/lib64/"}) {
-    if (void* handle = dlopen((folder + name).c_str(), RTLD_NOW | RTLD_LOCAL)) {
-      return SharedLibrary(name, handle);
-    }
-    const char* error = dlerror();
-    if (first_error.empty()) first_error = error != nullptr ? error : "not found";
+  const auto open = [](const std::string& path) {
+    return dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  };
+  if (void* handle = open(name)) return SharedLibrary(name, handle);
+  const char* const error = dlerror();
+  const std::string reason = error != nullptr ? error : "not found";
+  // PyTorch would take over a library that is already loaded, so its own copy comes first.
+  std::vector<std::string> paths = PipCopies(name);
+  for (const char* folder : {RECKV_CUDA_LIBRARY_DIR "/", "/usr/local/cuda/lib64/"})
+    paths.push_back(folder + name);
+  for (const std::string& path : paths) {
+    if (void* handle = open(path)) return SharedLibrary(name, handle);
   }
   return Unavailable("%s cannot be loaded (%s; is it installed and on LD_LIBRARY_PATH?)", name,
-                     first_error);
+                     reason);
 }
 
 Result<void*> SharedLibrary::Address(const char* symbol) const {

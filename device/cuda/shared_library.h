@@ -11,7 +11,8 @@ namespace reckv::cuda {
 // Never unloaded: these libraries start threads and register exit handlers.
 class SharedLibrary {
  public:
-  // Looks where the dynamic loader does, then in the toolkit's usual folders.
+  // Looks where the dynamic loader does, then where pip puts NVIDIA's libraries, and then in the
+  // toolkit's usual folders.
   static Result<SharedLibrary> Open(const std::string& name);
 
   template <typename Function>

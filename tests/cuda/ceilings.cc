@@ -14,51 +14,58 @@
 namespace reckv::cuda {
 namespace {
 
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
 // The median seconds of `work`, which waits for its own completion.
 Result<double> Time(absl::FunctionRef<Status()> work) {
   std::vector<double> samples;
   for (int i = 0; i < 11; ++i) {
     const auto start = std::chrono::steady_clock::now();
     RECKV_RETURN_IF_ERROR(work());
-    samples.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    samples.push_back(SecondsSince(start));
   }
   std::sort(samples.begin(), samples.end());
   return samples[samples.size() / 2];
 }
 
-// The default model's history of 1,024 events: 64 pages in 8 layers, 64 MiB.
-Status MeasureBus() {
-  const PoolShape shape = {{.num_layers = 8, .num_heads = 4, .head_dim = 256}, 32, 64};
+// 64 MiB in 8 layers, as the default model's history of 1,024 events takes, in scattered pieces of
+// 4 KiB for each token of a page. The default page of 32 tokens makes them 128 KiB.
+Status MeasureBus(int page_size) {
+  const PoolShape shape = {
+      {.num_layers = 8, .num_heads = 4, .head_dim = 256}, page_size, 2048 / page_size};
   RECKV_ASSIGN_OR_RETURN(const Arena host, Arena::Map(shape.pool_bytes()));
   RECKV_ASSIGN_OR_RETURN(const Devices devices, OpenGpus({{0}}, shape));
   Device& device = *devices[0];
   RECKV_RETURN_IF_ERROR(device.PinHost(host.bytes()));
 
-  for (const bool scattered : {false, true}) {
-    std::vector<HostCopy> copies;
-    for (int i = 0; i < shape.pages * shape.layout.num_layers; ++i) {
-      copies.push_back({(scattered ? i * 7 : i) % shape.pages, i / shape.pages,
-                        host.data() + i * shape.page_layer_bytes()});
-    }
-    for (const auto direction : {&Device::Upload, &Device::Download}) {
-      const auto move_all = [&]() -> Status {
-        FencePtr last;
-        for (size_t first = 0; first < copies.size(); first += shape.pages) {
-          RECKV_ASSIGN_OR_RETURN(
-              last, (device.*direction)(std::span(copies).subspan(first, shape.pages)));
-        }
-        for (bool reached = false; !reached;) {
-          RECKV_ASSIGN_OR_RETURN(reached, last->Reached());
-        }
-        return {};
-      };
-      RECKV_ASSIGN_OR_RETURN(const double seconds, Time(move_all));
-      std::printf("%-8s 64 MiB, %-10s pages: %8.3f ms, %6.1f GB/s\n",
-                  direction == &Device::Upload ? "upload" : "download",
-                  scattered ? "scattered" : "contiguous", seconds * 1e3,
-                  static_cast<double>(shape.pool_bytes()) / seconds * 1e-9);
-    }
+  std::vector<HostCopy> copies;
+  for (int i = 0; i < shape.pages * shape.layout.num_layers; ++i) {
+    copies.push_back(
+        {i * 7 % shape.pages, i / shape.pages, host.data() + i * shape.page_layer_bytes()});
+  }
+  for (const auto direction : {&Device::Upload, &Device::Download}) {
+    double queueing_seconds = 0;
+    const auto move_all = [&]() -> Status {
+      const auto start = std::chrono::steady_clock::now();
+      FencePtr last;
+      for (size_t first = 0; first < copies.size(); first += shape.pages) {
+        RECKV_ASSIGN_OR_RETURN(last,
+                               (device.*direction)(std::span(copies).subspan(first, shape.pages)));
+      }
+      queueing_seconds = SecondsSince(start);
+      for (bool reached = false; !reached;) {
+        RECKV_ASSIGN_OR_RETURN(reached, last->Reached());
+      }
+      return {};
+    };
+    RECKV_ASSIGN_OR_RETURN(const double seconds, Time(move_all));
+    std::printf("%-8s 64 MiB in pieces of %4zu KiB: %7.3f ms, %5.1f GB/s, %5.2f us to queue each\n",
+                direction == &Device::Upload ? "upload" : "download",
+                shape.page_layer_bytes() / kKiB, seconds * 1e3,
+                static_cast<double>(shape.pool_bytes()) / seconds * 1e-9,
+                queueing_seconds * 1e6 / static_cast<double>(copies.size()));
   }
   return {};
 }
@@ -98,7 +105,8 @@ Status MeasureLinears(int most_rows, int inputs, int outputs) {
 Status Measure() {
   RECKV_RETURN_IF_ERROR(CountGpus().status());
   RECKV_RETURN_IF_ERROR(CheckGpu(0));  // As the tests do before they run.
-  RECKV_RETURN_IF_ERROR(MeasureBus());
+  for (const int page_size : {4, 8, 16, 32, 128, 2048})
+    RECKV_RETURN_IF_ERROR(MeasureBus(page_size));
   return MeasureLinears(16384, 1024, 4096);
 }
 

@@ -41,6 +41,8 @@ class TargetTest : public testing::Test {
   void SetUp() override {
     StartTarget(target());
     SetLogSink([this](LogLevel level, std::string_view line) {
+      // Many machines with a GPU forbid io_uring, which has its own tests.
+      if (line.ends_with("using a thread pool for SSD I/O")) return;
       const MutexLock lock(mutex_);
       (level == LogLevel::kWarning ? warnings_ : notes_).append(line).append("\n");
     });

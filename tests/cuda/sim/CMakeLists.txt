@@ -24,7 +24,8 @@ endforeach()
 reckv_library(cuda_sim
   SOURCES ${shipped} cublas.cc cuda_execution.cc cuda_memory.cc fiber.cc gpu_memory.cc lanes.cc
           loader.cc machine.cc nccl.cc warp_instructions.cc
-  LINK reckv::base absl::function_ref absl::str_format ${CMAKE_DL_LIBS})
+  LINK reckv::base absl::function_ref absl::str_format absl::strings
+       ${CMAKE_DL_LIBS})
 reckv_use_simulated_headers(reckv_cuda_sim)
 reckv_simulate_kernels(${shipped})
 target_compile_definitions(reckv_cuda_sim PRIVATE

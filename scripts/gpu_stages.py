@@ -1,0 +1,122 @@
+#!/usr/bin/env python3
+"""Times each kernel of a pass on a GPU, for the benchmark model and for variants of it.
+
+A table has a row for each kind of kernel, with its launches and its time in one pass. The times
+come from PyTorch's profiler, which sees RecKV's kernels inside their graphs. A kernel that starts
+early is charged only from the end of the one before. It needs torch, safetensors and reckv.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch.profiler import ProfilerActivity, profile
+from torch_model import DEFAULT_CONFIG, DEFAULT_TABLE_ROWS, default_weights
+
+import reckv
+
+EVENTS, CANDIDATES = 1024, 256
+# As in Meta's model and RecTools, a gap's bucket grows with its logarithm.
+TIME_BUCKETS = [int(np.ceil(np.exp(0.301 * bucket))) for bucket in range(1, 129) if bucket < 80]
+VARIANTS: dict[str, dict[str, Any]] = {
+    "bf16": {},
+    "fp16": {"dtype": "fp16"},
+    "fp32": {"dtype": "fp32"},
+    "time_bias": {"time_buckets": TIME_BUCKETS},
+    "window": {"attention_window": 1024},
+    "heads_of_64": {"num_heads": 16, "head_dim": 64},
+}
+PROFILED_PASSES, TIMED_PASSES = 5, 30
+
+
+def save_model(folder: Path, weights: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
+    biases = {}
+    if "time_buckets" in config:
+        for layer in range(config["num_layers"]):
+            biases[f"layers.{layer}.position_bias"] = torch.randn(1, 2 * EVENTS) / 4
+            biases[f"layers.{layer}.time_bias"] = torch.randn(1, len(TIME_BUCKETS) + 1) / 4
+    save_file(weights | biases, folder / "model.safetensors")
+    kind = {"format": "reckv-hstu-2", "kind": "ranking", "max_seq_len": 2 * EVENTS}
+    (folder / "config.json").write_text(json.dumps(config | kind))
+
+
+def make_request(user: int, timed: bool) -> dict[str, Any]:
+    random = np.random.default_rng(user)
+    request = {
+        "user": user,
+        "items": random.integers(DEFAULT_TABLE_ROWS["item"], size=EVENTS),
+        "actions": random.integers(DEFAULT_TABLE_ROWS["action"], size=EVENTS),
+        "candidates": random.integers(DEFAULT_TABLE_ROWS["item"], size=CANDIDATES),
+    }
+    gaps = np.exp(random.uniform(0, 11, EVENTS)).astype(np.int64)
+    return request | ({"timestamps": 1_700_000_000 + gaps.cumsum()} if timed else {})
+
+
+def report(title: str, run: Callable[[], object]) -> None:
+    samples = []
+    for _ in range(TIMED_PASSES):
+        start = time.perf_counter()
+        run()
+        samples.append((time.perf_counter() - start) * 1e6)
+        if sum(samples) > 1e6:
+            break
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(PROFILED_PASSES):
+            run()
+    kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    times: dict[str, list[float]] = defaultdict(list)
+    done = 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+        ours = re.search(r"(\w+)Kernel\b", kernel.name) if "reckv" in kernel.name else None
+        start, end = max(kernel.time_range.start, done), max(kernel.time_range.end, done)
+        times[ours[1] if ours else kernel.name[:70]].append(end - start)
+        done = end
+    busy = sum(map(sum, times.values())) / PROFILED_PASSES
+    print(
+        f"{title}: {statistics.median(samples):.0f} us a call, {busy:.0f} us of it in "
+        f"{len(kernels) / PROFILED_PASSES:.0f} launches"
+    )
+    for name, spans in sorted(times.items(), key=lambda item: -sum(item[1])):
+        launches, total = len(spans) / PROFILED_PASSES, sum(spans) / PROFILED_PASSES
+        print(f"  {total:8.1f} us {launches:4.0f} x {name}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variants", nargs="*", help=f"of {', '.join(VARIANTS)}; all if none")
+    parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 8, 32], help="of hits")
+    flags = parser.parse_args()
+    if unknown := set(flags.variants) - set(VARIANTS):
+        parser.error(f"there is no variant {min(unknown)}; give some of {', '.join(VARIANTS)}")
+    weights = default_weights()
+    for name in flags.variants or VARIANTS:
+        config = DEFAULT_CONFIG | VARIANTS[name]
+        with tempfile.TemporaryDirectory() as folder:
+            save_model(Path(folder), weights, config)
+            start = time.perf_counter()
+            model = reckv.Model(folder, device="cuda", cuda_passes=1)
+            print(f"{name} loads in {time.perf_counter() - start:.2f} s", flush=True)
+            users = max(flags.batch_size)
+            requests = [make_request(user, "time_buckets" in config) for user in range(users)]
+            report(f"{name}, no_cache", partial(model.forward_nokvcache, requests[:1]))
+            with reckv.KvCache(model, device="cuda", gpu_cache_gb=users / 4, cpu_cache_gb=0) as cache:
+                for request in requests:
+                    model.forward_with_kvcache([request], cache)
+                for size in flags.batch_size:
+                    hit = partial(model.forward_with_kvcache, requests[:size], cache)
+                    report(f"{name}, {size} x gpu_hit", hit)
+
+
+if __name__ == "__main__":
+    main()
