@@ -109,5 +109,9 @@ class Stack:
     def hidden_size(self) -> int: ...
     def device(self) -> str: ...
     def forward(
-        self, batch: list[tuple[Any, ...]], cache: KvCache | None, stream: int
+        self,
+        batch: list[tuple[Any, ...]],
+        cache: KvCache | None,
+        stream: int,
+        packed: tuple[Any, Any, list[tuple[int, int, int]]] | None = None,
     ) -> list[tuple[Any, ...]]: ...

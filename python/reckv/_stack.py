@@ -4,7 +4,7 @@ import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -48,6 +48,16 @@ class StackAnswer:
     states: Any
     """[candidates, or 1; hidden_size]: the request's own `states`, or else a NumPy array."""
     tokens: TokenCounts
+
+
+class Packed(NamedTuple):
+    """A batch's vectors and states in two matrices of one shape, which are each exported once."""
+
+    vectors: Any
+    states: Any
+    """The state of a vector is written to the row of the same number."""
+    places: list[tuple[int, int, int]]
+    """For each request: where its history starts and ends, and how many candidates follow it."""
 
 
 def _in_stream_order(tensor: Any, stream: int, *, written: bool = False) -> Any:
@@ -117,14 +127,27 @@ class Stack:
         Tensors on the GPU are used after the work on `stream`, by default PyTorch's current one,
         and are done with on return.
         """
+        return self._forward(batch, cache, stream)
+
+    def _forward(
+        self,
+        batch: Iterable[StackRequest | Mapping[str, Any]],
+        cache: KvCache | None,
+        stream: Stream | None = None,
+        packed: Packed | None = None,
+    ) -> list[StackAnswer]:
         ordinal = self.device.removeprefix("cuda:")
         if stream is None:
             stream = current_stream(int(ordinal) if ordinal.isdecimal() else -1)
         number = stream_number(stream)
         requests = _arguments.batch(batch, StackRequest, lambda one: (one, _fields(one, number)))
-        answers = self._stack.forward(
-            [fields for _, fields in requests], None if cache is None else cache._cache, number
-        )
+        if packed is not None:
+            packed = packed._replace(
+                vectors=_in_stream_order(packed.vectors, number),
+                states=_in_stream_order(packed.states, number, written=True),
+            )
+        native_cache = None if cache is None else cache._cache
+        answers = self._stack.forward([each for _, each in requests], native_cache, number, packed)
         return [
             StackAnswer(states if request.states is None else request.states, tokens)
             for (request, _), (states, tokens) in zip(requests, answers, strict=True)

@@ -1,6 +1,7 @@
 #include "reckv/stack.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
 
 #include "base/status.h"
 #include "python/src/calls.h"
@@ -24,6 +25,33 @@ class Borrower {
     request.candidates = Read("candidates", candidates);
     request.states = Write(states, std::max<size_t>(request.candidates.rows, 1));
     request.cuda_device = device_.value_or(-1);
+  }
+
+  // Does the same for a batch that shares one matrix of vectors and one of states. `packed` is the
+  // fields of the Python class Packed.
+  void BorrowPacked(nb::handle packed, std::span<StackRequest> batch) {
+    StackRequest whole;
+    Borrow(nb::none(), packed[0], packed[1], whole);
+    const Vectors& all = whole.candidates;
+    const auto rows = [&](int64_t first, int64_t count) {
+      const size_t offset = first * width_ * ElementBytes(all.dtype);
+      return Vectors{static_cast<const std::byte*>(all.data) + offset, count, all.dtype};
+    };
+    const nb::object places = packed[2];
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const auto [first, end, candidates] =
+          nb::cast<std::tuple<int64_t, int64_t, int64_t>>(places[i]);
+      if (first < 0 || end < first || end > all.rows || candidates < 0 ||
+          candidates > all.rows - end || (first == end && candidates == 0)) {
+        Check(InvalidArgument(
+            "request %d has the rows %d to %d and %d candidates; give at least one of the %d rows",
+            i, first, end, candidates, all.rows));
+      }
+      batch[i].history = rows(first, end - first);
+      batch[i].candidates = rows(end, candidates);
+      batch[i].states = whole.states + (candidates > 0 ? end : end - 1) * width_;
+      batch[i].cuda_device = whole.cuda_device;
+    }
   }
 
  private:
@@ -91,7 +119,7 @@ std::span<const T> SpanOf(nb::handle array) {
 
 // Takes tuples of StackRequest's fields, and gives a tuple (states, tokens) for each.
 nb::list ForwardStack(const Handle<Stack>& self, const nb::list& requests,
-                      const Handle<KvCache>* cache_handle, uintptr_t stream) {
+                      const Handle<KvCache>* cache_handle, uintptr_t stream, nb::handle packed) {
   const std::shared_ptr<Stack> stack = self.Get();
   const std::shared_ptr<KvCache> cache = cache_handle ? cache_handle->Get() : nullptr;
   const size_t width = stack->hidden_size();
@@ -105,6 +133,7 @@ nb::list ForwardStack(const Handle<Stack>& self, const nb::list& requests,
                      .scaling_seqlen = nb::cast<float>(fields[6])});
     borrower.Borrow(fields[1], fields[2], fields[7], batch.back());
   }
+  if (!packed.is_none()) borrower.BorrowPacked(packed, batch);
   std::vector<StackAnswer> answers =
       Take(Unlocked([&] { return stack->Forward(batch, cache.get(), ToStream(stream)); }));
   RequireHeadroom();
@@ -133,7 +162,8 @@ void BindStack(nb::module_& module) {
            })
       .def("device", [](const Handle<Stack>& self) { return Text(self.Get()->device()); })
       .def("hidden_size", [](const Handle<Stack>& self) { return self.Get()->hidden_size(); })
-      .def("forward", ForwardStack, nb::arg("batch"), nb::arg("cache").none(), nb::arg("stream"));
+      .def("forward", ForwardStack, nb::arg("batch"), nb::arg("cache").none(), nb::arg("stream"),
+           nb::arg("packed").none() = nb::none());
 }
 
 }  // namespace reckv::python

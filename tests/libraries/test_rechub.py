@@ -215,6 +215,23 @@ def test_a_model_in_16_bits_is_proven_in_32(small, tmp_path):
         reckv.torch.accelerate(model, **small)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("weights", "autocast", "given", "kept"),
+    [
+        (torch.float32, False, None, "fp32"),
+        (torch.float16, False, None, "fp16"),
+        (torch.float32, True, None, "bf16"),
+        (torch.bfloat16, False, "fp32", "fp32"),
+    ],
+)
+def test_an_export_takes_the_models_type(weights, autocast, given, kept, device, tmp_path):
+    model = train().to(device, weights)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        reckv.torch.export(model, tmp_path / "model", dtype=given, left_padded_to=0)
+    assert reckv.Model(tmp_path / "model", device="cpu").kv_layout.dtype == kept
+
+
 def test_a_probe_leaves_the_model_and_the_random_numbers_alone(small, tmp_path):
     model = train().train()
     state = torch.get_rng_state()

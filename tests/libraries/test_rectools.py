@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from rectools.dataset import Dataset
 from rectools.dataset.context import get_context
 from rectools.models import HSTUModel
@@ -39,7 +40,8 @@ EARLIER = LOG[LOG.groupby("user_id").cumcount(ascending=False) > 0]
 
 def trainer():
     off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-    return Trainer(max_epochs=3, accelerator="cpu", **dict.fromkeys(off, False))
+    plugins = [LightningEnvironment()]  # Or Lightning starts MPI wherever mpi4py is installed.
+    return Trainer(max_epochs=3, accelerator="cpu", plugins=plugins, **dict.fromkeys(off, False))
 
 
 def train(device="cpu", **settings):

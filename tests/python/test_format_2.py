@@ -1,5 +1,6 @@
 """Stacks and retrieval models, from Python."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -91,6 +92,38 @@ def test_tensors_of_each_type_and_stride_are_read(stack, dtype, device, stream):
         np.testing.assert_allclose(found, wide.states, drift, drift)
         assert ours.tokens["computed"] == computed
         cache.flush()
+
+
+def test_a_tensor_is_exported_while_its_gpu_is_the_current_one(stack, monkeypatch):
+    current = ["cuda:0"]
+
+    @contextlib.contextmanager
+    def making_current(device):
+        current.append(str(device))
+        yield
+        current.pop()
+
+    class OnSecondGpu(torch.Tensor):
+        device = torch.device("cuda:1")
+
+        def __dlpack_device__(self):
+            return 2, 1
+
+        def __dlpack__(self, stream):
+            assert current[-1] == "cuda:1"  # PyTorch refuses otherwise.
+            return self.numpy().__dlpack__()
+
+    monkeypatch.setattr(torch.cuda, "device", making_current)
+    histories = ITEMS[ROWS], torch.from_numpy(ITEMS[ROWS]).as_subclass(OnSecondGpu)
+    plain, other = stack.forward([{"history": h, "timestamps": TIMES} for h in histories], None)
+    np.testing.assert_array_equal(other.states, plain.states)
+
+
+@pytest.mark.parametrize("place", [(-1, 2, 0), (3, 2, 0), (0, 7, 0), (0, 5, 2), (0, 0, 0)])
+def test_packed_rows_must_lie_in_their_matrix(stack, place):
+    packed = reckv._stack.Packed(ITEMS, np.zeros_like(ITEMS), [place])
+    with pytest.raises(reckv.InvalidArgumentError, match="at least one of the 6 rows"):
+        stack._forward([{}], None, packed=packed)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import reckv
+from torch_hstu import DTYPES
 
 GOLDENS = Path(__file__).parent.parent / "data" / "stu"
 
@@ -135,6 +136,53 @@ def test_states_are_the_librarys(name, reused, options, device, stream):
         assert computed[arguments["x_offsets"][1:] - 1].all()
         handle.cache.flush()
         assert handle.cache.stats()["tokens"]["gpu"] - before == tokens, index
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("weights", "autocast", "given", "kept"),
+    [
+        ("fp32", None, None, "fp32"),
+        ("bf16", None, None, "bf16"),
+        ("fp16", None, None, "fp16"),
+        ("fp32", "bf16", None, "bf16"),
+        ("bf16", "fp16", None, "fp16"),
+        ("bf16", "bf16", "fp32", "fp32"),
+    ],
+)
+@torch.no_grad()
+def test_k_and_v_take_the_models_type(weights, autocast, given, kept, options, device):
+    stack = STUStack("meta", device).to(DTYPES[weights])
+    with torch.autocast(device, DTYPES.get(autocast), enabled=bool(autocast)):
+        handle = reckv.torch.accelerate(stack, dtype=given, **options)
+        states = stack(**stack.arguments(0))
+    with handle.cache.begin([]) as step:
+        assert torch.from_dlpack(step.pool).dtype == DTYPES[kept]
+    assert states.dtype == DTYPES[weights]
+    found, own = states[~states.isnan().all(1)].float(), stack.golden["states.0"]
+    assert (found - own).abs().max() < 0.05 * own.abs().max()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_batch_is_exported_once_and_may_have_empty_rows(options, device, monkeypatch):
+    stack = STUStack("meta", device)
+    x = torch.randn(40, 12, generator=torch.Generator().manual_seed(1)).to(device)
+    offsets, targets = torch.tensor([0, 10, 10, 12, 40]), torch.tensor([1, 0, 2, 0])
+    own = stack(x, offsets, 64, targets)
+    reckv.torch.accelerate(stack, **options)
+    stack(x, offsets, 64, targets)  # The first call of this kind is proven.
+    exported, export = [], reckv._stack._in_stream_order
+
+    def note(tensor, *arguments, **keywords):
+        exported.append(tensor is not None)
+        return export(tensor, *arguments, **keywords)
+
+    monkeypatch.setattr(reckv._stack, "_in_stream_order", note)
+    states, computed = stack(x, offsets, 64, targets), [9, 10, 11, 39]
+    assert sum(exported) == 2  # The vectors and the states.
+    assert (~states.isnan().all(1)).nonzero().flatten().tolist() == computed
+    torch.testing.assert_close(states[computed], own[computed], atol=2e-4, rtol=2e-4)
 
 
 def test_other_calls_run_the_librarys_layers(options):

@@ -36,27 +36,31 @@ def _library_of(model: object) -> Library:
     )
 
 
-def accelerate(model: Any, *, dtype: str = "fp32", **options: _arguments.OptionValue) -> Handle:
+def accelerate(
+    model: Any, *, dtype: str | None = None, **options: _arguments.OptionValue
+) -> Handle:
     """Puts RecKV's layers and a cache under `model`, in place. The options are those of Model.
 
     It serves calls in eval mode that need no gradient. They compute the states of the candidates,
     or else of each history's last event, and give NaN for the other events.
-    `dtype` is that of K and V. A model whose own forward disagrees on a probe is refused.
+    `dtype` is that of K and V: by default that of the autocast around this call, or else that of
+    the layers' weights. A model whose own forward disagrees on a probe is refused.
     """
     if options.get("config") is None:  # These models' histories are often under the usual floor.
         options.setdefault("prefix_cache_min_tokens", 0)
-    return Handle(_library_of(model), dtype, options)
+    library = _library_of(model)
+    return Handle(library, library.dtype() if dtype is None else dtype, options)
 
 
 def export(
     model: Any,
     folder: _arguments.Path,
     *,
-    dtype: str = "fp32",
+    dtype: str | None = None,
     use_time: bool = True,
     left_padded_to: int | None = None,
 ) -> None:
-    """Writes a retrieval model that runs without PyTorch. `dtype` is that of K and V.
+    """Writes a retrieval model that runs without PyTorch. `dtype` is as for accelerate.
 
     The last two say how a torch-rechub model is called: whether with time_diffs, and to which
     length its histories are padded on the left, or 0. It needs left_padded_to.
@@ -69,6 +73,7 @@ def export(
         raise InvalidArgumentError(
             "use_time is False, but the model cannot run without timestamps; leave it out"
         )
+    dtype = library.dtype() if dtype is None else dtype
     with _proof.refusing_failures():
         config, tensors = library.retrieval(use_time, left_padded_to).files(dtype)
     library.warn_of_settings()

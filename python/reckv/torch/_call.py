@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import reckv
+from reckv._stack import Packed
 from reckv.errors import InvalidArgumentError
 
 
@@ -61,25 +63,22 @@ class Call(NamedTuple):
         """Gives states in the shape of the vectors."""
         vectors = self.vectors.flatten(0, -2)
         vectors = (vectors if str(vectors.device) == stack.device else vectors.cpu()).contiguous()
-        states = torch.zeros_like(vectors, dtype=torch.float32)
-        requests = []
+        blanks = np.zeros((len(vectors), 1), np.float32)
+        requests, places = [], []
         for row, user in zip(self.rows, users, strict=True):
             first, end = row.history.start, row.history.stop
             if first == end and not row.candidates:
                 continue
-            states[row.history] = torch.nan  # Never computed, so never to be taken for states.
-            request = reckv.StackRequest(
-                user=user,
-                history=vectors[row.history],
-                candidates=vectors[end : end + row.candidates],
-                scaling_seqlen=self.scaling_seqlen,
-                states=states[row.outputs],
-            )
+            blanks[row.history] = np.nan  # Never computed, so never to be taken for states.
+            places.append((first, end, row.candidates))
+            request = reckv.StackRequest(user=user, scaling_seqlen=self.scaling_seqlen)
             if row.times is not None:
                 if row.times.is_floating_point() and row.times.frac().any():
                     raise InvalidArgumentError("timestamps have fractions; give whole seconds")
                 request.timestamps = row.times[: end - first].long().numpy()
                 request.time = int(row.times[-1])
             requests.append(request)
-        stack.forward(requests, cache)
+        states = torch.from_numpy(blanks).to(vectors.device).expand_as(vectors).contiguous()
+        if requests:
+            stack._forward(requests, cache, packed=Packed(vectors, states, places))
         return states.view(self.vectors.shape).to(self.vectors)

@@ -12,7 +12,7 @@ from torch import Tensor
 from reckv.errors import InvalidArgumentError
 from reckv.torch._call import Call
 from reckv.torch._description import Description
-from reckv.torch._probe import Kind, Probe
+from reckv.torch._probe import Kind, Probe, working_dtype
 from reckv.torch._replacement import Method
 from reckv.torch._users import Names
 
@@ -116,6 +116,11 @@ class Library(abc.ABC):
     def weight(self) -> Tensor:
         """Any one of the layers' weights, for its type and its device."""
         return next(self.layers.parameters()).detach()
+
+    def dtype(self) -> str:
+        """The type in which the layers would now compute K and V. Norms may be kept wider."""
+        largest = max(self.layers.parameters(), key=Tensor.numel)
+        return {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(working_dtype(largest), "fp32")
 
     def is_serving(self) -> bool:
         """A trace would keep RecKV's states as constants, and a part in training has dropout.

@@ -76,11 +76,15 @@ def in_float32(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model).float()
 
 
+def working_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which PyTorch would now multiply by `weight`."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
 def tolerance(weight: Tensor) -> float:
     """How much of the largest output PyTorch's own rounding may account for."""
-    device, dtype = weight.device.type, weight.dtype
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    device, dtype = weight.device.type, working_dtype(weight)
     if dtype == torch.bfloat16:
         return 5e-2
     # A GPU may multiply float32 with the precision of float16.

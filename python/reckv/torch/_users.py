@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 import reckv
 from reckv import _arguments, _layout
@@ -44,6 +45,8 @@ def _name(user: Any) -> int | str:
 
 def _names(users: Any) -> list[int | str]:
     """Of one user, or of any iterable of them."""
+    if isinstance(users, torch.Tensor):
+        users = users.cpu()  # Reading each from a GPU would wait for it each time.
     many = isinstance(users, Iterable) and not isinstance(users, str | bytes)
     if not many or getattr(users, "ndim", 1) == 0:
         users = [users]
