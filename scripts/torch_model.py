@@ -8,9 +8,10 @@ products want.
 import json
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -38,6 +39,7 @@ DEFAULT_TABLE_ROWS = {"item": 10_000, "action": 128}
 
 # For each layer, K and V as [users, heads, tokens, head_dim].
 Cache = list[tuple[Tensor, Tensor]]
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -133,7 +135,10 @@ class Model:
             gated = u.transpose(1, 2).flatten(2) * self.norm(f"{layer}.output_norm", sums)
             y = functional.linear(gated, self.weights[f"{layer}.proj.weight"])
             x = x + y if config["residual"] else y
+        return self.head(x), kept
 
+    def head(self, x: Tensor) -> Tensor:
+        config = self.config
         x = functional.normalize(x, dim=-1, eps=1e-6)
         for index in range(len(config["head_sizes"])):
             if index > 0:
@@ -142,7 +147,16 @@ class Model:
             x = functional.linear(
                 x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
             )
-        return x, kept
+        return x
+
+
+def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Gives a CUDA graph of `work`, and the result that each replay overwrites."""
+    work()  # Compiling, tuning and setting up cuBLAS cannot happen during a capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = work()
+    return graph, result
 
 
 def golden_error(folder: Path, device: torch.device) -> float:

@@ -6,20 +6,27 @@ turn, each in every arithmetic that it has on this processor, and their logits a
 RecKV's. The PyTorch model that the peers run is first checked against golden logits. It prints one
 JSON object. It needs torch and safetensors; the other engines need reckv, onnxscript, onnxruntime
 and openvino.
+
+With `--device cuda`, the engines are RecKV, eager PyTorch, PyTorch under a CUDA graph, and that
+with fused Triton kernels, which need triton and a C compiler. All use `--dtype`, and are timed from
+ids on the host to logits on the host. If one fails, the others go on, and the exit status is 1.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from peer_engines import ENGINES, Job
+from peer_engines import CPU_ENGINES, ENGINES, GPU_ENGINES, Job, Run, Setup, fused_attention_figures
 from torch import Tensor
 from torch_model import (
     DEFAULT_TABLE_ROWS,
@@ -46,14 +53,20 @@ def at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
+def batch_sizes(text: str) -> list[int]:
+    return [at_least(1)(size) for size in text.split(",")]
+
+
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--engines", choices=["torch", "all"], default="torch")
+    add(
+        "--engines", default="torch", help=f"torch or all; on a GPU, any of {','.join(GPU_ENGINES)}"
+    )
     add("--scenarios", default="no_cache,gpu_hit", help="no_cache, gpu_hit or both")
     add("--history-len", type=at_least(0), default=1024, help="events, of two tokens each")
     add("--num-candidates", type=at_least(1), default=256)
-    add("--batch-size", type=at_least(1), default=1)
+    add("--batch-size", type=batch_sizes, default=[1], help="one, or a list such as 1,8,32")
     add("--timed-iters", type=at_least(1), default=10)
     add("--warmup-iters", type=at_least(0), default=1)
     add("--threads", type=at_least(1), default=torch.get_num_threads())
@@ -66,8 +79,11 @@ def parse_flags() -> argparse.Namespace:
         parser.error(f"--scenarios is {flags.scenarios}; give no_cache, gpu_hit or both")
     if flags.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but PyTorch finds no GPU; use cpu")
-    if flags.engines == "all" and (flags.device != "cpu" or flags.dtype):
-        parser.error("--engines all tries each type on the CPU; leave out --device and --dtype")
+    offered = GPU_ENGINES if flags.device == "cuda" else ("torch",)
+    if flags.engines != "all" and not set(flags.engines.split(",")) <= set(offered):
+        parser.error(f"--engines is {flags.engines}; give all, or any of {','.join(offered)}")
+    if flags.engines == "all" and flags.device == "cpu" and flags.dtype:
+        parser.error("--engines all tries each type on the CPU; leave out --dtype")
     if not (flags.golden_model / "golden.jsonl").is_file():
         parser.error(f"--golden-model is {flags.golden_model}, which has no golden.jsonl")
     flags.dtype = flags.dtype or ("fp32" if flags.device == "cpu" else "bf16")
@@ -76,86 +92,138 @@ def parse_flags() -> argparse.Namespace:
 
 
 def contestants(flags: argparse.Namespace) -> list[tuple[str, str]]:
-    if flags.engines == "torch":
-        return [("torch", flags.dtype)]
+    if flags.engines != "all":
+        return [(engine, flags.dtype) for engine in flags.engines.split(",")]
+    if flags.device == "cuda":
+        return [(engine, flags.dtype) for engine in GPU_ENGINES]
     # Emulated bf16 is many times slower than fp32.
     has_bf16 = any(word in Path("/proc/cpuinfo").read_text() for word in ("_bf16", " bf16"))
     return [
         (engine, dtype)
-        for engine, (_, dtypes) in ENGINES.items()
+        for engine, dtypes in CPU_ENGINES.items()
         for dtype in dtypes
         if has_bf16 or dtype != "bf16"
     ]
 
 
-def race(job: Job, flags: argparse.Namespace) -> list[dict[str, Any]]:
-    runs = {(engine, dtype): ENGINES[engine][0](job, dtype) for engine, dtype in contestants(flags)}
-    logits = {name: torch.as_tensor(run()).float() for name, run in runs.items()}
-    errors = {
-        name: float((got - next(iter(logits.values()))).abs().max()) for name, got in logits.items()
-    }
-    for (engine, dtype), error in errors.items():
-        if not error <= TOLERANCE.get(dtype, USUAL_TOLERANCE):
-            sys.exit(f"torch_peer: {engine} in {dtype} is off by {error}")
+def race(job: Job, flags: argparse.Namespace, failures: list[str]) -> list[dict[str, Any]]:
+    """On a GPU an engine's failure is added to `failures`. On the CPU it ends the program."""
+    scenario, users = "gpu_hit" if job.cached else "no_cache", len(job.batch.candidates)
+    runs: dict[tuple[str, str], Run] = {}
+    logits, errors = {}, {}
+
+    def fail(name: tuple[str, str], what: str) -> None:
+        failures.append(f"{name[0]} in {name[1]}, {scenario} at batch {users}, {what}")
+        if flags.device == "cpu":
+            sys.exit(f"torch_peer: {failures[-1]}")
+
+    @contextlib.contextmanager
+    def dropped_on_error(name: tuple[str, str]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            runs.pop(name, None)
+            fail(name, f"raised {error!r:.300}")
+
+    for name in contestants(flags):
+        with dropped_on_error(name):
+            runs[name] = ENGINES[name[0]](job, name[1])
+            logits[name] = torch.as_tensor(runs[name]()).float()
+            errors[name] = float((logits[name] - next(iter(logits.values()))).abs().max())
+            if not errors[name] <= TOLERANCE.get(name[1], USUAL_TOLERANCE):
+                fail(name, f"is off by {errors[name]} from {next(iter(logits))[0]}")
 
     samples_ms: dict[tuple[str, str], list[float]] = {name: [] for name in runs}
     for turn in range(flags.warmup_iters + flags.timed_iters):
-        for name, run in runs.items():
-            if len(runs) > 1:
+        for name, run in list(runs.items()):
+            # An idle GPU would lower its clocks.
+            if len(runs) > 1 and flags.device == "cpu":
                 time.sleep(PAUSE_SECONDS)
-            start = time.perf_counter()
-            run()
-            if turn >= flags.warmup_iters:
-                samples_ms[name].append((time.perf_counter() - start) * 1e3)
+            with dropped_on_error(name):
+                start = time.perf_counter()
+                run()
+                if turn >= flags.warmup_iters:
+                    samples_ms[name].append((time.perf_counter() - start) * 1e3)
     return [
         {
-            "scenario": "gpu_hit" if job.cached else "no_cache",
+            "scenario": scenario,
             "engine": engine,
             "dtype": dtype,
             "history_len": flags.history_len,
             "num_candidates": flags.num_candidates,
-            "batch_size": flags.batch_size,
+            "batch_size": users,
             "samples_ms": samples,
             "min_ms": min(samples),
             "p50_ms": statistics.median(samples),
             "max_abs_error": errors[engine, dtype],
         }
+        | ({"attention": fused_attention_figures(job, dtype)} if engine == "triton_graph" else {})
         for (engine, dtype), samples in samples_ms.items()
+        if (engine, dtype) in runs
     ]
+
+
+def table_line(row: dict[str, Any]) -> str:
+    line = (
+        "{scenario:8} {batch_size:5} {engine:12} {dtype:5} {p50_ms:9.3f} {min_ms:9.3f} "
+        "{max_abs_error:7.4f}"
+    ).format(**row)
+    if "attention" in row:
+        line += (
+            "  attention {attention_us:.1f} us, {tflop_per_s:.0f} TFLOP/s, tile "
+            "{tile[queries]}x{tile[keys]}, span {span}; {with_gate_us:.1f} us with the gate"
+        ).format(**row["attention"])
+    return line
 
 
 def main() -> None:
     flags = parse_flags()
     device = torch.device(flags.device)
+    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     torch.set_num_threads(flags.threads)
     torch.manual_seed(1)
     error = golden_error(flags.golden_model, device)
 
     weights = {name: t.to(device) for name, t in default_weights().items()}
+    events, candidates, most_users = flags.history_len, flags.num_candidates, max(flags.batch_size)
 
     def ids(table: str, count: int) -> Tensor:
-        return torch.randint(DEFAULT_TABLE_ROWS[table], (flags.batch_size, count), device=device)
+        return torch.randint(DEFAULT_TABLE_ROWS[table], (most_users, count))
 
-    events, candidates = flags.history_len, flags.num_candidates
-    batch = Batch(
-        ids("item", 0), ids("item", events), ids("action", events), ids("item", candidates)
-    )
+    fields = (ids("item", 0), ids("item", events), ids("action", events), ids("item", candidates))
 
     results = []
-    for scenario in flags.scenarios.split(","):
-        with tempfile.TemporaryDirectory() as folder:
-            cached = scenario == "gpu_hit"
-            job = Job(weights, batch, cached, flags.threads, flags.query_block, Path(folder))
-            results += race(job, flags)
+    failures: list[str] = []
+    print("scenario batch engine       dtype    p50 ms    min ms   error", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(
+            weights=weights,
+            device=flags.device,
+            kv_dtype=flags.dtype if flags.device == "cuda" else "bf16",
+            threads=flags.threads,
+            query_block=flags.query_block,
+            history_tokens=2 * events,
+            max_batch_tokens=max(8192, most_users * (2 * events + candidates)),
+            folder=Path(folder),
+        )
+        for users, scenario in itertools.product(flags.batch_size, flags.scenarios.split(",")):
+            job = Job(setup, Batch(*(field[:users] for field in fields)), scenario == "gpu_hit")
+            for row in race(job, flags, failures):
+                print(table_line(row), file=sys.stderr)
+                results.append(row)
     report = {
         "torch": torch.__version__,
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "device": device_name,
         "dtype": flags.dtype,
         "threads": flags.threads,
         "golden_max_abs_error": error,
         "results": results,
+        "failures": failures,
     }
-    print(json.dumps(report))
+    print(json.dumps(report), flush=True)
+    if failures:
+        sys.exit("\n".join(f"torch_peer: {failure}" for failure in failures))
 
 
 if __name__ == "__main__":
