@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import reckv
+from reckv.torch._snapshot import _all_equal
 from torch_hstu import DTYPES
 
 GOLDENS = Path(__file__).parent.parent / "data" / "stu"
@@ -401,6 +402,17 @@ def test_a_model_may_move_but_not_change(runs_on_cpu, options, device):
     stack._stu_layers[1]._output_weight.data[-1, -1].add_(1)
     with pytest.raises(reckv.InvalidArgumentError, match="changed after accelerate"):
         stack(**call)
+
+
+@pytest.mark.gpu
+def test_weights_of_any_form_are_compared_at_once(device):
+    grid = torch.arange(12.0, device=device).view(3, 4)
+    large = torch.tensor(2**60, device=device)
+    tensors = [grid.T, grid[:, 0], grid[:1, 1], grid[:0], grid.bfloat16(), grid > 2, large]
+    kept = [tensor.clone() for tensor in tensors]
+    assert _all_equal(kept, tensors)
+    assert not _all_equal(kept, [*tensors[:-1], large + 1])
+    assert not _all_equal(kept, [grid.T.reshape(3, 4), *tensors[1:]])
 
 
 @torch.no_grad()

@@ -52,12 +52,12 @@ class _Weight:
     def _keep(self, tensor: Tensor) -> None:
         if _is_unshared(tensor):
             with contextlib.suppress(RuntimeError):  # Not every allocator has such a clone.
-                self._values, self._is_lazy = tensor.detach()._lazy_clone(), True
+                self.values, self._is_lazy = tensor.detach()._lazy_clone(), True
                 return
-        self._values, self._is_lazy = tensor.detach().clone(), False
+        self.values, self._is_lazy = tensor.detach().clone(), False
 
     def equals(self, tensor: Tensor) -> bool:
-        values = self._values
+        values = self.values
         if self._is_lazy and _place(tensor) == _place(values):
             return True
         if tensor.dtype != values.dtype or not torch.equal(tensor, values.to(tensor.device)):
@@ -65,6 +65,19 @@ class _Weight:
         if self._is_lazy or tensor.device != values.device or _is_unshared(tensor):
             self._keep(tensor)
         return True
+
+
+def _all_equal(kept: list[Tensor], tensors: list[Tensor]) -> bool:
+    """Compares all of a type at once, since each comparison on a GPU waits for it."""
+    forms = [[(t.device, t.dtype, t.shape) for t in side] for side in (kept, tensors)]
+    if forms[0] != forms[1] or len({t.device for t in kept}) != 1:
+        return False
+
+    def joined(side: list[Tensor], dtype: torch.dtype) -> Tensor:
+        return torch.cat([t.detach().ravel() for t in side if t.dtype == dtype])
+
+    dtypes = {t.dtype for t in kept}
+    return all(torch.equal(joined(kept, dtype), joined(tensors, dtype)) for dtype in dtypes)
 
 
 def _read(layers: torch.nn.Module) -> tuple[list[object], list[Tensor]]:
@@ -97,4 +110,8 @@ class Snapshot:
 
     def is_current(self) -> bool:
         settings, tensors = _read(self._layers)
-        return settings == self._settings and all(map(_Weight.equals, self._weights, tensors))
+        if settings != self._settings:
+            return False
+        if tensors[0].is_cuda and _all_equal([weight.values for weight in self._weights], tensors):
+            return True
+        return all(map(_Weight.equals, self._weights, tensors))
