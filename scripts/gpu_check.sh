@@ -161,7 +161,16 @@ python_step() {
   fi
 }
 
-part_python() { python_step "the Python package" 120 '$p' -m pytest -q --device cuda tests/python; }
+part_python() {
+  local pytest=(-m pytest -q --tb=short --disable-warnings --continue-on-collection-errors --device=cuda)
+  python_step "the Python package" 120 '$p' "${pytest[@]}" tests/python
+  if python3 -c 'import rectools, torch_rechub' 2>/dev/null; then
+    python_step "other libraries' models" 120 '$p' "${pytest[@]}" tests/libraries
+  else
+    skip "other libraries' models" "RecTools and torch-rechub are not installed"
+  fi
+}
+
 part_stages() { python_step "each kernel's time" 120 '/ us\b\|loads/p' gpu_stages.py; }
 part_peers() {
   python_step "peers" 120 '/^{/!p' torch_peer.py --device cuda --engines all --batch-size 1,8,32 \

@@ -28,7 +28,7 @@ import reckv
 
 EVENTS, CANDIDATES = 1024, 256
 # As in Meta's model and RecTools, a gap's bucket grows with its logarithm.
-TIME_BUCKETS = [int(np.ceil(np.exp(0.301 * bucket))) for bucket in range(1, 129) if bucket < 80]
+TIME_BUCKETS = [int(np.ceil(np.exp(0.301 * bucket))) for bucket in range(1, 80)]
 VARIANTS: dict[str, dict[str, Any]] = {
     "bf16": {},
     "fp16": {"dtype": "fp16"},
@@ -36,17 +36,18 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "time_bias": {"time_buckets": TIME_BUCKETS},
     "window": {"attention_window": 1024},
     "heads_of_64": {"num_heads": 16, "head_dim": 64},
+    "small": {"dtype": "fp32", "hidden_size": 200, "head_dim": 50, "time_buckets": TIME_BUCKETS},
 }
 PROFILED_PASSES, TIMED_PASSES = 5, 30
 
 
-def save_model(folder: Path, weights: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
+def save_model(folder: Path, config: dict[str, Any]) -> None:
     biases = {}
     if "time_buckets" in config:
         for layer in range(config["num_layers"]):
             biases[f"layers.{layer}.position_bias"] = torch.randn(1, 2 * EVENTS) / 4
             biases[f"layers.{layer}.time_bias"] = torch.randn(1, len(TIME_BUCKETS) + 1) / 4
-    save_file(weights | biases, folder / "model.safetensors")
+    save_file(default_weights(config) | biases, folder / "model.safetensors")
     kind = {"format": "reckv-hstu-2", "kind": "ranking", "max_seq_len": 2 * EVENTS}
     (folder / "config.json").write_text(json.dumps(config | kind))
 
@@ -63,7 +64,8 @@ def make_request(user: int, timed: bool) -> dict[str, Any]:
     return request | ({"timestamps": 1_700_000_000 + gaps.cumsum()} if timed else {})
 
 
-def report(title: str, run: Callable[[], object]) -> None:
+def report(title: str, run: Callable[[], object]) -> float:
+    """Prints a table, and gives the median microseconds of a call."""
     samples = []
     for _ in range(TIMED_PASSES):
         start = time.perf_counter()
@@ -71,7 +73,7 @@ def report(title: str, run: Callable[[], object]) -> None:
         samples.append((time.perf_counter() - start) * 1e6)
         if sum(samples) > 1e6:
             break
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(PROFILED_PASSES):
             run()
     kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
@@ -90,6 +92,29 @@ def report(title: str, run: Callable[[], object]) -> None:
     for name, spans in sorted(times.items(), key=lambda item: -sum(item[1])):
         launches, total = len(spans) / PROFILED_PASSES, sum(spans) / PROFILED_PASSES
         print(f"  {total:8.1f} us {launches:4.0f} x {name}")
+    return statistics.median(samples)
+
+
+def measure(name: str, folder: Path, batch_sizes: list[int]) -> None:
+    config = DEFAULT_CONFIG | VARIANTS[name]
+    save_model(folder, config)
+    start, free_bytes = time.perf_counter(), torch.cuda.mem_get_info()[0]
+    model = reckv.Model(folder, device="cuda")
+    gib = (free_bytes - torch.cuda.mem_get_info()[0]) / 2**30
+    print(f"{name} loads in {time.perf_counter() - start:.2f} s, and takes {gib:.2f} GiB")
+
+    requests = [make_request(user, "time_buckets" in config) for user in range(max(batch_sizes))]
+    report(f"{name}, no_cache", partial(model.forward_nokvcache, requests[:1]))
+    with reckv.KvCache(
+        model, device="cuda", gpu_cache_gb=len(requests) / 4, cpu_cache_gb=0
+    ) as cache:
+        hit = partial(model.forward_with_kvcache, cache=cache)
+        for request in requests:
+            hit([request])
+        times = [report(f"{name}, {n} x gpu_hit", partial(hit, requests[:n])) for n in batch_sizes]
+    if len(set(batch_sizes)) > 1:
+        each, fixed = statistics.linear_regression(batch_sizes, times)
+        print(f"{name}: a call with n hits takes about {fixed:.0f} + {each:.0f} n us")
 
 
 def main() -> None:
@@ -99,23 +124,13 @@ def main() -> None:
     flags = parser.parse_args()
     if unknown := set(flags.variants) - set(VARIANTS):
         parser.error(f"there is no variant {min(unknown)}; give some of {', '.join(VARIANTS)}")
-    weights = default_weights()
+    if min(flags.batch_size) < 1:
+        parser.error(f"--batch-size is {min(flags.batch_size)}; give 1 or more")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
     for name in flags.variants or VARIANTS:
-        config = DEFAULT_CONFIG | VARIANTS[name]
         with tempfile.TemporaryDirectory() as folder:
-            save_model(Path(folder), weights, config)
-            start = time.perf_counter()
-            model = reckv.Model(folder, device="cuda", cuda_passes=1)
-            print(f"{name} loads in {time.perf_counter() - start:.2f} s", flush=True)
-            users = max(flags.batch_size)
-            requests = [make_request(user, "time_buckets" in config) for user in range(users)]
-            report(f"{name}, no_cache", partial(model.forward_nokvcache, requests[:1]))
-            with reckv.KvCache(model, device="cuda", gpu_cache_gb=users / 4, cpu_cache_gb=0) as cache:
-                for request in requests:
-                    model.forward_with_kvcache([request], cache)
-                for size in flags.batch_size:
-                    hit = partial(model.forward_with_kvcache, requests[:size], cache)
-                    report(f"{name}, {size} x gpu_hit", hit)
+            measure(name, Path(folder), flags.batch_size)
 
 
 if __name__ == "__main__":

@@ -193,9 +193,9 @@ def golden_error(folder: Path, device: torch.device) -> float:
     return worst
 
 
-def default_weights() -> dict[str, Tensor]:
-    hidden = DEFAULT_CONFIG["hidden_size"]
-    width = DEFAULT_CONFIG["num_heads"] * DEFAULT_CONFIG["head_dim"]
+def default_weights(config: dict[str, Any] = DEFAULT_CONFIG) -> dict[str, Tensor]:
+    hidden = config["hidden_size"]
+    width = config["num_heads"] * config["head_dim"]
     weights = {
         f"embeddings.{table}.weight": torch.randn(rows, hidden)
         for table, rows in DEFAULT_TABLE_ROWS.items()
@@ -205,7 +205,7 @@ def default_weights() -> dict[str, Tensor]:
         weights[f"{name}.weight"] = torch.randn(outputs, inputs) / math.sqrt(inputs)
         weights[f"{name}.bias"] = torch.randn(outputs) / 20
 
-    for index in range(DEFAULT_CONFIG["num_layers"]):
+    for index in range(config["num_layers"]):
         add_linear(f"layers.{index}.uvqk", 4 * width, hidden)
         # V then averages zero. Otherwise the history would hardly move a logit.
         weights[f"layers.{index}.uvqk.bias"][width : 2 * width] -= 0.5
@@ -214,7 +214,7 @@ def default_weights() -> dict[str, Tensor]:
         for name, size in (("input_norm", hidden), ("output_norm", width)):
             weights[f"layers.{index}.{name}.weight"] = torch.ones(size)
             weights[f"layers.{index}.{name}.bias"] = torch.zeros(size)
-    sizes = DEFAULT_CONFIG["head_sizes"]
+    sizes = config["head_sizes"]
     for index, (outputs, inputs) in enumerate(zip(sizes, [hidden, *sizes], strict=False)):
         add_linear(f"head.{index}", outputs, inputs)
     weights["head.0.weight"] *= math.sqrt(hidden)  # Its input has length 1.

@@ -1,9 +1,14 @@
 // What the real CUDA libraries can show without a GPU.
+#include <dlfcn.h>
+
+#include <cstdlib>
+
 #include "device/cuda/peer_links.h"
 #include "device/cuda/shared_library.h"
 #include "device/device_choice.h"
 #include "hstu/cuda/linears.h"
 #include "tests/cuda/targets.h"
+#include "tests/support/temp_folder.h"
 
 namespace reckv::cuda {
 namespace {
@@ -22,6 +27,24 @@ TEST(RealLibraries, NcclHasOurFunctions) {
   const Status status = CheckNccl();
   if (status.message().starts_with("this build")) GTEST_SKIP() << status.message();
   EXPECT_OK(status);
+}
+
+TEST(RealLibraries, AreFoundInThePythonEnvironmentsOnThePath) {
+  const TempFolder folder(".");
+  const std::filesystem::path root = absolute(folder.path());
+  const std::filesystem::path libraries = root / "lib/python3.12/site-packages/nvidia/cu13/lib";
+  create_directories(libraries);
+  create_directory(root / "bin");
+  Dl_info any_library;
+  ASSERT_NE(dladdr(dlsym(RTLD_DEFAULT, "cos"), &any_library), 0);
+  create_symlink(any_library.dli_fname, libraries / "libfrom_pip.so.1");
+
+  const std::string path = std::getenv("PATH");
+  setenv("PATH", relative(root / "bin").c_str(), 1);
+  EXPECT_TRUE(Fails(SharedLibrary::Open("libfrom_pip.so.1"), StatusCode::kUnavailable, "from_pip"));
+  setenv("PATH", ("/absent:" + (root / "bin").string()).c_str(), 1);
+  EXPECT_OK(SharedLibrary::Open("libfrom_pip.so.1"));
+  setenv("PATH", path.c_str(), 1);
 }
 
 TEST(RealLibraries, WithoutAGpuAutoTakesTheCpuAndCudaIsRefused) {
