@@ -1,5 +1,7 @@
 #include "hstu/backend_choice.h"
 
+#include <future>
+
 #include "base/machine.h"
 #include "base/status.h"
 #include "device/codec.h"
@@ -50,9 +52,17 @@ Result<std::vector<std::unique_ptr<Backend>>> OpenBackends(const DeviceChoice& c
       .reserved_passes = options.cuda_passes,
       .reserved_rows = BatchTokens(options, /*on_cpu=*/false),
       .stores_inputs = StoresInputs(options.offload_codec)};
+  // The GPUs load and record side by side. This thread takes the first, and any that gets no
+  // thread.
+  std::vector<std::future<Result<std::unique_ptr<Backend>>>> opening;
   for (const int ordinal : choice.cuda_ordinals) {
-    RECKV_ASSIGN_OR_RETURN(backends.emplace_back(),
-                           cuda::OpenBackend(weights, ordinal, cuda_options));
+    const auto when =
+        opening.empty() ? std::launch::deferred : std::launch::async | std::launch::deferred;
+    opening.push_back(std::async(
+        when, [&, ordinal] { return cuda::OpenBackend(weights, ordinal, cuda_options); }));
+  }
+  for (auto& backend : opening) {
+    RECKV_ASSIGN_OR_RETURN(backends.emplace_back(), backend.get());
   }
   return backends;
 }

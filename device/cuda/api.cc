@@ -111,10 +111,10 @@ Result<OwnedStream> MakeStream(int ordinal) {
   return OwnedStream(stream, {ordinal});
 }
 
-Result<OwnedEvent> MakeEvent(int ordinal) {
+Result<OwnedEvent> MakeEvent(int ordinal, bool timed) {
   RECKV_ON_GPU(ordinal);
   cudaEvent_t event = nullptr;
-  RECKV_CUDA_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  RECKV_CUDA_TRY(cudaEventCreateWithFlags(&event, timed ? 0 : cudaEventDisableTiming));
   return OwnedEvent(event, {ordinal});
 }
 

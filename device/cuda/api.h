@@ -87,7 +87,7 @@ Result<PinnedRange> Pin(int ordinal, std::span<std::byte> memory);
 
 // A stream that does not synchronise with the default stream.
 Result<OwnedStream> MakeStream(int ordinal);
-Result<OwnedEvent> MakeEvent(int ordinal);
+Result<OwnedEvent> MakeEvent(int ordinal, bool timed = false);
 
 // New device memory that holds `bytes`, complete on return. Not for the request path.
 Result<DeviceMemory> CopyToDevice(int ordinal, std::span<const std::byte> bytes,

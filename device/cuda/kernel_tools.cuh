@@ -60,7 +60,7 @@ cudaError_t Launch(void (*kernel)(Args), dim3 grid, int threads, size_t shared_b
 
 // Calls `use` with a value of the type that `dtype` names.
 template <typename Use>
-cudaError_t WithElement(DType dtype, Use use) {
+auto WithElement(DType dtype, Use use) {
   if (dtype == DType::kBf16) return use(Bf16{});
   return dtype == DType::kFp16 ? use(Fp16{}) : use(float{});
 }

@@ -16,6 +16,7 @@ struct Bf16 {
 struct Fp16 {
   uint16_t bits;
 };
+struct Tf32 {};  // A float whose last 13 bits do not count.
 
 __device__ inline float Widen(Bf16 value) { return __uint_as_float(uint32_t{value.bits} << 16); }
 __device__ inline float Widen(Fp16 value) { return __half2float(__ushort_as_half(value.bits)); }
@@ -49,13 +50,15 @@ __device__ inline uint32_t SharedAddress(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-// Starts a copy of 16 aligned bytes, or of 16 zeros if not `present`.
+// Starts a copy of 16 aligned bytes, or of 16 zeros if not `present`; `global` is then not read.
 __device__ inline void CopyAsync(void* shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(SharedAddress(shared)), "l"(__cvta_generic_to_global(global)),
-                 "r"(present ? 16 : 0)
-               : "memory");
+  // A source size of 0 would do the same, in more instructions.
+  asm volatile(
+      "{\n.reg .pred absent;\nsetp.eq.u32 absent, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, absent;\n\t}"
+      :
+      : "r"(SharedAddress(shared)), "l"(__cvta_generic_to_global(global)), "r"(present ? 1 : 0)
+      : "memory");
 }
 
 // Waits for this thread's copies. Other threads see them only after a barrier.
@@ -88,6 +91,16 @@ __device__ inline void Mma(Fp16 /*type*/, float (&sum)[4], const uint32_t (&a)[4
                            uint32_t b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sum[16x8] += a[16x8] b[8x8]
+__device__ inline void Mma(Tf32 /*type*/, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
+                           uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

@@ -1,6 +1,7 @@
-set(sources attention.cu attention_check.cc attention_schedule.cc cuda_backend.cc device_model.cc
-            graphs.cc hash_kernels.cu input_kernels.cu linears.cc pass_layout.cc row_kernels.cu
-            stages.cc workspace.cc)
+set(sources attention.cu attention_check.cc attention_schedule.cc attention_simple.cu
+            capture.cc cuda_backend.cc device_model.cc graphs.cc hash_kernels.cu head_kernel.cu
+            input_kernels.cu linears.cc pass_layout.cc row_kernels.cu stages.cc time_cells.cc
+            workspace.cc)
 # The simulator compiles the same files.
 set_property(DIRECTORY PROPERTY RECKV_CUDA_SOURCES ${sources})
 

@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "device/cuda/api.h"
 #include "hstu/cuda/attention_schedule.h"
+#include "hstu/cuda/time_cells.h"
 
 namespace reckv::cuda {
 namespace {
@@ -50,7 +51,7 @@ AttentionCase::AttentionCase(const Dimensions& dimensions, int tokens_in_page, i
 AttentionCase& AttentionCase::AddBiases(int32_t window_tokens) {
   constexpr size_t kDistances = 50;
   window = window_tokens;
-  bucket_bounds = {1, 10, 100, 1000};
+  bucket_bounds = {1, 10, 100, 1000, 1001, 1002};
   by_distance.resize(dims.heads * kDistances);
   by_bucket.resize(dims.heads * (bucket_bounds.size() + 1));
   std::minstd_rand random;
@@ -65,14 +66,14 @@ AttentionCase& AttentionCase::AddBiases(int32_t window_tokens) {
   return *this;
 }
 
-Result<std::vector<float>> AttentionCase::Run(bool fused, int blocks, int ordinal,
-                                              cudaStream_t stream) const {
+Result<std::vector<float>> AttentionCase::Run(const AttentionKernel& kernel, int blocks,
+                                              int ordinal, cudaStream_t stream) const {
   RECKV_ON_GPU(ordinal);
   AttentionSchedule schedule(dims.heads, blocks, window);
   schedule.Plan(runs, rows);
-  const size_t width = dims.width;
-  const DType partial_type = PartialSumType(dims.dtype, fused);
-  std::vector<std::byte> partials(schedule.partials() * width * ElementBytes(partial_type), kNan);
+  const auto [partial_type, head_stride] = kernel.partials;
+  std::vector<std::byte> partials(
+      ElementBytes(partial_type) * schedule.partials() * dims.heads * head_stride, kNan);
 
   std::vector<DeviceMemory> memory;
   Status copied;
@@ -92,6 +93,8 @@ Result<std::vector<float>> AttentionCase::Run(bool fused, int blocks, int ordina
                          .key_times = put(key_times),
                          .tiles = {put(schedule.tiles())},
                          .tile_counts = {static_cast<int32_t>(schedule.tiles().size())}};
+  TimeCells by_time;
+  by_time.at = put(MakeTimeCells(bucket_bounds, by_bucket, by_time));
   const AttentionArgs args{
       .dims = dims,
       .pass = put(std::span(&view, 1)),
@@ -101,33 +104,30 @@ Result<std::vector<float>> AttentionCase::Run(bool fused, int blocks, int ordina
       .uvqk = put(uvqk),
       .partials = put(partials),
       .scoring = {1 / std::sqrt(static_cast<float>(dims.head_dim)), window, put_bias(by_distance),
-                  put_bias(by_bucket), put(bucket_bounds)}};
+                  put_bias(by_bucket), put(bucket_bounds), by_time}};
   RECKV_RETURN_IF_ERROR(copied);
-  if (fused) {
-    RECKV_CUDA_TRY(LaunchFusedAttention(args, blocks, stream));
-  } else {
-    RECKV_CUDA_TRY(LaunchSimpleAttention(args, blocks, stream));
-  }
+  RECKV_CUDA_TRY(LaunchAttention(kernel, args, blocks, stream));
   RECKV_CUDA_TRY(cudaMemcpyAsync(partials.data(), args.partials, partials.size(),
                                  cudaMemcpyDeviceToHost, stream));
   RECKV_CUDA_TRY(cudaStreamSynchronize(stream));
 
-  std::vector<float> sums(rows * width);
+  std::vector<float> sums(size_t{1} * rows * dims.width);
   for (int row = 0; row < rows; ++row) {
     const auto [first, count] = schedule.partials_of(row);
-    for (size_t i = 0; i < count * width; ++i) {
-      sums[row * width + i % width] +=
-          LoadElement(partial_type, partials.data(), first * width + i);
+    for (size_t i = 0; i < size_t{1} * count * dims.width; ++i) {
+      const size_t head = first * dims.heads + i / dims.head_dim;
+      sums[row * dims.width + i % dims.width] +=
+          LoadElement(partial_type, partials.data(), head * head_stride + i % dims.head_dim);
     }
   }
   return sums;
 }
 
-Result<int> CheckFusedAttention(const Dimensions& dims, bool biased, int ordinal,
-                                cudaStream_t stream) {
+Result<int> CheckAttention(const AttentionKernel& kernel, const Dimensions& dims, bool biased,
+                           int ordinal, cudaStream_t stream) {
   RECKV_ON_GPU(ordinal);
   int occupancy = 0;
-  RECKV_CUDA_TRY(PrepareFusedAttention(dims, !biased, &occupancy));
+  RECKV_CUDA_TRY(PrepareAttention(kernel, biased, &occupancy));
   if (occupancy == 0) return Unavailable("a multiprocessor has no room for one of its blocks");
 
   Dimensions two_heads = dims;
@@ -138,13 +138,14 @@ Result<int> CheckFusedAttention(const Dimensions& dims, bool biased, int ordinal
   constexpr int kBlocks = 3;
   AttentionCase small(two_heads, 24, 140, 20, 3);
   if (biased) small.AddBiases(/*window_tokens=*/100);
-  RECKV_ASSIGN_OR_RETURN(const std::vector<float> fused, small.Run(true, kBlocks, ordinal, stream));
+  RECKV_ASSIGN_OR_RETURN(const std::vector<float> fused,
+                         small.Run(kernel, kBlocks, ordinal, stream));
   RECKV_ASSIGN_OR_RETURN(const std::vector<float> simple,
-                         small.Run(false, kBlocks, ordinal, stream));
+                         small.Run(SimpleAttention(dims), kBlocks, ordinal, stream));
   // The sums are near 1. Rounding them and their 140 weights to bf16 moves them by about 0.004.
-  constexpr float kTolerance = 0.05F;
+  const float tolerance = dims.dtype == DType::kFp32 ? 1e-4F : 0.05F;
   for (size_t i = 0; i < fused.size(); ++i) {
-    if (!(std::abs(fused[i] - simple[i]) <= kTolerance)) {
+    if (!(std::abs(fused[i] - simple[i]) <= tolerance)) {
       return Unavailable("it gave %g where the simple kernel gave %g", fused[i], simple[i]);
     }
   }

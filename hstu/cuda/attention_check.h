@@ -1,4 +1,4 @@
-// The check at open that the fused attention kernel works on the GPU at hand.
+// The check at open that an attention kernel works on the GPU at hand.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "hstu/backend.h"
-#include "hstu/cuda/kernels.h"
+#include "hstu/cuda/attention.h"
 
 namespace reckv::cuda {
 
@@ -20,8 +20,9 @@ struct AttentionCase {
   // Gives it a window, and biases by distance and by time.
   AttentionCase& AddBiases(int32_t window_tokens);
 
-  // Runs the fused kernel or the simple one, and gives [rows][W].
-  Result<std::vector<float>> Run(bool fused, int blocks, int ordinal, cudaStream_t stream) const;
+  // Gives [rows][W].
+  Result<std::vector<float>> Run(const AttentionKernel& kernel, int blocks, int ordinal,
+                                 cudaStream_t stream) const;
 
   Dimensions dims;
   int32_t page_size;
@@ -39,9 +40,9 @@ struct AttentionCase {
   std::vector<int64_t> key_times;
 };
 
-// Prepares the fused kernel for `dims`, and fails unless it agrees with the simple one. Gives how
+// Prepares `kernel` for `dims`, and fails unless it agrees with the simple one. Gives how
 // many of its blocks a multiprocessor holds.
-Result<int> CheckFusedAttention(const Dimensions& dims, bool biased, int ordinal,
-                                cudaStream_t stream);
+Result<int> CheckAttention(const AttentionKernel& kernel, const Dimensions& dims, bool biased,
+                           int ordinal, cudaStream_t stream);
 
 }  // namespace reckv::cuda

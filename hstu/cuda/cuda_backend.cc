@@ -15,15 +15,20 @@ using Lease = WorkspacePool<Workspace>::Lease;
 
 // A pass of more rows keeps the GPU busy for far longer than its launches take.
 constexpr int32_t kMaxReservedRows = 32'768;
-// Of the GPU's free memory, one part in so many may be reserved. The rest is for the cache.
+// Of the GPU's free memory, one part in so many may go to buffers and graphs. The rest is for the
+// cache.
 constexpr size_t kReservedShare = 8;
 
-// Nothing, if even the smallest passes would take too much.
-Result<std::optional<PassSizes>> SizesToReserve(const DeviceModel& model,
-                                                const BackendOptions& options) {
+Result<size_t> FreeBytes() {
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+  return free_bytes;
+}
+
+// Nothing, if even the smallest passes would take too much.
+std::optional<PassSizes> SizesToReserve(const DeviceModel& model, const BackendOptions& options,
+                                        size_t budget_bytes) {
   const int32_t wanted =
       options.reserved_passes > 0 ? std::min(options.reserved_rows, kMaxReservedRows) : 0;
   std::optional<PassSizes> sizes;
@@ -31,7 +36,7 @@ Result<std::optional<PassSizes>> SizesToReserve(const DeviceModel& model,
   for (; rows > 0; rows /= 2, sizes.reset()) {
     sizes = PassSizes::Reserved(model, rows, options.stores_inputs);
     const size_t bytes = options.reserved_passes * Workspace::DeviceBytesToReserve(model, *sizes);
-    if (bytes <= free_bytes / kReservedShare) break;
+    if (bytes <= budget_bytes) break;
   }
   if (rows < wanted) {
     LogInfo(
@@ -40,6 +45,38 @@ Result<std::optional<PassSizes>> SizesToReserve(const DeviceModel& model,
         model.gpu.ordinal, rows);
   }
   return sizes;
+}
+
+// All workspaces take the same algorithms, so that a request's logits do not depend on which it
+// gets.
+Status ChooseAlgorithms(std::span<const Lease> workspaces, int32_t rows) {
+  // Timing larger products would slow the loading, and those fill the GPU under any algorithm.
+  constexpr int32_t kMaxTimedRows = 1024;
+  if (rows > kMaxTimedRows) return {};
+  const Stages& first = workspaces[0]->stages();
+  for (const std::vector<Product>& products : first.LargeProducts(rows)) {
+    RECKV_ASSIGN_OR_RETURN(const int rank, first.linears.FindFastest(products, first.stream));
+    for (const Lease& workspace : workspaces)
+      RECKV_RETURN_IF_ERROR(workspace->stages().linears.Prefer(products[0], rank));
+  }
+  return {};
+}
+
+// Nothing tells what a graph will take, so this watches the free memory. Small passes gain the most
+// from graphs, and get theirs first.
+Status RecordGraphs(const DeviceModel& model, std::span<const Lease> workspaces, int32_t most_rows,
+                    size_t least_free_bytes) {
+  for (int32_t rows = BucketRows(1); rows <= most_rows; rows = BucketRows(rows + 1)) {
+    RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
+    if (free_bytes < least_free_bytes) {
+      LogInfo("GPU %d is short of memory, so passes of %d tokens or more will use no graphs",
+              model.gpu.ordinal, rows);
+      break;
+    }
+    RECKV_RETURN_IF_ERROR(ChooseAlgorithms(workspaces, rows));
+    for (const Lease& workspace : workspaces) RECKV_RETURN_IF_ERROR(workspace->RecordGraphs(rows));
+  }
+  return {};
 }
 
 class CudaBackend final : public Backend {
@@ -57,13 +94,25 @@ class CudaBackend final : public Backend {
 
   Status Reserve(const BackendOptions& options) {
     RECKV_ON_GPU(ordinal());
-    RECKV_ASSIGN_OR_RETURN(const std::optional<PassSizes> sizes, SizesToReserve(*model_, options));
+    RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
+    const size_t budget_bytes = free_bytes / kReservedShare;
+    const std::optional<PassSizes> sizes =
+        SizesToReserve(*model_, options, options.graphs ? budget_bytes / 4 * 3 : budget_bytes);
+    std::vector<Lease> opened;
     // At least one, so that a broken cuBLASLt is found now and not by a request.
     for (int i = 0; i < (sizes ? options.reserved_passes : 1); ++i) {
       RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
                              Workspace::Open(*model_, sizes.has_value()));
-      if (sizes) RECKV_RETURN_IF_ERROR(workspace->Reserve(*sizes, options.graphs));
-      workspaces_->Add(std::move(workspace));
+      if (sizes) RECKV_RETURN_IF_ERROR(workspace->Reserve(*sizes));
+      opened.push_back(workspaces_->Add(std::move(workspace)));
+    }
+    if (!sizes || !options.graphs) return {};
+    const Status recorded =
+        RecordGraphs(*model_, opened, sizes->rows.all, free_bytes - budget_bytes);
+    if (!recorded.ok()) {
+      LogWarning(
+          "a CUDA graph could not be recorded, so some passes launch their kernels one by one: %s",
+          recorded.message());
     }
     return {};
   }

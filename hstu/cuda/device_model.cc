@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "hstu/cuda/attention_check.h"
+#include "hstu/cuda/time_cells.h"
 
 namespace reckv::cuda {
 namespace {
@@ -67,11 +68,17 @@ class Loader {
     RECKV_RETURN_IF_ERROR(PutBias(weights.position_bias, layer.scoring.by_distance));
     RECKV_RETURN_IF_ERROR(PutBias(weights.time_bias, layer.scoring.by_bucket));
     if (!weights.time_bias.present()) return {};
-    return Put(std::as_bytes(std::span(config.form.time_buckets)), layer.scoring.bucket_bounds);
+    const std::span bounds = config.form.time_buckets;
+    std::vector<float> biases(weights.time_bias.rows * weights.time_bias.columns);
+    for (size_t i = 0; i < biases.size(); ++i)
+      biases[i] = LoadElement(weights.time_bias.dtype, weights.time_bias.data, i);
+    const std::vector<TimeCell> cells = MakeTimeCells(bounds, biases, layer.scoring.by_time);
+    RECKV_RETURN_IF_ERROR(Put(std::as_bytes(std::span(cells)), layer.scoring.by_time.at));
+    return Put(std::as_bytes(bounds), layer.scoring.bucket_bounds);
   }
 
   Status AddHeadLayer(const Affine& weights) {
-    DeviceModel::HeadLayer& layer = model_.head.emplace_back();
+    HeadLayer& layer = model_.head.emplace_back();
     layer.inputs = static_cast<int32_t>(weights.weight.columns);
     layer.outputs = static_cast<int32_t>(weights.weight.rows);
     RECKV_RETURN_IF_ERROR(Put(Convert(weights.weight, DType::kFp32), layer.weight));
@@ -150,33 +157,38 @@ class Loader {
   cudaStream_t stream_;
 };
 
+// How many blocks of `kernel` a multiprocessor holds, if it passes its check for every layer.
+Result<int> CheckForLayers(const AttentionKernel& kernel, const DeviceModel& model,
+                           cudaStream_t stream) {
+  std::set<bool> variants;
+  for (const DeviceModel::Layer& layer : model.layers) variants.insert(layer.scoring.biased());
+  int least = std::numeric_limits<int>::max();
+  for (const bool biased : variants) {
+    RECKV_ASSIGN_OR_RETURN(const int occupancy,
+                           CheckAttention(kernel, model.dims, biased, model.gpu.ordinal, stream));
+    least = std::min(least, occupancy);
+  }
+  return least;
+}
+
 void ChooseAttention(DeviceModel& model, cudaStream_t stream) {
-  // Each of the simple kernel's blocks is sixteen small ones.
+  model.attention = SimpleAttention(model.dims);
   model.attention_blocks = model.gpu.multiprocessors;
-  if (!HasFusedAttention(model.dims)) {
-    LogInfo(
-        "attention uses the simple CUDA kernel; the fused one needs bf16 or fp16 and a head_dim of "
-        "32, 64, 128 or 256");
+  const std::optional<AttentionKernel> fused = FusedAttention(model.dims);
+  if (!fused) {
+    LogInfo("heads of over 256 take the simple attention kernel, which is much slower");
     return;
   }
-  // Layers with biases and layers without run different kernels.
-  std::set<bool> variants;
-  for (const DeviceModel::Layer& layer : model.layers) variants.insert(!layer.scoring.plain());
-  int least_occupancy = std::numeric_limits<int>::max();
-  for (const bool biased : variants) {
-    const Result<int> occupancy =
-        CheckFusedAttention(model.dims, biased, model.gpu.ordinal, stream);
-    if (!occupancy.ok()) {
-      LogWarning(
-          "the fused attention kernel failed its check on GPU %d (%s); using the simple one, "
-          "which is much slower",
-          model.gpu.ordinal, occupancy.status().message());
-      return;
-    }
-    least_occupancy = std::min(least_occupancy, *occupancy);
+  const Result<int> occupancy = CheckForLayers(*fused, model, stream);
+  if (!occupancy.ok()) {
+    LogWarning(
+        "the fused attention kernel failed its check on GPU %d (%s); using the simple one, which "
+        "is much slower",
+        model.gpu.ordinal, occupancy.status().message());
+    return;
   }
-  model.fused_attention = true;
-  model.attention_blocks *= least_occupancy;
+  model.attention = *fused;
+  model.attention_blocks *= *occupancy;
 }
 
 }  // namespace
@@ -202,6 +214,7 @@ Result<std::unique_ptr<DeviceModel>> DeviceModel::Load(const Weights& weights, i
   Loader loader(*model, stream.get());
   for (const LayerWeights& layer : weights.layers) RECKV_RETURN_IF_ERROR(loader.AddLayer(layer));
   for (const Affine& layer : weights.head) RECKV_RETURN_IF_ERROR(loader.AddHeadLayer(layer));
+  model->small_head = FitsOneLaunch(model->head);
   RECKV_RETURN_IF_ERROR(loader.PutIfPresent(weights.positions, model->positions));
   RECKV_RETURN_IF_ERROR(loader.PutIfPresent(weights.ages, model->ages));
   size_t free_bytes = 0;

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "device/cuda/api.h"
+#include "hstu/cuda/attention.h"
 #include "hstu/cuda/cuda_backend.h"
-#include "hstu/cuda/kernels.h"
 #include "hstu/weights.h"
 
 namespace reckv::cuda {
@@ -27,12 +27,6 @@ struct DeviceModel {
     const float* proj_bias = nullptr;
     Scoring scoring = {};
   };
-  struct HeadLayer {
-    int32_t inputs;
-    int32_t outputs;
-    const float* weight;
-    const float* bias;
-  };
 
   static Result<std::unique_ptr<DeviceModel>> Load(const Weights& weights, int ordinal,
                                                    const BackendOptions& options);
@@ -40,7 +34,7 @@ struct DeviceModel {
   GpuTraits gpu;
   ModelConfig config;
   Dimensions dims;
-  bool fused_attention = false;
+  AttentionKernel attention = {};
   int attention_blocks = 0;  // As many as the GPU runs at once.
 
   std::vector<Table> tables;
@@ -49,6 +43,7 @@ struct DeviceModel {
   const float* ages = nullptr;
   std::vector<Layer> layers;
   std::vector<HeadLayer> head;
+  bool small_head = false;  // It runs in one launch.
 
   std::vector<DeviceMemory> memory;
 };

@@ -16,13 +16,15 @@ __device__ uint64_t Scramble(uint64_t value) {
 }
 
 // The sum of a scrambled word for each element, which names its type, its column and its bits.
-template <typename Bits>
 __global__ void HashRowsKernel(const HashRowsArgs args) {
-  const Bits* const row = static_cast<const Bits*>(args.rows) + int64_t{blockIdx.x} * args.width;
+  const HashedRow row = args.rows[blockIdx.x];
   uint64_t sum = 0;
   for (uint64_t column = threadIdx.x; column < static_cast<uint64_t>(args.width);
        column += kHashThreads) {
-    sum += Scramble(Scramble(static_cast<uint64_t>(args.dtype) << 56 | column << 32 | row[column]));
+    const uint32_t bits = row.dtype == DType::kFp32
+                              ? static_cast<const uint32_t*>(row.data)[column]
+                              : static_cast<const uint16_t*>(row.data)[column];
+    sum += Scramble(Scramble(static_cast<uint64_t>(row.dtype) << 56 | column << 32 | bits));
   }
   auto* const sums = reinterpret_cast<uint64_t*>(SharedMemory());
   sums[threadIdx.x] = sum;
@@ -35,8 +37,7 @@ __global__ void HashRowsKernel(const HashRowsArgs args) {
 }  // namespace
 
 cudaError_t LaunchHashRows(const HashRowsArgs& args, int rows, cudaStream_t stream) {
-  return Launch(args.dtype == DType::kFp32 ? HashRowsKernel<uint32_t> : HashRowsKernel<uint16_t>,
-                rows, kHashThreads, kHashThreads * sizeof(uint64_t), stream, args);
+  return Launch(HashRowsKernel, rows, kHashThreads, kHashThreads * sizeof(uint64_t), stream, args);
 }
 
 }  // namespace reckv::cuda

@@ -9,6 +9,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <span>
 
 #include "reckv/kv_cache.h"
 
@@ -39,6 +41,32 @@ struct BiasTable {
   int32_t head_stride = 0;
 };
 
+// The time biases for one range of times between a query and a key.
+struct alignas(16) TimeCell {
+  int32_t bound = 0;  // The bias changes here. In a crowded cell, this is the index of its first.
+  int32_t crowd = 0;  // 0, or how many bounds the cell holds if they differ.
+  float before = 0;
+  float after = 0;
+};
+
+// Time biases by the logarithm of the time, so that finding one takes no search.
+struct TimeCells {
+  static __host__ __device__ int32_t Clamped(uint64_t seconds) {
+    return static_cast<int32_t>(seconds < INT32_MAX ? seconds : INT32_MAX);
+  }
+  // The exponent of a float, and the first `bits` of its fraction.
+  __host__ __device__ int32_t IndexOf(int32_t seconds) const {
+    const float value = static_cast<float>(seconds) + 1;
+    uint32_t pattern = 0;
+    memcpy(&pattern, &value, sizeof(value));
+    return static_cast<int32_t>((pattern - (127U << 23)) >> (23 - bits));
+  }
+
+  const TimeCell* at = nullptr;
+  int32_t bits = 0;
+  int32_t head_stride = 0;
+};
+
 // From a query's product with a key to its score.
 struct Scoring {
   float scale = 1;
@@ -46,10 +74,9 @@ struct Scoring {
   BiasTable by_distance = {};
   BiasTable by_bucket = {};
   const int64_t* bucket_bounds = nullptr;  // One fewer than by_bucket has columns.
+  TimeCells by_time = {};                  // The last two in another form.
 
-  __host__ __device__ bool plain() const {
-    return window == 0 && by_distance.values == nullptr && by_bucket.values == nullptr;
-  }
+  bool biased() const { return by_distance.values != nullptr || by_bucket.values != nullptr; }
 };
 
 // A layer of pages is slots of W elements, and a token's V is page_size slots after its K. This is
@@ -86,8 +113,8 @@ struct RowSource {
   RowPartials partials[kSchedules] = {};
 };
 
-// One item of work for each head: up to kTileQueries neighbouring rows of one request against
-// a range of its keys. With no softmax, the results for several ranges simply add.
+// One item of work for each head: up to kTileQueries neighbouring rows of one request
+// against a range of its keys. With no softmax, the results for several ranges simply add.
 struct AttentionTile {
   int32_t first_row = 0;
   int32_t rows = 0;
@@ -97,7 +124,7 @@ struct AttentionTile {
   int32_t key_end = 0;
   int32_t first_partial = 0;  // Row i writes partial sum first_partial + i * splits.
   int32_t splits = 0;
-  int32_t candidates = 0;  // 1 if every row is at first_position.
+  int32_t candidates = 0;  // 1 if every row is at first_position, and asks at the same time.
   int32_t first_time = 0;  // Where the request starts in the key times.
 };
 
@@ -123,6 +150,7 @@ struct PassView {
   const int64_t* key_times = nullptr;
   const AttentionTile* tiles[kSchedules] = {};
   int32_t tile_counts[kSchedules] = {};
+  float* logits = nullptr;  // For LaunchHead. It is pinned host memory.
 
   // Under an inputs codec. A stored row is `normed` if max_code is 0, and otherwise `x`, rounded.
   Layers input_slots;
@@ -147,30 +175,32 @@ struct TransferArgs {
 };
 cudaError_t LaunchTransfer(const TransferArgs& args, cudaStream_t stream);
 
-// A 64-bit hash of each row of a matrix.
-struct HashRowsArgs {
-  const void* rows;
+// A 64-bit hash of each of some rows. Both arrays may be pinned host memory.
+struct HashedRow {
+  const void* data;
   DType dtype;
+};
+struct HashRowsArgs {
+  const HashedRow* rows;
   int32_t width;
-  uint64_t* hashes;  // May be pinned host memory.
+  uint64_t* hashes;
 };
 cudaError_t LaunchHashRows(const HashRowsArgs& args, int rows, cudaStream_t stream);
 
 struct EmbedArgs {
-  Dimensions dims;
-  const RowSource* sources;
-  const float* positions;  // [P][E]
-  const float* ages;       // Likewise.
-  float scale;
-  float* x;  // [rows][E]
+  const RowSource* sources = nullptr;
+  const float* positions = nullptr;  // [P][E]
+  const float* ages = nullptr;       // Likewise.
+  float scale = 1;
 };
-cudaError_t LaunchEmbed(const EmbedArgs& args, int rows, cudaStream_t stream);
 
+// A layer's input norm. If `embed` has sources, x is first made from those.
 struct NormArgs {
   Dimensions dims;
-  const float* x;  // [rows][E]
+  float* x;  // [rows][E]
   NormWeights norm;
   void* normed;  // [rows][E]
+  EmbedArgs embed;
 };
 cudaError_t LaunchNorm(const NormArgs& args, int rows, cudaStream_t stream);
 
@@ -205,28 +235,11 @@ struct ActivateArgs {
 };
 cudaError_t LaunchActivate(const ActivateArgs& args, cudaStream_t stream);
 
-struct AttentionArgs {
-  Dimensions dims;
-  const PassView* pass;
-  int32_t layer;
-  Schedule schedule;
-  const RowSource* sources;
-  const void* uvqk;
-  void* partials;  // [partial sums][W], each already times its row's attention_factor.
-  Scoring scoring;
+// Attention's partial sums are [partial sums][heads][head_stride] of `type`.
+struct PartialForm {
+  DType type;
+  int32_t head_stride;
 };
-// Attention's sums have no bound, so their type must have the range of a float. fp16 does not.
-constexpr DType PartialSumType(DType model_type, bool fused) {
-  return fused && model_type == DType::kBf16 ? DType::kBf16 : DType::kFp32;
-}
-// In both kernels, a K or V that is not finite reaches exactly the rows that see its key.
-// The simple one takes any dtype and shape, and its arithmetic is float.
-cudaError_t LaunchSimpleAttention(const AttentionArgs& args, int blocks, cudaStream_t stream);
-// The fused one runs on tensor cores.
-cudaError_t LaunchFusedAttention(const AttentionArgs& args, int blocks, cudaStream_t stream);
-bool HasFusedAttention(const Dimensions& dims);
-// Must succeed on a GPU before that launch. Says how many of its blocks a multiprocessor holds.
-cudaError_t PrepareFusedAttention(const Dimensions& dims, bool plain, int* occupancy);
 
 // gated = SiLU(u + bias) * LayerNorm(attention). With `concat` it follows SiLU(u + bias) and
 // attention themselves.
@@ -234,7 +247,7 @@ struct GateArgs {
   Dimensions dims;
   Schedule schedule;
   const void* partials;
-  DType partial_type;
+  PartialForm partial_form;
   const float* own_weights;
   const RowSource* sources;
   const void* uvqk;
@@ -248,6 +261,10 @@ struct GateArgs {
   // projection adds one to the other, and LaunchBias then multiplies the result back.
   float* divisors = nullptr;  // [rows]
   float* x = nullptr;         // [rows][E]
+  // Unless it is null, this is added to x, or replaces x if there is no residual. The projection
+  // then adds to that, which spares it a launch or an epilogue.
+  const float* proj_bias = nullptr;
+  bool residual = true;
 };
 cudaError_t LaunchGate(const GateArgs& args, int rows, cudaStream_t stream);
 
@@ -263,7 +280,7 @@ cudaError_t LaunchUnitRows(const UnitRowsArgs& args, int rows, cudaStream_t stre
 
 enum class Nonlinearity : uint8_t { kNone, kRelu, kGelu };
 
-// What follows the projection, and each linear layer of the head, in place.
+// What follows each linear layer of a large head, or a divided projection, in place.
 struct BiasArgs {
   int32_t width;
   const float* bias;  // Null for none.
@@ -272,5 +289,26 @@ struct BiasArgs {
   const float* factors = nullptr;  // Unless null, each row is first multiplied by its own.
 };
 cudaError_t LaunchBias(const BiasArgs& args, int rows, cudaStream_t stream);
+
+struct HeadLayer {
+  int32_t inputs;
+  int32_t outputs;
+  const float* weight;  // [outputs][inputs]
+  const float* bias;
+};
+
+// From x to the pass's logits, for a head that FitsOneLaunch and a multiple of four rows.
+struct HeadArgs {
+  static constexpr size_t kMaxLayers = 8;
+
+  const PassView* pass;
+  const float* x;
+  bool divide;  // As in UnitRowsArgs.
+  Nonlinearity between;
+  int32_t layer_count;
+  HeadLayer layers[kMaxLayers];
+};
+bool FitsOneLaunch(std::span<const HeadLayer> head);
+cudaError_t LaunchHead(const HeadArgs& args, int rows, cudaStream_t stream);
 
 }  // namespace reckv::cuda

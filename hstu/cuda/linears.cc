@@ -6,9 +6,11 @@
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "base/units.h"
 #include "device/cuda/shared_library.h"
+#include "hstu/cuda/capture.h"
 
 namespace reckv::cuda {
 namespace {
@@ -152,40 +154,71 @@ class CublasLinears final : public Linears {
 
   Status Run(const Product& product, cudaStream_t stream) override {
     RECKV_ASSIGN_OR_RETURN(const Choice* choice, Choose(product));
-    const Descriptors& d = choice->descriptors;
-    const float alpha = 1;
-    const float beta = product.accumulate ? 1 : 0;
-    RECKV_CUBLAS_TRY(cublas_, cublasLtMatmul, handle_.get(), d.operation.get(), &alpha,
-                     product.weight, d.weight.get(), product.x, d.x.get(), &beta, product.y,
-                     d.y.get(), product.y, d.y.get(), &choice->algorithm, workspace_.get(),
-                     workspace_bytes_, stream);
+    return Run(product, *choice, choice->rank, stream);
+  }
+
+  Result<int> FindFastest(std::span<const Product> products, cudaStream_t stream) override {
+    RECKV_ASSIGN_OR_RETURN(const Choice* choice, Choose(products[0]));
+    if (choice->count == 1) return 0;
+    const int ordinal = workspace_.get_deleter().ordinal;
+    std::vector<Graph> graphs;
+    for (int rank = 0; rank < choice->count; ++rank) {
+      const auto launch = [&]() -> Status {
+        for (const Product& product : products)
+          RECKV_RETURN_IF_ERROR(Run(product, *choice, rank, stream));
+        return {};
+      };
+      Result<Graph> graph = Capture(ordinal, stream, launch);
+      if (!graph.ok()) break;  // cuBLASLt may offer an algorithm that it then refuses to run.
+      graphs.push_back(*std::move(graph));
+    }
+    return Race(ordinal, stream, graphs);
+  }
+
+  Status Prefer(const Product& product, int rank) override {
+    RECKV_ASSIGN_OR_RETURN(Choice* const choice, Choose(product));
+    choice->rank = rank < choice->count ? rank : 0;
     return {};
   }
 
  private:
+  static constexpr int kCandidates = 4;
   struct Choice {
     Descriptors descriptors;
-    cublasLtMatmulAlgo_t algorithm;
+    cublasLtMatmulHeuristicResult_t candidates[kCandidates] = {};
+    int count = 0;
+    int rank = 0;
   };
   using Key = std::tuple<DType, DType, int, int, int, int, uint32_t, uint32_t, uint32_t>;
 
-  Result<const Choice*> Choose(const Product& p) {
+  Result<Choice*> Choose(const Product& p) {
     const Alignments aligned(p);
     const Key key(p.input_type, p.output_type, p.rows, p.inputs, p.outputs, p.output_stride,
                   aligned.weight, aligned.x, aligned.y);
     if (const auto known = choices_.find(key); known != choices_.end()) return &known->second;
 
-    RECKV_ASSIGN_OR_RETURN(Descriptors d, Describe(cublas_, p, workspace_bytes_));
-    cublasLtMatmulHeuristicResult_t best = {};
-    int found = 0;
+    RECKV_ASSIGN_OR_RETURN(Descriptors descriptors, Describe(cublas_, p, workspace_bytes_));
+    Choice choice = {std::move(descriptors)};
+    const Descriptors& d = choice.descriptors;
     RECKV_CUBLAS_TRY(cublas_, cublasLtMatmulAlgoGetHeuristic, handle_.get(), d.operation.get(),
-                     d.weight.get(), d.x.get(), d.y.get(), d.y.get(), d.preference.get(), 1, &best,
-                     &found);
-    if (found == 0) {
+                     d.weight.get(), d.x.get(), d.y.get(), d.y.get(), d.preference.get(),
+                     kCandidates, choice.candidates, &choice.count);
+    if (choice.count == 0) {
       return Unavailable("cuBLASLt has no algorithm for %d rows by %d inputs by %d outputs", p.rows,
                          p.inputs, p.outputs);
     }
-    return &choices_.emplace(key, Choice{std::move(d), best.algo}).first->second;
+    return &choices_.emplace(key, std::move(choice)).first->second;
+  }
+
+  Status Run(const Product& product, const Choice& choice, int rank, cudaStream_t stream) {
+    const Descriptors& d = choice.descriptors;
+    const float alpha = 1;
+    const float beta = product.accumulate ? 1 : 0;
+    RECKV_CUBLAS_TRY(cublas_, cublasLtMatmul, handle_.get(), d.operation.get(), &alpha,
+                     product.weight, d.weight.get(), product.x, d.x.get(), &beta, product.y,
+                     d.y.get(), product.y, d.y.get(), &choice.candidates[rank].algo,
+                     workspace_.get(), workspace_bytes_, stream);
+    return {};
   }
 
   const Cublas cublas_;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "device/cuda/api.h"
 #include "reckv/kv_cache.h"
@@ -34,6 +35,12 @@ class Linears {
 
   virtual ~Linears() = default;
   virtual Status Run(const Product& product, cudaStream_t stream) = 0;
+
+  // Times cuBLASLt's first few algorithms over `products`, which differ only in their weights, and
+  // gives the rank of the fastest. It overwrites y.
+  virtual Result<int> FindFastest(std::span<const Product> products, cudaStream_t stream) = 0;
+  // Products of this shape take the algorithm of that rank from now on, in place of the first.
+  virtual Status Prefer(const Product& product, int rank) = 0;
 };
 
 // Whether cuBLASLt loads, has every function that Linears calls, and accepts the descriptors of

@@ -39,7 +39,7 @@ AttentionSchedule ScheduleFor(const DeviceModel& model) {
 
 int32_t BucketRows(int32_t rows) {
   const auto eighth = static_cast<int32_t>(std::bit_floor(static_cast<uint32_t>(rows)) / 8);
-  return RoundUp(rows, std::max(16, eighth));
+  return RoundUp(rows, std::max(32, eighth));
 }
 
 PassSizes PassSizes::Reserved(const DeviceModel& model, int32_t rows, bool restores) {
@@ -76,7 +76,7 @@ Activations PassSizes::PlaceActivations(const DeviceModel& model, std::byte* bas
   const size_t all = rows.all;
   const size_t with_restored = all + rows.restored;
   const size_t element = ElementBytes(dims.dtype);
-  const size_t partial_element = ElementBytes(PartialSumType(dims.dtype, model.fused_attention));
+  const PartialForm& form = model.attention.partials;
   const size_t head = size_t{1} * rows.candidates * model.config.widest_head_row();
   Carver carver(base);
   return {.x = carver.Take<float>(with_restored * dims.hidden),
@@ -86,7 +86,8 @@ Activations PassSizes::PlaceActivations(const DeviceModel& model, std::byte* bas
           .own_weights = carver.Take<float>(all * dims.heads),
           .divisors = carver.Take<float>(all),
           .head = {carver.Take<float>(head), carver.Take<float>(head)},
-          .partials = carver.Take<std::byte>(partials * dims.width * partial_element),
+          .partials = carver.Take<std::byte>(partials * dims.heads * form.head_stride *
+                                             ElementBytes(form.type)),
           .bytes = carver.used()};
 }
 

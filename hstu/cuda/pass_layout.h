@@ -14,7 +14,7 @@
 
 namespace reckv::cuda {
 
-// Rounds up by at most an eighth, or to a multiple of 16.
+// Rounds up by at most an eighth, or to a multiple of 32.
 int32_t BucketRows(int32_t rows);
 
 // Each count is a bucket, so `candidates` takes in some of the rows that follow them.

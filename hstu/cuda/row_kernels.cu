@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "device/cuda/kernel_tools.cuh"
-#include "hstu/cuda/uvqk.cuh"
+#include "hstu/cuda/activations.cuh"
 
 namespace reckv::cuda {
 namespace {
@@ -101,32 +101,34 @@ __global__ void TransferKernel(const TransferArgs args) {
   static_cast<Chunk*>(args.to)[index] = static_cast<const Chunk*>(args.from)[index];
 }
 
+// N columns of a row's first x.
 template <int N>
-__global__ void EmbedKernel(const EmbedArgs args) {
-  const int64_t width = args.dims.hidden;
-  const RowSource source = args.sources[blockIdx.x];
-  for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
-    Floats<N> x = LoadEmbedding<N>(source, column);
-    for (float& value : x.at) value *= args.scale;
-    const auto add = [&](const float* table, int32_t row) {
-      if (row < 0) return;
-      const Floats<N> term = Load<N>(table + row * width + column);
-      for (int i = 0; i < N; ++i) x.at[i] += term.at[i];
-    };
-    add(args.ages, source.age_row);
-    add(args.positions, source.position_row);
-    Store(x, args.x + blockIdx.x * width + column);
-  }
+__device__ Floats<N> Embedded(const EmbedArgs& args, int64_t width, int column) {
+  const RowSource& source = args.sources[blockIdx.x];
+  Floats<N> x = LoadEmbedding<N>(source, column);
+  for (float& value : x.at) value *= args.scale;
+  const auto add = [&](const float* table, int32_t row) {
+    if (row < 0) return;
+    const Floats<N> term = Load<N>(table + row * width + column);
+    for (int i = 0; i < N; ++i) x.at[i] += term.at[i];
+  };
+  add(args.ages, source.age_row);
+  add(args.positions, source.position_row);
+  return x;
 }
 
 template <typename T, int N>
 __global__ void NormKernel(const NormArgs args) {
   const int64_t start = int64_t{blockIdx.x} * args.dims.hidden;
-  LayerNorm<N>(
-      args.dims.hidden, args.norm, [&](int column) { return Load<N>(args.x + start + column); },
-      [&](int column, const Floats<N>& values) {
-        Store(values, static_cast<T*>(args.normed) + start + column);
-      });
+  const auto read = [&](int column) {
+    if (args.embed.sources == nullptr) return Load<N>(args.x + start + column);
+    const Floats<N> x = Embedded<N>(args.embed, args.dims.hidden, column);
+    Store(x, args.x + start + column);
+    return x;
+  };
+  LayerNorm<N>(args.dims.hidden, args.norm, read, [&](int column, const Floats<N>& values) {
+    Store(values, static_cast<T*>(args.normed) + start + column);
+  });
 }
 
 // One warp for each head of each row.
@@ -176,23 +178,24 @@ __device__ Floats<N> AttentionOf(const GateArgs& args, int64_t row, int column) 
   const Dimensions& dims = args.dims;
   const RowSource& source = args.sources[row];
   const RowPartials partials = source.partials[args.schedule];
+  const int head = column / dims.head_dim;
   Floats<N> sum = {};
   if (source.candidate) {
     sum = Load<N>(static_cast<const T*>(args.uvqk) + PartOffset(dims, row, kPartV) + column);
-    const float weight =
-        args.own_weights[row * dims.heads + column / dims.head_dim] * source.attention_factor;
+    const float weight = args.own_weights[row * dims.heads + head] * source.attention_factor;
     for (float& value : sum.at) value *= weight;
   }
+  const int64_t partial_width = dims.heads * args.partial_form.head_stride;
+  const int place = head * args.partial_form.head_stride + column - head * dims.head_dim;
   const auto add = [&](const auto* all) {
 #pragma unroll 8
     for (int split = 0; split < partials.count; ++split) {
-      const Floats<N> partial =
-          Load<N>(all + (int64_t{partials.first} + split) * dims.width + column);
+      const Floats<N> partial = Load<N>(all + (partials.first + split) * partial_width + place);
       for (int i = 0; i < N; ++i) sum.at[i] += partial.at[i];
     }
   };
-  args.partial_type == DType::kFp32 ? add(static_cast<const float*>(args.partials))
-                                    : add(static_cast<const Bf16*>(args.partials));
+  args.partial_form.type == DType::kFp32 ? add(static_cast<const float*>(args.partials))
+                                         : add(static_cast<const Bf16*>(args.partials));
   return sum;
 }
 
@@ -233,6 +236,12 @@ __global__ void GateKernel(const GateArgs args) {
     if (args.concat) store(sum, column - dims.width);
     return sum;
   };
+  if (args.proj_bias != nullptr && blockIdx.y == 0) {
+    for (int column = threadIdx.x; column < dims.hidden; column += blockDim.x) {
+      float& x = args.x[row * dims.hidden + column];
+      x = (args.residual ? x : 0) + args.proj_bias[column] * factor;
+    }
+  }
   NormWeights norm = args.norm;
   norm.scale += group_begin;
   norm.shift += group_begin;
@@ -252,9 +261,7 @@ __global__ void UnitRowsKernel(const UnitRowsArgs args) {
   for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
     squares += x[column] * x[column];
   }
-  constexpr float kLeastLength = 1e-6F;
-  const float length = args.divide ? sqrtf(BlockSum(squares)) : 1;
-  const float scale = 1 / (length < kLeastLength ? kLeastLength : length);  // fmaxf drops a NaN.
+  const float scale = args.divide ? UnitScale(BlockSum(squares)) : 1;
   float* const state = args.sources[blockIdx.x].state;
   for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
     unit[column] = x[column] * scale;
@@ -268,10 +275,7 @@ __global__ void BiasKernel(const BiasArgs args) {
     float value = row[column];
     if (args.factors != nullptr) value *= args.factors[blockIdx.x];
     if (args.bias != nullptr) value += args.bias[column];
-    // Not fmaxf, which would turn a NaN into a plausible score.
-    if (args.nonlinearity == Nonlinearity::kRelu && value < 0) value = 0;
-    if (args.nonlinearity == Nonlinearity::kGelu) value *= 0.5F + 0.5F * erff(value * 0.70710678F);
-    row[column] = value;
+    row[column] = Apply(args.nonlinearity, value);
   }
 }
 
@@ -299,13 +303,6 @@ cudaError_t WithElementAndVector(DType dtype, int columns, Use use) {
 cudaError_t LaunchTransfer(const TransferArgs& args, cudaStream_t stream) {
   const size_t blocks = (args.bytes / sizeof(Chunk) + kMaxThreads - 1) / kMaxThreads;
   return Launch(TransferKernel, static_cast<unsigned>(blocks), kMaxThreads, 0, stream, args);
-}
-
-cudaError_t LaunchEmbed(const EmbedArgs& args, int rows, cudaStream_t stream) {
-  return WithVector(args.dims.hidden, [&](auto n) {
-    return Launch(EmbedKernel<decltype(n)::value>, rows, ThreadsFor(args.dims.hidden / n), 0,
-                  stream, args);
-  });
 }
 
 cudaError_t LaunchNorm(const NormArgs& args, int rows, cudaStream_t stream) {

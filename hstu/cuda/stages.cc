@@ -1,8 +1,8 @@
 #include "hstu/cuda/stages.h"
 
-namespace reckv::cuda {
+#include <algorithm>
 
-Status Stages::Embed() const { return RunEmbed({0, rows.all}); }
+namespace reckv::cuda {
 
 // The last layer needs only K and V of the history. Its Mix makes the candidates' U and Q.
 Status Stages::Project(int layer) const {
@@ -16,8 +16,7 @@ Status Stages::Project(int layer) const {
 
 Status Stages::Restore(int layer) const {
   const Rows restored = {rows.all, rows.restored};
-  RECKV_RETURN_IF_ERROR(layer == 0 ? RunEmbed(restored)
-                                   : MoveInputs(layer, restored, /*store=*/false));
+  if (layer > 0) RECKV_RETURN_IF_ERROR(MoveInputs(layer, restored, /*store=*/false));
   if (layer == 0 || !restores_normed) RECKV_RETURN_IF_ERROR(RunNorm(layer, restored));
   RECKV_RETURN_IF_ERROR(RunUvqk(layer, restored, kPartK, kParts));
   return RunActivate(layer, restored, ActivateArgs::kHistoryWithoutQueries);
@@ -41,18 +40,14 @@ Status Stages::Mix(int layer) const {
                                 .uvqk = memory.uvqk,
                                 .partials = memory.partials,
                                 .scoring = weights.scoring};
-  if (model.fused_attention) {
-    RECKV_CUDA_TRY(LaunchFusedAttention(attention, model.attention_blocks, stream));
-  } else {
-    RECKV_CUDA_TRY(LaunchSimpleAttention(attention, model.attention_blocks, stream));
-  }
+  RECKV_CUDA_TRY(LaunchAttention(model.attention, attention, model.attention_blocks, stream));
 
   const bool concat = model.config.form.concat_output;
   float* const divisors = concat && dims.dtype == DType::kFp16 ? memory.divisors : nullptr;
   const GateArgs gate{.dims = dims,
                       .schedule = schedule,
                       .partials = memory.partials,
-                      .partial_type = PartialSumType(dims.dtype, model.fused_attention),
+                      .partial_form = model.attention.partials,
                       .own_weights = memory.own_weights,
                       .sources = sources,
                       .uvqk = memory.uvqk,
@@ -62,36 +57,34 @@ Status Stages::Mix(int layer) const {
                       .groups = model.config.form.group_norm ? dims.heads : 1,
                       .concat = concat,
                       .divisors = divisors,
-                      .x = memory.x};
+                      .x = memory.x,
+                      .proj_bias = weights.proj_bias,
+                      .residual = model.config.residual};
   RECKV_CUDA_TRY(LaunchGate(gate, live.count, stream));
 
-  RECKV_RETURN_IF_ERROR(linears.Run({.input_type = dims.dtype,
-                                     .output_type = DType::kFp32,
-                                     .rows = live.count,
-                                     .inputs = model.config.projected_width(),
-                                     .outputs = dims.hidden,
-                                     .output_stride = dims.hidden,
-                                     .x = memory.gated,
-                                     .weight = weights.proj,
-                                     .y = memory.x,
-                                     .accumulate = model.config.residual},
-                                    stream));
-  if (weights.proj_bias == nullptr && divisors == nullptr) return {};
-  RECKV_CUDA_TRY(
-      LaunchBias({dims.hidden, weights.proj_bias, Nonlinearity::kNone, memory.x, divisors},
-                 live.count, stream));
+  RECKV_RETURN_IF_ERROR(linears.Run(Projection(layer, live.count), stream));
+  if (divisors == nullptr) return {};
+  RECKV_CUDA_TRY(LaunchBias({dims.hidden, nullptr, Nonlinearity::kNone, memory.x, divisors},
+                            live.count, stream));
   return {};
 }
 
 Status Stages::Head() const {
+  const Nonlinearity between =
+      model.config.head_activation == Activation::kGelu ? Nonlinearity::kGelu : Nonlinearity::kRelu;
+  if (model.small_head) {
+    HeadArgs head{view, memory.x, model.config.normalize_state, between,
+                  static_cast<int32_t>(model.head.size())};
+    std::ranges::copy(model.head, head.layers);
+    RECKV_CUDA_TRY(LaunchHead(head, rows.candidates, stream));
+    return {};
+  }
+
   const UnitRowsArgs unit{model.dims.hidden, memory.x, memory.head[0], model.config.normalize_state,
                           sources};
   RECKV_CUDA_TRY(LaunchUnitRows(unit, rows.candidates, stream));
-
-  const Nonlinearity between =
-      model.config.head_activation == Activation::kGelu ? Nonlinearity::kGelu : Nonlinearity::kRelu;
   for (size_t i = 0; i < model.head.size(); ++i) {
-    const DeviceModel::HeadLayer& layer = model.head[i];
+    const HeadLayer& layer = model.head[i];
     float* output = memory.head[(i + 1) % 2];
     RECKV_RETURN_IF_ERROR(linears.Run({.input_type = DType::kFp32,
                                        .output_type = DType::kFp32,
@@ -118,20 +111,11 @@ std::byte* Stages::UvqkOf(int64_t row, Part part) const {
   return memory.uvqk + (row * kParts + part) * model.dims.width * ElementBytes(model.dims.dtype);
 }
 
-Status Stages::RunEmbed(Rows some) const {
-  const EmbedArgs embed{.dims = model.dims,
-                        .sources = sources + some.first,
-                        .positions = model.positions,
-                        .ages = model.ages,
-                        .scale = model.config.input_scale(),
-                        .x = XOf(some.first)};
-  RECKV_CUDA_TRY(LaunchEmbed(embed, some.count, stream));
-  return {};
-}
-
 Status Stages::RunNorm(int layer, Rows some) const {
+  const EmbedArgs embed{sources + some.first, model.positions, model.ages,
+                        model.config.input_scale()};
   const NormArgs norm{model.dims, XOf(some.first), model.layers[layer].input_norm,
-                      NormedOf(some.first)};
+                      NormedOf(some.first), layer == 0 ? embed : EmbedArgs()};
   RECKV_CUDA_TRY(LaunchNorm(norm, some.count, stream));
   return {};
 }
@@ -148,19 +132,45 @@ Status Stages::MoveInputs(int layer, Rows some, bool store) const {
   return {};
 }
 
-Status Stages::RunUvqk(int layer, Rows some, Part first, Part end) const {
+Product Stages::Uvqk(int layer, Rows some, Part first, Part end) const {
   const Dimensions& dims = model.dims;
   const size_t part_bytes = ElementBytes(dims.dtype) * dims.width * dims.hidden;
-  return linears.Run({.input_type = dims.dtype,
-                      .output_type = dims.dtype,
-                      .rows = some.count,
-                      .inputs = dims.hidden,
-                      .outputs = (end - first) * dims.width,
-                      .output_stride = kParts * dims.width,
-                      .x = NormedOf(some.first),
-                      .weight = model.layers[layer].uvqk + first * part_bytes,
-                      .y = UvqkOf(some.first, first)},
-                     stream);
+  return {.input_type = dims.dtype,
+          .output_type = dims.dtype,
+          .rows = some.count,
+          .inputs = dims.hidden,
+          .outputs = (end - first) * dims.width,
+          .output_stride = kParts * dims.width,
+          .x = NormedOf(some.first),
+          .weight = model.layers[layer].uvqk + first * part_bytes,
+          .y = UvqkOf(some.first, first)};
+}
+
+Product Stages::Projection(int layer, int32_t count) const {
+  return {.input_type = model.dims.dtype,
+          .output_type = DType::kFp32,
+          .rows = count,
+          .inputs = model.config.projected_width(),
+          .outputs = model.dims.hidden,
+          .output_stride = model.dims.hidden,
+          .x = memory.gated,
+          .weight = model.layers[layer].proj,
+          .y = memory.x,
+          .accumulate = model.config.residual || model.layers[layer].proj_bias != nullptr};
+}
+
+std::array<std::vector<Product>, 4> Stages::LargeProducts(int32_t count) const {
+  // Each layer has other weights, so a pass seldom finds them in L2.
+  constexpr int kLayers = 8;
+  std::array<std::vector<Product>, 4> shapes;
+  for (int i = 0; i < kLayers; ++i) {
+    const int layer = i % model.config.num_layers;
+    shapes[0].push_back(Uvqk(layer, {0, count}, kPartU, kParts));
+    shapes[1].push_back(Uvqk(layer, {0, count}, kPartK, kParts));
+    shapes[2].push_back(Uvqk(layer, {0, count}, kPartU, kPartK));
+    shapes[3].push_back(Projection(layer, count));
+  }
+  return shapes;
 }
 
 Status Stages::RunActivate(int layer, Rows some, ActivateArgs::Rows which) const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <vector>
+
 #include "hstu/cuda/linears.h"
 #include "hstu/cuda/pass_layout.h"
 
@@ -9,11 +12,14 @@ namespace reckv::cuda {
 // queues depends on these fields alone: on `rows.candidates` in the last segment, and on `rows.all`
 // before.
 struct Stages {
-  Status Embed() const;
+  static Status Embed() { return {}; }  // The first norm does it.
   Status Project(int layer) const;
   Status Restore(int layer) const;
   Status Mix(int layer) const;
   Status Head() const;
+
+  // For each shape of the layers' linears over `count` rows, that of several layers.
+  std::array<std::vector<Product>, 4> LargeProducts(int32_t count) const;
 
   const DeviceModel& model;
   Linears& linears;
@@ -36,11 +42,14 @@ struct Stages {
   std::byte* NormedOf(int64_t row) const;
   std::byte* UvqkOf(int64_t row, Part part) const;
 
-  Status RunEmbed(Rows some) const;
   Status RunNorm(int layer, Rows some) const;
   Status MoveInputs(int layer, Rows some, bool store) const;
   // The uvqk linear, for the parts from `first` to before `end`.
-  Status RunUvqk(int layer, Rows some, Part first, Part end) const;
+  Product Uvqk(int layer, Rows some, Part first, Part end) const;
+  Status RunUvqk(int layer, Rows some, Part first, Part end) const {
+    return linears.Run(Uvqk(layer, some, first, end), stream);
+  }
+  Product Projection(int layer, int32_t count) const;
   Status RunActivate(int layer, Rows some, ActivateArgs::Rows which) const;
 };
 

@@ -5,7 +5,6 @@
 #include <limits>
 #include <utility>
 
-#include "base/log.h"
 #include "base/units.h"
 
 namespace reckv::cuda {
@@ -50,7 +49,7 @@ size_t Workspace::DeviceBytesToReserve(const DeviceModel& model, const PassSizes
          ScratchBytes(model, sizes) + Linears::AdvisedWorkspaceBytes(model.gpu);
 }
 
-Status Workspace::Reserve(const PassSizes& sizes, bool graphs) {
+Status Workspace::Reserve(const PassSizes& sizes) {
   const auto reserve = [&](auto& buffer, size_t bytes) -> Status {
     RECKV_ASSIGN_OR_RETURN(buffer.reserved, buffer.Allocate(model_.gpu.ordinal, bytes));
     buffer.reserved_bytes = bytes;
@@ -62,16 +61,7 @@ Status Workspace::Reserve(const PassSizes& sizes, bool graphs) {
   RECKV_RETURN_IF_ERROR(reserve(activations_, sizes.PlaceActivations(model_, nullptr).bytes));
   RECKV_RETURN_IF_ERROR(reserve(scratch_pages_, ScratchBytes(model_, sizes)));
   reserved_ = sizes;
-
-  RECKV_RETURN_IF_ERROR(WarmUp());
-  if (!graphs) return {};
-  stages_.rows = sizes.rows;
-  if (const Status recorded = graphs_.Record(stages_); !recorded.ok()) {
-    LogWarning(
-        "a CUDA graph could not be recorded, so some passes launch their kernels one by one: %s",
-        recorded.message());
-  }
-  return {};
+  return WarmUp();
 }
 
 // Runs every stage on rows that only pad, since a kernel's first launch may stop the GPU to load
@@ -86,7 +76,7 @@ Status Workspace::WarmUp() {
   stages_.sources = device.sources;
   stages_.memory = reserved_.PlaceActivations(model_, activations_.reserved.get());
 
-  *host.view = {};
+  *host.view = {.logits = reinterpret_cast<float*>(host_logits_.reserved.get())};
   const auto* const end =
       std::fill_n(host.sources, stages_.rows.all + stages_.rows.restored, RowSource());
   const size_t bytes = reinterpret_cast<const std::byte*>(end) - host_inputs_.reserved.get();
@@ -157,20 +147,25 @@ Result<std::vector<uint64_t>> Workspace::HashRows(std::span<const Vectors> matri
                                                   cudaStream_t after) {
   size_t rows = 0;
   for (const Vectors& matrix : matrices) rows += matrix.rows;
-  RECKV_ASSIGN_OR_RETURN(std::byte* const memory, Obtain(host_logits_, rows * sizeof(uint64_t)));
-  auto* const hashes = reinterpret_cast<uint64_t*>(memory);
-  RECKV_CUDA_TRY(cudaEventSynchronize(inputs_sent_.get()));  // The event is used again below.
+  RECKV_ASSIGN_OR_RETURN(std::byte* const in, Obtain(host_inputs_, rows * sizeof(HashedRow)));
+  RECKV_ASSIGN_OR_RETURN(std::byte* const out, Obtain(host_logits_, rows * sizeof(uint64_t)));
+  RECKV_CUDA_TRY(cudaEventSynchronize(inputs_sent_.get()));
+  auto* const list = reinterpret_cast<HashedRow*>(in);
+  auto* const hashes = reinterpret_cast<uint64_t*>(out);
+  HashedRow* next = list;
+  for (const Vectors& matrix : matrices) {
+    const size_t row_bytes = model_.dims.hidden * ElementBytes(matrix.dtype);
+    for (int64_t row = 0; row < matrix.rows; ++row)
+      *next++ = {static_cast<const std::byte*>(matrix.data) + row * row_bytes, matrix.dtype};
+  }
   RECKV_CUDA_TRY(cudaEventRecord(inputs_sent_.get(), after));
   RECKV_CUDA_TRY(cudaStreamWaitEvent(stream(), inputs_sent_.get(), 0));
-  uint64_t* next = hashes;
-  for (const Vectors& matrix : matrices) {
-    if (matrix.rows == 0) continue;
-    RECKV_CUDA_TRY(LaunchHashRows({matrix.data, matrix.dtype, model_.dims.hidden, next},
-                                  static_cast<int>(matrix.rows), stream()));
-    next += matrix.rows;
+  if (rows > 0) {
+    RECKV_CUDA_TRY(
+        LaunchHashRows({list, model_.dims.hidden, hashes}, static_cast<int>(rows), stream()));
   }
   RECKV_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream()), "reading vectors on the GPU"));
-  return std::vector(hashes, next);
+  return std::vector(hashes, hashes + rows);
 }
 
 Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
@@ -191,6 +186,10 @@ Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
   RECKV_ASSIGN_OR_RETURN(std::byte* const activations,
                          Obtain(activations_, room.PlaceActivations(model_, nullptr).bytes));
 
+  if (model_.small_head) {
+    RECKV_ASSIGN_OR_RETURN(head_logits_, Obtain(host_logits_, LogitBytes(model_, sizes)));
+  }
+
   const PassInputs inputs = sizes.PlaceInputs(device);
   stages_.rows = sizes.rows;
   stages_.stores_inputs = !plan.stored.slot_of_page.empty();
@@ -205,6 +204,7 @@ Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
   RECKV_RETURN_IF_ERROR(ReadWeights(model_.file.get(), [&](WeightsFile::Reader& reader) {
     layout_.Write(pool, reader, sizes.PlaceInputs(host), inputs);
   }));
+  sizes.PlaceInputs(host).view->logits = reinterpret_cast<float*>(head_logits_);
   RECKV_CUDA_TRY(LaunchTransfer({device, host, input_bytes}, stream()));
   RECKV_CUDA_TRY(cudaEventRecord(inputs_sent_.get(), stream()));
   return {};
@@ -225,9 +225,10 @@ Status Workspace::Run(int first, int end, int32_t rows) {
 }
 
 Status Workspace::ReadLogits(std::span<float> logits) {
-  const size_t bytes = RoundUp<size_t>(logits.size_bytes(), 16);
-  RECKV_ASSIGN_OR_RETURN(std::byte* const host, Obtain(host_logits_, bytes));
-  if (!logits.empty()) {
+  std::byte* host = head_logits_;
+  if (!logits.empty() && !model_.small_head) {
+    const size_t bytes = RoundUp<size_t>(logits.size_bytes(), 16);
+    RECKV_ASSIGN_OR_RETURN(host, Obtain(host_logits_, bytes));
     RECKV_CUDA_TRY(
         LaunchTransfer({host, stages_.memory.head[model_.head.size() % 2], bytes}, stream()));
   }

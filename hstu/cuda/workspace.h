@@ -26,9 +26,11 @@ class Workspace {
             std::unique_ptr<Linears> linears);
   ~Workspace();
 
-  // These two are for a new workspace.
+  // These are for a new workspace.
   static size_t DeviceBytesToReserve(const DeviceModel& model, const PassSizes& sizes);
-  Status Reserve(const PassSizes& sizes, bool graphs);
+  Status Reserve(const PassSizes& sizes);
+  const Stages& stages() const { return stages_; }
+  Status RecordGraphs(int32_t rows) { return graphs_.Record(stages_, rows); }
   bool is_reserved() const { return reserved_.rows.all > 0; }
 
   cudaStream_t stream() const { return stream_.get(); }
@@ -88,6 +90,7 @@ class Workspace {
   PassLayout layout_;
   Stages stages_;
   bool replays_ = false;
+  std::byte* head_logits_ = nullptr;  // Where a small head writes.
 };
 
 }  // namespace reckv::cuda

@@ -68,24 +68,25 @@ inline std::vector<double> ReferenceAttention(const AttentionCase& c) {
 
 inline std::vector<float> KernelAttention(const AttentionCase& c, bool fused, int blocks) {
   const OwnedStream stream = Must(MakeStream(0));
+  const AttentionKernel kernel = fused ? FusedAttention(c.dims).value() : SimpleAttention(c.dims);
   int occupancy = 0;
-  if (fused)
-    Must(Check(PrepareFusedAttention(c.dims, c.key_times.empty(), &occupancy), "preparing"));
-  return Must(c.Run(fused, blocks, 0, stream.get()));
+  Must(Check(PrepareAttention(kernel, !c.key_times.empty(), &occupancy), "preparing"));
+  return Must(c.Run(kernel, blocks, 0, stream.get()));
 }
 
 inline testing::AssertionResult MatchesFloat64(const AttentionCase& c, bool fused, int blocks) {
   const std::vector<float> sums = KernelAttention(c, fused, blocks);
   const std::vector<double> expected = ReferenceAttention(c);
-  // The fused kernel rounds each weight, which is under 1, and those errors add like a random walk.
-  // It also rounds each partial sum, which such a walk bounds too.
+  // Tensor cores take each weight, which is under 1, rounded, and those errors add like a random
+  // walk. Each partial sum may be rounded too, which such a walk also bounds.
   const double rounding = c.dims.dtype == DType::kBf16 ? 0x1p-8 : 0x1p-11;
-  const double tolerance = fused ? rounding * std::sqrt(c.runs.back().first_position) : 1e-4;
+  const bool rounds = fused && c.dims.dtype != DType::kFp32;
+  const double tolerance = rounds ? rounding * std::sqrt(c.runs.back().first_position) : 5e-5;
   for (size_t i = 0; i < sums.size(); ++i) {
     if (std::abs(sums[i] - expected[i]) <= tolerance) continue;
     return testing::AssertionFailure()
-           << "row " << i / c.dims.width << ", column " << i % c.dims.width << " is " << sums[i]
-           << ", not " << expected[i];
+           << (fused ? "fused" : "simple") << " kernel: row " << i / c.dims.width << ", column "
+           << i % c.dims.width << " is " << sums[i] << ", not " << expected[i];
   }
   return testing::AssertionSuccess();
 }
@@ -107,8 +108,8 @@ inline testing::AssertionResult SpoilsOnlyDependents(AttentionCase c, bool fused
             : std::isfinite(expected[i]) || !std::isfinite(sums[i]))
       continue;
     return testing::AssertionFailure()
-           << "row " << i / c.dims.width << ", column " << i % c.dims.width << " is " << sums[i]
-           << ", not " << expected[i];
+           << (fused ? "fused" : "simple") << " kernel: row " << i / c.dims.width << ", column "
+           << i % c.dims.width << " is " << sums[i] << ", not " << expected[i];
   }
   return testing::AssertionSuccess();
 }

@@ -10,9 +10,13 @@ namespace {
 
 using Attention = TargetTest;
 
-TEST_F(Attention, FusedMatchesFloat64ForEveryHeadDimAndType) {
-  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
-    for (const int head_dim : {32, 64, 128, 256}) {
+void CheckBothKernels(const AttentionCase& c, int blocks) {
+  for (const bool fused : {true, false}) EXPECT_TRUE(MatchesFloat64(c, fused, blocks));
+}
+
+TEST_F(Attention, FusedMatchesFloat64ForEveryTypeAndHeadsOfUpTo256) {
+  for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
+    for (const int head_dim : {25, 32, 50, 64, 96, 256}) {
       SCOPED_TRACE(testing::Message() << "dtype " << static_cast<int>(dtype) << ", d " << head_dim);
       AttentionCase c(Heads(dtype, 2, head_dim), 32, 150, 70, 9);
       EXPECT_TRUE(MatchesFloat64(c, true, 4));
@@ -21,40 +25,55 @@ TEST_F(Attention, FusedMatchesFloat64ForEveryHeadDimAndType) {
   }
 }
 
-TEST_F(Attention, BothKernelsHandleTheEdgesOfPagesTilesAndSplits) {
+TEST_F(Attention, BothKernelsHandleTheEdgesOfPagesTilesSplitsAndWindows) {
   struct Edge {
-    int page_size, history, fresh, candidates, blocks;
+    int page_size, history, fresh, candidates, blocks, window = 0;
   };
   for (const Edge& e :
        {Edge{1, 1, 1, 1, 1}, Edge{32, 64, 64, 64, 1}, Edge{7, 65, 65, 65, 132},
-        Edge{256, 63, 1, 17, 132}, Edge{48, 321, 0, 16, 2}, Edge{64, 200, 137, 0, 4}}) {
-    SCOPED_TRACE(testing::Message() << "history " << e.history);
-    const AttentionCase c(Heads(DType::kFp16, 1, 32), e.page_size, e.history, e.fresh,
-                          e.candidates);
-    EXPECT_TRUE(MatchesFloat64(c, true, e.blocks));
-    EXPECT_TRUE(MatchesFloat64(c, false, e.blocks));
+        Edge{256, 63, 1, 17, 132}, Edge{48, 449, 0, 16, 1}, Edge{64, 200, 137, 0, 4},
+        Edge{16, 260, 130, 129, 2, 1}, Edge{16, 260, 20, 20, 2, 70}}) {
+    SCOPED_TRACE(testing::Message() << "history " << e.history << ", window " << e.window);
+    AttentionCase c(Heads(DType::kFp16, 1, 64), e.page_size, e.history, e.fresh, e.candidates);
+    c.window = e.window;
+    CheckBothKernels(c, e.blocks);
   }
 }
 
-TEST_F(Attention, SimpleMatchesFloat64ForOtherShapes) {
-  EXPECT_TRUE(MatchesFloat64({Heads(DType::kFp32, 3, 5), 32, 100, 40, 3}, false, 6));
-  AttentionCase odd(Heads(DType::kBf16, 2, 72), 16, 70, 6, 3);
-  EXPECT_TRUE(MatchesFloat64(odd.AddBiases(/*window_tokens=*/30), false, 1));
+TEST_F(Attention, OtherShapesMatchFloat64) {
+  CheckBothKernels({Heads(DType::kFp32, 3, 5), 32, 100, 40, 3}, 6);
+  EXPECT_TRUE(MatchesFloat64({Heads(DType::kFp16, 1, 260), 32, 40, 4, 3}, false, 2));
+  CheckBothKernels(AttentionCase(Heads(DType::kBf16, 2, 72), 16, 70, 6, 3).AddBiases(30), 1);
+}
+
+// Bounds that tie, that crowd a cell, and that only a wrong clock reaches, with times on each side.
+TEST_F(Attention, EveryTimeFindsItsBucket) {
+  AttentionCase c(Heads(DType::kFp32, 2, 8), 16, 64, 30, 2);
+  c.AddBiases(/*window_tokens=*/0);
+  c.bucket_bounds = {0,       1,       4,         4,         60,        100'000,
+                     100'001, 1 << 30, INT32_MAX, 1LL << 31, 1LL << 32, 1LL << 36};
+  c.by_bucket.resize(2 * (c.bucket_bounds.size() + 1));
+  for (size_t i = 0; i < c.by_bucket.size(); ++i) c.by_bucket[i] = i * 7 % 26 / 26.0F;
+  for (int key = 0; key < 64; ++key)
+    c.key_times[key] = (key < 36 ? 1 : -1) * (c.bucket_bounds[key / 3 % 12] + key % 3 - 1);
+  for (RowSource& source : c.sources) source.query_time = 0;
+  CheckBothKernels(c, 2);
 }
 
 // The rows are at positions 80 to 150, so the window has left key 10 behind for some, and key 120
 // lies ahead of others. One block takes whole ranges of keys, and 20 split them.
 TEST_F(Attention, WhatIsNotFiniteReachesOnlyTheRowsThatSeeIt) {
-  for (const auto& [dtype, head_dim, fused, blocks] : {std::tuple{DType::kBf16, 32, true, 1},
-                                                       {DType::kFp16, 64, true, 20},
-                                                       {DType::kFp32, 5, false, 2}}) {
+  for (const auto& [dtype, head_dim, blocks] :
+       {std::tuple{DType::kBf16, 40, 1}, {DType::kFp16, 64, 20}, {DType::kFp32, 5, 2}}) {
     const AttentionCase plain(Heads(dtype, 2, head_dim), 24, 150, 70, 9);
     const AttentionCase windowed = AttentionCase(plain).AddBiases(/*window_tokens=*/100);
     for (const auto& [part, poison] :
          {std::pair{kPartV, NAN}, {kPartV, -INFINITY}, {kPartK, INFINITY}}) {
       SCOPED_TRACE(testing::Message() << "d " << head_dim << ", " << poison << " in part " << part);
-      EXPECT_TRUE(SpoilsOnlyDependents(plain, fused, blocks, 120, part, poison));
-      EXPECT_TRUE(SpoilsOnlyDependents(windowed, fused, blocks, 10, part, poison));
+      for (const bool fused : {true, false}) {
+        EXPECT_TRUE(SpoilsOnlyDependents(plain, fused, blocks, 120, part, poison));
+        EXPECT_TRUE(SpoilsOnlyDependents(windowed, fused, blocks, 10, part, poison));
+      }
     }
   }
 }

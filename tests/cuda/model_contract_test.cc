@@ -255,6 +255,26 @@ TEST_F(GpuModel, AnyShapeMatchesTheReference) {
   }
 }
 
+// The last is too wide for one launch.
+TEST_F(GpuModel, AnyHeadMatchesTheReference) {
+  for (const std::vector<int>& sizes : {std::vector{1}, {70, 12, 5, 3}, {1600, 2}}) {
+    ModelConfig config = SmallModelConfig(DType::kFp32, 140, 1, 8);
+    config.num_layers = 1;
+    config.head_sizes = sizes;
+    config.head_activation = sizes.size() > 2 ? Activation::kGelu : Activation::kRelu;
+    CheckedModel model(config, TinyOptions("cuda"));
+    model.Check({model.MakeRequest(2, 35), model.MakeRequest(1, 1)});
+  }
+}
+
+TEST_F(GpuModel, ABiasedProjectionMayHaveNoResidual) {
+  ModelConfig config = TinyConfig();
+  config.format = 2;
+  config.residual = false;
+  CheckedModel model(config, TinyOptions("cuda"));
+  model.Check({model.MakeRequest(9, 3)});
+}
+
 TEST_F(GpuModel, ManyCandidatesAndALongHistoryMatchTheReference) {
   CheckedModel model(TinyConfig(), TinyOptions("cuda"));
   model.Check({model.MakeRequest(150, 70), model.MakeRequest(32, 64)});

@@ -100,7 +100,7 @@ TEST(AttentionSchedule, FinishesWithinATenthOfTheBestSplit) {
 TEST(AttentionSchedule, AHitsPartialSumsAreNoLargerThanItsKAndV) {
   DeviceModel model;
   model.dims = {DType::kBf16, 1024, kHeads, 256, 1024};
-  model.fused_attention = true;
+  model.attention = *FusedAttention(model.dims);
   const PassSizes sizes = {
       .partials = static_cast<size_t>(Planned(Batch(1, 2048, 0), kH100Blocks).partials())};
   EXPECT_LE(sizes.PlaceActivations(model, nullptr).bytes, 8 * kMiB);
@@ -124,7 +124,7 @@ TEST(BucketRows, WasteLittleAndAreFew) {
   for (int rows = 0; rows <= 1 << 15; ++rows) {
     const int bucket = BucketRows(rows);
     ASSERT_GE(bucket, rows);
-    ASSERT_LE(bucket - rows, std::max(15, rows / 8));
+    ASSERT_LE(bucket - rows, std::max(31, rows / 8));
     buckets.insert(bucket);
   }
   EXPECT_LE(buckets.size(), 80);

@@ -15,6 +15,13 @@ namespace {
 
 using Workspaces = TargetTest;
 
+size_t UsedMib() {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  EXPECT_EQ(cudaMemGetInfo(&free_bytes, &total_bytes), cudaSuccess);
+  return (total_bytes - free_bytes) / kMiB;
+}
+
 TEST_F(Workspaces, ASteadyHitIsTwoGraphsWithNoAllocationOrDeviceWideWait) {
   for (const bool graphs : {true, false}) {
     Options options = TinyOptions("cuda");
@@ -28,9 +35,8 @@ TEST_F(Workspaces, ASteadyHitIsTwoGraphsWithNoAllocationOrDeviceWideWait) {
     EXPECT_EQ(model.Check({users[2]}, &cache).gpu, 32);
     const sim::Counters hit = sim::ReadCounters();
     EXPECT_EQ(hit.graph_launches - before.graph_launches, graphs ? 2 : 0);
-    // The inputs and the logits; then the embedding, six for each layer, two more for the last, and
-    // five for the head.
-    EXPECT_EQ(hit.kernel_launches - before.kernel_launches, graphs ? 2 : 2 + 20);
+    // The inputs; then six for each layer, two more for the last, and the head.
+    EXPECT_EQ(hit.kernel_launches - before.kernel_launches, graphs ? 1 : 1 + 15);
 
     ASSERT_OK(cache.Evict(Tier::kGpu));
     EXPECT_EQ(model.Check({users[3]}, &cache).cpu, 32);
@@ -85,20 +91,65 @@ TEST_F(Workspaces, FromItsFirstRequestAMixedLoadAllocatesFreesAndRecordsNothing)
 
 TEST_F(Workspaces, NeitherManyReservedPassesNorABurstTakesMuchOfTheGpu) {
   sim::Reset({.major = 9, .minor = 0, .memory_bytes = kGiB});
-  const auto used_mib = [] {
-    size_t free_bytes = 0;
-    size_t total_bytes = 0;
-    EXPECT_EQ(cudaMemGetInfo(&free_bytes, &total_bytes), cudaSuccess);
-    return (total_bytes - free_bytes) / kMiB;
-  };
   const Weights weights = Must(RandomWeights(TinyConfig(), 1));
   const auto backend =
       Must(cuda::OpenBackend(weights, 0, {.reserved_passes = 16, .reserved_rows = 160}));
-  EXPECT_LE(used_mib(), 128);
+  EXPECT_LE(UsedMib(), 128);
   EXPECT_THAT(TakeNotes(), testing::HasSubstr("short of memory"));
   std::vector<std::unique_ptr<Pass>> burst(20);
   for (std::unique_ptr<Pass>& pass : burst) pass = Must(backend->StartPass());
-  EXPECT_LE(used_mib(), 128);
+  EXPECT_LE(UsedMib(), 128);
+}
+
+TEST_F(Workspaces, GraphsCountTowardTheBudgetAndTheSmallestComeFirst) {
+  sim::Reset({.memory_bytes = 256 * kMiB, .graph_bytes = kMiB});
+  Options options = TinyOptions("cuda");
+  options.cuda_passes = 1;
+  options.max_batch_tokens = 2048;
+  CheckedModel model(TinyConfig(), options);
+  EXPECT_LE(UsedMib(), 256 / 8 + 4);  // The last bucket's four graphs may go over.
+  EXPECT_THAT(TakeNotes(), testing::HasSubstr("will use no graphs"));
+  const int64_t replays = sim::ReadCounters().graph_launches;
+  model.Check({model.MakeRequest(10, 3)});
+  EXPECT_EQ(sim::ReadCounters().graph_launches - replays, 2);
+  model.Check({model.MakeRequest(150, 3)});
+}
+
+TEST_F(Workspaces, EachTakesTheAlgorithmThatWasFastestAtLoad) {
+  sim::Reset({.algorithm_ms = {8, 4, 2, 16}});
+  const Weights weights = Must(RandomWeights(TinyConfig(), 1));
+  const auto backend =
+      Must(cuda::OpenBackend(weights, 0, {.reserved_passes = 2, .reserved_rows = 32}));
+  std::mt19937_64 random;
+  const Request request = RandomRequest(weights, 8, 2, random);
+  std::vector<std::unique_ptr<Pass>> taken;
+  for (int workspace = 0; workspace < 2; ++workspace) {
+    const float before_ms = sim::ReadCounters().product_ms;
+    Answer answer;
+    ASSERT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
+    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, request), 0.01));
+    EXPECT_EQ(sim::ReadCounters().product_ms - before_ms, 5 * 2);
+    taken.push_back(Must(backend->StartPass()));
+  }
+}
+
+// The benchmark model's depth and head, under the default options.
+TEST_F(Workspaces, EightLayersTakeFewGraphsAndLaunches) {
+  sim::Reset({.memory_bytes = 4 * kGiB});
+  ModelConfig config = TinyConfig();
+  config.num_layers = 8;
+  config.head_sizes = {128, 10, 1};
+  for (const int format : {1, 2}) {  // The second has a bias after each projection.
+    config.format = format;
+    const sim::Counters before = sim::ReadCounters();
+    const CheckedModel recorded(config, {.device = "cuda"});
+    EXPECT_EQ(sim::ReadCounters().captures - before.captures, 672);
+
+    CheckedModel model(config, {.device = "cuda", .cuda_graphs = false});
+    const int64_t launches = sim::ReadCounters().kernel_launches;
+    model.Check({model.MakeRequest(4, 3)});
+    EXPECT_EQ(sim::ReadCounters().kernel_launches - launches, 52);
+  }
 }
 
 TEST_F(Workspaces, LayersWithAndWithoutBiasesBothGetTheirKernel) {

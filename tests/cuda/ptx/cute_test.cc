@@ -2,6 +2,7 @@
 // reading of the manual. A CuTe layout maps a lane and one of its elements to a place in a matrix.
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <random>
 
 #include "base/float16.h"
@@ -69,6 +70,26 @@ void CheckLoadMatrices(bool transposed) {
 TEST(Cute, MmaHasItsFragments) {
   CheckMma<cute::SM80_16x8x16_F32BF16BF16F32_TN>(DType::kBf16, FloatToBf16);
   CheckMma<cute::SM80_16x8x16_F32F16F16F32_TN>(DType::kFp16, FloatToFp16);
+}
+
+TEST(Cute, Tf32MmaHasItsFragments) {
+  using Traits = cute::MMA_Traits<cute::SM80_16x8x8_F32TF32TF32F32_TN>;
+  const auto a = [](int place) { return static_cast<float>(place * 37 % 61); };
+  const auto b = [](int place) { return static_cast<float>(place * 29 % 59); };
+  WarpOperands warp = {};
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      warp.a[lane][i] = std::bit_cast<uint32_t>(a(Traits::ALayout()(lane, i)));
+      warp.b[lane][i / 2] = std::bit_cast<uint32_t>(b(Traits::BLayout()(lane, i / 2)));
+    }
+  }
+  warp.MmaTf32();
+  for (int element = 0; element < 4 * kWarpLanes; ++element) {
+    const int place = Traits::CLayout()(element / 4, element % 4);
+    float expected = 0;
+    for (int k = 0; k < 8; ++k) expected += a(place % 16 + 16 * k) * b(place / 16 + 8 * k);
+    ASSERT_EQ(warp.sums[element / 4][element % 4], expected) << element;
+  }
 }
 
 TEST(Cute, LdmatrixHasItsFragments) {

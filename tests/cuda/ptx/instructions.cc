@@ -63,6 +63,7 @@ void Load(Thread& thread) {
     std::memcpy(values, &thread.argument[offset], sizeof(values));
   } else {
     std::memcpy(values, GlobalAt(thread, kCount, sizeof(values)), sizeof(values));
+    ++global_loads;
   }
   // A register may be wider than what is loaded into it.
   using Wide = std::conditional_t<std::is_same_v<T, int32_t>, int64_t, T>;
@@ -103,6 +104,9 @@ template <typename T>
 void AddAnyType(Table& table, const std::string& type) {
   AddAccesses<T, 1>(table, type);
   AddAccesses<T, 2>(table, ".v2" + type);
+  AddAccesses<T, 4>(table, ".v4" + type);
+  AddSharedAccesses<T, 1>(table, type);
+  AddSharedAccesses<T, 2>(table, ".v2" + type);
   AddSharedAccesses<T, 4>(table, ".v4" + type);
   table["mov" + type] = Unary<T>([](T a) { return a; });
   table["selp" + type] = {
@@ -157,7 +161,7 @@ void AddScalars(Table& table) {
   AddInteger<int64_t>(table, ".s64");
   AddInteger<uint64_t>(table, ".u64");
   AddAnyType<float>(table, ".f32");
-  AddSharedAccesses<uint16_t, 1>(table, ".u16");
+  AddAnyType<uint16_t>(table, ".u16");
   table.merge(Table{
       {"abs.s64", Unary<int64_t>([](int64_t a) { return std::abs(a); })},
       {"neg.s32", Unary<uint32_t>(std::negate<>())},
@@ -178,6 +182,8 @@ void AddScalars(Table& table) {
       {"not.pred", Unary<bool>(std::logical_not<>())},
       {"setp.neu.f32", Binary<float>(std::not_equal_to<>())},
       {"add.f32", Binary<float>(std::plus<>())},
+      {"sub.f32", Binary<float>(std::minus<>())},
+      {"cvt.rn.f32.s32", Unary<int32_t>([](int32_t a) { return static_cast<float>(a); })},
       {"mul.f32", Binary<float>(std::multiplies<>())},
       {"fma.rn.f32", Ternary<float>([](float a, float b, float c) { return std::fma(a, b, c); })},
       {"ex2.approx.ftz.f32", Unary<float>([](float a) { return std::exp2(a); })},
@@ -221,10 +227,9 @@ void Shuffle(Thread& thread) {
 }
 
 void CopyAsync(Thread& thread) {
-  const auto source_bytes = thread.Get<uint32_t>(5);
-  Require(thread.Get<uint32_t>(4) == 16 && (source_bytes == 0 || source_bytes == 16),
-          "only whole copies of 16 bytes are simulated");
-  sim::CopyAsync(SharedAt(thread, 0), GlobalAt(thread, 2, 16), source_bytes > 0);
+  Require(thread.Get<uint32_t>(4) == 16, "only copies of 16 bytes are simulated");
+  const bool present = !thread.Get<bool>(5);
+  sim::CopyAsync(SharedAt(thread, 0), present ? GlobalAt(thread, 2, 16) : nullptr, present);
 }
 
 template <bool kTransposed>
@@ -262,6 +267,7 @@ Table MakeTable() {
       {"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", {6, LoadMatrices<true>}},
       {"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", {14, Mma<DType::kBf16>}},
       {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", {14, Mma<DType::kFp16>}},
+      {"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", {14, Mma<DType::kFp32>}},
   };
   AddScalars(table);
   return table;

@@ -13,6 +13,9 @@ namespace reckv::ptx {
 // The address of a block's shared memory. Not 0, so that a forgotten base shows.
 inline constexpr uint64_t kSharedBase = 1024;
 
+// Counts each thread's ld from global memory. cp.async is not among them.
+inline int64_t global_loads = 0;
+
 struct Thread {
   // Operands are numbered as they are written, with every list flattened.
   template <typename T>

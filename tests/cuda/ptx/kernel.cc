@@ -76,7 +76,7 @@ Status Kernel::AddLine(std::string_view line) {
   std::span<const std::string> words = all_words;
   if (absl::StripAsciiWhitespace(std::string(line)) == "}") inner_registers_.clear();
   if (words.empty() || words[0] == ")" || words[0] == ".loc" || words[0] == ".pragma" ||
-      words[0] == ".maxntid")
+      words[0] == ".maxntid" || words[0] == ".minnctapersm")
     return {};
   if (words[0] == ".reg") {
     if (!words.back().ends_with('>')) inner_registers_.insert(words.back());
@@ -127,7 +127,7 @@ Status Kernel::AddOperand(std::string_view word, Instruction& instruction) {
 Result<uint32_t> Kernel::SlotOf(std::string_view word) {
   const std::string name = (inner_registers_.contains(word) ? "inner " : "") + std::string(word);
   if (const auto known = slots_.find(name); known != slots_.end()) return known->second;
-  RECKV_ASSIGN_OR_RETURN(const uint64_t value, InitialValue(word));
+  RECKV_ASSIGN_OR_RETURN(const uint64_t value, name == word ? InitialValue(word) : kUnwritten);
   initial_values_.push_back(value);
   return slots_.emplace(name, initial_values_.size() - 1).first->second;
 }

@@ -39,8 +39,10 @@ Kernels FusedKernels(const std::string& file) {
 }
 
 std::string KernelFor(const Kernels& kernels, const Dimensions& dims, bool plain) {
+  const char* const narrow = dims.dtype == DType::kBf16 ? "Bf16E" : "Fp16E";
   const std::string mangled = absl::StrFormat(
-      "%sELi%dELb%dE", dims.dtype == DType::kBf16 ? "Bf16" : "Fp16", dims.head_dim, plain ? 1 : 0);
+      "%sLi%dENS0_%s", dims.dtype == DType::kFp32 ? "If" : narrow,
+      FusedAttention(dims)->partials.head_stride, plain ? "13WithoutBiases" : "10WithBiases");
   for (const auto& [name, text] : kernels) {
     if (name.find(mangled) != std::string::npos) return text;
   }
@@ -82,10 +84,10 @@ class EachPtx : public Ptx, public testing::WithParamInterface<std::string> {};
 TEST_P(EachPtx, EveryFusedKernelMatchesFloat64) {
   const Kernels kernels = FusedKernels(GetParam());
   size_t tested = 0;
-  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
-    for (const int head_dim : {32, 64, 128, 256}) {
+  for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
+    for (const int head_dim : {25, 64, 96, 256}) {
       for (const bool plain : {true, false}) {
-        const Dimensions dims = Heads(dtype, 2, head_dim);
+        const Dimensions dims = Heads(dtype, head_dim < 96 ? 2 : 1, head_dim);
         Interpret(KernelFor(kernels, dims, plain));
         EXPECT_TRUE(MatchesFloat64(CaseFor(dims, plain), /*fused=*/true, /*blocks=*/5))
             << "dtype " << static_cast<int>(dtype) << ", d " << head_dim << ", plain " << plain;
@@ -128,15 +130,31 @@ TEST_F(Ptx, EachModelVariantMatchesFloat64) {
   }
 }
 
+TEST_F(Ptx, ATimeBiasTakesOneGlobalLoadForEachScore) {
+  constexpr int kHistory = 512;
+  const Dimensions dims = Heads(DType::kBf16, 1, 32);
+  Interpret(KernelFor(FusedKernels(PtxFiles().back()), dims, /*plain=*/false));
+  const auto loads_per_score = [&](int new_tokens, int candidates) {
+    AttentionCase c(dims, 32, kHistory, new_tokens, candidates);
+    c.AddBiases(/*window_tokens=*/0).bucket_bounds = {1, 4, 16, 64, 256, 1024};
+    ptx::global_loads = 0;
+    EXPECT_TRUE(MatchesFloat64(c, /*fused=*/true, /*blocks=*/1));
+    return static_cast<double>(ptx::global_loads) / (kHistory * (new_tokens + candidates));
+  };
+  // The page table and the notes of each step add a little.
+  EXPECT_NEAR(loads_per_score(64, 0), 1, 0.4);
+  EXPECT_LT(loads_per_score(0, 64), 0.4);
+}
+
 TEST_F(Ptx, MistakesInTheInlinePtxAreCaught) {
   const std::pair<const char*, const char*> mistakes[] = {
       {R"(\.trans)", ""},
       {R"((x2\.f32 \S+) (%\w+), (%\w+);)", "$1 $3, $2;"},                   // A pair's halves.
       {R"((\}, \{%r\d+), (%r\d+), (%r\d+), (%r\d+\}))", "$1, $3, $2, $4"},  // Two of A.
       {R"(\{(%r\d+), (%r\d+)\}, \{)", "{$2, $1}, {"},                       // Those of B.
-      {R"((\], 16), %r\d+;)", "$1, 16;"},  // No zeros for absent rows.
+      {R"(setp\.eq\.u32 absent)", "setp.lt.u32 absent"},  // No zeros for absent rows.
       {R"(f32\.bf16\.bf16)", "f32.f16.f16"}};
-  const Dimensions dims = Heads(DType::kBf16, 2, 32);
+  const Dimensions dims = Heads(DType::kBf16, 2, 64);
   const std::string right = KernelFor(FusedKernels(PtxFiles().back()), dims, /*plain=*/true);
   for (const auto& [pattern, replacement] : mistakes) {
     Interpret(std::regex_replace(right, std::regex(pattern), replacement));

@@ -181,8 +181,11 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
   if (Call().Fails()) return CUBLAS_STATUS_EXECUTION_FAILED;
   ++Call()->counters.heuristics;
   if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
-  results[0].algo = preference->allowed;
-  *found = 1;
+  *found = std::min(wanted, static_cast<int>(Call()->setup.algorithm_ms.size()));
+  for (int rank = 0; rank < *found; ++rank) {
+    results[rank].algo = preference->allowed;
+    results[rank].algo.rank = rank;
+  }
   return CheckShapes(operation->a_operation == CUBLAS_OP_T, *a, *b, *c, *d);
 }
 
@@ -223,7 +226,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                       *b_layout,
                       *c_layout,
                       *d_layout};
-  return call->Launch(stream, [matmul] { matmul.Run(); }) == cudaSuccess
-             ? CUBLAS_STATUS_SUCCESS
-             : CUBLAS_STATUS_EXECUTION_FAILED;
+  const auto run = [matmul, ms = call->setup.algorithm_ms.at(algorithm->rank),
+                    &clock = call->counters.product_ms] {
+    matmul.Run();
+    clock += ms;
+  };
+  return call->Launch(stream, run) == cudaSuccess ? CUBLAS_STATUS_SUCCESS
+                                                  : CUBLAS_STATUS_EXECUTION_FAILED;
 }

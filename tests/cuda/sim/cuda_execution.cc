@@ -16,6 +16,7 @@ using reckv::sim::Require;
 struct CUevent_st {
   int gpu;
   reckv::sim::Point recorded;  // Until the first record, waiting for the event waits for nothing.
+  std::shared_ptr<float> reached_ms;  // Null if it is not timed.
 };
 
 struct CUgraph_st {
@@ -25,6 +26,7 @@ struct CUgraph_st {
 
 struct CUgraphExec_st {
   CUgraph_st graph;
+  void* memory = nullptr;
 };
 
 namespace {
@@ -138,9 +140,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   const Call call;
-  return call.Fails() ? cudaErrorUnknown : Create(call, event, {call->CurrentGpu()});
+  const auto time = flags == cudaEventDisableTiming ? nullptr : std::make_shared<float>();
+  return call.Fails() ? cudaErrorUnknown : Create(call, event, {call->CurrentGpu(), {}, time});
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return Destroy(event); }
@@ -150,8 +153,24 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (call.Fails()) return cudaErrorUnknown;
   CUstream_st& target = call->Resolve(stream);
   if (target.gpu != event->gpu) return cudaErrorInvalidResourceHandle;
-  call->Queue(target, {});
+  Operation operation;
+  if (event->reached_ms != nullptr)
+    operation.run = [time = event->reached_ms, &clock = call->counters.product_ms] {
+      *time = clock;
+    };
+  call->Queue(target, std::move(operation));
   event->recorded = target.End();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  const Call call;
+  if (call.Fails()) return cudaErrorUnknown;
+  if (start->reached_ms == nullptr || end->reached_ms == nullptr)
+    return cudaErrorInvalidResourceHandle;
+  if (!Machine::Passed(start->recorded) || !Machine::Passed(end->recorded))
+    return cudaErrorNotReady;
+  *ms = *end->reached_ms - *start->reached_ms;
   return cudaSuccess;
 }
 
@@ -206,10 +225,17 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return Destroy(graph); }
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
   const Call call;
-  return call.Fails() ? cudaErrorUnknown : Create(call, executable, {*graph});
+  if (call.Fails()) return cudaErrorUnknown;
+  const size_t bytes = call->setup.graph_bytes;
+  return Create(call, executable,
+                {*graph, bytes > 0 ? call->gpus[graph->gpu].memory.Allocate(bytes) : nullptr});
 }
 
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return Destroy(executable); }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  if (executable->memory != nullptr)
+    Call()->gpus[executable->graph.gpu].memory.Free(executable->memory);
+  return Destroy(executable);
+}
 
 cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
   const Call call;

@@ -28,6 +28,7 @@ enum class Stop : uint8_t {
   kLoadMatricesTransposed,
   kMmaBf16,
   kMmaFp16,
+  kMmaTf32,
 };
 
 struct PendingCopy {
@@ -107,7 +108,9 @@ Stop RunWarp(int warp) {
       case Stop::kMmaBf16:
       case Stop::kMmaFp16:
         block.operands.Mma(stop == Stop::kMmaBf16 ? DType::kBf16 : DType::kFp16);
-        if (machine().setup.wrong_mma) block.operands.sums[5][1] += 1;
+        break;
+      case Stop::kMmaTf32:
+        block.operands.MmaTf32();
         break;
     }
   }
@@ -186,7 +189,7 @@ float ShuffleXor(unsigned lanes, float value, int distance) {
 
 void CopyAsync(void* shared, const void* global, bool present) {
   RequireShared(shared, kCopyBytes);
-  RequireGlobal(global, kCopyBytes);
+  if (present) RequireGlobal(global, kCopyBytes);
   std::fill_n(static_cast<std::byte*>(shared), kCopyBytes, kPoison);
   block.lanes[threadIdx.x].copies.push_back({shared, present ? global : nullptr});
 }
@@ -213,8 +216,10 @@ void Mma(DType dtype, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint
   std::memcpy(block.operands.a[lane], a, sizeof(a));
   block.operands.b[lane][0] = b0;
   block.operands.b[lane][1] = b1;
-  Wait(dtype == DType::kBf16 ? Stop::kMmaBf16 : Stop::kMmaFp16);
+  const Stop narrow = dtype == DType::kBf16 ? Stop::kMmaBf16 : Stop::kMmaFp16;
+  Wait(dtype == DType::kFp32 ? Stop::kMmaTf32 : narrow);
   for (int i = 0; i < 4; ++i) sum[i] += block.operands.sums[lane][i];
+  if (machine().setup.wrong_mma && lane == 5) sum[1] += 1;
 }
 
 }  // namespace reckv::sim

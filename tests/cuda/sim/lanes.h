@@ -38,6 +38,7 @@ void CopyAsync(void* shared, const void* global, bool present);
 void WaitForCopies();
 
 void LoadMatrices(bool transposed, uint32_t (&to)[4], const void* shared_row);
+// kFp32 stands for tf32.
 void Mma(DType dtype, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 }  // namespace reckv::sim

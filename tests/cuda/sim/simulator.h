@@ -9,6 +9,7 @@
 #include <functional>
 #include <span>
 #include <typeinfo>
+#include <vector>
 
 namespace reckv::sim {
 
@@ -25,11 +26,13 @@ struct Setup {
   int multiprocessors = 6;
   int shared_bytes_per_block = 99 * 1024;
   size_t memory_bytes = size_t{1} << 30;
+  size_t graph_bytes = 0;      // What each executable graph takes of that.
   int driver_version = 13000;  // 0 for none.
   bool has_batch_copies = true;
   bool uses_host_pointers = true;  // False under WSL2, where a batch must not name host memory.
   bool loads_kernels = true;  // False for a GPU that gets only PTX, under a driver too old for it.
   bool has_cublas = true;
+  std::vector<float> algorithm_ms = {1};  // What a product takes under each that cuBLASLt offers.
   bool has_nccl = true;
   bool wrong_mma = false;  // The tensor cores give wrong sums.
   bool frees_wait = true;  // For the GPU's work. CUDA says that they may, and promises nothing.
@@ -44,6 +47,7 @@ struct Counters {
   int64_t device_synchronizations = 0;
   int64_t kernel_launches = 0;  // Made one by one; cuBLASLt's count too.
   int64_t graph_launches = 0;
+  float product_ms = 0;  // Of those that have run. It is the clock, since nothing else takes time.
   int64_t single_copies = 0;
   int64_t batch_copies = 0;
   int64_t nccl_messages = 0;

@@ -2,6 +2,7 @@
 // of a fragment sits in register i / 2, in the low half if i is even.
 #include "tests/cuda/sim/warp_instructions.h"
 
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -73,6 +74,20 @@ void WarpOperands::Mma(DType dtype) {
   for (int lane = 0; lane < kWarpLanes; ++lane) {
     for (int i = 0; i < 4; ++i) {
       sums[lane][i] = product[lane / 4 + 8 * (i / 2)][2 * (lane % 4) + i % 2];
+    }
+  }
+}
+
+void WarpOperands::MmaTf32() {
+  const auto value = [](uint32_t bits) { return std::bit_cast<float>(bits & 0xFFFFE000); };
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int column = 2 * (lane % 4) + i % 2;
+      sums[lane][i] = 0;
+      for (int k = 0; k < 8; ++k) {
+        sums[lane][i] +=
+            value(a[lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2]) * value(b[column * 4 + k % 4][k / 4]);
+      }
     }
   }
 }

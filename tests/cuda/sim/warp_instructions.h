@@ -25,6 +25,8 @@ struct WarpOperands {
 
   // mma.m16n8k16.row.col, without the addend.
   void Mma(DType dtype);
+  // mma.m16n8k8.row.col of tf32, likewise.
+  void MmaTf32();
   uint32_t a[kWarpLanes][4];
   uint32_t b[kWarpLanes][2];
   float sums[kWarpLanes][4];

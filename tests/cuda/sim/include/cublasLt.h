@@ -34,6 +34,7 @@ using cublasLtMatmulPreference_t = struct cublasLtMatmulPreferenceOpaque_t*;
 struct cublasLtMatmulAlgo_t {
   uint32_t alignments[4];
   uint64_t workspace_bytes;
+  int rank;
 };
 struct cublasLtMatmulHeuristicResult_t {
   cublasLtMatmulAlgo_t algo;

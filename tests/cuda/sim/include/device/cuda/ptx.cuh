@@ -23,6 +23,8 @@ using std::max;
 using std::min;
 
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline void __syncthreads() { sim::SyncBlock(); }
 inline int __syncthreads_or(int vote) { return sim::SyncBlock(vote != 0) ? 1 : 0; }
 inline void __syncwarp() { sim::SyncWarp(); }
@@ -40,6 +42,7 @@ struct Bf16 {
 struct Fp16 {
   uint16_t bits;
 };
+struct Tf32 {};
 
 inline float Widen(Bf16 value) { return Bf16ToFloat(value.bits); }
 inline float Widen(Fp16 value) { return Fp16ToFloat(value.bits); }
@@ -69,6 +72,9 @@ inline void Mma(Bf16 /*type*/, float (&sum)[4], const uint32_t (&a)[4], uint32_t
 }
 inline void Mma(Fp16 /*type*/, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   sim::Mma(DType::kFp16, sum, a, b0, b1);
+}
+inline void Mma(Tf32 /*type*/, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  sim::Mma(DType::kFp32, sum, a, b0, b1);
 }
 
 inline float Silu(float x, float divisor = 1) { return x / (divisor * (1 + std::exp(-x))); }
