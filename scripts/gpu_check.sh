@@ -143,7 +143,7 @@ part_load() {
   local users=population=200,prompt_tokens=2048
   step "a workload from three threads" 30 '/^Traffic/,/^Checked/p' "${bench[@]}" --concurrency 3 \
     --data "$users,samples=2000" "${flags[@]}"
-  step "the engine over two tiers" 90 '/^Traffic/,$p' "${bench[@]}" --slo-ms 10 \
+  step "the engine over two tiers" 90 "/^Traffic/,\$p" "${bench[@]}" --slo-ms 10 \
     --data "$users,samples=1500" --warmup-requests 500 "${flags[@]}"
 }
 
@@ -163,9 +163,9 @@ python_step() {
 
 part_python() {
   local pytest=(-m pytest -q --tb=short --disable-warnings --continue-on-collection-errors --device=cuda)
-  python_step "the Python package" 120 '$p' "${pytest[@]}" tests/python
+  python_step "the Python package" 120 "\$p" "${pytest[@]}" tests/python
   if python3 -c 'import rectools, torch_rechub' 2>/dev/null; then
-    python_step "other libraries' models" 120 '$p' "${pytest[@]}" tests/libraries
+    python_step "other libraries' models" 120 "\$p" "${pytest[@]}" tests/libraries
   else
     skip "other libraries' models" "RecTools and torch-rechub are not installed"
   fi
