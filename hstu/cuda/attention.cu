@@ -8,8 +8,8 @@ namespace {
 
 template <typename T, int D>
 struct FusedShared {
-  // Q alone takes two thirds of the room if it is the widest in fp32.
-  static constexpr int kKeys = sizeof(T) * D > 512 ? 16 : kTileKeys;
+  // Wide heads in fp32 leave less room for keys, both here and in the registers.
+  static constexpr int kKeys = std::is_same_v<T, float> && D > 64 ? 4096 / D : kTileKeys;
 
   SharedTile<T, kTileQueries, D> q;
   SharedTile<T, kKeys, D> k, v;
@@ -74,21 +74,28 @@ __device__ void AddValues(SharedTile<T, kKeys, D>& values, const Accumulators<kK
 
 // A lane has the weights of two neighbouring keys, where tf32 wants two that are four apart. The
 // order of a sum is free, so the lane takes those two keys' V instead.
+//
+// Tensor cores truncate as they add, which over a long history would cost a float's last digits. So
+// they sum only a few keys, and a rounded addition does the rest.
 template <int D, int kKeys>
 __device__ void AddValues(SharedTile<float, kKeys, D>& values, const Accumulators<kKeys>& weights,
                           Accumulators<D>& sums) {
+  constexpr int kSummedKeys = kKeys < 32 ? kKeys : 32;
 #pragma unroll
-  for (int key = 0; key < kKeys; key += 8) {
-    const float(&w)[4] = weights.at[key / 8];
-    const uint32_t operand[] = {__float_as_uint(w[0]), __float_as_uint(w[2]), __float_as_uint(w[1]),
-                                __float_as_uint(w[3])};
+  for (int first = 0; first < kKeys; first += kSummedKeys) {
 #pragma unroll
     for (int dim = 0; dim < D; dim += 8) {
-      const auto v = [&](int which) {
-        return __float_as_uint(
-            *values.At(key + LaneColumn() + which, dim, threadIdx.x % kWarp / 4));
-      };
-      MultiplyAdd<float>(sums.at[dim / 8], operand, v(0), v(1));
+      float part[4] = {};
+#pragma unroll
+      for (int key = first; key < first + kSummedKeys; key += 8) {
+        const auto w = [&](int i) { return __float_as_uint(weights.at[key / 8][i]); };
+        const auto v = [&](int i) {
+          return __float_as_uint(*values.At(key + LaneColumn() + i, dim, threadIdx.x % kWarp / 4));
+        };
+        MultiplyAdd<float>(part, {w(0), w(2), w(1), w(3)}, v(0), v(1));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums.at[dim / 8][i] += part[i];
     }
   }
 }
@@ -131,11 +138,11 @@ template <typename T, int D, typename Variant>
 __global__ void __launch_bounds__(kThreads, sizeof(T) * D <= 128 ? 3 : 2)
     FusedAttentionKernel(const AttentionArgs args) {
   Attempt<T> attempt;
-  ForEachItem<T>(args, [&](const Item<T>& item) {
+  ForEachItem<T>(args, [&](const auto& read_item) {
     Accumulators<D> sums = {};
-    SumFused<Variant>(args, item, attempt, sums);
+    SumFused<Variant>(args, read_item(), attempt, sums);
     if (attempt.Retry(sums)) return false;
-    StoreSums(args, item, sums, attempt);
+    StoreSums(args, read_item(), sums, attempt);  // Reading it again spares registers meanwhile.
     attempt = {};
     return true;
   });

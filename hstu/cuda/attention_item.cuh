@@ -45,14 +45,18 @@ struct Item : AttentionTile {
   const T* values;
 };
 
-// Calls `visit` with each of this block's items, until it gives true.
+// For each of this block's items, calls `visit` with a function that reads it, until that gives
+// true.
 template <typename T, typename Visit>
 __device__ void ForEachItem(const AttentionArgs& args, Visit visit) {
   for (int round = 0;;) {
     const int item = ItemOfBlock(round, blockIdx.x, gridDim.x);
     if (item >= args.pass->tile_counts[args.schedule] * args.dims.heads) return;
-    const AttentionTile& tile = args.pass->tiles[args.schedule][item / args.dims.heads];
-    if (visit(Item<T>(args, tile, item % args.dims.heads))) ++round;
+    const auto read_item = [&] {
+      return Item<T>(args, args.pass->tiles[args.schedule][item / args.dims.heads],
+                     item % args.dims.heads);
+    };
+    if (visit(read_item)) ++round;
   }
 }
 

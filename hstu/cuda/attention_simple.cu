@@ -63,8 +63,8 @@ __device__ void AttendSimply(const AttentionArgs& args, const Item<T>& item) {
 
 template <typename T>
 __global__ void SimpleAttentionKernel(const AttentionArgs args) {
-  ForEachItem<T>(args, [&](const Item<T>& item) {
-    AttendSimply(args, item);
+  ForEachItem<T>(args, [&](const auto& read_item) {
+    AttendSimply(args, read_item());
     return true;
   });
 }

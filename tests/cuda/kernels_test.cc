@@ -46,6 +46,10 @@ TEST_F(Attention, OtherShapesMatchFloat64) {
   CheckBothKernels(AttentionCase(Heads(DType::kBf16, 2, 72), 16, 70, 6, 3).AddBiases(30), 1);
 }
 
+TEST_F(Attention, Fp32KeepsItsPrecisionOverALongHistory) {
+  EXPECT_TRUE(MatchesFloat64({Heads(DType::kFp32, 1, 8), 32, 8192, 0, 4}, true, 1));
+}
+
 // Bounds that tie, that crowd a cell, and that only a wrong clock reaches, with times on each side.
 TEST_F(Attention, EveryTimeFindsItsBucket) {
   AttentionCase c(Heads(DType::kFp32, 2, 8), 16, 64, 30, 2);

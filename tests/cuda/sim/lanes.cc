@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -218,7 +219,11 @@ void Mma(DType dtype, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint
   block.operands.b[lane][1] = b1;
   const Stop narrow = dtype == DType::kBf16 ? Stop::kMmaBf16 : Stop::kMmaFp16;
   Wait(dtype == DType::kFp32 ? Stop::kMmaTf32 : narrow);
-  for (int i = 0; i < 4; ++i) sum[i] += block.operands.sums[lane][i];
+  for (int i = 0; i < 4; ++i) {
+    // Tensor cores add with truncation, here by dropping the bits that a float lacks.
+    const double exact = double{sum[i]} + block.operands.sums[lane][i];
+    sum[i] = static_cast<float>(std::bit_cast<double>(std::bit_cast<uint64_t>(exact) >> 29 << 29));
+  }
   if (machine().setup.wrong_mma && lane == 5) sum[1] += 1;
 }
 
