@@ -16,20 +16,27 @@ namespace {
 // Where pip has put `name`: beside the Python package that holds this code, or in the environment
 // of this program, or in one whose programs are on the PATH.
 std::vector<std::string> PipCopies(const std::string& name) {
-  std::vector<std::string> folders;
-  if (Dl_info self; dladdr(reinterpret_cast<void*>(&PipCopies), &self) != 0)
-    folders.push_back(std::filesystem::path(self.dli_fname).parent_path());
-  if (const char* path = secure_getenv("PATH")) {
-    for (const absl::string_view folder : absl::StrSplit(path, ':')) folders.emplace_back(folder);
-  }
   std::vector<std::string> copies;
-  for (const std::string& folder : folders) {
-    if (!folder.starts_with('/')) continue;  // The working directory may be anybody's.
+  const auto search = [&](const std::filesystem::path& packages) {
+    if (packages.is_relative()) return;  // The working directory may be anybody's.
     glob_t found = {};
-    glob(absl::StrFormat("%s/../{.,lib/python3*/*-packages}/nvidia/*/lib/%s", folder, name).c_str(),
-         GLOB_BRACE, nullptr, &found);
+    glob((packages / "nvidia/*/lib" / name).c_str(), 0, nullptr, &found);
     copies.insert(copies.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
     globfree(&found);
+  };
+  // Only a folder with a Python in it vouches for its parent, which might otherwise be /tmp.
+  const auto search_environment = [&](const std::filesystem::path& programs) {
+    if (std::error_code ignored; exists(programs / "python3", ignored))
+      search(programs / "../lib/python3*/*-packages");
+  };
+  if (Dl_info self; dladdr(reinterpret_cast<void*>(&PipCopies), &self) != 0) {
+    const std::filesystem::path folder = std::filesystem::path(self.dli_fname).parent_path();
+    if (folder.parent_path().native().ends_with("-packages")) search(folder.parent_path());
+    search_environment(folder);
+  }
+  if (const char* path = secure_getenv("PATH")) {
+    for (const absl::string_view folder : absl::StrSplit(path, ':'))
+      search_environment(std::string(folder));
   }
   return copies;
 }

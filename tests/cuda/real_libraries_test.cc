@@ -40,10 +40,14 @@ TEST(RealLibraries, AreFoundInThePythonEnvironmentsOnThePath) {
   create_symlink(any_library.dli_fname, libraries / "libfrom_pip.so.1");
 
   const std::string path = std::getenv("PATH");
-  setenv("PATH", relative(root / "bin").c_str(), 1);
-  EXPECT_TRUE(Fails(SharedLibrary::Open("libfrom_pip.so.1"), StatusCode::kUnavailable, "from_pip"));
-  setenv("PATH", ("/absent:" + (root / "bin").string()).c_str(), 1);
-  EXPECT_OK(SharedLibrary::Open("libfrom_pip.so.1"));
+  const auto found_through = [](const std::string& programs) {
+    setenv("PATH", ("/absent:" + programs).c_str(), 1);
+    return SharedLibrary::Open("libfrom_pip.so.1").ok();
+  };
+  EXPECT_FALSE(found_through(root / "bin"));
+  folder.Write("bin/python3", "");
+  EXPECT_FALSE(found_through(relative(root / "bin")));
+  EXPECT_TRUE(found_through(root / "bin"));
   setenv("PATH", path.c_str(), 1);
 }
 
