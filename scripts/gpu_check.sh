@@ -5,8 +5,8 @@
 #   reckv-gpu-check/gpu_check.sh [PART...] [--out FOLDER] [FLAG...]    runs it, once unpacked
 #
 # The parts are tests, sanitizers, python, hits, load, stages and peers; with none named, all run.
-# After each step it rewrites report.txt, which is Markdown and short enough for a bug report, and
-# adds the step's output to log.txt. The flags go to every run of flexkv_bench.
+# After each step it updates report.txt, which is Markdown and short enough for a bug report, and
+# adds the step's output to log.txt. Both keep earlier runs. The flags go to every flexkv_bench.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 
@@ -52,9 +52,10 @@ details=''
 failures=0
 
 # step NAME SECONDS SHOWN COMMAND... If it passes, the report gets the lines of its output that SHOWN,
-# a script for sed -n, prints. If not, it gets the last 30.
+# a script for sed -n, prints. If not, it gets the last 30. It leaves the command's `status`.
 step() {
-  local name=$1 limit=$2 shown=$3 status=0 start=$SECONDS outcome=passed
+  local name=$1 limit=$2 shown=$3 start=$SECONDS outcome=passed
+  status=0
   shift 3
   say "$name"
   printf '\n==== %s\n$ %s\n' "$name" "$*" >>"$out/log.txt"
@@ -96,7 +97,6 @@ describe_machine() {
 }
 
 write_report() {
-  local report
   report=$(
     echo "## RecKV GPU check: $failures steps failed, in $SECONDS s"
     section "Machine" <<<"$machine"
@@ -104,7 +104,8 @@ write_report() {
     printf '%s\n' "${summary[@]}"
     printf '%s' "$details"
   )
-  echo "${report//"$here"/.}" >"$out/report.txt"
+  report=${report//"$here"/.}
+  echo "$earlier$report" >"$out/report.txt"
 }
 
 gtest=(bin/cuda_test --gtest_brief=1)
@@ -196,7 +197,8 @@ run_checks() {
   done
   if ((${#parts[@]} == 0)); then parts=("${all[@]}"); fi
   mkdir -p "$out"
-  : >"$out/log.txt"
+  earlier=''
+  if [[ -s $out/report.txt ]]; then earlier=$(<"$out/report.txt")$'\n\n'; fi
   cd "$here"
   export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$here/lib
   export PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
@@ -204,12 +206,12 @@ run_checks() {
 
   # The tests would skip without a GPU, and so pass. This does not.
   step "the bus and the linears" 60 p bin/cuda_ceilings
-  if ((failures > 0)); then
+  if ((status == 3)); then
     skip "all the rest" "no GPU works"
   else
     for part in "${parts[@]}"; do "part_$part"; done
   fi
-  cat "$out/report.txt"
+  echo "$report"
   ((failures == 0))
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/units.h"
 #include "hstu/cuda/device_model.h"
 #include "hstu/cuda/workspace.h"
 
@@ -62,19 +63,24 @@ Status ChooseAlgorithms(std::span<const Lease> workspaces, int32_t rows) {
   return {};
 }
 
-// Nothing tells what a graph will take, so this watches the free memory. Small passes gain the most
-// from graphs, and get theirs first.
+// Small passes gain the most from graphs, and get theirs first.
 Status RecordGraphs(const DeviceModel& model, std::span<const Lease> workspaces, int32_t most_rows,
-                    size_t least_free_bytes) {
+                    size_t budget_bytes) {
+  // Only the free memory tells what graphs take, and others may allocate meanwhile. So a bucket is
+  // charged no more than this, which is several times what it should need.
+  const size_t most_bucket_bytes = workspaces.size() * (model.config.num_layers + 2) * kMiB;
+  size_t spent_bytes = 0;
   for (int32_t rows = BucketRows(1); rows <= most_rows; rows = BucketRows(rows + 1)) {
-    RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
-    if (free_bytes < least_free_bytes) {
+    if (spent_bytes >= budget_bytes) {
       LogInfo("GPU %d is short of memory, so passes of %d tokens or more will use no graphs",
               model.gpu.ordinal, rows);
       break;
     }
     RECKV_RETURN_IF_ERROR(ChooseAlgorithms(workspaces, rows));
+    RECKV_ASSIGN_OR_RETURN(const size_t before, FreeBytes());
     for (const Lease& workspace : workspaces) RECKV_RETURN_IF_ERROR(workspace->RecordGraphs(rows));
+    RECKV_ASSIGN_OR_RETURN(const size_t after, FreeBytes());
+    spent_bytes += std::min(before - std::min(before, after), most_bucket_bytes);
   }
   return {};
 }
@@ -107,8 +113,9 @@ class CudaBackend final : public Backend {
       opened.push_back(workspaces_->Add(std::move(workspace)));
     }
     if (!sizes || !options.graphs) return {};
+    const size_t buffer_bytes = opened.size() * Workspace::DeviceBytesToReserve(*model_, *sizes);
     const Status recorded =
-        RecordGraphs(*model_, opened, sizes->rows.all, free_bytes - budget_bytes);
+        RecordGraphs(*model_, opened, sizes->rows.all, budget_bytes - buffer_bytes);
     if (!recorded.ok()) {
       LogWarning(
           "a CUDA graph could not be recorded, so some passes launch their kernels one by one: %s",

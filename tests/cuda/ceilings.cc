@@ -1,4 +1,4 @@
-// Measures what bounds RecKV on GPU 0: the bus and the linears.
+// Measures what bounds RecKV on GPU 0: the bus and the linears. The status is 3 if no GPU works.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -102,9 +102,13 @@ Status MeasureLinears(int most_rows, int inputs, int outputs) {
   return {};
 }
 
-Status Measure() {
+// As the tests do before they run.
+Status FindGpu() {
   RECKV_RETURN_IF_ERROR(CountGpus().status());
-  RECKV_RETURN_IF_ERROR(CheckGpu(0));  // As the tests do before they run.
+  return CheckGpu(0);
+}
+
+Status Measure() {
   for (const int page_size : {4, 8, 16, 32, 128, 2048})
     RECKV_RETURN_IF_ERROR(MeasureBus(page_size));
   return MeasureLinears(16384, 1024, 4096);
@@ -114,7 +118,9 @@ Status Measure() {
 }  // namespace reckv::cuda
 
 int main() {  // NOLINT(bugprone-exception-escape)
-  const reckv::Status status = reckv::cuda::Measure();
+  const reckv::Status gpu = reckv::cuda::FindGpu();
+  const reckv::Status status = gpu.ok() ? reckv::cuda::Measure() : gpu;
   if (!status.ok()) std::fprintf(stderr, "cuda_ceilings: %s\n", status.message().c_str());
+  if (!gpu.ok()) return 3;
   return status.ok() ? 0 : 1;
 }
