@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks RecKV on a real GPU, which need not be in the machine that builds it.
 #
-#   scripts/gpu_check.sh [CMAKE_FLAG...]    builds build/reckv-gpu-check.tar.gz
+#   scripts/gpu_check.sh [--python PYTHON] [CMAKE_FLAG...]             builds build/reckv-gpu-check.tar.gz
 #   reckv-gpu-check/gpu_check.sh [PART...] [--out FOLDER] [FLAG...]    runs it, once unpacked
 #
 # The parts are tests, sanitizers, python, hits, load, stages and peers; with none named, all run.
@@ -13,17 +13,24 @@ here=$(dirname "$(readlink -f "$0")")
 make_bundle() {
   # shellcheck source-path=SCRIPTDIR source=common.sh
   source "$here/common.sh"
-  configure -DRECKV_CUDA=ON "$@"
-  build flexkv_bench reckv cuda_test cuda_ceilings
+  # The package in the bundle works only under this version of Python.
+  local python=python3 venv
+  if [[ ${1:-} == --python ]]; then
+    python=${2:?--python needs a program, such as python3.12}
+    shift 2
+  fi
+  install_packages python3-dev python3-venv
+  venv=$build_dir/gpu-check-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
+  "$venv/bin/pip" --version &>/dev/null || "$python" -m venv --clear "$venv"
+  "$venv/bin/pip" install -q --disable-pip-version-check "nanobind>=3.1,<4" >&2
+  configure -DRECKV_CUDA=ON -DRECKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" "$@"
+  build flexkv_bench reckv cuda_test cuda_ceilings _native
 
   local bundle=$build_dir/reckv-gpu-check
   rm -rf "$bundle"
   mkdir -p "$bundle"/{bin,lib,python,tests}
   cp "$build_dir"/bin/{flexkv_bench,reckv} "$build_dir"/tests/bin/cuda_{test,ceilings} "$bundle/bin"
-  if grep -qx 'RECKV_BUILD_PYTHON:BOOL=ON' "$build_dir/CMakeCache.txt"; then
-    build _native
-    cp -rL "$build_dir/python/reckv" "$bundle/python"
-  fi
+  cp -rL "$build_dir/python/reckv" "$bundle/python"
   local binaries
   mapfile -t binaries < <(find "$bundle" -type f \( -path '*/bin/*' -o -name '*.so' \))
   strip "${binaries[@]}"
@@ -174,8 +181,9 @@ part_python() {
 
 part_stages() { python_step "each kernel's time" 120 '/ us\b\|loads/p' gpu_stages.py; }
 part_peers() {
-  python_step "peers" 120 '/^{/!p' torch_peer.py --device cuda --engines all --batch-size 1,8,32 \
-    --warmup-iters 3 --golden-model models/context
+  local peers=(torch_peer.py --device cuda --engines all --warmup-iters 3 --golden-model models/context)
+  python_step "peers" 120 '/^{/!p' "${peers[@]}" --batch-size 1,8,32
+  python_step "peers in fp32" 60 '/^{/!p' "${peers[@]}" --dtype fp32
 }
 
 run_checks() {

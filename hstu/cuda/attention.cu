@@ -1,6 +1,5 @@
-// The fused attention kernel. Four warps share 64 queries. Q, one tile of K and one of
-// V sit in shared memory; V is fetched while the scores are computed, and the next K while they are
-// applied.
+// The fused attention kernel. Four warps share 64 queries. Q, one tile of K and one of V sit in
+// shared memory; V is fetched while the scores are computed, and the next K while they are applied.
 #include "hstu/cuda/attention_scores.cuh"
 
 namespace reckv::cuda {
