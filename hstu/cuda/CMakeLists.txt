@@ -13,6 +13,9 @@ endif()
 reckv_library(cuda_backend
   SOURCES ${sources}
   LINK reckv::base reckv::cuda_device CUDA::cudart_static absl::function_ref absl::str_format)
+# A kernel that spills registers is a warning, and so under RECKV_WERROR an error.
+target_compile_options(reckv_cuda_backend PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-local-memory-usage>)
 if(RECKV_BUILD_TESTS)
   # The tests read the very PTX that goes into the library. Its names depend on the architectures.
   string(MD5 architectures "${CMAKE_CUDA_ARCHITECTURES}")

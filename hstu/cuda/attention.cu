@@ -79,7 +79,7 @@ __device__ void AddValues(SharedTile<T, kKeys, D>& values, const Accumulators<kK
 template <int D, int kKeys>
 __device__ void AddValues(SharedTile<float, kKeys, D>& values, const Accumulators<kKeys>& weights,
                           Accumulators<D>& sums) {
-  constexpr int kSummedKeys = kKeys < 32 ? kKeys : 32;
+  constexpr int kSummedKeys = kKeys == kTileKeys ? kKeys / 2 : kKeys;
 #pragma unroll
   for (int first = 0; first < kKeys; first += kSummedKeys) {
 #pragma unroll

@@ -1,11 +1,6 @@
 # Checks of what nvcc has emitted, and of the simulator against NVIDIA's own tables.
 get_target_property(ptx_dir reckv_cuda_backend RECKV_PTX_DIR)
 
-add_test(NAME CompilerOutput.FusedAttentionHasNoSpills
-         COMMAND ${CMAKE_COMMAND} -DPTXAS=${CUDAToolkit_BIN_DIR}/ptxas -DPTX_DIR=${ptx_dir}
-                 -P ${CMAKE_CURRENT_SOURCE_DIR}/compiler_output.cmake)
-set_tests_properties(CompilerOutput.FusedAttentionHasNoSpills PROPERTIES LABELS cuda TIMEOUT 300)
-
 if(NOT RECKV_CUDA_SIMULATOR)
   return()
 endif()

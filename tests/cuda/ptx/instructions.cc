@@ -162,6 +162,7 @@ void AddScalars(Table& table) {
   AddInteger<uint64_t>(table, ".u64");
   AddAnyType<float>(table, ".f32");
   AddAnyType<uint16_t>(table, ".u16");
+  AddAnyType<uint16_t>(table, ".b16");
   table.merge(Table{
       {"abs.s64", Unary<int64_t>([](int64_t a) { return std::abs(a); })},
       {"neg.s32", Unary<uint32_t>(std::negate<>())},
@@ -183,6 +184,7 @@ void AddScalars(Table& table) {
       {"setp.neu.f32", Binary<float>(std::not_equal_to<>())},
       {"add.f32", Binary<float>(std::plus<>())},
       {"sub.f32", Binary<float>(std::minus<>())},
+      {"cvt.rn.f32.u32", Unary<uint32_t>([](uint32_t a) { return static_cast<float>(a); })},
       {"cvt.rn.f32.s32", Unary<int32_t>([](int32_t a) { return static_cast<float>(a); })},
       {"mul.f32", Binary<float>(std::multiplies<>())},
       {"fma.rn.f32", Ternary<float>([](float a, float b, float c) { return std::fma(a, b, c); })},
