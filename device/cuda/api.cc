@@ -104,6 +104,13 @@ Result<PinnedRange> Pin(int ordinal, std::span<std::byte> memory) {
   return PinnedRange(memory.data(), {ordinal});
 }
 
+Result<size_t> FreeBytes() {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+  return free_bytes;
+}
+
 Result<OwnedStream> MakeStream(int ordinal) {
   RECKV_ON_GPU(ordinal);
   cudaStream_t stream = nullptr;

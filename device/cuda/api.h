@@ -85,6 +85,9 @@ Result<PinnedMemory> AllocatePinned(int ordinal, size_t bytes);
 // Pins the caller's memory for every GPU.
 Result<PinnedRange> Pin(int ordinal, std::span<std::byte> memory);
 
+// Of the current GPU.
+Result<size_t> FreeBytes();
+
 // A stream that does not synchronise with the default stream.
 Result<OwnedStream> MakeStream(int ordinal);
 Result<OwnedEvent> MakeEvent(int ordinal, bool timed = false);

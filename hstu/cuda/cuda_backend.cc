@@ -20,13 +20,6 @@ constexpr int32_t kMaxReservedRows = 32'768;
 // cache.
 constexpr size_t kReservedShare = 8;
 
-Result<size_t> FreeBytes() {
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
-  return free_bytes;
-}
-
 // Nothing, if even the smallest passes would take too much.
 std::optional<PassSizes> SizesToReserve(const DeviceModel& model, const BackendOptions& options,
                                         size_t budget_bytes) {

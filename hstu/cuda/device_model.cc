@@ -217,9 +217,7 @@ Result<std::unique_ptr<DeviceModel>> DeviceModel::Load(const Weights& weights, i
   model->small_head = FitsOneLaunch(model->head);
   RECKV_RETURN_IF_ERROR(loader.PutIfPresent(weights.positions, model->positions));
   RECKV_RETURN_IF_ERROR(loader.PutIfPresent(weights.ages, model->ages));
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  RECKV_CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+  RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
   RECKV_RETURN_IF_ERROR(
       loader.AddTables(weights.embeddings, options.table_budget_bytes.value_or(free_bytes / 4)));
   ChooseAttention(*model, stream.get());

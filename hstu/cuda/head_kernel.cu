@@ -13,7 +13,7 @@ constexpr int kHeadWarps = 16;
 constexpr int kHeadRows = 4;
 constexpr int kWarpOutputs = 4;
 constexpr int kMaxHeadWidth = 48 * 1024 / (2 * kHeadRows * sizeof(float));
-// Beyond this, cuBLASLt's reuse of the weights gains more than the launches cost.
+// By estimate, cuBLASLt's reuse of more weights than this gains more than its launches cost.
 constexpr int64_t kMaxHeadWeights = 1 << 19;
 
 struct HeadRows {
@@ -22,13 +22,6 @@ struct HeadRows {
   float* first;
   int stride;
 };
-
-__host__ __device__ int StrideOf(const HeadArgs& args) {
-  int widest = args.layers[0].inputs;
-  for (int i = 0; i < args.layer_count; ++i)
-    widest = args.layers[i].outputs > widest ? args.layers[i].outputs : widest;
-  return (widest + 3) / 4 * 4;
-}
 
 // A warp makes a few outputs of every row at a time, and its lanes share out the inputs, N each.
 template <int N>
@@ -61,7 +54,7 @@ __device__ void ApplyLayer(const HeadLayer& layer, Nonlinearity after, HeadRows 
 
 __global__ void __launch_bounds__(kHeadWarps* kWarp)
     HeadKernel(const __grid_constant__ HeadArgs args) {
-  HeadRows from = {reinterpret_cast<float*>(SharedMemory()), StrideOf(args)};
+  HeadRows from = {reinterpret_cast<float*>(SharedMemory()), args.row_stride};
   HeadRows to = {from[kHeadRows], from.stride};
   const int64_t first_row = int64_t{blockIdx.x} * kHeadRows;
   if (const int row = threadIdx.x / kWarp; row < kHeadRows) {
@@ -104,7 +97,7 @@ bool FitsOneLaunch(std::span<const HeadLayer> head) {
 
 cudaError_t LaunchHead(const HeadArgs& args, int rows, cudaStream_t stream) {
   return Launch(HeadKernel, rows / kHeadRows, kHeadWarps * kWarp,
-                sizeof(float) * 2 * kHeadRows * StrideOf(args), stream, args);
+                sizeof(float) * 2 * kHeadRows * args.row_stride, stream, args);
 }
 
 }  // namespace reckv::cuda

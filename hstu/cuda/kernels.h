@@ -305,6 +305,7 @@ struct HeadArgs {
   const float* x;
   bool divide;  // As in UnitRowsArgs.
   Nonlinearity between;
+  int32_t row_stride;  // A multiple of four that holds x and the output of any layer.
   int32_t layer_count;
   HeadLayer layers[kMaxLayers];
 };

@@ -3,6 +3,7 @@
 #include <cublasLt.h>
 
 #include <map>
+#include <optional>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -154,12 +155,12 @@ class CublasLinears final : public Linears {
 
   Status Run(const Product& product, cudaStream_t stream) override {
     RECKV_ASSIGN_OR_RETURN(const Choice* choice, Choose(product));
-    return Run(product, *choice, choice->rank, stream);
+    return Run(product, *choice, choice->rank.value_or(0), stream);
   }
 
   Result<int> FindFastest(std::span<const Product> products, cudaStream_t stream) override {
     RECKV_ASSIGN_OR_RETURN(const Choice* choice, Choose(products[0]));
-    if (choice->count == 1) return 0;
+    if (choice->count == 1 || choice->rank) return choice->rank.value_or(0);
     const int ordinal = workspace_.get_deleter().ordinal;
     std::vector<Graph> graphs;
     for (int rank = 0; rank < choice->count; ++rank) {
@@ -187,7 +188,7 @@ class CublasLinears final : public Linears {
     Descriptors descriptors;
     cublasLtMatmulHeuristicResult_t candidates[kCandidates] = {};
     int count = 0;
-    int rank = 0;
+    std::optional<int> rank;  // Once one is preferred.
   };
   using Key = std::tuple<DType, DType, int, int, int, int, uint32_t, uint32_t, uint32_t>;
 

@@ -37,7 +37,8 @@ class Linears {
   virtual Status Run(const Product& product, cudaStream_t stream) = 0;
 
   // Times cuBLASLt's first few algorithms over `products`, which differ only in their weights, and
-  // gives the rank of the fastest. It overwrites y.
+  // gives the rank of the fastest. It overwrites y. A shape with a preferred rank is not timed
+  // again.
   virtual Result<int> FindFastest(std::span<const Product> products, cudaStream_t stream) = 0;
   // Products of this shape take the algorithm of that rank from now on, in place of the first.
   virtual Status Prefer(const Product& product, int rank) = 0;

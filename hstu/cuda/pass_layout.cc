@@ -77,7 +77,8 @@ Activations PassSizes::PlaceActivations(const DeviceModel& model, std::byte* bas
   const size_t with_restored = all + rows.restored;
   const size_t element = ElementBytes(dims.dtype);
   const PartialForm& form = model.attention.partials;
-  const size_t head = size_t{1} * rows.candidates * model.config.widest_head_row();
+  const size_t head =
+      model.small_head ? 0 : size_t{1} * rows.candidates * model.config.widest_head_row();
   Carver carver(base);
   return {.x = carver.Take<float>(with_restored * dims.hidden),
           .normed = carver.Take<std::byte>(with_restored * dims.hidden * element),

@@ -42,7 +42,7 @@ struct Activations {
   std::byte* gated;
   float* own_weights;
   float* divisors;  // See GateArgs.
-  float* head[2];   // The head's layers read one and write the other.
+  float* head[2];   // A large head's layers read one and write the other.
   std::byte* partials;
   size_t bytes;
 };

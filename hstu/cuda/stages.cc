@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/units.h"
+
 namespace reckv::cuda {
 
 // The last layer needs only K and V of the history. Its Mix makes the candidates' U and Q.
@@ -73,7 +75,11 @@ Status Stages::Head() const {
   const Nonlinearity between =
       model.config.head_activation == Activation::kGelu ? Nonlinearity::kGelu : Nonlinearity::kRelu;
   if (model.small_head) {
-    HeadArgs head{view, memory.x, model.config.normalize_state, between,
+    HeadArgs head{view,
+                  memory.x,
+                  model.config.normalize_state,
+                  between,
+                  RoundUp(model.config.widest_head_row(), 4),
                   static_cast<int32_t>(model.head.size())};
     std::ranges::copy(model.head, head.layers);
     RECKV_CUDA_TRY(LaunchHead(head, rows.candidates, stream));
