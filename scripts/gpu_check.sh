@@ -38,7 +38,7 @@ make_bundle() {
   ldd "${binaries[@]}" |
     awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $3 }' |
     sort -u | xargs -r cp -L -t "$bundle/lib"
-  cp -r "$root"/tests/{data,python,libraries} "$bundle/tests"
+  cp -r "$root"/tests/{conftest.py,data,python,libraries} "$bundle/tests"
   ln -s tests/data/models "$bundle/models"
   cp "$here"/{gpu_check.sh,*.py} "$bundle"
   echo "RecKV $(git -C "$root" describe --always --dirty 2>/dev/null || true), compiled by CUDA" \

@@ -12,28 +12,9 @@ TOLERANCE = {"fp32": 2e-4, "fp16": 0.005, "bf16": 0.03}
 GPU_TOLERANCE = {"fp32": 2e-4, "fp16": 0.01, "bf16": 0.1}
 
 
-def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where RecKV runs")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: is among the tests that --device=cuda runs")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("device") == "cuda":
-        items[:] = [item for item in items if item.get_closest_marker("gpu")]
-
-
 def pytest_generate_tests(metafunc):
     if "stream" in metafunc.fixturenames and metafunc.config.getoption("device") == "cuda":
         metafunc.parametrize("stream", ["default", "side"], indirect=True)
-
-
-@pytest.fixture(scope="session")
-def device(request):
-    """Where RecKV runs and the tensors are. Without a usable GPU, "cuda" fails each test."""
-    return request.config.getoption("device")
 
 
 @pytest.fixture
