@@ -1,8 +1,11 @@
 // What a pass asks of a simulated GPU: its memory, its graphs and its waits.
 #include <cuda_runtime.h>
 
+#include <numeric>
+#include <set>
 #include <thread>
 
+#include "device/cuda/api.h"
 #include "hstu/cuda/cuda_backend.h"
 #include "hstu/forward.h"
 #include "tests/cuda/bare_pass.h"
@@ -131,6 +134,35 @@ TEST_F(Workspaces, EachTakesTheAlgorithmThatWasFastestAtLoad) {
     EXPECT_EQ(sim::ReadCounters().product_ms - before_ms, 5 * 2);
     taken.push_back(Must(backend->StartPass()));
   }
+}
+
+TEST_F(Workspaces, EachGpuIsLoadedByItsOwnThread) {
+  std::set<std::thread::id> launchers;
+  sim::SubstituteKernels([&](const sim::KernelLaunch&) -> std::function<void()> {
+    launchers.insert(std::this_thread::get_id());
+    return nullptr;
+  });
+  const CheckedModel model(TinyConfig(), TinyOptions("cuda:0,1"));
+  sim::SubstituteKernels(nullptr);
+  EXPECT_EQ(launchers.size(), 2);
+}
+
+TEST_F(Workspaces, ABatchIsHashedInOneLaunchAsItsMatricesAreAlone) {
+  const Weights weights = Must(RandomWeights(StackConfig(TinyConfig()), 1));
+  const auto backend = Must(cuda::OpenBackend(weights, 0, {}));
+  std::vector<float> values(size_t{3} * weights.config.hidden_size);
+  std::iota(values.begin(), values.end(), 0);
+  const cuda::OwnedStream stream = Must(cuda::MakeStream(0));
+  const auto rows = Must(cuda::CopyToDevice(0, std::as_bytes(std::span(values)), stream.get()));
+  const Vectors batch[] = {{rows.get(), 3}, {rows.get(), 0}, {rows.get(), 2, DType::kBf16}};
+  std::vector<uint64_t> alone;
+  for (const Vectors& matrix : batch)
+    std::ranges::copy(Must(backend->HashRows({&matrix, 1}, stream.get())), back_inserter(alone));
+  EXPECT_EQ(std::set(alone.begin(), alone.end()).size(), 5);
+
+  const int64_t launches = sim::ReadCounters().kernel_launches;
+  EXPECT_EQ(Must(backend->HashRows(batch, stream.get())), alone);
+  EXPECT_EQ(sim::ReadCounters().kernel_launches - launches, 1);
 }
 
 // The benchmark model's depth and head, under the default options.

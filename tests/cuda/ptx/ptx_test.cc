@@ -130,6 +130,16 @@ TEST_F(Ptx, EachModelVariantMatchesFloat64) {
   }
 }
 
+TEST_F(Ptx, AWindowAloneTakesTheKernelWithoutBiases) {
+  const Dimensions dims = Heads(DType::kBf16, 1, 32);
+  EXPECT_FALSE(Scoring{.window = 100}.biased());
+  Interpret(KernelFor(FusedKernels(PtxFiles().back()), dims, /*plain=*/true));
+  AttentionCase c = CaseFor(dims, /*plain=*/true);
+  c.window = 100;
+  EXPECT_TRUE(MatchesFloat64(c, /*fused=*/true, /*blocks=*/2));
+  EXPECT_GT(threads_interpreted_, 0);
+}
+
 TEST_F(Ptx, ATimeBiasTakesOneGlobalLoadForEachScore) {
   constexpr int kHistory = 512;
   const Dimensions dims = Heads(DType::kBf16, 1, 32);
@@ -139,7 +149,11 @@ TEST_F(Ptx, ATimeBiasTakesOneGlobalLoadForEachScore) {
     c.AddBiases(/*window_tokens=*/0).bucket_bounds = {1, 4, 16, 64, 256, 1024};
     ptx::global_loads = 0;
     EXPECT_TRUE(MatchesFloat64(c, /*fused=*/true, /*blocks=*/1));
-    return static_cast<double>(ptx::global_loads) / (kHistory * (new_tokens + candidates));
+    const double loads =
+        static_cast<double>(ptx::global_loads) / (kHistory * (new_tokens + candidates));
+    std::printf("%d history rows and %d candidates: %.2f loads a score\n", new_tokens, candidates,
+                loads);
+    return loads;
   };
   // The page table and the notes of each step add a little.
   EXPECT_NEAR(loads_per_score(64, 0), 1, 0.4);
