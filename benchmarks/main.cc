@@ -2,18 +2,18 @@
 #include <cstdio>
 
 #include "base/status.h"
-#include "benchmarks/model_folder.h"
+#include "benchmarks/common/model_folder.h"
 #include "benchmarks/report/report.h"
+#include "benchmarks/run_workload.h"
 #include "benchmarks/scenarios/requests.h"
 #include "benchmarks/scenarios/sweep.h"
-#include "benchmarks/settings.h"
-#include "benchmarks/workload/run.h"
+#include "benchmarks/settings/settings.h"
 #include "cli/files.h"
 #include "cli/program.h"
-#include "hstu/arithmetic.h"
-#include "hstu/default_model.h"
-#include "hstu/files/model_config.h"
 #include "hstu/ranker.h"
+#include "hstu/run/arithmetic.h"
+#include "hstu/weights/files/model_config.h"
+#include "hstu/weights/random_weights.h"
 
 namespace reckv::bench {
 namespace {

@@ -1,7 +1,7 @@
 # Finds the CUDA toolkit, if there is one, and decides RECKV_CUDA.
 #
 # The runtime and the model are compiled the same way with or without it. They call a few functions
-# (device/cuda/gpus.h, hstu/cuda/cuda_backend.h), and the linker supplies the real ones, ones that
+# (device/cuda/gpus.h, hstu/backend/cuda/cuda_backend.h), and the linker supplies the real ones, ones that
 # say "no CUDA", or those of the tests' simulator.
 
 # What follows from RECKV_ONLY_FOR stays out of the cache, so that clearing it restores the defaults.

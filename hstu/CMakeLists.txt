@@ -1,18 +1,18 @@
 reckv_library(hstu
-  SOURCES arithmetic.cc backend_choice.cc catalogue.cc compute_meter.cc default_model.cc forward.cc
-          history_group.cc id_table.cc model.cc pass_plan.cc ranker.cc ranker_steps.cc ranking.cc request.cc
-          request_rows.cc request_times.cc stack.cc
-          cpu/attention.cc cpu/backend.cc cpu/balance.cc cpu/kernels.cc cpu/linear.cc cpu/pair_bias.cc cpu/pass.cc
-          cpu/pass_inputs.cc cpu/processor.cc cpu/thread_pool.cc
-          files/file_progress.cc files/file_watch.cc files/finite.cc files/gaps.cc
-          files/model_config.cc files/model_files.cc files/model_hash.cc
-          files/model_json.cc files/safetensors.cc files/weights_file.cc
+  SOURCES run/arithmetic.cc backend/backend_choice.cc output/catalogue.cc run/compute_meter.cc weights/random_weights.cc forward.cc
+          input/history_group.cc weights/id_table.cc model.cc run/pass_plan.cc ranker.cc ranker_steps.cc output/ranking.cc input/id_request.cc
+          input/request_rows.cc input/request_times.cc stack.cc
+          backend/cpu/attention.cc backend/cpu/backend.cc backend/cpu/balance.cc backend/cpu/kernels.cc backend/cpu/linear.cc backend/cpu/pair_bias.cc backend/cpu/pass.cc
+          backend/cpu/pass_inputs.cc backend/cpu/processor.cc backend/cpu/thread_pool.cc
+          weights/files/file_progress.cc weights/files/file_watch.cc weights/files/finite.cc weights/files/gaps.cc
+          weights/files/model_config.cc weights/files/model_files.cc weights/files/model_hash.cc
+          weights/files/model_json.cc weights/files/safetensors.cc weights/files/weights_file.cc
   LINK reckv::runtime reckv::device reckv::storage reckv::base absl::cleanup absl::function_ref
        absl::hash absl::str_format absl::strings hwy::hwy absl::flat_hash_map
        absl::flat_hash_set
        $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads)
 
-add_subdirectory(cuda)
+add_subdirectory(backend/cuda)
 reckv_link_cuda(reckv_hstu reckv::cuda_backend)
 
-reckv_simd_source(cpu/kernels.cc)
+reckv_simd_source(backend/cpu/kernels.cc)

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "base/units.h"
-#include "hstu/request.h"
+#include "hstu/input/id_request.h"
 
 namespace reckv {
 namespace {

@@ -6,9 +6,9 @@
 #include <span>
 
 #include "absl/functional/function_ref.h"
-#include "hstu/backend.h"
-#include "hstu/pass_plan.h"
-#include "hstu/weights.h"
+#include "hstu/backend/backend.h"
+#include "hstu/run/pass_plan.h"
+#include "hstu/weights/weights.h"
 #include "reckv/hstu.h"
 
 namespace reckv {

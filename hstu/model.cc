@@ -1,9 +1,9 @@
 #include "base/bad_alloc.h"
 #include "base/status.h"
-#include "hstu/files/model_files.h"
+#include "hstu/input/id_request.h"
+#include "hstu/output/ranking.h"
 #include "hstu/ranker.h"
-#include "hstu/ranking.h"
-#include "hstu/request.h"
+#include "hstu/weights/files/model_files.h"
 #include "reckv/hstu.h"
 
 namespace reckv {

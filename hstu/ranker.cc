@@ -8,11 +8,11 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "device/codec.h"
-#include "hstu/backend_choice.h"
-#include "hstu/files/model_files.h"
-#include "hstu/files/model_hash.h"
+#include "hstu/backend/backend_choice.h"
 #include "hstu/forward.h"
-#include "hstu/request.h"
+#include "hstu/input/id_request.h"
+#include "hstu/weights/files/model_files.h"
+#include "hstu/weights/files/model_hash.h"
 
 namespace reckv {
 namespace {

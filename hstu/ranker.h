@@ -14,14 +14,14 @@
 #include <vector>
 
 #include "device/device_choice.h"
-#include "hstu/arithmetic.h"
-#include "hstu/audit.h"
-#include "hstu/backend.h"
-#include "hstu/catalogue.h"
-#include "hstu/compute_meter.h"
-#include "hstu/pass_plan.h"
-#include "hstu/request.h"
-#include "hstu/weights.h"
+#include "hstu/backend/backend.h"
+#include "hstu/input/id_request.h"
+#include "hstu/output/catalogue.h"
+#include "hstu/run/arithmetic.h"
+#include "hstu/run/audit.h"
+#include "hstu/run/compute_meter.h"
+#include "hstu/run/pass_plan.h"
+#include "hstu/weights/weights.h"
 #include "reckv/hstu.h"
 #include "reckv/stack.h"
 

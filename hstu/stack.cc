@@ -7,8 +7,8 @@
 
 #include "base/bad_alloc.h"
 #include "base/hash.h"
-#include "hstu/files/model_files.h"
 #include "hstu/ranker.h"
+#include "hstu/weights/files/model_files.h"
 
 namespace reckv {
 namespace {

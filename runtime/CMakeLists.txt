@@ -4,12 +4,12 @@ reckv_library(runtime
           index/block_geometry.cc index/block_keys.cc index/eviction_order.cc index/forget_log.cc
           index/tier_index.cc
           plan/batch_plan.cc plan/link_meter.cc plan/restore_planner.cc plan/write_admission.cc
-          step/grant.cc step/lookup.cc step/reservation.cc step/reservations.cc step/step_state.cc
+          grant.cc step/lookup.cc step/reservation.cc step/reservations.cc step_state.cc
           tiers/tiers.cc
           tiers/remote/remote_tier.cc
           tiers/ssd/folder_health.cc tiers/ssd/ssd_doubts.cc tiers/ssd/ssd_eraser.cc
           tiers/ssd/ssd_folder.cc tiers/ssd/ssd_recovery.cc tiers/ssd/ssd_tier.cc
-          transfer/downloader.cc transfer/inquirer.cc transfer/load_job.cc transfer/read_queue.cc
+          transfer/downloader.cc transfer/remote_lookup.cc transfer/load_job.cc transfer/read_queue.cc
           transfer/reader.cc transfer/uploader.cc transfer/uploader_jobs.cc transfer/write_queue.cc
           transfer/writer.cc
   LINK reckv::device reckv::storage reckv::base absl::btree absl::cleanup absl::function_ref

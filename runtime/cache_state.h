@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "runtime/step/reservations.h"
-#include "runtime/transfer/inquirer.h"
+#include "runtime/transfer/remote_lookup.h"
 
 namespace reckv {
 

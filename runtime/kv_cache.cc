@@ -8,7 +8,7 @@
 #include "reckv/ssd_folder.h"
 #include "runtime/cache_core.h"
 #include "runtime/index/block_geometry.h"
-#include "runtime/step/step_state.h"
+#include "runtime/step_state.h"
 
 namespace reckv {
 

@@ -21,7 +21,7 @@
 #include "base/mutex.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "hstu/backend_choice.h"
+#include "hstu/backend/backend_choice.h"
 #include "serving/request_cost.h"
 #include "serving/request_queue.h"
 

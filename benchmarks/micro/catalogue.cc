@@ -1,12 +1,12 @@
 // Retrieval's scan of a catalogue that no cache of the processor holds, beside just reading it.
-#include "hstu/catalogue.h"
+#include "hstu/output/catalogue.h"
 
 #include <random>
 
 #include "base/machine.h"
 #include "benchmarks/micro/compare.h"
 #include "benchmarks/micro/read_memory.h"
-#include "hstu/ranking.h"
+#include "hstu/output/ranking.h"
 
 namespace reckv::micro {
 namespace {

@@ -12,7 +12,7 @@
 #define HWY_TARGET_INCLUDE "benchmarks/micro/ceilings.cc"
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
-#include "hstu/cpu/vector-inl.h"
+#include "hstu/backend/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reckv::cpu::HWY_NAMESPACE {

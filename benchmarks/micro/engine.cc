@@ -4,9 +4,9 @@
 
 #include "benchmarks/micro/cache_rig.h"
 #include "benchmarks/micro/compare.h"
+#include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/requests.h"
-#include "benchmarks/workload/load.h"
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 
 namespace reckv::micro {
 namespace {

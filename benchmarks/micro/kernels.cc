@@ -7,10 +7,10 @@
 #include "benchmarks/micro/compare.h"
 #include "benchmarks/micro/read_memory.h"
 #include "benchmarks/micro/setup.h"
-#include "hstu/cpu/attention.h"
-#include "hstu/cpu/backend.h"
-#include "hstu/default_model.h"
+#include "hstu/backend/cpu/attention.h"
+#include "hstu/backend/cpu/backend.h"
 #include "hstu/forward.h"
+#include "hstu/weights/random_weights.h"
 
 namespace reckv::micro {
 namespace {

@@ -3,7 +3,7 @@
 #include "benchmarks/micro/compare.h"
 #include "benchmarks/micro/hit_probe.h"
 #include "benchmarks/scenarios/requests.h"
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 
 namespace reckv::micro {
 namespace {

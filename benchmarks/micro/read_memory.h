@@ -2,8 +2,8 @@
 #pragma once
 
 #include "benchmarks/micro/setup.h"
-#include "hstu/cpu/kernels.h"
-#include "hstu/cpu/thread_pool.h"
+#include "hstu/backend/cpu/kernels.h"
+#include "hstu/backend/cpu/thread_pool.h"
 #include "storage/arena.h"
 
 namespace reckv::micro {

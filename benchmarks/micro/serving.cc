@@ -7,7 +7,7 @@
 #include "benchmarks/micro/cache_rig.h"
 #include "benchmarks/micro/compare.h"
 #include "benchmarks/scenarios/requests.h"
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 
 namespace reckv::micro {
 namespace {

@@ -9,7 +9,7 @@
 #include "benchmarks/report/summary.h"
 #include "benchmarks/scenarios/requests.h"
 #include "benchmarks/scenarios/scenario.h"
-#include "benchmarks/settings.h"
+#include "benchmarks/settings/settings.h"
 #include "benchmarks/workload/results.h"
 
 namespace reckv::bench {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "benchmarks/model_folder.h"
+#include "benchmarks/common/model_folder.h"
 
 namespace reckv::bench {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "benchmarks/settings.h"
+#include "benchmarks/settings/settings.h"
 #include "hstu/ranker.h"
 
 namespace reckv::bench {

@@ -5,10 +5,10 @@
 #include <memory>
 
 #include "base/status.h"
-#include "benchmarks/report/progress.h"
+#include "benchmarks/common/progress.h"
 #include "benchmarks/scenarios/check.h"
-#include "benchmarks/scenarios/stage.h"
-#include "benchmarks/sizing.h"
+#include "benchmarks/scenarios/scenario_cache.h"
+#include "benchmarks/scenarios/sweep_sizes.h"
 #include "cli/program.h"
 #include "cli/wording.h"
 

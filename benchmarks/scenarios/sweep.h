@@ -1,7 +1,7 @@
 #pragma once
 
 #include "benchmarks/report/report.h"
-#include "benchmarks/settings.h"
+#include "benchmarks/settings/settings.h"
 #include "reckv/hstu.h"
 
 namespace reckv::bench {

@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/scratch/scratch_store.h"
-#include "benchmarks/scratch/ssd_folder.h"
+#include "benchmarks/scratch/temporary_ssd.h"
 #include "runtime/cache_core.h"
 
 namespace reckv::bench {

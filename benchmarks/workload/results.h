@@ -9,7 +9,7 @@
 
 #include "benchmarks/report/summary.h"
 #include "benchmarks/scenarios/scenario.h"
-#include "benchmarks/workload/settings.h"
+#include "benchmarks/settings/workload_flags.h"
 #include "benchmarks/workload/workload.h"
 
 namespace reckv::bench {

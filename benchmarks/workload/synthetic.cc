@@ -10,7 +10,7 @@
 #include <random>
 
 #include "base/units.h"
-#include "benchmarks/model_folder.h"
+#include "benchmarks/common/model_folder.h"
 
 namespace reckv::bench {
 namespace {

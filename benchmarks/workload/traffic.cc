@@ -6,8 +6,8 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "benchmarks/sizing.h"
-#include "hstu/request_rows.h"
+#include "benchmarks/scenarios/sweep_sizes.h"
+#include "hstu/input/request_rows.h"
 #include "runtime/index/block_keys.h"
 
 namespace reckv::bench {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "hstu/request.h"
-#include "hstu/weights.h"
+#include "hstu/input/id_request.h"
+#include "hstu/weights/weights.h"
 #include "reckv/hstu.h"
 
 namespace reckv::bench {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/transfer/fence_memo.h"
+#include "runtime/transfer/fence_poller.h"
 
 namespace reckv {
 

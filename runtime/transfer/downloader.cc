@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/units.h"
-#include "runtime/transfer/fence_memo.h"
+#include "runtime/transfer/fence_poller.h"
 
 namespace reckv {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "runtime/pending_jobs.h"
+#include "runtime/pending_operations.h"
 #include "runtime/plan/read_limit.h"
 #include "runtime/tiers/tiers.h"
 #include "runtime/transfer/read_queue.h"

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "base/units.h"
-#include "runtime/transfer/fence_memo.h"
+#include "runtime/transfer/fence_poller.h"
 #include "runtime/transfer/uploader.h"
 
 namespace reckv {

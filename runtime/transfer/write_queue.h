@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/index/tier_index.h"
-#include "runtime/pending_jobs.h"
+#include "runtime/pending_operations.h"
 
 namespace reckv {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/bad_alloc.h"
-#include "hstu/request.h"
+#include "hstu/input/id_request.h"
 
 namespace reckv::serving {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "hstu/model_config.h"
+#include "hstu/weights/model_config.h"
 #include "reckv/hstu.h"
 #include "serving/server/protocol.h"
 

@@ -9,7 +9,7 @@
 
 #include "base/float16.h"
 #include "device/cuda/api.h"
-#include "hstu/cuda/attention_check.h"
+#include "hstu/backend/cuda/attention/check.h"
 #include "tests/support/status.h"
 
 namespace reckv::cuda {

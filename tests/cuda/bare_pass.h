@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hstu/cuda/cuda_backend.h"
+#include "hstu/backend/cuda/cuda_backend.h"
 #include "hstu/forward.h"
 #include "tests/cuda/models.h"
 

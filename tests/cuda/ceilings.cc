@@ -8,7 +8,7 @@
 #include "base/float16.h"
 #include "base/units.h"
 #include "device/cuda/gpus.h"
-#include "hstu/cuda/linears.h"
+#include "hstu/backend/cuda/linears.h"
 #include "storage/arena.h"
 
 namespace reckv::cuda {

@@ -3,10 +3,10 @@
 
 #include "device/cuda/api.h"
 #include "device/device_choice.h"
-#include "hstu/cuda/cuda_backend.h"
-#include "hstu/files/model_files.h"
+#include "hstu/backend/cuda/cuda_backend.h"
 #include "hstu/forward.h"
-#include "runtime/transfer/fence_memo.h"
+#include "hstu/weights/files/model_files.h"
+#include "runtime/transfer/fence_poller.h"
 #include "tests/cuda/devices.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/sim/simulator.h"

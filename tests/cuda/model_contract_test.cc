@@ -2,7 +2,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "hstu/cuda/cuda_backend.h"
+#include "hstu/backend/cuda/cuda_backend.h"
 #include "hstu/forward.h"
 #include "reckv/engine.h"
 #include "tests/cuda/bare_pass.h"

@@ -6,7 +6,7 @@
 #include "device/cuda/peer_links.h"
 #include "device/cuda/shared_library.h"
 #include "device/device_choice.h"
-#include "hstu/cuda/linears.h"
+#include "hstu/backend/cuda/linears.h"
 #include "tests/cuda/targets.h"
 #include "tests/support/temp_folder.h"
 

@@ -1,4 +1,6 @@
 // The host arithmetic that feeds the kernels.
+#include "hstu/backend/cuda/attention/schedule.h"
+
 #include <gtest/gtest.h>
 
 #include <queue>
@@ -6,8 +8,7 @@
 #include <set>
 
 #include "base/units.h"
-#include "hstu/cuda/attention_schedule.h"
-#include "hstu/cuda/pass_layout.h"
+#include "hstu/backend/cuda/pass_layout.h"
 
 namespace reckv::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "device/cuda/api.h"
-#include "hstu/cuda/cuda_backend.h"
+#include "hstu/backend/cuda/cuda_backend.h"
 #include "hstu/forward.h"
 #include "tests/cuda/bare_pass.h"
 #include "tests/cuda/models.h"

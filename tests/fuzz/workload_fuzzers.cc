@@ -1,7 +1,7 @@
 // What flexkv_bench reads: logs, and descriptions of traffic.
 #include "benchmarks/workload/synthetic.h"
 #include "benchmarks/workload/trace.h"
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 #include "tests/fuzz/fuzzers.h"
 #include "tests/fuzz/memory_file.h"
 

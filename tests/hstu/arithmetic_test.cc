@@ -1,8 +1,8 @@
 // Models with outlier channels: int16 balances them or gives way, and their blocks stay apart.
 #include <gtest/gtest.h>
 
-#include "hstu/cpu/backend.h"
-#include "hstu/cpu/processor.h"
+#include "hstu/backend/cpu/backend.h"
+#include "hstu/backend/cpu/processor.h"
 #include "hstu/forward.h"
 #include "tests/hstu/model_test.h"
 

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <thread>
 
-#include "hstu/cpu/backend.h"
-#include "hstu/files/model_files.h"
+#include "hstu/backend/cpu/backend.h"
 #include "hstu/forward.h"
-#include "hstu/request.h"
+#include "hstu/input/id_request.h"
+#include "hstu/weights/files/model_files.h"
 #include "tests/support/hstu_goldens.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/hstu_reference.h"

@@ -5,8 +5,8 @@
 #include <list>
 #include <numeric>
 
-#include "hstu/cpu/backend.h"
-#include "hstu/cpu/processor.h"
+#include "hstu/backend/cpu/backend.h"
+#include "hstu/backend/cpu/processor.h"
 #include "hstu/forward.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/hstu_reference.h"

@@ -1,4 +1,4 @@
-#include "hstu/files/model_files.h"
+#include "hstu/weights/files/model_files.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <random>
 
 #include "absl/strings/str_replace.h"
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"
 

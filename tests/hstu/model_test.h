@@ -6,9 +6,9 @@
 #include <thread>
 
 #include "base/units.h"
-#include "hstu/pass_plan.h"
+#include "hstu/input/id_request.h"
 #include "hstu/ranker.h"
-#include "hstu/request.h"
+#include "hstu/run/pass_plan.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"

@@ -1,7 +1,7 @@
 // On the CPU, a value that is not finite reaches what depends on it, and nothing else.
 #include <gtest/gtest.h>
 
-#include "hstu/cpu/backend.h"
+#include "hstu/backend/cpu/backend.h"
 #include "hstu/forward.h"
 #include "tests/hstu/model_test.h"
 #include "tests/support/hstu_reference.h"

@@ -1,4 +1,4 @@
-#include "hstu/ranking.h"
+#include "hstu/output/ranking.h"
 
 #include <gmock/gmock.h>
 

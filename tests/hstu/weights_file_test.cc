@@ -1,5 +1,5 @@
 // What a model does when its weights file changes under it.
-#include "hstu/files/weights_file.h"
+#include "hstu/weights/files/weights_file.h"
 
 #include <gtest/gtest.h>
 
@@ -7,10 +7,10 @@
 #include <fstream>
 #include <thread>
 
-#include "hstu/cpu/backend.h"
-#include "hstu/files/model_files.h"
+#include "hstu/backend/cpu/backend.h"
 #include "hstu/forward.h"
 #include "hstu/ranker.h"
+#include "hstu/weights/files/model_files.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"

@@ -1,4 +1,4 @@
-#include "hstu/workspace_pool.h"
+#include "hstu/backend/workspace_pool.h"
 
 #include <gtest/gtest.h>
 

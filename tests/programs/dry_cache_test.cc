@@ -1,5 +1,5 @@
 // The simulation's DryCache against a real cache on the fake machine, request by request.
-#include "benchmarks/workload/dry_cache.h"
+#include "benchmarks/sizing/dry_cache.h"
 
 #include <gtest/gtest.h>
 

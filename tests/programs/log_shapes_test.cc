@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "benchmarks/workload/trace.h"
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 #include "reckv/log.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "hstu/default_model.h"
+#include "hstu/weights/random_weights.h"
 #include "reckv/hstu.h"
 
 namespace reckv {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "hstu/weights.h"
+#include "hstu/weights/weights.h"
 #include "reckv/hstu.h"
 
 namespace reckv {

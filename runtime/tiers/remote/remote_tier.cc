@@ -7,7 +7,7 @@
 #include "base/mutex.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "runtime/pending_jobs.h"
+#include "runtime/pending_operations.h"
 #include "runtime/plan/batch_plan.h"
 #include "runtime/platform.h"
 #include "storage/remote_store.h"

@@ -15,7 +15,7 @@ function(reckv_simulate_kernels)
 endfunction()
 
 set(shipped "")
-foreach(folder ${PROJECT_SOURCE_DIR}/device/cuda ${PROJECT_SOURCE_DIR}/hstu/cuda)
+foreach(folder ${PROJECT_SOURCE_DIR}/device/cuda ${PROJECT_SOURCE_DIR}/hstu/backend/cuda)
   get_directory_property(sources DIRECTORY ${folder} RECKV_CUDA_SOURCES)
   list(TRANSFORM sources PREPEND ${folder}/)
   list(APPEND shipped ${sources})

@@ -1,0 +1,185 @@
+#include "benchmarks/replay/replay.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <map>
+#include <thread>
+
+#include "base/status.h"
+#include "benchmarks/common/progress.h"
+#include "benchmarks/scenarios/check.h"
+#include "benchmarks/scratch/scratch_cache.h"
+#include "cli/program.h"
+#include "cli/wording.h"
+#include "runtime/cache_core.h"
+
+namespace reckv::bench {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double Ms(Duration duration) { return 1000 * ToSeconds(duration); }
+
+size_t RequestsToCheck(const WorkloadSettings& settings, size_t requests) {
+  const size_t usual = std::clamp<size_t>(requests / 10, 8, 100);
+  return std::min<size_t>(settings.check_requests < 0 ? usual : settings.check_requests, requests);
+}
+
+class Replayer {
+ public:
+  Replayer(const WorkloadSettings& settings, const Workload& workload, const Model& model,
+           KvCache& cache, const Options& options)
+      : settings_(settings),
+        workload_(workload),
+        model_(model),
+        cache_(cache),
+        cap_(options, Ranker::Of(model).config()),
+        tolerance_(ToleranceOf(options, model.device())),
+        first_(settings.warmup_requests) {
+    const size_t requests = workload.visits.size() - first_;
+    replay_.timings.resize(requests);
+    // The ends of equal parts of the run.
+    const size_t checks = RequestsToCheck(settings, requests);
+    for (size_t part = 1; part <= checks; ++part) kept_[first_ + part * requests / checks - 1];
+  }
+
+  Result<Replay> Run() && {
+    Request request;
+    workload_.Fill(workload_.visits.front(), cap_, request);
+    // The first pass of a process also maps the weights and allocates.
+    RECKV_RETURN_IF_ERROR(model_.forward_nokvcache({&request, 1}).status());
+    RECKV_RETURN_IF_ERROR(SendAll(0, first_));
+    const CacheStats warm = cache_.Stats();
+    RECKV_RETURN_IF_ERROR(SendAndCheckInTurns());
+    CacheCore::Of(cache_).DrainWriteBacks();
+    replay_.stats = cache_.Stats();
+    Sum(warm);
+    return std::move(replay_);
+  }
+
+ private:
+  // The uncached passes run alone between parts of the run, while its clock stands still. Senders
+  // fall idle at the end of a part, so the more there are, the longer the parts.
+  Status SendAndCheckInTurns() {
+    const size_t shortest_part = 16 * static_cast<size_t>(settings_.concurrency - 1);
+    start_ = Clock::now();
+    for (size_t begin = first_, end = 0; begin < workload_.visits.size(); begin = end) {
+      const auto last = kept_.lower_bound(begin + shortest_part);
+      end = last != kept_.end() ? last->first + 1 : workload_.visits.size();
+      RECKV_RETURN_IF_ERROR(SendAll(begin, end));
+      const Time paused = Clock::now();
+      replay_.seconds = ToSeconds(paused - start_);
+      RECKV_RETURN_IF_ERROR(Check(begin, end));
+      start_ += Clock::now() - paused;
+    }
+    return {};
+  }
+
+  Status SendAll(size_t begin, size_t end) {
+    next_ = begin;
+    std::vector<std::future<Status>> senders;
+    senders.reserve(settings_.concurrency);
+    for (int i = 0; i < settings_.concurrency; ++i) {
+      senders.push_back(
+          std::async(std::launch::async, &Replayer::Send, this, end, /*logs=*/i == 0));
+    }
+    for (std::future<Status>& sender : senders) RECKV_RETURN_IF_ERROR(sender.get());
+    return {};
+  }
+
+  Status Send(size_t end, bool logs) {
+    const bool open_loop = settings_.rate > 0 && end > first_;
+    Request request;
+    for (size_t i = next_++; i < end; i = next_++) {
+      if (logs) progress_.Starting("request %d of %d", i + 1, workload_.visits.size());
+      workload_.Fill(workload_.visits[i], cap_, request);
+      // A request is due by the clock alone, however late the ones before it have run.
+      const Time due = open_loop ? start_ + FromSeconds((i - first_) / settings_.rate) : start_;
+      std::this_thread::sleep_until(due);
+      const Time begun = Clock::now();
+      Result<std::vector<Answer>> answers = model_.forward_with_kvcache({&request, 1}, cache_);
+      const Time ended = Clock::now();
+      if (!answers.ok()) {
+        next_ = end;
+        return answers.status().At(absl::StrFormat("request %d", i + 1));
+      }
+      if (i >= first_) {
+        replay_.timings[i - first_] = {.history_tokens = HistoryTokens(request),
+                                       .queued_ms = open_loop ? Ms(begun - due) : 0,
+                                       .served_ms = Ms(ended - begun)};
+      }
+      if (const auto kept = kept_.find(i); kept != kept_.end()) kept->second = *std::move(answers);
+      // So that what a serial run finds in each tier does not depend on a race.
+      if (!open_loop && settings_.concurrency == 1) CacheCore::Of(cache_).DrainWriteBacks();
+    }
+    return {};
+  }
+
+  void Sum(const CacheStats& warm) {
+    const size_t requests = replay_.timings.size();
+    std::vector<double> latencies_ms;
+    latencies_ms.reserve(requests);
+    for (const Replay::Timing& timing : replay_.timings) {
+      latencies_ms.push_back(timing.queued_ms + timing.served_ms);
+      replay_.queued_ms += timing.queued_ms / requests;
+    }
+    replay_.latency = Summarize(std::move(latencies_ms));
+    replay_.stall_ms = (replay_.stats.stall_us - warm.stall_us) / 1000.0 / requests;
+    for (const TokenSource& source : kTokenSources) {
+      replay_.tokens.*source.tokens =
+          replay_.stats.tokens.*source.tokens - warm.tokens.*source.tokens;
+    }
+  }
+
+  Status Check(size_t begin, size_t end) {
+    Request request;
+    for (auto kept = kept_.lower_bound(begin); kept != kept_.lower_bound(end); ++kept) {
+      const auto& [index, answers] = *kept;
+      progress_.Starting("no_cache, request %d of %d", ++replay_.checked_requests, kept_.size());
+      workload_.Fill(workload_.visits[index], cap_, request);
+      const Time begun = Clock::now();
+      RECKV_ASSIGN_OR_RETURN(const std::vector<Answer> reference,
+                             model_.forward_nokvcache({&request, 1}));
+      Replay::Timing& timing = replay_.timings[index - first_];
+      uncached_ms_ += timing.uncached_ms.emplace(Ms(Clock::now() - begun));
+      served_ms_ += timing.served_ms;
+      const Result<double> error = CheckLogits(answers, reference, tolerance_);
+      if (!error.ok()) return error.status().At(absl::StrFormat("request %d", index + 1));
+      replay_.max_abs_error = std::max(replay_.max_abs_error.value_or(0), *error);
+      replay_.speed_up = uncached_ms_ / served_ms_;
+    }
+    return {};
+  }
+
+  const WorkloadSettings& settings_;
+  const Workload& workload_;
+  const Model& model_;
+  KvCache& cache_;
+  const HistoryCap cap_;
+  const double tolerance_;
+  const size_t first_;  // The first request that counts.
+  Progress progress_;
+  Time start_;
+  double uncached_ms_ = 0;  // The checked requests' total time without the cache.
+  double served_ms_ = 0;    // The checked requests' total time with it.
+  std::atomic<size_t> next_ = 0;
+  // Each element of these two is written by the one sender that took its request.
+  std::map<size_t, std::vector<Answer>> kept_;
+  Replay replay_;
+};
+
+}  // namespace
+
+Result<Replay> RunReplay(const WorkloadSettings& settings, const Workload& workload,
+                         const Model& model, Options& options) {
+  RECKV_ASSIGN_OR_RETURN(ScratchCache scratch, ScratchCache::Open(options, model.kv_layout()));
+  options = scratch.options();
+  cli::StartLog(options);
+  Result<Replay> replay = Replayer(settings, workload, model, scratch.cache(), options).Run();
+  if (!replay.ok()) return cli::Failure(replay.status().message());
+  RECKV_RETURN_IF_ERROR(scratch.Close());
+  return replay;
+}
+
+}  // namespace reckv::bench

@@ -1,0 +1,77 @@
+#include "benchmarks/replay/send_load.h"
+
+#include <sys/prctl.h>
+
+#include <random>
+#include <thread>
+
+#include "base/mutex.h"
+#include "base/time.h"
+
+namespace reckv::bench {
+
+std::vector<double> LoadResult::Answered() const {
+  std::vector<double> answered;
+  for (const std::optional<double>& ms : latencies_ms) {
+    if (ms) answered.push_back(*ms);
+  }
+  return answered;
+}
+
+Result<LoadResult> SendLoad(Engine& engine, const Load& load) {
+  using Clock = std::chrono::steady_clock;
+  prctl(PR_SET_TIMERSLACK, 1);  // The usual 50 µs of oversleeping would count as latency.
+  Mutex mutex;
+  CondVar ended;
+  size_t open = 0;
+  size_t slow = 0;
+  Status failure;
+  LoadResult result = {.latencies_ms = std::vector<std::optional<double>>(load.requests)};
+  const auto end = [&](size_t index, Time due, Result<Answer> answer) {
+    const double ms = 1000 * ToSeconds(Clock::now() - due);
+    const MutexLock lock(mutex);
+    if (answer.ok()) {
+      result.latencies_ms[index] = ms;
+      if (load.inspect) load.inspect(index, *answer);
+    } else if (answer.status().code() != StatusCode::kResourceExhausted && !result.stopped) {
+      failure = answer.status().At("request " + std::to_string(index + 1));
+    }
+    slow += !answer.ok() || ms > load.slow_ms ? 1 : 0;
+    result.stopped |= slow > load.most_slow || !failure.ok();
+    --open;
+    ended.NotifyOne();
+  };
+
+  std::mt19937_64 random(load.seed);
+  std::vector<Ticket> tickets;
+  const Time start = Clock::now();
+  Time due = start;
+  for (size_t index = 0; index < load.requests; ++index) {
+    Request request = load.make(index);
+    if (load.rate > 0) {
+      due += FromSeconds(std::exponential_distribution(load.rate)(random));
+      std::this_thread::sleep_until(due);
+    }
+    {
+      const MutexLock lock(mutex);
+      while (load.rate == 0 && open >= load.clients) ended.Wait(mutex);
+      if (result.stopped) break;
+      ++open;
+    }
+    if (load.rate == 0) due = Clock::now();
+    const Deadline deadline =
+        load.deadline_ms ? due + FromSeconds(*load.deadline_ms / 1000) : kNoDeadline;
+    tickets.push_back(
+        engine.Submit(std::move(request), deadline, std::bind_front(end, index, due)));
+  }
+  const MutexLock lock(mutex);
+  while (open > 0 && !result.stopped) ended.Wait(mutex);
+  for (size_t i = 0; open > 0 && i < tickets.size(); ++i) tickets[i].Cancel();
+  while (open > 0) ended.Wait(mutex);
+  if (!failure.ok()) return failure;
+  result.latencies_ms.resize(tickets.size());
+  result.seconds = ToSeconds(Clock::now() - start);
+  return result;
+}
+
+}  // namespace reckv::bench

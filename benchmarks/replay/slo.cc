@@ -1,0 +1,188 @@
+#include "benchmarks/replay/slo.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "benchmarks/common/progress.h"
+#include "benchmarks/replay/send_load.h"
+#include "benchmarks/scenarios/check.h"
+#include "benchmarks/scratch/scratch_cache.h"
+#include "cli/program.h"
+#include "cli/wording.h"
+#include "runtime/cache_core.h"
+
+namespace reckv::bench {
+namespace {
+
+// Enough to fill batches, and to keep a disk and the device busy together.
+constexpr size_t kClientsAtCapacity = 32;
+// The search halves its interval so often, which leaves 1/32 of the capacity.
+constexpr int kHalvings = 5;
+constexpr size_t kUsualChecks = 8;
+
+class Search {
+ public:
+  Search(const Settings& settings, const Workload& workload, const Model& model,
+         const Options& options)
+      : settings_(settings),
+        workload_(workload),
+        model_(model),
+        options_(options),
+        cap_(options, Ranker::Of(model).config()),
+        first_(settings.workload.warmup_requests),
+        requests_(workload.visits.size() - first_) {}
+
+  Result<SloSearch> Run() && {
+    RECKV_RETURN_IF_ERROR(ComputeReferences());
+    // The two searches take turns, so that noise affects them alike.
+    for (int step = 0; step <= kHalvings; ++step) {
+      RECKV_RETURN_IF_ERROR(Narrow(found_.cached, /*cached=*/true, step));
+      RECKV_RETURN_IF_ERROR(Narrow(found_.uncached, /*cached=*/false, step));
+    }
+    return std::move(found_);
+  }
+
+ private:
+  Request RequestAt(size_t index) const {
+    Request request;
+    workload_.Fill(workload_.visits[index], cap_, request);
+    return request;
+  }
+
+  // The ends of equal parts of the run.
+  Status ComputeReferences() {
+    const int wanted = settings_.workload.check_requests;
+    found_.checked_requests = std::min<size_t>(wanted < 0 ? kUsualChecks : wanted, requests_);
+    for (size_t part = 1; part <= found_.checked_requests; ++part) {
+      const size_t index = part * requests_ / found_.checked_requests - 1;
+      const Request request = RequestAt(first_ + index);
+      RECKV_ASSIGN_OR_RETURN(references_[index], model_.forward_nokvcache({&request, 1}));
+    }
+    return {};
+  }
+
+  // Step 0 measures the capacity, and each later one halves the interval that holds the answer.
+  Status Narrow(LoadCurve& curve, bool cached, int step) {
+    const double rate = step == 0 ? 0 : curve.rate + curve.capacity / (1 << step);
+    RECKV_ASSIGN_OR_RETURN(const LoadTrial trial, Try(cached, rate));
+    if (step == 0) {
+      curve.capacity = trial.rate;
+      return {};
+    }
+    if (trial.within_slo) curve.rate = trial.rate;
+    curve.trials.insert(std::ranges::upper_bound(curve.trials, trial.rate, {}, &LoadTrial::rate),
+                        trial);
+    return {};
+  }
+
+  Result<LoadTrial> Try(bool cached, double rate) {
+    progress_.Starting("%s the cache, %s", cached ? "with" : "without",
+                       rate > 0 ? absl::StrFormat("at %.4g requests/s", rate) : "at capacity");
+    std::optional<ScratchCache> scratch;
+    if (cached) {
+      RECKV_ASSIGN_OR_RETURN(ScratchCache opened, ScratchCache::Open(options_, model_.kv_layout()));
+      RECKV_RETURN_IF_ERROR(WarmUp(scratch.emplace(std::move(opened)).cache()));
+    }
+    RECKV_ASSIGN_OR_RETURN(Engine engine,
+                           Engine::Start(model_, scratch ? &scratch->cache() : nullptr, options_));
+    const double slo_ms = settings_.workload.slo_ms;
+    uint64_t tokens = 0;
+    uint64_t computed = 0;
+    std::map<size_t, Answer> kept;
+    const Load load = {
+        .requests = requests_,
+        .make = [&](size_t index) { return RequestAt(first_ + index); },
+        .rate = rate,
+        .clients = std::min<size_t>(kClientsAtCapacity, options_.max_queued_requests),
+        .seed = settings_.seed,
+        .slow_ms = slo_ms,
+        // Enough beyond the p99 that its figure means something.
+        .most_slow = rate > 0 ? std::max<size_t>(requests_ / 20, 8) : SIZE_MAX,
+        .inspect =
+            [&](size_t index, Answer& answer) {
+              const Visit& visit = workload_.visits[first_ + index];
+              tokens += Ranker::Of(model_).config().Tokens(visit.events -
+                                                           cap_.DroppedEvents(visit.events));
+              computed += answer.tokens.computed;
+              if (references_.contains(index)) kept[index] = std::move(answer);
+            }};
+    RECKV_ASSIGN_OR_RETURN(const LoadResult result, SendLoad(engine, load));
+    RECKV_RETURN_IF_ERROR(Check(kept));
+    if (scratch) {
+      found_.stats = scratch->cache().Stats();
+      RECKV_RETURN_IF_ERROR(scratch->Close());
+    }
+    const std::vector<double> answered = result.Answered();
+    const auto in_time = static_cast<size_t>(
+        std::ranges::count_if(answered, [&](double ms) { return ms <= slo_ms; }));
+    return LoadTrial{
+        .rate = rate > 0 ? rate : static_cast<double>(answered.size()) / result.seconds,
+        .latency = Summarize(answered.empty() ? std::vector{0.0} : answered),
+        .requests = answered.size(),
+        .hit_rate = cached ? Share(tokens - computed, tokens) : 0,
+        .within_slo = 100 * in_time >= 99 * requests_};
+  }
+
+  // Only the histories matter. Each is written down before the next, as in a long, calm run.
+  Status WarmUp(KvCache& cache) const {
+    for (size_t index = 0; index < first_; ++index) {
+      Request request = RequestAt(index);
+      request.candidates.clear();
+      RECKV_RETURN_IF_ERROR(model_.forward_with_kvcache({&request, 1}, cache).status());
+      CacheCore::Of(cache).DrainWriteBacks();
+    }
+    return {};
+  }
+
+  Status Check(const std::map<size_t, Answer>& kept) {
+    for (const auto& [index, answer] : kept) {
+      const Result<double> error =
+          CheckLogits({&answer, 1}, references_.at(index), ToleranceOf(options_, model_.device()));
+      if (!error.ok()) return error.status().At(absl::StrFormat("request %d", first_ + index + 1));
+      found_.max_abs_error = std::max(found_.max_abs_error, *error);
+    }
+    return {};
+  }
+
+  const Settings& settings_;
+  const Workload& workload_;
+  const Model& model_;
+  const Options& options_;
+  const HistoryCap cap_;
+  const size_t first_;  // The first request that counts.
+  const size_t requests_;
+  std::map<size_t, std::vector<Answer>> references_;
+  Progress progress_;
+  SloSearch found_;
+};
+
+}  // namespace
+
+Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& workload,
+                                     const Model& model, Options& options) {
+  constexpr size_t kRequestsForAP99 = 300;
+  const Options asked = options;
+  {
+    // Bad options are bad input, and what fails later is a failed run.
+    RECKV_ASSIGN_OR_RETURN(const ScratchCache first, ScratchCache::Open(asked, model.kv_layout()));
+    options = first.options();
+  }
+  cli::StartLog(options);
+  const size_t timed = workload.visits.size() - settings.workload.warmup_requests;
+  if (timed < kRequestsForAP99)
+    LogWarning("the p99 of %d requests is mostly chance; give at least %d", timed,
+               kRequestsForAP99);
+  Result<SloSearch> found = Search(settings, workload, model, asked).Run();
+  if (!found.ok()) return cli::Failure(found.status().message());
+  // A backlog that grows slowly needs time to reach the limit.
+  constexpr double kLimitsInATrial = 20;
+  if (const double wanted = kLimitsInATrial * found->cached.rate * settings.workload.slo_ms / 1000;
+      static_cast<double>(timed) < wanted) {
+    LogWarning("trials this short may overstate the rate; give at least %.0f requests", wanted);
+  }
+  return found;
+}
+
+}  // namespace reckv::bench

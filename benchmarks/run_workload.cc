@@ -1,0 +1,207 @@
+#include "benchmarks/run_workload.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "benchmarks/common/model_folder.h"
+#include "benchmarks/replay/replay.h"
+#include "benchmarks/replay/slo.h"
+#include "benchmarks/sizing/measure_costs.h"
+#include "benchmarks/sizing/sizing.h"
+#include "benchmarks/workload/synthetic.h"
+#include "benchmarks/workload/trace.h"
+#include "cli/program.h"
+#include "hstu/weights/files/model_config.h"
+#include "hstu/weights/random_weights.h"
+#include "runtime/index/block_geometry.h"
+
+namespace reckv::bench {
+namespace {
+
+// The default model gets its tensors only when it is to run.
+Result<Weights> OpenShape(const Settings& settings) {
+  if (!settings.model_dir.empty()) return LoadModelFolder(settings.model_dir);
+  return Weights{.config = DefaultModelConfig(), .id_tables = RandomIdTables(DefaultModelConfig())};
+}
+
+Result<Weights> WithTensors(const Settings& settings, const Weights& shape) {
+  if (settings.model_dir.empty()) return RandomWeights(shape.config, settings.seed);
+  return shape;
+}
+
+Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary) {
+  const WorkloadSettings& wanted = settings.workload;
+  if (wanted.data.empty()) {
+    TraceOptions options = wanted.trace_options;
+    options.fold_ids |= settings.model_dir.empty() || wanted.dry_run;
+    return ReadTrace(wanted.trace, options, vocabulary, wanted.max_requests);
+  }
+  const Result<DataSpec> spec = ReadDataSpec(wanted.data);
+  if (!spec.ok()) return spec.status().At("--data");
+  return MakeSynthetic(*spec, vocabulary,
+                       {settings.seed, settings.num_candidates, wanted.max_requests});
+}
+
+// Histories that grow past the model's length are capped, as a service would cap them. The default
+// model first grows to fit what the command line states outright.
+Status FitLengths(const Settings& settings, const Workload& workload, Weights& shape,
+                  Options& options) {
+  const HistoryCap cap(options, shape.config);
+  const bool may_cap = !settings.chosen.given.contains("max_history_len");
+  bool slides = false;
+  int64_t longest = 0;
+  int64_t stated = 0;
+  std::vector<bool> seen;
+  for (const Visit& visit : workload.visits) {
+    const int64_t tokens = shape.config.Tokens(visit.events - cap.DroppedEvents(visit.events));
+    seen.resize(std::max<size_t>(seen.size(), visit.user + 1));
+    if (!may_cap || !seen[visit.user]) stated = std::max(stated, tokens);
+    seen[visit.user] = true;
+    longest = std::max(longest, tokens);
+    slides |= cap.DroppedEvents(visit.events) > 0 && options.max_history_len == 0 &&
+              options.history_stride == 0;
+    if (visit.candidates > kMaxCandidates) {
+      return InvalidArgument("the workload has a request of %d candidates; give at most %d",
+                             visit.candidates, kMaxCandidates);
+    }
+  }
+  if (!shape.config.survives_appends()) {
+    LogInfo("this model's positions or ages change with each new event, so little can be reused");
+  } else if (slides) {
+    LogInfo(
+        "this model drops an old event for each new one, which makes a miss; try --history-stride");
+  }
+  int& limit = shape.config.max_seq_len;
+  if (settings.model_dir.empty())
+    limit = std::clamp<int64_t>(std::min(longest, 2 * stated), limit, kMaxSeqLen);
+  if (longest <= limit) return {};
+  const int64_t events = shape.config.max_events();
+  if (stated > limit || events < 1) {
+    return InvalidArgument(
+        "the workload has a history of %d tokens, but the model's max_seq_len "
+        "is %d; shorten it, or give a --max-history-len that fits",
+        longest, limit);
+  }
+  LogInfo("histories outgrow the model's max_seq_len of %d, so max_history_len is %d", limit,
+          events);
+  options.max_history_len = static_cast<int>(events);
+  return {};
+}
+
+Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights& shape,
+                 Report& report) {
+  WorkloadReport& results = report.workload.value();
+  report.options = FitTiers(settings, traffic);
+  Options without_ssd = report.options;  // It has no folder yet, and the model needs none.
+  without_ssd.ssd_cache_gb = 0;
+  RECKV_ASSIGN_OR_RETURN(Weights weights, WithTensors(settings, shape));
+  RECKV_ASSIGN_OR_RETURN(const Model model, Ranker::MakeModel(std::move(weights), without_ssd));
+  if (settings.workload.slo_ms > 0) {
+    RECKV_ASSIGN_OR_RETURN(results.slo,
+                           FindRatesWithinSlo(settings, traffic.workload(), model, report.options));
+  } else {
+    RECKV_ASSIGN_OR_RETURN(results.replay,
+                           RunReplay(settings.workload, traffic.workload(), model, report.options));
+  }
+  const CacheStats& stats = results.slo ? results.slo->stats : results.replay.value().stats;
+  report.device = model.device();
+  report.cpu_math = model.cpu_math();
+  report.io_engine = stats.io_engine;
+  report.direct_io = stats.direct_io;
+  return {};
+}
+
+// A measurement that nobody asked for does not fail the run.
+Result<Costs> FindCosts(const Settings& settings, const Weights& shape) {
+  const Costs& given = settings.workload.costs;
+  // Beside a replay only the hit rates are shown, and the costs change none unless they are
+  // planned.
+  const bool matter = settings.workload.simulate || given.origin == Costs::Origin::kMeasured ||
+                      settings.chosen.options.restore == Restore::kAuto;
+  if (!settings.workload.measure_costs || !matter) return given;
+  LogInfo("measuring this machine's costs; for another machine, state them with --costs");
+  RECKV_ASSIGN_OR_RETURN(const Weights weights, WithTensors(settings, shape));
+  Result<Costs> measured = MeasureCosts(settings, weights);
+  if (measured.ok()) return measured;
+  if (given.origin == Costs::Origin::kMeasured) return measured.status().At("--costs measure");
+  LogWarning("the costs cannot be measured (%s); state them with --costs",
+             measured.status().message());
+  return given;
+}
+
+Status AddSimulation(const Settings& settings, const Traffic& traffic, const Weights& shape,
+                     Report& report) {
+  WorkloadReport& results = report.workload.value();
+  RECKV_ASSIGN_OR_RETURN(Simulation simulation,
+                         Simulate(settings, traffic, /*beside_replay=*/results.replay.has_value(),
+                                  [&] { return FindCosts(settings, shape); }));
+  if (!results.replay) report.options = simulation.points.back().options;
+  results.simulation = std::move(simulation);
+  return {};
+}
+
+Result<Report> RunOn(const Settings& settings, Weights shape) {
+  const WorkloadSettings& wanted = settings.workload;
+  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(shape)));
+  Options options = settings.chosen.options;
+  if (!settings.chosen.given.contains("share_prefixes"))
+    options.share_prefixes = workload.has_prefixes;
+  const ModelConfig& config = shape.config;
+  Report report = {.settings = settings,
+                   .model = DescribeModel(settings, config),
+                   .device = "none",
+                   .options = options};
+  WorkloadReport& results = report.workload.emplace(
+      WorkloadReport{wanted.data + wanted.trace, workload.facts, wanted.warmup_requests});
+  if (wanted.dry_run) {
+    cli::StartLog();
+    return report;
+  }
+
+  if (wanted.warmup_requests >= workload.visits.size()) {
+    return InvalidArgument("--warmup-requests is %d, but the workload has %d requests; give fewer",
+                           wanted.warmup_requests, workload.visits.size());
+  }
+  KvLayout layout = LayoutFor(config, options);
+  layout.model_version = "any";
+  RECKV_RETURN_IF_ERROR(ShapeOf(options, layout).status());
+  RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, shape, options));
+  RECKV_ASSIGN_OR_RETURN(const Traffic traffic, Traffic::Hash(workload, Vocabulary(shape), options,
+                                                              wanted.warmup_requests));
+  results.demand = traffic.demand();
+  if (!wanted.simulate) RECKV_RETURN_IF_ERROR(AddReplay(settings, traffic, shape, report));
+  if (wanted.simulate || (settings.WantsPage() && !results.slo)) {
+    const Status simulated = AddSimulation(settings, traffic, shape, report);
+    if (!simulated.ok() && wanted.simulate) return simulated;
+    if (!simulated.ok())
+      LogWarning("the page goes without its simulation: %s", simulated.message());
+  }
+  return report;
+}
+
+}  // namespace
+
+Result<Report> RunWorkload(const Settings& settings) {
+  RECKV_ASSIGN_OR_RETURN(Weights shape, OpenShape(settings));
+  return RunOn(settings, std::move(shape));
+}
+
+Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& weights) {
+  const int64_t tokens =
+      std::clamp<int64_t>(LongestRequestTokens(settings, weights.config), 256, 4096);
+  Settings example = {
+      .seed = settings.seed, .model_dir = settings.model_dir, .chosen = {settings.chosen.options}};
+  example.workload = {
+      .data = absl::StrFormat(
+          "population=500,zipf=0.8,samples=3000,prompt_tokens=%d,new_events=0,output_tokens=1",
+          tokens),
+      .simulate = true,
+      .measure_costs = false,  // Only its hit rates are shown.
+      .sweeps = {{"eviction", {"lru", "weighted"}}}};
+  example.chosen.options.remote_url.clear();
+  RECKV_ASSIGN_OR_RETURN(Report report, RunOn(example, weights));
+  return std::move(report.workload).value();
+}
+
+}  // namespace reckv::bench

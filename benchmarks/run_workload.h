@@ -1,0 +1,14 @@
+#pragma once
+
+#include "benchmarks/report/report.h"
+#include "benchmarks/settings/settings.h"
+
+namespace reckv::bench {
+
+// Reads --data or --trace, and replays it, simulates it or only describes it.
+Result<Report> RunWorkload(const Settings& settings);
+
+// Simulates returning users whose histories are like the scenarios', over a range of tier sizes.
+Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& weights);
+
+}  // namespace reckv::bench

@@ -1,0 +1,210 @@
+#include "benchmarks/sizing/simulator.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <future>
+
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/units.h"
+#include "benchmarks/scenarios/sweep_sizes.h"
+
+namespace reckv::bench {
+namespace {
+
+// For a workload without times, unless --rate is given.
+constexpr double kAssumedRate = 100;
+constexpr double kDaySeconds = 86400;
+
+bool HasSpan(const Traffic& traffic) {
+  const std::vector<Visit>& visits = traffic.workload().visits;
+  return traffic.workload().has_times && visits.back().seconds > visits[traffic.warmup()].seconds;
+}
+
+}  // namespace
+
+Simulator::Simulator(const Traffic& traffic, const WorkloadSettings& settings, Costs costs)
+    : traffic_(traffic),
+      costs_(std::move(costs)),
+      meter_(traffic.config()),
+      scale_(settings.scale_users > 0 ? Share(settings.scale_users, traffic.workload().facts.users)
+                                      : 1),
+      rate_((settings.rate > 0 || HasSpan(traffic) ? settings.rate : kAssumedRate) / scale_),
+      slots_needed_(traffic.demand().blocks + traffic.demand().longest_pages) {}
+
+double Simulator::SecondsAt(size_t request) const {
+  return rate_ > 0 ? request / rate_ : traffic_.workload().visits[request].seconds;
+}
+
+double Simulator::seconds() const {
+  const size_t visits = traffic_.workload().visits.size();
+  return SecondsAt(rate_ > 0 ? visits : visits - 1) - SecondsAt(traffic_.warmup());
+}
+
+bool Simulator::Stores(const Options& options) const {
+  return SetupOf({options}).codec == options.offload_codec;
+}
+
+uint64_t Simulator::BlockBytesIn(Source tier, const Options& options) const {
+  return BlockBytes(traffic_.config(), options, tier == Source::kGpu ? Tier::kGpu : Tier::kCpu);
+}
+
+double Simulator::AmpleGiB(Source tier, const Options& options) const {
+  const double gib = ToGiB((slots_needed_ + 1) * BlockBytesIn(tier, options)) * scale_;
+  return Typable(tier == Source::kGpu ? std::max(gib, LeastGpuGiB()) : gib);
+}
+
+double Simulator::LeastGpuGiB() const {
+  return Typable(
+      GiBFor(traffic_.config(), traffic_.options(), Tier::kGpu, traffic_.demand().longest_pages));
+}
+
+DryCache::Setup Simulator::SetupOf(const SimulatedPoint& point) const {
+  DryCache::Setup setup = DryCache::Setup::Of(
+      point.options, LayoutFor(traffic_.config(), point.options), costs_, slots_needed_);
+  setup.remote_blocks = FromGiB(point.remote_gb) / setup.ssd_block_bytes;
+  const uint64_t usable_pages = std::min(setup.capacity.gpu, traffic_.demand().longest_pages);
+  for (uint64_t* blocks :
+       {&setup.capacity.gpu, &setup.capacity.cpu, &setup.capacity.ssd, &setup.remote_blocks}) {
+    *blocks = static_cast<uint64_t>(std::min(*blocks / scale_, 1e18));
+  }
+  setup.working_pages = usable_pages - std::min(usable_pages, setup.capacity.gpu);
+  return setup;
+}
+
+ComputeCost Simulator::CostOf(int32_t history_tokens, uint32_t candidates,
+                              OffloadCodec codec) const {
+  const double candidate_flops =
+      meter_.candidate_flops().Seconds({history_tokens, history_tokens + 1});
+  const double seconds_per_flop = 1e-12 / costs_.tflops;
+  return {meter_.history_flops().seconds_per_token * seconds_per_flop,
+          meter_.history_flops().seconds_per_token_pair * seconds_per_flop,
+          costs_.fixed_ms / 1000 + candidates * candidate_flops * seconds_per_flop,
+          StoresInputs(codec) ? meter_.restore_flops() * seconds_per_flop : 0,
+          meter_.history_flops().window};
+}
+
+Result<size_t> Simulator::CountFitting(const SimulatedPoint& point) const {
+  if (FromGiB(point.options.gpu_cache_gb) < BlockBytesIn(Source::kGpu, point.options)) {
+    return InvalidArgument("gpu_cache_gb is %g, too small for one block; raise it",
+                           point.options.gpu_cache_gb);
+  }
+  const DryCache::Setup setup = SetupOf(point);
+  uint64_t bytes = sizeof(double) * traffic_.workload().visits.size();
+  for (const uint64_t blocks :
+       {setup.capacity.gpu, setup.capacity.cpu, setup.capacity.ssd, setup.remote_blocks}) {
+    bytes += TierIndex::kBytesPerSlot * std::min(blocks, slots_needed_);
+  }
+  const uint64_t available = AvailableMemoryBytes();
+  if (bytes <= available) return static_cast<size_t>(available / bytes);
+  return ResourceExhausted(
+      "the largest point's indexes need %.2f GiB of memory, but %.2f GiB is available; give "
+      "smaller tiers, a larger page_size or --max-requests",
+      ToGiB(bytes), ToGiB(available));
+}
+
+void Simulator::Run(SimulatedPoint& point) const {
+  point = {point.options, point.remote_gb, point.series};
+  const DryCache::Setup setup = SetupOf(point);
+  Options options = point.options;
+  options.ssd_write_gb_per_day /= scale_;
+  DryCache cache(options, setup);
+  const std::vector<Visit>& visits = traffic_.workload().visits;
+  const size_t requests = visits.size() - traffic_.warmup();
+  std::vector<double> latencies_ms;
+  latencies_ms.reserve(requests);
+  double computed_seconds = 0;
+  double history_seconds = 0;
+  double other_seconds = 0;
+  for (size_t index = 0; index < visits.size(); ++index) {
+    constexpr double kLatestSeconds = 200 * 365 * kDaySeconds;  // A Time holds 292 years.
+    const std::chrono::duration<double> since(std::min(SecondsAt(index), kLatestSeconds));
+    const KeyedHistory history = traffic_.HistoryOf(index);
+    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, setup.codec);
+    const DryCache::Outcome outcome =
+        cache.Serve(history, cost, Time(std::chrono::duration_cast<Duration>(since)));
+    if (index < traffic_.warmup()) continue;
+    point.tokens += outcome.tokens;
+    point.ssd_bytes_written += outcome.ssd_blocks_written * setup.ssd_block_bytes;
+    point.stall_ms += 1000 * outcome.stall_seconds / requests;
+    latencies_ms.push_back(1000 * outcome.seconds);
+    computed_seconds += outcome.compute_seconds;
+    history_seconds += cost.Seconds({0, history.tokens});
+    other_seconds += cost.other_seconds;
+  }
+  point.compute_saved =
+      Reused(point.tokens, traffic_.demand()) == 0 ? 0 : 1 - computed_seconds / history_seconds;
+  point.ssd_gb_per_day = scale_ * ToGiB(point.ssd_bytes_written) / (seconds() / kDaySeconds);
+  point.uncached_mean_ms = 1000 * (history_seconds + other_seconds) / requests;
+  point.latency = Summarize(std::move(latencies_ms));
+}
+
+ProjectedHit Simulator::ProjectHit(Source tier, Options options) const {
+  constexpr size_t kSamples = 5000;
+  options.restore = Restore::kLoad;
+  DryCache::Setup setup = SetupOf({options});
+  setup.slots_needed = 0;
+  DryCache cache(options, setup);
+  const std::vector<Visit>& visits = traffic_.workload().visits;
+  std::vector<uint32_t> hits;
+  for (size_t index = traffic_.warmup(); index < visits.size(); ++index) {
+    const int64_t tokens = int64_t{traffic_.BlocksSeenBefore(index)} * options.page_size;
+    if (tokens > 0 && tokens >= options.prefix_cache_min_tokens) hits.push_back(index);
+  }
+  ProjectedHit mean;
+  const size_t samples = std::min(hits.size(), kSamples);
+  for (size_t sample = 0; sample < samples; ++sample) {
+    const size_t index = hits[sample * hits.size() / samples];
+    const KeyedHistory history = traffic_.HistoryOf(index);
+    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, setup.codec);
+    const Route route = DryCache::kRoutes[static_cast<size_t>(tier)];
+    mean.ms += 1000 *
+               cache.Project(history, cost, route, traffic_.BlocksSeenBefore(index)).seconds /
+               samples;
+    mean.uncached_ms += 1000 * (cost.other_seconds + cost.Seconds({0, history.tokens})) / samples;
+  }
+  return mean;
+}
+
+std::vector<ProjectedLength> Simulator::ProjectLengths(const Options& options) const {
+  DryCache::Setup setup = SetupOf({options});
+  const uint32_t candidates = traffic_.workload().visits.front().candidates;
+  std::vector<ProjectedLength> lengths;
+  for (int pages = 1;
+       lengths.size() < 2 || static_cast<uint64_t>(pages) < 2 * traffic_.demand().longest_pages;
+       pages *= 2) {
+    ProjectedLength& length = lengths.emplace_back(ProjectedLength{pages * options.page_size});
+    const ComputeCost cost = CostOf(length.tokens, candidates, setup.codec);
+    length.uncached_ms = 1000 * (cost.other_seconds + cost.Seconds({0, length.tokens}));
+    for (size_t tier = 0; tier < length.hit_ms.size(); ++tier) {
+      const Route route = DryCache::kRoutes[tier];
+      setup.links.fixed_compute_seconds =
+          cost.other_seconds + (IsLoad(route) ? cost.restore_seconds_per_token * length.tokens : 0);
+      const std::vector<RestoreItem> history(pages, {.compute_seconds = INFINITY, .route = route});
+      length.hit_ms[tier] = 1000 * PlanRestore(setup.links, history).seconds;
+    }
+  }
+  return lengths;
+}
+
+void RunJobs(size_t count, size_t threads, const std::function<void(size_t)>& job) {
+  std::atomic<size_t> next = 0;
+  std::vector<std::future<void>> workers(std::min(count, threads));
+  for (std::future<void>& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      for (size_t i = 0; (i = next++) < count;) job(i);
+    });
+  }
+  for (std::future<void>& worker : workers) worker.get();
+}
+
+double Typable(double gib) {
+  if (gib <= 0) return 0;
+  const double digits = 2 - std::floor(std::log10(gib));
+  const double unit = std::pow(10, std::abs(digits));
+  constexpr double kSlack = 1 - 1e-12;  // So that a size that is typable stays as it is.
+  return digits > 0 ? std::ceil(gib * unit * kSlack) / unit : std::ceil(gib / unit * kSlack) * unit;
+}
+
+}  // namespace reckv::bench

@@ -1,0 +1,189 @@
+#include "benchmarks/sizing/sizing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/units.h"
+#include "benchmarks/scenarios/sweep_sizes.h"
+#include "benchmarks/sizing/advice.h"
+#include "cli/program.h"
+
+namespace reckv::bench {
+namespace {
+
+using Points = std::vector<SimulatedPoint>;
+
+std::string SizeName(Source tier) { return std::string(InfoOf(tier).name) + "_cache_gb"; }
+
+size_t CountSizes(const Settings& settings, Source tier) {
+  const auto sweep = settings.workload.sweeps.find(SizeName(tier));
+  if (sweep != settings.workload.sweeps.end()) return sweep->second.size();
+  return settings.chosen.given.count(SizeName(tier));
+}
+
+// Multiplies the points by the values of one option.
+Status Cross(const std::string& option, const std::vector<std::string>& words, bool names_series,
+             Points& points) {
+  Points crossed;
+  for (const SimulatedPoint& point : points) {
+    for (const std::string& word : words) {
+      SimulatedPoint& next = crossed.emplace_back(point);
+      RECKV_RETURN_IF_ERROR(option == kRemoteSize
+                                ? cli::StoreNumber(next.remote_gb, 0.0, HUGE_VAL)(word)
+                                : next.options.Set(option, word));
+      if (names_series)
+        absl::StrAppend(&next.series, next.series.empty() ? "" : ", ", option, " ", word);
+    }
+  }
+  points = std::move(crossed);
+  return {};
+}
+
+// Under a host tier of a thirty-second of the working set, and a gpu tier no larger.
+Points GrowSsd(const Points& points, const Simulator& simulator) {
+  Points grown;
+  for (SimulatedPoint point : points) {
+    Options& options = point.options;
+    const double whole = simulator.AmpleGiB(Source::kSsd, options);
+    options.gpu_cache_gb = std::max(Typable(whole / 128), simulator.LeastGpuGiB());
+    options.cpu_cache_gb = std::max(Typable(whole / 32), options.gpu_cache_gb);
+    point.remote_gb = 0;
+    for (const double divisor : {16, 8, 4, 2, 1}) {
+      options.ssd_cache_gb = Typable(whole / divisor);
+      grown.push_back(point);
+    }
+  }
+  return grown;
+}
+
+// The sweep runs along the lowest tier that has a list, or failing that the lowest there is.
+Status PlanPoints(const Settings& settings, const Simulator& simulator, bool beside_replay,
+                  Simulation& simulation) {
+  Points& points = simulation.points = {{.options = FitTiers(settings, simulator.traffic())}};
+  const bool has_store = !points[0].options.remote_url.empty();
+  if (has_store) points[0].remote_gb = simulator.AmpleGiB(Source::kRemote, points[0].options);
+  std::optional<Source> along;
+  bool sized = has_store;
+  for (const Source tier : kCacheTiers) {
+    sized |= CountSizes(settings, tier) > 0;
+    if (CountSizes(settings, tier) > 1) along = tier;
+  }
+  const auto& sweeps = settings.workload.sweeps;
+  for (const auto& [option, words] : sweeps) {
+    if (!along || option != SizeName(*along))
+      RECKV_RETURN_IF_ERROR(Cross(option, words, words.size() > 1, points));
+  }
+  if (along)
+    RECKV_RETURN_IF_ERROR(Cross(SizeName(*along), sweeps.at(SizeName(*along)), false, points));
+  if (beside_replay || !sized) points = GrowSsd(points, simulator);
+  simulation.swept = along.value_or(LowestTier(points.front()));
+  return {};
+}
+
+// The recommended point, with less and more of its tier.
+void Surround(const Plan& plan, const Simulator& simulator, Simulation& simulation) {
+  const Source tier = simulation.swept =
+      plan.point.size_gb(plan.tier) > 0 ? plan.tier : LowestTier(plan.point);
+  const double ample = simulator.AmpleGiB(tier, plan.point.options);
+  simulation.points.clear();
+  for (const double factor : {0.125, 0.25, 0.5, 2.0, 4.0}) {
+    const double size = Typable(factor * plan.point.size_gb(tier));
+    if ((tier == Source::kGpu && size < simulator.LeastGpuGiB()) ||
+        (factor > 1 && size > 2 * ample))
+      continue;
+    simulation.points.emplace_back(plan.point).size_gb(tier) = size;
+  }
+}
+
+Result<size_t> CountThreads(const Simulator& simulator, const Points& points) {
+  size_t threads = simulator.traffic().options().threads;
+  for (const SimulatedPoint& point : points) {
+    RECKV_ASSIGN_OR_RETURN(const size_t fitting, simulator.CountFitting(point));
+    threads = std::min(threads, fitting);
+  }
+  return threads;
+}
+
+}  // namespace
+
+Options FitTiers(const Settings& settings, const Traffic& traffic) {
+  Options options = traffic.options();
+  const auto fit = [&](Tier tier, uint64_t least_blocks, double most_gb) {
+    if (settings.chosen.given.contains(InfoOf(tier).size_option)) return;
+    const auto gib = [&](uint64_t blocks) {
+      return GiBFor(traffic.config(), options, tier, blocks);
+    };
+    options.*InfoOf(tier).size_gb =
+        std::max(gib(least_blocks), std::min(gib(traffic.demand().blocks + least_blocks), most_gb));
+  };
+  constexpr int kHistoriesUnderLoad = 4;
+  const WorkloadSettings& wanted = settings.workload;
+  fit(Tier::kGpu,
+      traffic.demand().longest_pages *
+          (wanted.slo_ms > 0 ? kHistoriesUnderLoad : wanted.concurrency),
+      Options().gpu_cache_gb);
+  fit(Tier::kCpu, 1, std::floor(ToGiB(AvailableMemoryBytes())) / 4);
+  return options;
+}
+
+bool IsFixed(const Settings& settings, Source tier) { return CountSizes(settings, tier) == 1; }
+
+Source LowestTier(const SimulatedPoint& point) {
+  Source lowest = Source::kGpu;
+  for (const Source tier : kCacheTiers) {
+    if (point.size_gb(tier) > 0) lowest = tier;
+  }
+  return lowest;
+}
+
+Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, bool beside_replay,
+                            const std::function<Result<Costs>()>& find_costs) {
+  Simulation simulation;
+  Points& points = simulation.points;
+  const Simulator without_costs(traffic, settings.workload, {});
+  RECKV_RETURN_IF_ERROR(PlanPoints(settings, without_costs, beside_replay, simulation));
+  RECKV_RETURN_IF_ERROR(CountThreads(without_costs, points).status());
+  cli::StartLog();
+  if (without_costs.scale() > 1 && traffic.options().ssd_write_gb_per_day > 0) {
+    LogWarning(
+        "a sample's writes come in bursts, so under --scale-users a write budget costs more hits "
+        "than it would; also compare the writes without it");
+  }
+  RECKV_ASSIGN_OR_RETURN(simulation.costs, find_costs());
+  const Simulator simulator(traffic, settings.workload, simulation.costs);
+
+  if (settings.workload.target_hit_rate > 0) {
+    RECKV_ASSIGN_OR_RETURN(const Advice advice, Advise(settings, simulator, points.back()));
+    simulation.advice = advice;
+    const auto is_list = [](const auto& sweep) { return sweep.second.size() > 1; };
+    if (std::ranges::none_of(settings.workload.sweeps, is_list)) {
+      Surround(advice.best(), simulator, simulation);
+      points.push_back(advice.best().point);
+    } else {
+      points.emplace_back(advice.best().point).series = "recommended";
+    }
+  }
+  RECKV_ASSIGN_OR_RETURN(const size_t threads, CountThreads(simulator, points));
+  RunJobs(points.size(), threads, [&](size_t i) {
+    constexpr uint64_t kSlowTokens = 100'000'000;
+    if (traffic.demand().tokens > kSlowTokens)
+      LogInfo("simulating point %d of %d", i + 1, points.size());
+    simulator.Run(points[i]);
+  });
+
+  simulation.scale = simulator.scale();
+  simulation.seconds = simulator.seconds();
+  simulation.own_times = simulator.own_times();
+  simulation.lengths = simulator.ProjectLengths(points.back().options);
+  for (const Source tier : kCacheTiers) {
+    simulation.hits[static_cast<size_t>(tier)] = simulator.ProjectHit(tier, points.back().options);
+  }
+  return simulation;
+}
+
+}  // namespace reckv::bench

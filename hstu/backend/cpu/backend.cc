@@ -1,0 +1,90 @@
+#include "hstu/backend/cpu/backend.h"
+
+#include <algorithm>
+#include <deque>
+#include <tuple>
+
+#include "base/status.h"
+#include "hstu/backend/cpu/pass.h"
+
+namespace reckv::cpu {
+namespace {
+
+Affine QuarterOf(const Affine& uvqk, Quarter quarter) {
+  const int64_t width = uvqk.weight.rows / 4;
+  Affine part = uvqk;
+  part.weight.data = uvqk.weight.row(quarter * width);
+  part.weight.rows = width;
+  if (!part.bias.present()) return part;
+  part.bias.data += quarter * width * ElementBytes(part.bias.dtype);
+  part.bias.columns = width;
+  return part;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<CpuBackend>> CpuBackend::Create(const Weights& weights, int threads,
+                                                       const Kernels& kernels) {
+  std::unique_ptr<CpuBackend> backend(new CpuBackend(weights, kernels));
+  RECKV_ASSIGN_OR_RETURN(backend->pool_, ThreadPool::Start(threads));
+  RECKV_RETURN_IF_ERROR(backend->Pack().At("the model's packed weights"));
+  return backend;
+}
+
+Status CpuBackend::Pack() {
+  const ModelConfig& config = weights_.config;
+  std::vector<LinearSource> sources;
+  std::deque<std::vector<float>> factors;
+  for (const LayerWeights& layer : weights_.layers) {
+    Layer& packed = layers_.emplace_back();
+    std::tie(packed.input_norm, factors.emplace_back()) =
+        PrepareNorm(layer.input_norm, config.hidden_size, layer.uvqk.weight);
+    for (const Quarter part : {kV, kK, kU, kQ})
+      sources.push_back({QuarterOf(layer.uvqk, part), factors.back()});
+    std::tie(packed.output_norm, factors.emplace_back()) =
+        PrepareNorm(layer.output_norm, config.attention_width(), layer.proj);
+    if (kernels_.math == CpuMath::kInt16)
+      packed.balance = BalanceLayer(kernels_, *pool_, config, layer, factors.back());
+    sources.push_back({{layer.proj, layer.proj_bias}, factors.back()});
+    if (PairBias bias(config, layer); !bias.empty()) packed.bias = std::move(bias);
+  }
+  RECKV_ASSIGN_OR_RETURN(PackedLinears packed, PackLinears(kernels_, *pool_, sources));
+  auto next = packed.linears.begin();
+  for (Layer& layer : layers_) {
+    for (PackedLinear* linear : {&layer.v, &layer.k, &layer.u, &layer.q, &layer.proj})
+      *linear = *next++;
+  }
+  packed_ = std::move(packed.memory);
+
+  sources.clear();
+  for (const Affine& layer : weights_.head) sources.push_back({layer});
+  RECKV_ASSIGN_OR_RETURN(head_, PackLinears(InFp32(kernels_), *pool_, sources));
+  return {};
+}
+
+std::pair<NormWeights, std::vector<float>> CpuBackend::PrepareNorm(const Affine& norm, int size,
+                                                                   const Tensor& next) {
+  const std::span<float> scale = norms_.emplace_back(size, 1.0F);
+  const std::span<float> shift = norms_.emplace_back(size, 0.0F);
+  for (int64_t i = 0; i < norm.weight.columns; ++i) scale[i] = norm.weight.at(0, i);
+  for (int64_t i = 0; i < norm.bias.columns; ++i) shift[i] = norm.bias.at(0, i);
+  return {{scale.data(), shift.data(), size, weights_.config.layernorm_epsilon},
+          kernels_.math == CpuMath::kInt16 && next.columns == size
+              ? BalanceChannels(kernels_, next, scale, shift)
+              : std::vector<float>()};
+}
+
+Result<std::unique_ptr<Pass>> CpuBackend::StartPass() {
+  return std::unique_ptr<Pass>(std::make_unique<CpuPass>(*this));
+}
+
+bool CpuBackend::has_outliers() const {
+  return std::ranges::any_of(layers_, [](const Layer& layer) { return !layer.balance.empty(); });
+}
+
+WorkspacePool<Workspace>::Lease CpuBackend::TakeWorkspace() {
+  if (auto idle = workspaces_.TakeIdle(); !idle.empty()) return idle;
+  return workspaces_.Add(std::make_unique<Workspace>());
+}
+
+}  // namespace reckv::cpu

@@ -1,0 +1,137 @@
+#include "hstu/backend/cpu/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <system_error>
+
+#include "base/status.h"
+#include "hstu/backend/cpu/kernels.h"
+
+namespace reckv::cpu {
+namespace {
+
+// About 10 µs of work. Less does not pay for calling a helper.
+constexpr double kCostPerThread = 1 << 20;
+
+// The stages of a pass follow each other within microseconds, which is sooner than a sleeping
+// thread wakes. Yielding keeps the wait from delaying a transfer thread that wants the core.
+template <typename Condition>
+bool SpinUntil(const Condition& done) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!done()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
+}  // namespace
+
+struct ThreadPool::Loop {
+  struct alignas(kCacheLineBytes) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  Loop(int64_t tasks, int seats, Body task_body) : body(task_body), shares(seats) {
+    for (int seat = 0; seat < seats; ++seat) {
+      shares[seat].next = tasks * seat / seats;
+      shares[seat].end = tasks * (seat + 1) / seats;
+    }
+  }
+
+  // Finishes the seat's own share, then the others'.
+  void Work(int seat) {
+    for (size_t i = 0; i < shares.size(); ++i) {
+      Share& share = shares[(seat + i) % shares.size()];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < share.end) body(task, seat);
+      }
+    }
+  }
+
+  Body body;
+  std::vector<Share> shares;  // One for each seat.
+  // These change under the pool's mutex. Once `helping` is 0, a closed loop may be destroyed.
+  int seats_taken = 1;
+  std::atomic<int> helping = 0;
+};
+
+Result<std::unique_ptr<ThreadPool>> ThreadPool::Start(int threads) {
+  std::unique_ptr<ThreadPool> pool(new ThreadPool);
+  try {
+    while (pool->threads() < threads) pool->helpers_.emplace_back(&ThreadPool::Help, pool.get());
+  } catch (const std::system_error& error) {
+    return ResourceExhausted("could start only %d of %d compute threads (%s); lower `threads`",
+                             pool->threads(), threads, error.what());
+  }
+  return pool;
+}
+
+ThreadPool::~ThreadPool() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  loop_opened_.NotifyAll();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void ThreadPool::For(int64_t tasks, double cost, Body body) {
+  const auto seats = static_cast<int>(std::min(
+      {cost / kCostPerThread, static_cast<double>(tasks), static_cast<double>(threads())}));
+  if (seats <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+
+  Loop loop(tasks, seats, body);
+  {
+    const MutexLock lock(mutex_);
+    open_.push_back(&loop);
+    ++loops_opened_;
+  }
+  for (int seat = 1; seat < seats; ++seat) loop_opened_.NotifyOne();
+  loop.Work(0);
+  {
+    const MutexLock lock(mutex_);
+    std::erase(open_, &loop);
+  }
+  if (SpinUntil([&] { return loop.helping == 0; })) return;
+  const MutexLock lock(mutex_);
+  while (loop.helping != 0) helper_left_.Wait(mutex_);
+}
+
+ThreadPool::Loop* ThreadPool::FindLoopWithSeat() {
+  const auto found = std::ranges::find_if(
+      open_, [](const Loop* loop) { return loop->seats_taken < std::ssize(loop->shares); });
+  return found == open_.end() ? nullptr : *found;
+}
+
+void ThreadPool::Help() {
+  pthread_setname_np(pthread_self(), "reckv-compute");
+  mutex_.Lock();
+  while (!stopping_) {
+    if (Loop* const loop = FindLoopWithSeat()) {
+      const int seat = loop->seats_taken++;
+      ++loop->helping;
+      mutex_.Unlock();
+      loop->Work(seat);
+      mutex_.Lock();
+      std::erase(open_, loop);
+      if (--loop->helping == 0) helper_left_.NotifyAll();
+      continue;
+    }
+    const uint64_t seen = loops_opened_;
+    mutex_.Unlock();
+    SpinUntil([&] { return loops_opened_ != seen; });
+    mutex_.Lock();
+    while (loops_opened_ == seen && !stopping_) loop_opened_.Wait(mutex_);
+  }
+  mutex_.Unlock();
+}
+
+}  // namespace reckv::cpu

@@ -1,0 +1,192 @@
+#include "hstu/weights/files/weights_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/status.h"
+
+namespace reckv {
+namespace {
+
+constexpr int kMaxReadAttempts = 16;
+constexpr const char* kOverwritten = "was overwritten after the model opened it";
+
+}  // namespace
+
+void WeightsFile::Reader::Read(uint64_t offset, std::span<std::byte> into) {
+  while (!into.empty()) {
+    const ssize_t count = pread(fd_, into.data(), into.size(), static_cast<off_t>(offset));
+    if (count > 0) {
+      offset += count;
+      into = into.subspan(count);
+    } else if (count == 0 || errno != EINTR) {
+      error_ = count == 0 ? ENODATA : errno;
+      return;
+    }
+  }
+}
+
+void WeightsFile::Reader::ReadFloats(uint64_t offset, DType dtype, std::span<std::byte> into) {
+  Read(offset, into);
+  const std::optional<NonFinite> element = FindNonFinite(dtype, into, offset);
+  if (element && !met_non_finite_.exchange(true)) non_finite_ = *element;
+}
+
+Result<std::shared_ptr<WeightsFile>> WeightsFile::Open(const std::filesystem::path& path) {
+  std::shared_ptr<WeightsFile> file(new WeightsFile(path.native()));
+  RECKV_RETURN_IF_ERROR(file->OpenAndStamp().At(path.native()));
+  return file;
+}
+
+Status WeightsFile::OpenAndStamp() {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  fd_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (fd_ < 0) {
+    return InvalidArgument("cannot be opened (%s); a model folder holds %s", ErrnoText(errno),
+                           "config.json and model.safetensors");
+  }
+  if (struct stat facts{}; fstat(fd_, &facts) == 0 && !S_ISREG(facts.st_mode)) {
+    return InvalidArgument("is not a regular file; put the file there");
+  }
+  const MutexLock lock(mutex_);
+  RECKV_ASSIGN_OR_RETURN(trusted_, FileStamp::Settled(fd_));
+  RECKV_RETURN_IF_ERROR(CheckNoWriter(fd_));
+  size_bytes_ = trusted_.size_bytes;
+  if (size_bytes_ == 0) return InvalidArgument("is empty; copy or export the model again");
+  return {};
+}
+
+WeightsFile::~WeightsFile() {
+  if (fd_ >= 0) close(fd_);
+}
+
+Status WeightsFile::Copy(uint64_t offset, std::span<std::byte> into) {
+  for (size_t done = 0; done < into.size(); done += kPieceBytes) {
+    const std::span<std::byte> piece =
+        into.subspan(done, std::min(into.size() - done, kPieceBytes));
+    RECKV_RETURN_IF_ERROR(Checked([&](Reader& reader) { reader.Read(offset + done, piece); }));
+    const MutexLock lock(mutex_);
+    pieces_[offset + done] = {piece.size(), /*table=*/nullptr, Hash128(piece)};
+  }
+  return {};
+}
+
+void WeightsFile::LeaveInFile(const FloatRange& table) {
+  const MutexLock lock(mutex_);
+  if (!watch_) watch_.emplace(fd_);
+  const FloatRange* const kept = &tables_.emplace_back(table);
+  const FileRange& range = table.range;
+  for (size_t done = 0; done < range.size_bytes; done += kPieceBytes) {
+    pieces_[range.offset + done] = {std::min(range.size_bytes - done, kPieceBytes), kept,
+                                    std::nullopt};
+  }
+}
+
+// Reads count only if the file had one trusted stamp from before them until after them. Comparing
+// afterwards would not do: the old bytes may have come back in between.
+Status WeightsFile::Checked(absl::FunctionRef<void(Reader&)> reads) {
+  for (int attempt = 0; attempt < kMaxReadAttempts; ++attempt) {
+    FileStamp before;
+    {
+      const MutexLock lock(mutex_);
+      RECKV_RETURN_IF_ERROR(failure_);
+      if (attempt > 0) RECKV_RETURN_IF_ERROR(Reexamine());
+      before = trusted_;
+    }
+    Reader reader(fd_);
+    reads(reader);
+    const Result<FileStamp> after = FileStamp::Of(fd_);
+    if (!after.ok()) return after.status().At(path_);
+    if (*after != before) continue;
+    RECKV_RETURN_IF_ERROR(ErrorOf(reader));
+    // The fault is the server's and not the request's, so the code is not kInvalidArgument.
+    return reader.met_non_finite_ ? ErrorOf(reader.non_finite_, StatusCode::kUnavailable)
+                                  : Status();
+  }
+  return Unavailable("%s: changed during each of %d reads; stop what is changing it", path_,
+                     kMaxReadAttempts);
+}
+
+Result<std::vector<Digest>> WeightsFile::Digests(FileRange range) {
+  std::vector<Digest> digests;
+  for (size_t done = 0; done < range.size_bytes; done += kPieceBytes) {
+    const Result<Digest> digest = DigestOfPiece(range.offset + done);
+    if (!digest.ok()) {
+      const MutexLock lock(mutex_);
+      return failure_ = digest.status();
+    }
+    digests.push_back(*digest);
+  }
+  return digests;
+}
+
+Result<Digest> WeightsFile::DigestOfPiece(uint64_t offset) {
+  Piece piece;
+  {
+    const MutexLock lock(mutex_);
+    piece = pieces_[offset];
+  }
+  if (piece.digest) return *piece.digest;
+  const auto memory = std::make_unique_for_overwrite<std::byte[]>(piece.size_bytes);
+  const std::span<std::byte> bytes(memory.get(), piece.size_bytes);
+  RECKV_RETURN_IF_ERROR(Checked([&](Reader& reader) { reader.Read(offset, bytes); }));
+  if (const std::optional<NonFinite> element = FindNonFinite(piece.table->dtype, bytes, offset))
+    return ErrorOf(*element, StatusCode::kInvalidArgument);
+  const Digest digest = Hash128(bytes);
+  const MutexLock lock(mutex_);
+  pieces_[offset].digest = digest;
+  return digest;
+}
+
+Status WeightsFile::Reexamine() {
+  const Result<FileStamp> now = FileStamp::Settled(fd_);
+  if (!now.ok()) return now.status().At(path_);
+  if (*now == trusted_) return {};  // Another thread has done it.
+  if (now->size_bytes != size_bytes_) return Fail(kOverwritten);
+  // A writer that stays can go on changing large tables without moving the file's times.
+  if (watch_) RECKV_RETURN_IF_ERROR(CheckNoWriter(fd_).At(path_));
+
+  // Tables left in the file may be huge, and requests are waiting. They are compared only if a
+  // write is possible, so replacing the file by a rename does not read them.
+  written_ |= now->modified != trusted_.modified || (watch_ && watch_->TakeWrites());
+  const bool compare_all = written_ || (watch_ && !watch_->active());
+  std::vector<std::byte> bytes;
+  for (const auto& [offset, piece] : pieces_) {
+    if (!piece.digest && written_) {
+      return Fail("was written or touched, and its large tables have no hash to be compared with");
+    }
+    if (!piece.digest || (piece.table != nullptr && !compare_all)) continue;
+    bytes.resize(piece.size_bytes);
+    Reader reader(fd_);
+    reader.Read(offset, bytes);
+    if (reader.error_ != ENODATA) RECKV_RETURN_IF_ERROR(ErrorOf(reader));
+    if (reader.error_ == ENODATA || Hash128(bytes) != *piece.digest) return Fail(kOverwritten);
+  }
+  // If the file changed again meanwhile, it no longer has this stamp, and no read will count.
+  trusted_ = *now;
+  written_ = false;
+  return {};
+}
+
+Status WeightsFile::Fail(const char* what) {
+  return failure_ = Unavailable(
+             "%s: %s; load the model again, and replace weights by renaming a new file over them",
+             path_, what);
+}
+
+Status WeightsFile::ErrorOf(const Reader& reader) const {
+  if (reader.error_ == 0) return {};
+  return Unavailable("%s: cannot be read (%s); check its disk", path_, ErrnoText(reader.error_));
+}
+
+Status WeightsFile::ErrorOf(const NonFinite& element, StatusCode code) {
+  const MutexLock lock(mutex_);
+  const Piece& piece = std::prev(pieces_.upper_bound(element.file_offset))->second;
+  return Status(code, piece.table->Describe(element)).At(path_);
+}
+
+}  // namespace reckv

@@ -1,0 +1,48 @@
+#include "hstu/weights/id_table.h"
+
+#include <cstring>
+
+#include "absl/hash/hash.h"
+#include "base/status.h"
+
+namespace reckv {
+namespace {
+
+constexpr size_t kSlotsPerRow = 2;
+
+}  // namespace
+
+Result<IdTable> IdTable::Listed(std::string name, std::span<const std::byte> ids) {
+  IdTable table(std::move(name), static_cast<int64_t>(ids.size() / sizeof(int64_t)));
+  table.ids_ = ids;
+  RECKV_ASSIGN_OR_RETURN(Arena slots, Arena::Map(table.rows_ * kSlotsPerRow * sizeof(uint32_t)));
+  table.slots_ = std::make_shared<const Arena>(std::move(slots));
+  for (int64_t row = 0; row < table.rows_; ++row) {
+    const int64_t id = table.IdOfRow(row);
+    uint32_t* const slot = table.FindSlot(id);
+    if (*slot != 0) {
+      return InvalidArgument("lists id %d twice, in rows %d and %d; give each id one row", id,
+                             *slot - 1, row);
+    }
+    *slot = static_cast<uint32_t>(row + 1);
+  }
+  return table;
+}
+
+int64_t IdTable::IdOfRow(int64_t row) const {
+  int64_t id = row;
+  if (!ids_.empty()) std::memcpy(&id, ids_.data() + row * sizeof(id), sizeof(id));
+  return id;
+}
+
+uint32_t* IdTable::FindSlot(int64_t id) const {
+  auto* const slots = reinterpret_cast<uint32_t*>(slots_->data());
+  const size_t count = rows_ * kSlotsPerRow;
+  size_t index = absl::HashOf(id) % count;
+  while (slots[index] != 0 && IdOfRow(slots[index] - 1) != id) {
+    index = index + 1 == count ? 0 : index + 1;
+  }
+  return slots + index;
+}
+
+}  // namespace reckv

@@ -1,0 +1,295 @@
+#include "runtime/step_state.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "base/status.h"
+#include "base/units.h"
+#include "runtime/grant.h"
+#include "runtime/index/block_geometry.h"
+
+namespace reckv {
+namespace {
+
+// Positions are 32-bit; a longer history fits no pool.
+constexpr size_t kMaxHistoryTokens = size_t{1} << 30;
+constexpr const char* kRestart = "on a replan, read the plan again and restart at layer 0";
+
+Status Ended() { return InvalidArgument("the step has been committed; call Begin for a new one"); }
+
+}  // namespace
+
+Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> core,
+                                                    const BlockKeys& keys,
+                                                    std::span<const History> histories,
+                                                    const BeginOptions& options) {
+  const PoolShape& shape = core->shape_;
+  if (shape.stores_inputs() && !options.handles_inputs) {
+    return InvalidArgument(
+        "offload_codec is %s, whose blocks the caller must restore from layer inputs; use the "
+        "model's forward pass, or open the cache with none, int8 or int4",
+        NameOf(shape.codec));
+  }
+  size_t pages = 0;
+  for (const History& history : histories) {
+    if (history.tokens.size() > kMaxHistoryTokens) {
+      return InvalidArgument("a history has %d tokens; give at most %d", history.tokens.size(),
+                             kMaxHistoryTokens);
+    }
+    pages += DivCeil<size_t>(history.tokens.size(), shape.page_size);
+  }
+  if (pages > static_cast<size_t>(shape.pages)) {
+    return ResourceExhausted(
+        "the batch needs %d pages, but the gpu tier has %d; split it, or raise gpu_cache_gb", pages,
+        shape.pages);
+  }
+  auto step = std::make_unique<StepState>(std::move(core), options);
+  for (const History& history : histories) {
+    step->requests_ += uint64_t{1} + history.repeats;
+    step->repeated_tokens_ += history.repeats * history.tokens.size();
+  }
+  CacheCore& cache = *step->core_;
+  std::unique_ptr<Reservation> batch = Reservation::Describe(histories, keys, cache.options_);
+  batch->arrived = std::min(options.arrived.value_or(step->began_), step->began_);
+  {
+    const CacheLock::Hold hold(cache.lock_);
+    RECKV_RETURN_IF_ERROR(GrantPages(*cache.state_, *batch, step->options_));
+    step->device_ = cache.state_->tiers->gpus[batch->gpu].device.get();
+    step->batch_ = std::move(batch);
+    if (Arrivals* const arrivals = step->batch_->arrivals.get()) {
+      arrivals->on_loaded = std::move(step->options_.on_loaded);
+      arrivals->AnnounceIfLoaded();
+    }
+  }
+  step->plan_ = step->batch_->ToPlan(shape, step->pool());
+  return step;
+}
+
+StepState::StepState(std::shared_ptr<CacheCore> core, const BeginOptions& options)
+    : core_(std::move(core)), options_(options), began_(core_->Now()) {
+  if (options.stream) UseStream(*options.stream);
+  if (options_.cost && !core_->shape_.stores_inputs()) options_.cost->restore_seconds_per_token = 0;
+}
+
+StepState::~StepState() {
+  try {
+    if (batch_ && !core_->InForkedChild()) static_cast<void>(End(/*commit=*/false));
+  } catch (const std::bad_alloc&) {
+  }
+  // Leases may end only under the lock. Without it the pages stay leased, which is safe.
+  [[maybe_unused]] const Reservation* const kept = batch_.release();
+}
+
+// A caller that has lost its place cannot have written every page, so its step is spoiled for good.
+Status StepState::CheckOrder(int layer) const {
+  if (!plan_.loading || layer <= layers_waited_) return {};
+  if (replans_ > 0 && layers_waited_ == 0) {
+    return InvalidArgument(
+        "layer %d was waited for after a replan, so this step cannot be committed; %s", layer,
+        kRestart);
+  }
+  return InvalidArgument(
+      "layer %d was waited for before layer %d, so this step cannot be committed; wait for every "
+      "layer, in order",
+      layer, layers_waited_);
+}
+
+Result<LayerPages> StepState::WaitLayer(int layer, Stream stream) {
+  if (!batch_) return Ended();
+  RECKV_RETURN_IF_ERROR(broken_);
+  if (layer < 0 || layer >= layers()) {
+    return InvalidArgument("layer is %d; give one from 0 to %d", layer, layers() - 1);
+  }
+  UseStream(stream);
+  broken_ = CheckOrder(layer);
+  RECKV_RETURN_IF_ERROR(broken_);
+  if (layers_waited_ == 0) restarted_blindly_ = !plan_was_read_;
+
+  FencePtr fence;
+  // A layer that is not stored has nothing to wait for, unless a peer sends it along with the rest.
+  const int stored = layer - core_->shape_.first_stored_layer();
+  if (plan_.loading && (stored >= 0 || batch_->arrivals->from_peers)) {
+    const int awaited = std::max(stored, 0);
+    const CacheLock::Hold hold(core_->lock_);
+    if (const Arrival arrival = AwaitLayer(*core_->state_, awaited); arrival != Arrival::kReady) {
+      broken_ = arrival == Arrival::kInterrupted ? Unavailable("the step was interrupted; drop it")
+                                                 : Replan(*core_->state_, arrival);
+      RECKV_RETURN_IF_ERROR(broken_);
+      return LayerPages{.replan = true};
+    }
+    fence = batch_->arrivals->fences[awaited];
+    if (std::exchange(batch_->arrivals->rerouted, false)) NoteReroutes();
+  }
+  if (fence) broken_ = fence->Precede(stream);
+  RECKV_RETURN_IF_ERROR(broken_);
+  layers_waited_ = std::max(layers_waited_, layer + 1);
+  return LayerPages{.pages = pool().layer(layer)};
+}
+
+void StepState::Interrupt() {
+  const CacheLock::Hold hold(core_->lock_);
+  interrupted_ = true;
+  if (batch_ && batch_->arrivals) batch_->arrivals->changed.notify_one();
+}
+
+// The caller may hold pointers into the page tables, so they stay where they are.
+void StepState::NoteReroutes() {
+  for (Reservation::Page& page : batch_->pages) {
+    if (page.upload) page.source = page.upload->source;
+  }
+  const Plan rerouted = batch_->ToPlan(core_->shape_, pool());
+  std::ranges::copy(rerouted.sources, plan_.sources.begin());
+  std::ranges::copy(rerouted.tokens, plan_.tokens.begin());
+}
+
+StepState::Arrival StepState::AwaitLayer(CacheState& cache, int layer) {
+  Context& context = cache.context;
+  Arrivals& arrivals = *batch_->arrivals;
+  const auto outcome = [&]() -> std::optional<Arrival> {
+    if (!arrivals.Settled(layer))
+      return interrupted_ ? std::optional(Arrival::kInterrupted) : std::nullopt;
+    if (arrivals.failed > 0) return arrivals.timed_out > 0 ? Arrival::kTimedOut : Arrival::kFailed;
+    return Arrival::kReady;
+  };
+  std::optional<Arrival> arrival = outcome();
+  if (arrival) return *arrival;
+
+  const Time began = context.Now();
+  const Time late_at = LateAt(context, layer, began);
+  // A read that hangs fails its fetch. This is for when nothing at all moves.
+  Timeout stuck(std::chrono::milliseconds(context.options.load_timeout_ms), began);
+  Duration progressed_at = context.progressed_at;
+  arrivals.awaited_layer = layer;
+  Time now = began;
+  for (; !(arrival = outcome()); now = context.Now()) {
+    stuck.Advance(now);
+    if (std::exchange(progressed_at, context.progressed_at) != context.progressed_at ||
+        cache.reader.IsPacing(now)) {
+      stuck.Restart();
+    }
+    if (stuck.expired() || now >= late_at) break;
+    context.lock.Await(arrivals.changed, std::min(late_at, stuck.NextLook(now)));
+  }
+  arrivals.awaited_layer = -1;
+  stalled_ += now - began;
+  context.stats.stall_us += std::chrono::round<std::chrono::microseconds>(now - began).count();
+  return arrival.value_or(stuck.expired() ? Arrival::kTimedOut : Arrival::kLate);
+}
+
+// Waiting stops paying once it has overrun the plan by what giving up would cost: computing the
+// outstanding blocks, and running the layers so far again. So a bad guess costs at most double.
+Time StepState::LateAt(Context& context, int layer, Time now) const {
+  if (context.options.restore != Restore::kAuto || !options_.cost) return Time::max();
+  const int32_t page_size = context.shape.page_size;
+  double outstanding = 0;
+  double pass = options_.cost->other_seconds;
+  for (const Sequence& sequence : batch_->sequences) {
+    for (int32_t i = 0; i < sequence.pages; ++i, context.lock.Checkpoint()) {
+      const Reservation::Page& page = batch_->pages[sequence.first_page + i];
+      const double seconds = options_.cost->Seconds({i * page_size, (i + 1) * page_size});
+      if (page.source == Source::kCompute) pass += seconds;
+      if (!page.upload) continue;
+      const double restore = options_.cost->restore_seconds_per_token * page_size;
+      pass += restore;
+      if (page.upload->layers_sent < stored_layers()) outstanding += seconds - restore;
+    }
+  }
+  const double giving_up = std::max(
+      outstanding + pass * (layer + layers() - stored_layers()) / layers(), kMinLatenessSeconds);
+  return now - stalled_ + FromSeconds(batch_->planned_stall_seconds + giving_up);
+}
+
+// The first replan after a failure gives up only what has failed. Any other gives up all that is
+// outstanding.
+Status StepState::Replan(CacheState& cache, Arrival reason) {
+  CacheStats& stats = cache.context.stats;
+  if (replans_ == 2) {
+    return Unavailable("the device failed a copy that it had accepted; run the batch uncached");
+  }
+  ++stats.replans;
+  if (reason == Arrival::kLate) ++stats.late_loads;
+  if (reason == Arrival::kTimedOut) ++stats.load_timeouts;
+  const bool only_failed = ++replans_ == 1 && reason == Arrival::kFailed;
+
+  std::vector<size_t> lost;
+  for (Sequence& sequence : batch_->sequences) {
+    const size_t lost_before = lost.size();
+    bool prefix_broken = false;
+    for (int32_t i = sequence.first_page; i < sequence.first_page + sequence.blocks; ++i) {
+      const Upload* const upload = batch_->pages[i].upload.get();
+      const bool outstanding = upload && upload->layers_sent < stored_layers();
+      if (outstanding && upload->fetch && reason == Arrival::kTimedOut)
+        cache.reader.GiveUpIfHung(*upload->fetch);
+      if ((upload && upload->failed) || (outstanding && !only_failed) ||
+          (prefix_broken && batch_->pages[i].source != Source::kCompute)) {
+        lost.push_back(i);
+        prefix_broken = options_.prefix_only;
+      }
+      cache.context.lock.Checkpoint();
+    }
+    // What is computed now may attend to the blocks that were passed over.
+    while (lost.size() > lost_before && sequence.unread > 0)
+      lost.push_back(sequence.first_page + --sequence.unread);
+  }
+
+  RECKV_ASSIGN_OR_RETURN(std::vector<FencePtr> fences, MarkStreams());
+  cache.reservations.GiveUp(*batch_, lost, std::move(fences));
+  RECKV_RETURN_IF_ERROR(ReplacePages(cache, *batch_, lost, options_));
+  plan_ = batch_->ToPlan(core_->shape_, pool());
+  plan_.loading = true;
+  layers_waited_ = 0;
+  plan_was_read_ = false;
+  return {};
+}
+
+void StepState::UseStream(Stream stream) {
+  if (std::ranges::find(streams_, stream) == streams_.end()) streams_.push_back(stream);
+}
+
+Result<std::vector<FencePtr>> StepState::MarkStreams() {
+  std::vector<FencePtr> fences;
+  for (const Stream stream : streams_) {
+    RECKV_ASSIGN_OR_RETURN(FencePtr fence, device_->Mark(stream));
+    if (fence) fences.push_back(std::move(fence));
+  }
+  return fences;
+}
+
+Status StepState::Commit(Stream stream) {
+  if (!batch_) return Ended();
+  UseStream(stream);
+  RECKV_RETURN_IF_ERROR(broken_);
+  if (!plan_.loading || layers_waited_ == layers()) return End(/*commit=*/true);
+  if (replans_ > 0) {
+    broken_ = InvalidArgument(
+        "only %d of %d layers were waited for after a replan, so this step cannot be committed; %s",
+        layers_waited_, layers(), kRestart);
+    return broken_;
+  }
+  return InvalidArgument(
+      "only %d of %d layers were waited for, so the new blocks may rest on pages that never "
+      "arrived; call WaitLayer for every layer before Commit",
+      layers_waited_, layers());
+}
+
+Status StepState::End(bool commit) {
+  Result<std::vector<FencePtr>> fences = MarkStreams();
+  const CacheLock::Hold hold(core_->lock_);
+  CacheState& cache = *core_->state_;
+  if (!fences.ok()) cache.context.NoteDeviceError(fences.status());
+  commit &= fences.ok();
+  if (commit) {
+    CacheStats& stats = cache.context.stats;
+    stats.requests += requests_;
+    stats.request_latency.Add(core_->Now() - began_, requests_);
+    stats.stall.Add(stalled_, requests_);
+    stats.tokens.gpu += repeated_tokens_;
+    for (const TokenCounts& tokens : plan_.tokens) stats.tokens += tokens;
+  }
+  cache.reservations.End(std::move(batch_), commit && !restarted_blindly_,
+                         fences.ok() ? std::move(*fences) : std::vector<FencePtr>());
+  return fences.status();
+}
+
+}  // namespace reckv
