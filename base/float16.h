@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

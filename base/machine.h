@@ -13,7 +13,7 @@ int UsableCores();
 uint64_t AvailableMemoryBytes();
 
 // The tightest limits of this process's control groups, of version 1 or 2, and their ancestors.
-// `root` is the folder that holds proc and sys. scripts/common.sh has a twin of these.
+// `root` is the folder that holds proc and sys.
 std::optional<uint64_t> GroupCores(const std::filesystem::path& root);
 std::optional<uint64_t> GroupFreeBytes(const std::filesystem::path& root);
 

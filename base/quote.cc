@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "absl/strings/escaping.h"
-#include "base/config/remote_url.h"
 
 namespace reckv {
 namespace {
@@ -30,6 +29,15 @@ size_t VisibleCharacterBytes(std::string_view text) {
 }
 
 }  // namespace
+
+std::string HideCredentials(std::string_view text) {
+  const size_t scheme = text.find("://");
+  const size_t at = text.rfind('@');
+  if (scheme == std::string_view::npos || at == std::string_view::npos || at < scheme) {
+    return std::string(text);
+  }
+  return std::string(text.substr(0, scheme)).append("://***").append(text.substr(at));
+}
 
 std::string Quote(std::string_view text) {
   constexpr size_t kMaxBytes = 80;

@@ -24,6 +24,11 @@ Status Unavailable(const absl::FormatSpec<Args...>& format, const Args&... args)
   return {StatusCode::kUnavailable, absl::StrFormat(format, args...)};
 }
 
+// Says which request an error is about, if the batch has several.
+inline Status AtRequest(const Status& error, size_t index, size_t batch_size) {
+  return batch_size == 1 ? error : error.At("batch[" + std::to_string(index) + ']');
+}
+
 // strerror, but safe in any thread.
 inline std::string ErrnoText(int error) { return std::generic_category().message(error); }
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
-#include <memory>
+#include <utility>
 
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
@@ -12,78 +12,33 @@
 namespace reckv {
 namespace {
 
-constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
-constexpr char kNeverInUtf8 = '\xFF';
-
-void AppendUtf8(uint32_t code, std::string& text) {
-  constexpr std::array<uint32_t, 4> kLeads = {0x00, 0xC0, 0xE0, 0xF0};
-  const int tails = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  text += static_cast<char>(kLeads[tails] | code >> (6 * tails));
-  for (int i = tails - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
-}
-
 struct CloseFile {
   void operator()(std::FILE* file) const { std::fclose(file); }
 };
 
 }  // namespace
 
-void TextDecoder::Decode(std::string_view piece, std::string& text) {
-  held_ += piece;
-  if (encoding_ == Encoding::kUnknown) DetectEncoding();
-  if (encoding_ == Encoding::kUtf8) {
-    text += held_;
-    held_.clear();
-  } else if (encoding_ != Encoding::kUnknown) {
-    DecodeUtf16(text);
+Result<std::string_view> TextDecoder::Decode(std::string_view piece) {
+  // No UTF-8 has either byte of the mark. iconv takes the byte order from it.
+  if (!std::exchange(started_, true) && (piece.starts_with('\xFF') || piece.starts_with('\xFE'))) {
+    iconv_t opened = iconv_open("UTF-8", "UTF-16");
+    if (reinterpret_cast<intptr_t>(opened) == -1)
+      return InvalidArgument("this system's iconv cannot read UTF-16; save the text as UTF-8");
+    from_utf16_.reset(opened);
   }
-}
-
-void TextDecoder::Finish(std::string& text) {
-  if (encoding_ == Encoding::kUnknown) {
-    text += held_;
-  } else if (!held_.empty()) {
-    text += kNeverInUtf8;
+  if (!from_utf16_) return piece;
+  undecoded_ += piece;
+  text_.resize(2 * undecoded_.size());
+  char* in = undecoded_.data();
+  char* out = text_.data();
+  size_t in_bytes = undecoded_.size();
+  size_t out_bytes = text_.size();
+  if (iconv(from_utf16_.get(), &in, &in_bytes, &out, &out_bytes) == SIZE_MAX &&
+      (errno != EINVAL || piece.empty())) {
+    return InvalidArgument("it starts as UTF-16, but is damaged or cut short; save it as UTF-8");
   }
-  held_.clear();
-}
-
-void TextDecoder::DetectEncoding() {
-  if (held_.size() < 2 || held_ == kUtf8Mark.substr(0, 2)) return;
-  const bool little_mark = held_.starts_with("\xFF\xFE");
-  const bool big_mark = held_.starts_with("\xFE\xFF");
-  if (little_mark || (held_[0] != 0 && held_[1] == 0)) {
-    encoding_ = Encoding::kUtf16Little;
-  } else if (big_mark || (held_[0] == 0 && held_[1] != 0)) {
-    encoding_ = Encoding::kUtf16Big;
-  } else {
-    encoding_ = Encoding::kUtf8;
-  }
-  if (little_mark || big_mark) {
-    held_.erase(0, 2);
-  } else if (held_.starts_with(kUtf8Mark)) {
-    held_.erase(0, kUtf8Mark.size());
-  }
-}
-
-void TextDecoder::DecodeUtf16(std::string& text) {
-  const size_t high = encoding_ == Encoding::kUtf16Little ? 1 : 0;
-  const auto unit = [&](size_t at) -> uint32_t {
-    return static_cast<uint8_t>(held_[at + high]) << 8 | static_cast<uint8_t>(held_[at + 1 - high]);
-  };
-  size_t at = 0;
-  for (; at + 2 <= held_.size(); at += 2) {
-    uint32_t code = unit(at);
-    if ((code & 0xFC00) == 0xD800) {  // The first of a surrogate pair.
-      if (at + 4 > held_.size()) break;
-      if ((unit(at + 2) & 0xFC00) == 0xDC00) {
-        at += 2;
-        code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
-      }
-    }
-    AppendUtf8(code, text);
-  }
-  held_.erase(0, at);
+  undecoded_.erase(0, in - undecoded_.data());
+  return std::string_view(text_.data(), out);
 }
 
 Result<std::string> ReadTextFile(const std::filesystem::path& path, size_t max_bytes) {
@@ -96,21 +51,24 @@ Result<std::string> ReadTextFile(const std::filesystem::path& path, size_t max_b
   TextDecoder decoder;
   std::string text;
   std::array<char, 4 * kKiB> piece;
-  size_t total_bytes = 0;
-  while (const size_t bytes = std::fread(piece.data(), 1, piece.size(), file.get())) {
-    total_bytes += bytes;
-    if (total_bytes > max_bytes) {
+  for (size_t bytes = 1, total_bytes = 0; bytes > 0;) {
+    bytes = std::fread(piece.data(), 1, piece.size(), file.get());
+    if (std::ferror(file.get()) != 0) return unreadable(errno);
+    if ((total_bytes += bytes) > max_bytes) {
       return InvalidArgument("%s is over the limit of %d KiB; check that it is the right file",
                              path.string(), max_bytes / kKiB);
     }
-    decoder.Decode({piece.data(), bytes}, text);
+    const Result<std::string_view> decoded = decoder.Decode({piece.data(), bytes});
+    if (!decoded.ok()) return decoded.status().At(path.string());
+    text += *decoded;
   }
-  if (std::ferror(file.get()) != 0) return unreadable(errno);
-  decoder.Finish(text);
   if (text.find('\0') != std::string::npos) {
-    return InvalidArgument("%s holds zero bytes, so it is not text; save it as UTF-8",
-                           path.string());
+    return InvalidArgument(
+        "%s holds zero bytes, so it is not text, or is UTF-16 without a byte-order mark; save it "
+        "as UTF-8",
+        path.string());
   }
+  if (text.starts_with(kUtf8Mark)) text.erase(0, kUtf8Mark.size());
   return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 

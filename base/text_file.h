@@ -1,9 +1,10 @@
 // Text as editors and shells really save it.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <iconv.h>
+
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -11,28 +12,23 @@
 
 namespace reckv {
 
-// Turns a stream in UTF-8 or UTF-16, with or without a byte-order mark, into UTF-8 without one.
-// Unmarked UTF-16 is recognised by its first character, which must be in Latin-1. Broken input
-// comes out as invalid UTF-8, for the parser to refuse.
+inline constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
+
+// Turns a stream that starts with UTF-16's byte-order mark into UTF-8. Any other passes unchanged.
 class TextDecoder {
  public:
-  // Appends the stream's next piece to `text`, holding back at most an unfinished character.
-  void Decode(std::string_view piece, std::string& text);
-  // Call at the end of the stream.
-  void Finish(std::string& text);
+  // The text of the stream's next piece, valid until the next call. An empty piece ends the stream.
+  Result<std::string_view> Decode(std::string_view piece);
 
  private:
-  enum class Encoding : uint8_t { kUnknown, kUtf8, kUtf16Little, kUtf16Big };
-
-  void DetectEncoding();
-  void DecodeUtf16(std::string& text);
-
-  Encoding encoding_ = Encoding::kUnknown;
-  std::string held_;
+  bool started_ = false;
+  std::unique_ptr<void, int (*)(iconv_t)> from_utf16_{nullptr, iconv_close};
+  std::string undecoded_;  // Between calls, the start of a character that the next piece finishes.
+  std::string text_;
 };
 
-// The text of a small file or pipe, decoded as above and with "\n" ending its lines. Fails with
-// kInvalidArgument, naming the file, if it is unreadable, binary or larger than `max_bytes`.
+// The text of a small file or pipe, in UTF-8 without a mark and with "\n" ending its lines. Fails
+// with kInvalidArgument, naming the file, if it is unreadable, binary or larger than `max_bytes`.
 Result<std::string> ReadTextFile(const std::filesystem::path& path, size_t max_bytes);
 
 }  // namespace reckv

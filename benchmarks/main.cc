@@ -5,15 +5,12 @@
 #include "benchmarks/common/model_folder.h"
 #include "benchmarks/report/report.h"
 #include "benchmarks/run_workload.h"
-#include "benchmarks/scenarios/requests.h"
 #include "benchmarks/scenarios/sweep.h"
 #include "benchmarks/settings/settings.h"
 #include "cli/files.h"
 #include "cli/program.h"
-#include "hstu/ranker.h"
 #include "hstu/run/arithmetic.h"
 #include "hstu/weights/files/model_config.h"
-#include "hstu/weights/random_weights.h"
 
 namespace reckv::bench {
 namespace {
@@ -32,7 +29,7 @@ Status CheckModelSuits(const Settings& settings, const ModelConfig& config) {
         "cached tokens; give 0, or measure a workload with --data or --trace",
         settings.append_history_len);
   }
-  const int64_t tokens = LongestRequestTokens(settings, config);
+  const int64_t tokens = config.Tokens(settings.LongestRequestEvents());
   if (tokens <= config.max_seq_len) return {};
   return InvalidArgument(
       "--history-len %d and --append-history-len %d make a history of %d tokens, but the model's "
@@ -41,32 +38,25 @@ Status CheckModelSuits(const Settings& settings, const ModelConfig& config) {
       config.max_seq_len);
 }
 
-Result<Weights> DefaultWeights(const Settings& settings) {
-  ModelConfig config = DefaultModelConfig();
-  config.max_seq_len = static_cast<int>(
-      std::clamp<int64_t>(LongestRequestTokens(settings, config), config.max_seq_len, kMaxSeqLen));
-  return RandomWeights(config, settings.seed);
-}
-
-Result<Model> OpenModel(const Settings& settings) {
-  RECKV_ASSIGN_OR_RETURN(Weights weights, settings.model_dir.empty()
-                                              ? DefaultWeights(settings)
-                                              : LoadModelFolder(settings.model_dir));
+Result<Report> RunScenarios(const Settings& settings, Weights weights) {
+  if (settings.model_dir.empty()) {
+    int& limit = weights.config.max_seq_len;
+    limit = std::clamp<int64_t>(weights.config.Tokens(settings.LongestRequestEvents()), limit,
+                                kMaxSeqLen);
+  }
   RECKV_RETURN_IF_ERROR(CheckModelSuits(settings, weights.config));
-  // A temporary SSD tier has no folder yet, and the model has no use for one.
-  Options options = settings.chosen.options;
-  options.ssd_cache_gb = 0;
-  return Ranker::MakeModel(std::move(weights), options);
-}
-
-Result<Report> RunScenarios(const Settings& settings) {
-  RECKV_ASSIGN_OR_RETURN(const Model model, OpenModel(settings));
-  RECKV_ASSIGN_OR_RETURN(Report report, RunSweep(settings, model));
-  const Ranker& ranker = Ranker::Of(model);
-  report.model = DescribeModel(settings, ranker.config());
+  RECKV_ASSIGN_OR_RETURN(
+      const BenchModel model,
+      BenchModel::Open(std::move(weights), settings.chosen.options, settings.seed));
+  RECKV_ASSIGN_OR_RETURN(SweepResult sweep, RunSweep(settings, model));
+  Report report = {.settings = settings,
+                   .model = DescribeModel(settings, model.shape.config),
+                   .options = sweep.options,
+                   .rows = std::move(sweep.rows)};
+  report.NoteMachine(model, sweep.opened);
   if (!settings.WantsPage()) return report;
   // The measurements are worth their page without it.
-  if (Result<WorkloadReport> example = SimulateExample(settings, ranker.weights()); example.ok()) {
+  if (Result<WorkloadReport> example = SimulateExample(settings, model.shape); example.ok()) {
     report.example = *std::move(example);
   }
   return report;
@@ -81,17 +71,19 @@ Status Publish(const Report& report) {
     status = cli::WriteOutput(cli::kStandardStream, FormatTable(report));
   }
   for (const Output& output : report.settings.outputs) {
-    const Status written = cli::WriteOutput(output.path, output.format(report));
+    const auto format = output.flag == "--json"  ? FormatJson
+                        : output.flag == "--csv" ? FormatCsv
+                                                 : FormatHtml;
+    const Status written = cli::WriteOutput(output.path, format(report));
     if (status.ok()) status = written.At(output.flag);
   }
   return status;
 }
 
 // Tiers are sized before the model opens, and the size of exact inputs depends on its arithmetic.
-Status SettleCpuMath(Settings& settings) {
+Status SettleCpuMath(const Weights& weights, Settings& settings) {
   Options& options = settings.chosen.options;
   if (settings.model_dir.empty() || options.offload_codec != OffloadCodec::kInputs) return {};
-  RECKV_ASSIGN_OR_RETURN(const Weights weights, LoadModelFolder(settings.model_dir));
   RECKV_ASSIGN_OR_RETURN(const Arithmetic chosen,
                          ChooseArithmetic(weights, options, /*on_cpu=*/true));
   options.cpu_math = chosen.cpu_math;
@@ -101,10 +93,10 @@ Status SettleCpuMath(Settings& settings) {
 Status Run(cli::Arguments arguments) {
   RECKV_ASSIGN_OR_RETURN(std::optional<Settings> settings, ParseSettings(arguments));
   if (!settings) return {};
-  RECKV_RETURN_IF_ERROR(SettleCpuMath(*settings));
-  RECKV_ASSIGN_OR_RETURN(const Report report, settings->workload.wanted()
-                                                  ? RunWorkload(*settings)
-                                                  : RunScenarios(*settings));
+  RECKV_ASSIGN_OR_RETURN(Weights weights, OpenWeights(settings->model_dir));
+  RECKV_RETURN_IF_ERROR(SettleCpuMath(weights, *settings));
+  const auto run = settings->workload.wanted() ? RunWorkload : RunScenarios;
+  RECKV_ASSIGN_OR_RETURN(const Report report, run(*settings, std::move(weights)));
   return Publish(report);
 }
 

@@ -4,31 +4,19 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "benchmarks/common/block_sizes.h"
 #include "benchmarks/common/model_folder.h"
 #include "benchmarks/replay/replay.h"
 #include "benchmarks/replay/slo.h"
-#include "benchmarks/sizing/measure_costs.h"
 #include "benchmarks/sizing/sizing.h"
 #include "benchmarks/workload/synthetic.h"
 #include "benchmarks/workload/trace.h"
 #include "cli/program.h"
 #include "hstu/weights/files/model_config.h"
-#include "hstu/weights/random_weights.h"
 #include "runtime/index/block_geometry.h"
 
 namespace reckv::bench {
 namespace {
-
-// The default model gets its tensors only when it is to run.
-Result<Weights> OpenShape(const Settings& settings) {
-  if (!settings.model_dir.empty()) return LoadModelFolder(settings.model_dir);
-  return Weights{.config = DefaultModelConfig(), .id_tables = RandomIdTables(DefaultModelConfig())};
-}
-
-Result<Weights> WithTensors(const Settings& settings, const Weights& shape) {
-  if (settings.model_dir.empty()) return RandomWeights(shape.config, settings.seed);
-  return shape;
-}
 
 Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary) {
   const WorkloadSettings& wanted = settings.workload;
@@ -45,16 +33,16 @@ Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabu
 
 // Histories that grow past the model's length are capped, as a service would cap them. The default
 // model first grows to fit what the command line states outright.
-Status FitLengths(const Settings& settings, const Workload& workload, Weights& shape,
+Status FitLengths(const Settings& settings, const Workload& workload, Weights& weights,
                   Options& options) {
-  const HistoryCap cap(options, shape.config);
+  const HistoryCap cap(options, weights.config);
   const bool may_cap = !settings.chosen.given.contains("max_history_len");
   bool slides = false;
   int64_t longest = 0;
   int64_t stated = 0;
   std::vector<bool> seen;
   for (const Visit& visit : workload.visits) {
-    const int64_t tokens = shape.config.Tokens(visit.events - cap.DroppedEvents(visit.events));
+    const int64_t tokens = weights.config.Tokens(visit.events - cap.DroppedEvents(visit.events));
     seen.resize(std::max<size_t>(seen.size(), visit.user + 1));
     if (!may_cap || !seen[visit.user]) stated = std::max(stated, tokens);
     seen[visit.user] = true;
@@ -66,17 +54,17 @@ Status FitLengths(const Settings& settings, const Workload& workload, Weights& s
                              visit.candidates, kMaxCandidates);
     }
   }
-  if (!shape.config.survives_appends()) {
+  if (!weights.config.survives_appends()) {
     LogInfo("this model's positions or ages change with each new event, so little can be reused");
   } else if (slides) {
     LogInfo(
         "this model drops an old event for each new one, which makes a miss; try --history-stride");
   }
-  int& limit = shape.config.max_seq_len;
+  int& limit = weights.config.max_seq_len;
   if (settings.model_dir.empty())
     limit = std::clamp<int64_t>(std::min(longest, 2 * stated), limit, kMaxSeqLen);
   if (longest <= limit) return {};
-  const int64_t events = shape.config.max_events();
+  const int64_t events = weights.config.max_events();
   if (stated > limit || events < 1) {
     return InvalidArgument(
         "the workload has a history of %d tokens, but the model's max_seq_len "
@@ -89,14 +77,12 @@ Status FitLengths(const Settings& settings, const Workload& workload, Weights& s
   return {};
 }
 
-Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights& shape,
+Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights& weights,
                  Report& report) {
   WorkloadReport& results = report.workload.value();
   report.options = FitTiers(settings, traffic);
-  Options without_ssd = report.options;  // It has no folder yet, and the model needs none.
-  without_ssd.ssd_cache_gb = 0;
-  RECKV_ASSIGN_OR_RETURN(Weights weights, WithTensors(settings, shape));
-  RECKV_ASSIGN_OR_RETURN(const Model model, Ranker::MakeModel(std::move(weights), without_ssd));
+  RECKV_ASSIGN_OR_RETURN(const BenchModel model,
+                         BenchModel::Open(weights, report.options, settings.seed));
   if (settings.workload.slo_ms > 0) {
     RECKV_ASSIGN_OR_RETURN(results.slo,
                            FindRatesWithinSlo(settings, traffic.workload(), model, report.options));
@@ -104,54 +90,21 @@ Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights
     RECKV_ASSIGN_OR_RETURN(results.replay,
                            RunReplay(settings.workload, traffic.workload(), model, report.options));
   }
-  const CacheStats& stats = results.slo ? results.slo->stats : results.replay.value().stats;
-  report.device = model.device();
-  report.cpu_math = model.cpu_math();
-  report.io_engine = stats.io_engine;
-  report.direct_io = stats.direct_io;
+  report.NoteMachine(model, results.slo ? results.slo->stats : results.replay.value().stats);
   return {};
 }
 
-// A measurement that nobody asked for does not fail the run.
-Result<Costs> FindCosts(const Settings& settings, const Weights& shape) {
-  const Costs& given = settings.workload.costs;
-  // Beside a replay only the hit rates are shown, and the costs change none unless they are
-  // planned.
-  const bool matter = settings.workload.simulate || given.origin == Costs::Origin::kMeasured ||
-                      settings.chosen.options.restore == Restore::kAuto;
-  if (!settings.workload.measure_costs || !matter) return given;
-  LogInfo("measuring this machine's costs; for another machine, state them with --costs");
-  RECKV_ASSIGN_OR_RETURN(const Weights weights, WithTensors(settings, shape));
-  Result<Costs> measured = MeasureCosts(settings, weights);
-  if (measured.ok()) return measured;
-  if (given.origin == Costs::Origin::kMeasured) return measured.status().At("--costs measure");
-  LogWarning("the costs cannot be measured (%s); state them with --costs",
-             measured.status().message());
-  return given;
-}
+}  // namespace
 
-Status AddSimulation(const Settings& settings, const Traffic& traffic, const Weights& shape,
-                     Report& report) {
-  WorkloadReport& results = report.workload.value();
-  RECKV_ASSIGN_OR_RETURN(Simulation simulation,
-                         Simulate(settings, traffic, /*beside_replay=*/results.replay.has_value(),
-                                  [&] { return FindCosts(settings, shape); }));
-  if (!results.replay) report.options = simulation.points.back().options;
-  results.simulation = std::move(simulation);
-  return {};
-}
-
-Result<Report> RunOn(const Settings& settings, Weights shape) {
+Result<Report> RunWorkload(const Settings& settings, Weights weights) {
   const WorkloadSettings& wanted = settings.workload;
-  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(shape)));
+  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(weights)));
   Options options = settings.chosen.options;
   if (!settings.chosen.given.contains("share_prefixes"))
     options.share_prefixes = workload.has_prefixes;
-  const ModelConfig& config = shape.config;
-  Report report = {.settings = settings,
-                   .model = DescribeModel(settings, config),
-                   .device = "none",
-                   .options = options};
+  const ModelConfig& config = weights.config;
+  Report report = {
+      .settings = settings, .model = DescribeModel(settings, config), .options = options};
   WorkloadReport& results = report.workload.emplace(
       WorkloadReport{wanted.data + wanted.trace, workload.facts, wanted.warmup_requests});
   if (wanted.dry_run) {
@@ -166,30 +119,27 @@ Result<Report> RunOn(const Settings& settings, Weights shape) {
   KvLayout layout = LayoutFor(config, options);
   layout.model_version = "any";
   RECKV_RETURN_IF_ERROR(ShapeOf(options, layout).status());
-  RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, shape, options));
-  RECKV_ASSIGN_OR_RETURN(const Traffic traffic, Traffic::Hash(workload, Vocabulary(shape), options,
-                                                              wanted.warmup_requests));
+  RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, weights, options));
+  RECKV_ASSIGN_OR_RETURN(const Traffic traffic, Traffic::Hash(workload, Vocabulary(weights),
+                                                              options, wanted.warmup_requests));
   results.demand = traffic.demand();
-  if (!wanted.simulate) RECKV_RETURN_IF_ERROR(AddReplay(settings, traffic, shape, report));
-  if (wanted.simulate || (settings.WantsPage() && !results.slo)) {
-    const Status simulated = AddSimulation(settings, traffic, shape, report);
-    if (!simulated.ok() && wanted.simulate) return simulated;
-    if (!simulated.ok())
-      LogWarning("the page goes without its simulation: %s", simulated.message());
+  if (!wanted.simulate) RECKV_RETURN_IF_ERROR(AddReplay(settings, traffic, weights, report));
+  if (!wanted.simulate && (!settings.WantsPage() || results.slo)) return report;
+  Result<Simulation> simulation = Simulate(settings, traffic, weights);
+  if (simulation.ok()) {
+    if (wanted.simulate) report.options = simulation->points.back().options;
+    results.simulation = *std::move(simulation);
+  } else if (wanted.simulate) {
+    return simulation.status();
+  } else {
+    LogWarning("the page goes without its simulation: %s", simulation.status().message());
   }
   return report;
 }
 
-}  // namespace
-
-Result<Report> RunWorkload(const Settings& settings) {
-  RECKV_ASSIGN_OR_RETURN(Weights shape, OpenShape(settings));
-  return RunOn(settings, std::move(shape));
-}
-
 Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& weights) {
   const int64_t tokens =
-      std::clamp<int64_t>(LongestRequestTokens(settings, weights.config), 256, 4096);
+      std::clamp<int64_t>(weights.config.Tokens(settings.LongestRequestEvents()), 256, 4096);
   Settings example = {
       .seed = settings.seed, .model_dir = settings.model_dir, .chosen = {settings.chosen.options}};
   example.workload = {
@@ -200,7 +150,7 @@ Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& 
       .measure_costs = false,  // Only its hit rates are shown.
       .sweeps = {{"eviction", {"lru", "weighted"}}}};
   example.chosen.options.remote_url.clear();
-  RECKV_ASSIGN_OR_RETURN(Report report, RunOn(example, weights));
+  RECKV_ASSIGN_OR_RETURN(Report report, RunWorkload(example, weights));
   return std::move(report.workload).value();
 }
 

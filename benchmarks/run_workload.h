@@ -6,7 +6,7 @@
 namespace reckv::bench {
 
 // Reads --data or --trace, and replays it, simulates it or only describes it.
-Result<Report> RunWorkload(const Settings& settings);
+Result<Report> RunWorkload(const Settings& settings, Weights weights);
 
 // Simulates returning users whose histories are like the scenarios', over a range of tier sizes.
 Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& weights);

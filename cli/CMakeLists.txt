@@ -1,13 +1,12 @@
 find_package(CLI11 2.1 REQUIRED)
 find_package(ZLIB 1.2 REQUIRED)
 
-# Glue that the programs share. It knows the cache and the model only through the installed headers,
-# and borrows nothing from base/ but its helpers for text and for the values of options.
+# Glue that the programs share. It knows the cache and the model only through the installed headers.
 reckv_library(cli
   SOURCES cleanup.cc files.cc flags.cc json.cc line_reader.cc option_flags.cc overwrites.cc
-          program.cc temporary_folder.cc wording.cc
+          program.cc temporary_folder.cc
   LINK reckv::base reckv::runtime CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads
-       ZLIB::ZLIB)
+       ZLIB::ZLIB absl::str_format absl::strings)
 target_include_directories(reckv_cli PUBLIC include)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS RECKV_VERSION="${PROJECT_VERSION}")

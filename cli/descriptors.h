@@ -6,14 +6,14 @@
 #include <cerrno>
 #include <string>
 #include <string_view>
-#include <system_error>
+
+#include "base/status.h"
 
 namespace reckv::cli {
 
 inline std::string Cannot(std::string_view verb, std::string_view name, int error,
                           std::string_view remedy) {
-  return "cannot " + std::string(verb) + " " + std::string(name) + ": " +
-         std::generic_category().message(error) + "; " + std::string(remedy);
+  return absl::StrFormat("cannot %s %s: %s; %s", verb, name, ErrnoText(error), remedy);
 }
 
 // Whether a transfer that has just failed is worth repeating. The parent process may have left a

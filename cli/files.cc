@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "base/status.h"
 #include "cli/descriptors.h"
-#include "cli/wording.h"
 
 namespace reckv::cli {
 namespace {
@@ -46,11 +46,12 @@ int ProbeForWriting(const std::string& path) {
 Status CheckOutput(const std::string& path) {
   if (path == kStandardStream) {
     if ((fcntl(STDOUT_FILENO, F_GETFL) & O_ACCMODE) != O_RDONLY) return {};
-    return BadInput("stdout is closed; send it to a file, a pipe or /dev/null");
+    return InvalidArgument("stdout is closed; send it to a file, a pipe or /dev/null");
   }
   const int error = ProbeForWriting(path);
   if (error == 0) return {};
-  return BadInput(Cannot("write", path, error, "name a file in a folder that you may write to"));
+  return InvalidArgument(
+      "%s", Cannot("write", path, error, "name a file in a folder that you may write to"));
 }
 
 Status WriteOutput(const std::string& path, std::string_view text) {
@@ -63,8 +64,9 @@ Status WriteOutput(const std::string& path, std::string_view text) {
     if (file >= 0 && close(file) != 0 && error == 0) error = errno;
   }
   if (error == 0) return {};
-  return Failure(Cannot("write", path == kStandardStream ? "to stdout" : path, error,
-                        error == EPIPE ? "its reader has stopped" : "send the output elsewhere"));
+  return Unavailable(
+      "%s", Cannot("write", path == kStandardStream ? "to stdout" : path, error,
+                   error == EPIPE ? "its reader has stopped" : "send the output elsewhere"));
 }
 
 }  // namespace reckv::cli

@@ -5,8 +5,11 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "absl/strings/str_cat.h"
+#include "base/config/nearest_name.h"
+#include "base/quote.h"
+#include "base/status.h"
 #include "cli/files.h"
-#include "cli/wording.h"
 
 namespace reckv::cli {
 namespace {
@@ -33,8 +36,8 @@ CLI::Option* Declare(CLI::App& app, const Flag& flag) {
 
 Status RefuseExtra(const CLI::App& app, const std::string& extra) {
   if (!extra.starts_with('-')) {
-    return BadInput("unexpected argument " + Quote(extra) +
-                    "; separate a list with commas, and see " + app.get_name() + " --help");
+    return InvalidArgument("unexpected argument %s; separate a list with commas, and see %s --help",
+                           Quote(extra), app.get_name());
   }
   std::vector<std::string> names;
   for (const CLI::Option* option : app.get_options()) {
@@ -45,11 +48,11 @@ Status RefuseExtra(const CLI::App& app, const std::string& extra) {
 }
 
 Status LacksValue(const CLI::Option& option) {
-  return BadInput(option.get_name() + " has no value; give one after it");
+  return InvalidArgument("%s has no value; give one after it", option.get_name());
 }
 
 Result<bool> Answer(const std::string& text) {
-  if (Status status = WriteOutput(kStandardStream, text); !status.ok()) return status;
+  RECKV_RETURN_IF_ERROR(WriteOutput(kStandardStream, text));
   return false;
 }
 
@@ -76,7 +79,7 @@ Result<bool> ParseFlags(const Command& command, Arguments arguments) {
   } catch (const CLI::ParseError& error) {
     const CLI::Option* last = app.get_option_no_throw(arguments.back());
     if (last != nullptr && last->get_expected_min() > 0) return LacksValue(*last);
-    return BadInput(std::string(error.what()) + "; see " + command.name + " --help");
+    return InvalidArgument("%s; see %s --help", error.what(), command.name);
   }
 
   // A flag without its value has swallowed the next flag, whose own value is then left over.
@@ -90,18 +93,24 @@ Result<bool> ParseFlags(const Command& command, Arguments arguments) {
   }
   for (size_t i = 0; i < options.size(); ++i) {
     if (options[i]->empty()) continue;
-    const Status status = command.flags[i].set(options[i]->results().back());
-    if (!status.ok()) return status.At(options[i]->get_name());
+    const Setter& set = command.flags[i].set;
+    RECKV_RETURN_IF_ERROR(set(options[i]->results().back()).At(options[i]->get_name()));
   }
   return true;
 }
 
 std::string VersionLine() { return "reckv " RECKV_VERSION "\n"; }
 
+std::string FlagOf(std::string name) {
+  std::ranges::replace(name, '_', '-');
+  return "--" + name;
+}
+
 Setter StoreText(std::string& target) {
   return [&target](const std::string& text) {
     target = text;
-    return text.empty() ? BadInput("the value is empty; give one, or leave it out") : Status();
+    return text.empty() ? InvalidArgument("the value is empty; give one, or leave it out")
+                        : Status();
   };
 }
 
@@ -110,7 +119,7 @@ Setter StoreSwitch(bool& target) {
     const std::string word = CLI::detail::to_lower(text);
     target = word == "true" || word == "1";
     if (target || word == "false" || word == "0") return Status();
-    return BadInput("the value is " + Quote(text) + "; give true, false or no value");
+    return InvalidArgument("the value is %s; give true, false or no value", Quote(text));
   };
 }
 
@@ -120,11 +129,9 @@ Setter StoreNumber(Number& target, Number min, Number max) {
     const char* const end = text.data() + text.size();
     const auto [stop, error] = std::from_chars(text.data(), end, target);
     if (error == std::errc() && stop == end && target >= min && target <= max) return Status();
-    std::ostringstream message;
-    message << "the value is " << Quote(text) << "; give a "
-            << (std::is_integral_v<Number> ? "whole " : "") << "number from " << min << " to "
-            << max;
-    return BadInput(message.str());
+    return InvalidArgument("the value is %s; give a %snumber from %s to %s", Quote(text),
+                           std::is_integral_v<Number> ? "whole " : "", absl::StrCat(min),
+                           absl::StrCat(max));
   };
 }
 template Setter StoreNumber(int&, int, int);
@@ -134,10 +141,9 @@ template Setter StoreNumber(double&, double, double);
 Result<std::vector<std::string>> SplitList(const std::string& text) {
   std::vector<std::string> words = CLI::detail::split(text + ',', ',');
   for (std::string& word : words) {
-    if (CLI::detail::trim(word).empty()) {
-      return BadInput("the list " + Quote(text) +
-                      " has an empty item; put one comma between items");
-    }
+    if (CLI::detail::trim(word).empty())
+      return InvalidArgument("the list %s has an empty item; put one comma between items",
+                             Quote(text));
   }
   return words;
 }

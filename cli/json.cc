@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_format.h"
+
 namespace reckv::cli {
 namespace {
 
@@ -25,10 +27,8 @@ std::string StringJson(std::string_view text) { return Dump(text); }
 
 // Part of every answer, so it builds no tree.
 std::string TokensJson(const TokenCounts& tokens) {
-  using std::to_string;
-  return R"({"gpu":)" + to_string(tokens.gpu) + R"(,"cpu":)" + to_string(tokens.cpu) +
-         R"(,"ssd":)" + to_string(tokens.ssd) + R"(,"remote":)" + to_string(tokens.remote) +
-         R"(,"computed":)" + to_string(tokens.computed) + "}";
+  return absl::StrFormat(R"({"gpu":%d,"cpu":%d,"ssd":%d,"remote":%d,"computed":%d})", tokens.gpu,
+                         tokens.cpu, tokens.ssd, tokens.remote, tokens.computed);
 }
 
 std::string StatsJson(const CacheStats& stats) {

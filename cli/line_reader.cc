@@ -9,10 +9,10 @@
 #include <new>
 #include <utility>
 
+#include "base/status.h"
 #include "base/text_file.h"
 #include "cli/descriptors.h"
 #include "cli/files.h"
-#include "cli/wording.h"
 
 namespace reckv::cli {
 namespace {
@@ -44,106 +44,83 @@ Status CheckFormat(std::string_view start) {
     const bool whole_header = format.offset < 257 || start.find('\0') < format.offset;
     if (whole_header &&
         start.substr(std::min(format.offset, start.size())).starts_with(format.magic))
-      return BadInput("it is " + format.name + ", not text; convert it with: " + format.command);
+      return InvalidArgument("it is %s, not text; convert it with: %s", format.name,
+                             format.command);
   }
   return {};
 }
 
 }  // namespace
 
-// One gzip file may follow another in a stream.
-class Gunzip {
- public:
-  Gunzip() { ready_ = inflateInit2(&stream_, MAX_WBITS + 16) == Z_OK; }
-  ~Gunzip() { inflateEnd(&stream_); }
-  Gunzip(const Gunzip&) = delete;
-  Gunzip& operator=(const Gunzip&) = delete;
-
-  bool wants_input() const { return stream_.avail_in == 0 && !output_was_full_; }
-  bool inside_file() const { return inside_file_; }
-  // Borrows `packed` until it wants input again.
-  void Feed(std::string_view packed) {
-    stream_.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(packed.data()));
-    stream_.avail_in = packed.size();
-  }
-
-  // The next bytes, which may be none.
-  Result<std::string_view> Next() {
-    stream_.next_out = reinterpret_cast<Bytef*>(output_.data());
-    stream_.avail_out = output_.size();
-    const int result = ready_ ? inflate(&stream_, Z_NO_FLUSH) : Z_MEM_ERROR;
-    if (result == Z_MEM_ERROR) throw std::bad_alloc();
-    if (result != Z_OK && result != Z_STREAM_END && result != Z_BUF_ERROR)
-      return BadInput("its gzip data is damaged; copy the file again");
-    inside_file_ = result != Z_STREAM_END;
-    output_was_full_ = inside_file_ && stream_.avail_out == 0;
-    const std::string_view unpacked(output_.data(), output_.size() - stream_.avail_out);
-    if (!inside_file_) inflateReset(&stream_);
-    return unpacked;
-  }
-
- private:
-  z_stream stream_ = {};
-  Piece output_;
-  bool ready_ = false;
-  bool inside_file_ = true;
-  bool output_was_full_ = false;
-};
-
 struct LineReader::State {
   ~State() {
+    inflateEnd(&gzip);
     if (descriptor > STDIN_FILENO) close(descriptor);
   }
 
-  // The next bytes of the file, in `piece`. None at its end.
-  Result<std::string_view> Read() {
+  // Puts the next bytes of the file in `piece`, and gives their number, which is 0 at its end.
+  Result<size_t> Read() {
     ssize_t bytes = 0;
     while ((bytes = read(descriptor, piece.data(), piece.size())) < 0) {
-      if (!AwaitRetry(descriptor, POLLIN)) {
-        return Failure(Cannot("read", name, errno, "check the input"));
-      }
+      if (!AwaitRetry(descriptor, POLLIN))
+        return Unavailable("%s", Cannot("read", name, errno, "check the input"));
     }
-    ended = bytes == 0;
-    return std::string_view(piece.data(), bytes);
+    gzip.next_in = reinterpret_cast<Bytef*>(piece.data());
+    return gzip.avail_in = bytes;
   }
 
+  // gzread would not do: it waits until its buffer is full, even for plain text, so a program that
+  // writes a line to a pipe and awaits the answer would never get one.
   Result<std::string_view> ReadAndUnpack() {
-    if (!gunzip || gunzip->wants_input()) {
-      Result<std::string_view> bytes = Read();
-      if (!bytes.ok()) return bytes;
+    if (!packed) {
+      RECKV_ASSIGN_OR_RETURN(const size_t bytes, Read());
       // No text starts with gzip's first byte, which may be all that a pipe has given.
-      if (!started && !gunzip && bytes->starts_with('\x1F')) gunzip = std::make_unique<Gunzip>();
-      if (!gunzip || (ended && !gunzip->inside_file())) return bytes;
-      if (ended) return BadInput("its gzip data is cut short; copy the file again");
-      gunzip->Feed(*bytes);
+      packed = !started && bytes > 0 && piece[0] == '\x1F';
+      if (!packed) return std::string_view(piece.data(), bytes);
+      if (inflateInit2(&gzip, MAX_WBITS + 16) != Z_OK) throw std::bad_alloc();
     }
-    return gunzip->Next();
+    gzip.next_out = reinterpret_cast<Bytef*>(unpacked.data());
+    for (gzip.avail_out = unpacked.size(); gzip.avail_out == unpacked.size();) {
+      const int result = inflate(&gzip, Z_NO_FLUSH);
+      if (result == Z_STREAM_END) {
+        inflateReset(&gzip);  // One gzip file may follow another.
+      } else if (result == Z_BUF_ERROR) {
+        RECKV_ASSIGN_OR_RETURN(const size_t bytes, Read());
+        if (bytes == 0 && gzip.total_in == 0) break;
+        if (bytes == 0) return InvalidArgument("its gzip data is cut short; copy the file again");
+      } else if (result != Z_OK) {
+        if (result == Z_MEM_ERROR) throw std::bad_alloc();
+        return InvalidArgument("its gzip data is damaged; copy the file again");
+      }
+    }
+    return std::string_view(unpacked.data(), unpacked.size() - gzip.avail_out);
   }
 
   // Replaces `unread` with the next piece of the input.
   Status Refill() {
-    const Result<std::string_view> bytes = ReadAndUnpack();
-    if (!bytes.ok()) return bytes.status();
-    if (!bytes->empty() && !std::exchange(started, true)) {
-      if (Status text = CheckFormat(*bytes); !text.ok()) return text;
-    }
-    decoded.clear();
-    decoder.Decode(*bytes, decoded);
-    if (ended) decoder.Finish(decoded);
-    unread = decoded;
+    RECKV_ASSIGN_OR_RETURN(const std::string_view bytes, ReadAndUnpack());
+    if (!std::exchange(started, true)) RECKV_RETURN_IF_ERROR(CheckFormat(bytes));
+    ended = bytes.empty();
+    RECKV_ASSIGN_OR_RETURN(unread, decoder.Decode(bytes));
     return {};
+  }
+
+  // A file may start with a mark, and so may any line where files were joined.
+  Line Numbered(std::string_view text) {
+    return {++lines, text.substr(text.starts_with(kUtf8Mark) ? kUtf8Mark.size() : 0)};
   }
 
   std::string name = "stdin";
   int descriptor = STDIN_FILENO;
   size_t max_line_bytes = 0;
   Piece piece;
-  std::unique_ptr<Gunzip> gunzip;
+  Piece unpacked;
+  z_stream gzip = {};
+  bool packed = false;
   bool started = false;
   TextDecoder decoder;
-  std::string decoded;
-  std::string_view unread;  // The end of `decoded`.
-  std::string line;
+  std::string_view unread;  // The end of the text that Refill gave.
+  std::string line;         // The start of a line that goes on in the next piece.
   size_t lines = 0;
   bool skipping = false;  // Through the rest of a line that is too long.
   bool ended = false;
@@ -160,11 +137,12 @@ Result<LineReader> LineReader::Open(const std::string& path, size_t max_line_byt
   state->line.reserve(max_line_bytes);
   if (path != kStandardStream) {
     if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
-      return BadInput(Cannot("read", path, EISDIR, "name a file"));
+      return InvalidArgument("%s", Cannot("read", path, EISDIR, "name a file"));
     }
     state->name = path;
     state->descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (state->descriptor < 0) return BadInput(Cannot("read", path, errno, "check the path"));
+    if (state->descriptor < 0)
+      return InvalidArgument("%s", Cannot("read", path, errno, "check the path"));
   }
   return LineReader(std::move(state));
 }
@@ -173,9 +151,7 @@ Result<std::optional<LineReader::Line>> LineReader::Next() {
   State& state = *state_;
   state.line.clear();
   while (!state.unread.empty() || !state.ended) {
-    if (state.unread.empty()) {
-      if (Status status = state.Refill(); !status.ok()) return status;
-    }
+    if (state.unread.empty()) RECKV_RETURN_IF_ERROR(state.Refill());
     const std::string_view part = state.unread.substr(0, state.unread.find('\n'));
     const bool complete = part.size() < state.unread.size();
     state.unread.remove_prefix(part.size() + (complete ? 1 : 0));
@@ -184,13 +160,14 @@ Result<std::optional<LineReader::Line>> LineReader::Next() {
     } else if (state.line.size() + part.size() > state.max_line_bytes) {
       state.skipping = !complete;
       return {Line{.number = ++state.lines, .too_long = true}};
+    } else if (complete) {
+      return {state.Numbered(state.line.empty() ? part : state.line.append(part))};
     } else {
       state.line += part;
-      if (complete) return {Line{++state.lines, state.line}};
     }
   }
   if (state.line.empty()) return {std::nullopt};
-  return {Line{++state.lines, state.line}};
+  return {state.Numbered(state.line)};
 }
 
 }  // namespace reckv::cli

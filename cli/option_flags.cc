@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "base/status.h"
+
 namespace reckv::cli {
 namespace {
 
@@ -30,15 +32,13 @@ void OptionFlags::AddTo(Command& command) {
   // In the order of OptionInfo::value's types.
   constexpr std::array kValueNames = {"BOOL", "N", "X", "TEXT"};
   for (const OptionInfo& option : DescribeOptions({})) {
-    std::string flag = "--" + std::string(option.name);
-    std::replace(flag.begin(), flag.end(), '_', '-');
-    if (std::none_of(command.flags.begin(), command.flags.end(),
-                     [&](const Flag& own) { return own.names == flag; })) {
-      command.flags.push_back(
-          {flag, kValueNames.at(option.value.index()), HelpFor(option),
-           [this, name = option.name](const std::string& text) { return Set(name, text); },
-           kGroup});
-    }
+    const std::string flag = FlagOf(std::string(option.name));
+    if (std::ranges::count(command.flags, flag, &Flag::names) > 0) continue;
+    const auto set = [this, name = option.name](const std::string& text) {
+      return Set(name, text);
+    };
+    command.flags.push_back(
+        {flag, kValueNames.at(option.value.index()), HelpFor(option), set, kGroup});
   }
 }
 
@@ -63,7 +63,7 @@ Result<ChosenOptions> OptionFlags::Resolve() const {
   for (const Setting& setting : settings_) chosen.inherited.erase(setting.name);
   settings.insert(settings.end(), settings_.begin(), settings_.end());
   for (const auto& [name, text] : settings) {
-    if (Status status = chosen.options.Set(name, text); !status.ok()) return status;
+    RECKV_RETURN_IF_ERROR(chosen.options.Set(name, text));
     chosen.given.insert(name);
   }
   return chosen;

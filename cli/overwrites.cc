@@ -10,8 +10,9 @@
 
 #include "base/config/folders.h"
 #include "base/config/remote_url.h"
+#include "base/quote.h"
+#include "base/status.h"
 #include "cli/files.h"
-#include "cli/wording.h"
 
 namespace reckv::cli {
 namespace {
@@ -65,8 +66,8 @@ Status CheckName(const NamedPath& output) {
   std::error_code ignored;
   for (const fs::path& spelling : {path, fs::canonical(path, ignored)}) {
     if (const char* owner = OwnerByName(spelling)) {
-      return BadInput(Describe(output) + " would write " + Quote(spelling.filename().native()) +
-                      ", a file of " + owner + "; send the output to another file");
+      return InvalidArgument("%s would write %s, a file of %s; send the output to another file",
+                             Describe(output), Quote(spelling.filename().native()), owner);
     }
   }
   return {};
@@ -111,18 +112,18 @@ Status CheckOverwrites(std::span<const NamedPath> outputs, std::span<const Named
     if (!file) continue;
     for (const NamedPath& input : inputs) {
       if (file->holds_data() && file == Identify(input.path, STDIN_FILENO)) {
-        return BadInput(Describe(output) + " would write over " + Describe(input) +
-                        "; send the output to another file");
+        return InvalidArgument("%s would write over %s; send the output to another file",
+                               Describe(output), Describe(input));
       }
     }
     for (const NamedPath& other : outputs.first(i)) {
       // Any number may go to /dev/null or to a terminal.
       if (!S_ISCHR(file->type) && file == Identify(other.path, STDOUT_FILENO)) {
-        return BadInput(Describe(other) + " and " + Describe(output) +
-                        " both write to one file; give each its own");
+        return InvalidArgument("%s and %s both write to one file; give each its own",
+                               Describe(other), Describe(output));
       }
     }
-    if (Status status = CheckName(output); !status.ok()) return status;
+    RECKV_RETURN_IF_ERROR(CheckName(output));
   }
   return {};
 }

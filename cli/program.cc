@@ -12,9 +12,9 @@
 #include <thread>
 #include <vector>
 
+#include "base/status.h"
 #include "cli/cleanup.h"
 #include "cli/json.h"
-#include "cli/wording.h"
 #include "reckv/log.h"
 
 namespace reckv::cli {
@@ -96,9 +96,9 @@ int Main(std::string_view name, int argc, char** argv, Status (*body)(Arguments)
     WatchForSignals();
     status = body(std::vector<std::string>(argv + std::min(argc, 1), argv + argc));
   } catch (const std::bad_alloc&) {
-    status = Failure("out of memory; ask for less work, or for smaller tiers");
+    status = Unavailable("out of memory; ask for less work, or for smaller tiers");
   } catch (const std::exception& error) {
-    status = Failure(error.what());
+    status = Unavailable("%s", error.what());
   }
   if (status.ok()) return 0;
   std::fputs(AsLine(status.message()).c_str(), stderr);

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "cli/wording.h"
+#include "base/status.h"
 
 namespace reckv::cli {
 namespace {
@@ -27,9 +27,8 @@ Result<TemporaryFolder> TemporaryFolder::Create(const fs::path& parent, std::str
   std::string name = parent / (std::string(prefix) + "-XXXXXX");
   const auto deferred = Cleanup::DeferSignals();
   if (mkdtemp(name.data()) == nullptr) {
-    const std::string reason = std::generic_category().message(errno);
-    return BadInput("cannot create a folder in " + parent.string() + ": " + reason +
-                    "; name a folder that you may write to");
+    return InvalidArgument("cannot create a folder in %s: %s; name a folder that you may write to",
+                           parent.native(), ErrnoText(errno));
   }
   return TemporaryFolder(name);
 }

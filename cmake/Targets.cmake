@@ -22,10 +22,14 @@ endfunction()
 
 # For a file of Highway kernels. Highway includes it once for each SIMD target, which it cannot do
 # from inside a unity file, and without optimisation it is too slow to test. UBSan's checks in its
-# unrolled loops would take minutes to compile.
+# unrolled loops would take minutes to compile, and ASan's take a third of the time as calls.
 function(reckv_simd_source file)
+  set(sanitized -O1 -fno-sanitize=undefined)
+  if(RECKV_SANITIZE MATCHES address)
+    list(APPEND sanitized -fsanitize-address-outline-instrumentation)
+  endif()
   set_source_files_properties(${file} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-                              COMPILE_OPTIONS "$<$<CONFIG:Sanitized>:-O1;-fno-sanitize=undefined>")
+                              COMPILE_OPTIONS "$<$<CONFIG:Sanitized>:${sanitized}>")
   # Highway leaves out its "broken" targets as well as those that base/simd_targets.h disables, and
   # always keeps a portable one.
   if(RECKV_ONLY_FOR MATCHES "AVX3|AVX2|SSE4")

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "base/units.h"
-#include "reckv/kv_cache.h"
 #include "reckv/options.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

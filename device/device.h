@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "device/pool_shape.h"
-#include "reckv/kv_cache.h"
 #include "reckv/status.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

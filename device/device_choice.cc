@@ -77,11 +77,7 @@ Result<DeviceChoice> ChooseDevice(std::string_view option) {
 }
 
 Result<Devices> OpenDevices(const DeviceChoice& choice, const PoolShape& shape) {
-  if (!choice.is_cpu()) return cuda::OpenGpus(choice.cuda_ordinals, shape);
-  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenCpuDevice(shape));
-  Devices devices;
-  devices.push_back(std::move(device));
-  return devices;
+  return choice.is_cpu() ? OpenCpuDevice(shape) : cuda::OpenGpus(choice.cuda_ordinals, shape);
 }
 
 }  // namespace reckv

@@ -7,7 +7,8 @@
 
 #include "base/units.h"
 #include "device/codec.h"
-#include "reckv/kv_cache.h"
+#include "reckv/options.h"
+#include "reckv/types.h"
 
 namespace reckv {
 
@@ -62,13 +63,19 @@ struct PoolShape {
   size_t device_bytes() const {
     return InputsOffset() + host_layer_bytes() * stored_layers() * input_slots();
   }
+  PagePool PoolAt(std::byte* data, int cuda_device = -1) const {
+    return {data, layer_stride_bytes(), pages, page_size, cuda_device};
+  }
   PagePool InputPoolAfter(const PagePool& pool) const {
     return {pool.data + InputsOffset(), host_layer_bytes() * input_slots(), input_slots(),
             page_size, pool.cuda_device};
   }
 
+  std::byte* PageLayer(const PagePool& pool, int32_t page, int32_t layer) const {
+    return pool.layer(layer) + page * page_layer_bytes();
+  }
   std::byte* UploadTarget(const PagePool& pool, const HostCopy& copy) const {
-    return pool.layer(first_stored_layer() + copy.layer) + copy.page * page_layer_bytes();
+    return PageLayer(pool, copy.page, first_stored_layer() + copy.layer);
   }
   std::byte* DownloadSource(const PagePool& pool, const HostCopy& copy) const {
     if (!stores_inputs()) return UploadTarget(pool, copy);

@@ -1,75 +1,133 @@
+#include "hstu/model.h"
+
 #include "base/bad_alloc.h"
 #include "base/status.h"
 #include "hstu/input/id_request.h"
+#include "hstu/input/request_rows.h"
 #include "hstu/output/ranking.h"
-#include "hstu/ranker.h"
 #include "hstu/weights/files/model_files.h"
-#include "reckv/hstu.h"
 
 namespace reckv {
 namespace {
 
-int OutputsOf(const ModelConfig& config) {
-  return config.kind == ModelKind::kRanking ? config.pass_outputs() : 1;
+ModelDescription DescriptionOf(const ModelConfig& config) {
+  const bool retrieves = config.kind == ModelKind::kRetrieval;
+  return {.retrieves = retrieves,
+          .context_tables = config.context_tables,
+          .takes_actions = config.action_table.has_value(),
+          .uses_time = config.uses_time(),
+          .max_seq_len = config.max_seq_len,
+          .hidden_size = config.hidden_size,
+          .num_outputs = retrieves ? 1 : config.pass_outputs()};
+}
+
+Result<std::vector<Answer>> Score(const ModelCore& core, std::span<const Request> batch,
+                                  KvCache* cache) {
+  const Time arrived = std::chrono::steady_clock::now();
+  std::vector<PreparedRequest> requests;
+  requests.reserve(batch.size());
+  for (const Request& request : batch) {
+    Result<PreparedRequest> prepared = core.Prepare(request, cache != nullptr);
+    if (!prepared.ok()) return AtRequest(prepared.status(), requests.size(), batch.size());
+    requests.push_back(*std::move(prepared));
+  }
+  RECKV_RETURN_IF_ERROR(core.loaded().Run(requests, cache, arrived));
+  return core.Finish(requests);
 }
 
 }  // namespace
+
+ModelCore::ModelCore(std::unique_ptr<LoadedModel> loaded, const Options& options,
+                     const RankingOptions& ranking_defaults)
+    : loaded_(std::move(loaded)),
+      description_(DescriptionOf(loaded_->config())),
+      cap_(options, loaded_->weights()),
+      ranking_defaults_(ranking_defaults) {}
+
+Result<Model> ModelCore::Open(Weights weights, const Options& options,
+                              const RankingOptions& ranking_defaults, uint64_t max_pass_bytes) {
+  if (weights.config.kind == ModelKind::kStack) {
+    return InvalidArgument(
+        "the model's kind is stack, which takes vectors and not ids; open it as a Stack");
+  }
+  const int outputs = DescriptionOf(weights.config).num_outputs;
+  RECKV_RETURN_IF_ERROR(
+      ResolveRanking({}, ranking_defaults, outputs).status().At("the ranking defaults"));
+  RECKV_ASSIGN_OR_RETURN(auto loaded,
+                         LoadedModel::Open(std::move(weights), options, max_pass_bytes));
+  return Model(
+      std::shared_ptr<ModelCore>(new ModelCore(std::move(loaded), options, ranking_defaults)));
+}
+
+Result<PreparedRequest> ModelCore::PrepareInputs(const Request& request, bool for_cache) const {
+  RECKV_ASSIGN_OR_RETURN(PreparedRequest prepared, PrepareIds(loaded_->weights(), cap_, request));
+  if (for_cache) SetCacheTokens(loaded_->config(), prepared);
+  return prepared;
+}
+
+Result<PreparedRequest> ModelCore::Prepare(const Request& request, bool for_cache) const {
+  RECKV_ASSIGN_OR_RETURN(
+      const RankingOptions ranking,
+      ResolveRanking(request.ranking, ranking_defaults_, description_.num_outputs));
+  RECKV_ASSIGN_OR_RETURN(PreparedRequest prepared, PrepareInputs(request, for_cache));
+  prepared.ranking = ranking;
+  return prepared;
+}
+
+std::vector<Answer> ModelCore::Finish(std::span<PreparedRequest> requests) const {
+  std::vector<Answer> answers(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    PreparedRequest& request = requests[i];
+    answers[i].tokens = request.sources;
+    if (description_.retrieves) continue;
+    answers[i].logits = std::move(request.outputs);
+    answers[i].ranked =
+        Rank(*request.given, answers[i].logits, description_.num_outputs, request.ranking);
+  }
+  if (description_.retrieves) loaded_->catalogue()->Complete(requests, answers);
+  return answers;
+}
 
 Result<Model> Model::Load(const std::filesystem::path& folder, const Options& options,
                           const RankingOptions& ranking_defaults) {
   return CatchingBadAlloc([&]() -> Result<Model> {
     RECKV_ASSIGN_OR_RETURN(Weights weights, LoadWeights(folder));
-    const int outputs = OutputsOf(weights.config);
-    RECKV_RETURN_IF_ERROR(
-        ResolveRanking({}, ranking_defaults, outputs).status().At("the ranking defaults"));
-    RECKV_ASSIGN_OR_RETURN(Model model, Ranker::MakeModel(std::move(weights), options));
-    model.ranker_->ranking_defaults_ = ranking_defaults;
-    return model;
+    return ModelCore::Open(std::move(weights), options, ranking_defaults, kMaxPassBytes);
   });
 }
 
-const KvLayout& Model::kv_layout() const { return ranker_->kv_layout(); }
-int Model::num_outputs() const { return OutputsOf(ranker_->config()); }
-const std::string& Model::device() const { return ranker_->device_name_; }
+const KvLayout& Model::kv_layout() const { return core_->loaded().kv_layout(); }
+const ModelDescription& Model::description() const { return core_->description(); }
+const std::string& Model::device() const { return core_->loaded().device_name(); }
+ModelStats Model::Stats() const { return core_->loaded().Stats(); }
+
 std::string_view Model::cpu_math() const {
-  if (!ranker_->devices_.is_cpu()) return "none";
-  return ranker_->cpu_math_ == CpuMath::kInt16 ? "int16" : "fp32";
+  if (!core_->loaded().runner().devices().is_cpu()) return "none";
+  return core_->loaded().cpu_math() == CpuMath::kInt16 ? "int16" : "fp32";
 }
 
-Result<RankingOptions> Ranker::RankingOf(const Request& request) const {
-  return ResolveRanking(request.ranking, ranking_defaults_, OutputsOf(config()));
-}
-
-Result<std::vector<Answer>> Ranker::Score(std::span<const Request> batch, KvCache* cache,
-                                          const StagedBatch* staged) {
-  std::vector<RankingOptions> rankings;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    const Result<RankingOptions> ranking = RankingOf(batch[i]);
-    if (!ranking.ok()) return AtRequest(ranking.status(), i, batch.size());
-    rankings.push_back(*ranking);
-  }
-  RECKV_ASSIGN_OR_RETURN(std::vector<Answer> answers, Forward(batch, cache, {}, staged));
-  if (catalogue_) {
-    catalogue_->Complete(batch, rankings, answers);
-    return answers;
-  }
-  for (size_t i = 0; i < batch.size(); ++i) {
-    answers[i].ranked = Rank(batch[i], answers[i].logits, OutputsOf(config()), rankings[i]);
-  }
-  return answers;
+Status Model::CheckHealth() const {
+  return CatchingBadAlloc([&] { return core_->loaded().weights().CheckFile(); });
 }
 
 Result<std::vector<Answer>> Model::forward_with_kvcache(std::span<const Request> batch,
                                                         KvCache& cache) const {
-  return CatchingBadAlloc([&] { return ranker_->Score(batch, &cache); });
-}
-
-Status Model::Prefetch(const Request& request, KvCache& cache) const {
-  return CatchingBadAlloc([&] { return ranker_->Prefetch(request, cache); });
+  return CatchingBadAlloc([&] { return Score(*core_, batch, &cache); });
 }
 
 Result<std::vector<Answer>> Model::forward_nokvcache(std::span<const Request> batch) const {
-  return CatchingBadAlloc([&] { return ranker_->Score(batch, nullptr); });
+  return CatchingBadAlloc([&] { return Score(*core_, batch, nullptr); });
+}
+
+Status Model::Prefetch(const Request& request, KvCache& cache) const {
+  return CatchingBadAlloc([&]() -> Status {
+    RECKV_RETURN_IF_ERROR(CheckHealth());
+    RECKV_ASSIGN_OR_RETURN(const PreparedRequest prepared,
+                           core_->PrepareInputs(request, /*for_cache=*/true));
+    RECKV_RETURN_IF_ERROR(core_->loaded().CheckCache(cache));
+    cache.Prefetch(HistoryOf(core_->loaded().config(), prepared));
+    return {};
+  });
 }
 
 }  // namespace reckv

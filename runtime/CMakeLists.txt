@@ -1,17 +1,16 @@
 reckv_library(runtime
-  SOURCES cache_core.cc cache_state.cc kv_cache.cc maintenance.cc metrics.cc platform.cc
-          scheduler.cc stats.cc
-          index/block_geometry.cc index/block_keys.cc index/eviction_order.cc index/forget_log.cc
-          index/tier_index.cc
+  SOURCES cache_core.cc grant.cc kv_cache.cc maintenance.cc metrics.cc platform.cc scheduler.cc
+          stats.cc step_state.cc
+          index/block_geometry.cc index/block_keys.cc index/eviction_order.cc index/tier_index.cc
           plan/batch_plan.cc plan/link_meter.cc plan/restore_planner.cc plan/write_admission.cc
-          grant.cc step/lookup.cc step/reservation.cc step/reservations.cc step_state.cc
+          step/lookup.cc step/reservation.cc step/reservations.cc
           tiers/tiers.cc
           tiers/remote/remote_tier.cc
-          tiers/ssd/folder_health.cc tiers/ssd/ssd_doubts.cc tiers/ssd/ssd_eraser.cc
-          tiers/ssd/ssd_folder.cc tiers/ssd/ssd_recovery.cc tiers/ssd/ssd_tier.cc
-          transfer/downloader.cc transfer/remote_lookup.cc transfer/load_job.cc transfer/read_queue.cc
-          transfer/reader.cc transfer/uploader.cc transfer/uploader_jobs.cc transfer/write_queue.cc
-          transfer/writer.cc
+          tiers/ssd/ssd_doubts.cc tiers/ssd/ssd_eraser.cc tiers/ssd/ssd_folder.cc
+          tiers/ssd/ssd_recovery.cc tiers/ssd/ssd_tier.cc
+          transfer/downloader.cc transfer/read_queue.cc transfer/reader.cc
+          transfer/remote_lookup.cc transfer/uploader.cc transfer/uploader_jobs.cc
+          transfer/write_queue.cc transfer/writer.cc
   LINK reckv::device reckv::storage reckv::base absl::btree absl::cleanup absl::function_ref
        absl::fixed_array absl::flat_hash_map
        absl::flat_hash_set absl::inlined_vector absl::str_format absl::strings Threads::Threads)

@@ -54,10 +54,47 @@ void ExplainInputsCodec(OffloadCodec wanted, const PoolShape& shape) {
 }
 
 // The kernel may yet write to memory whose I/O hangs, so it must never be freed or reused.
-void KeepForever(std::unique_ptr<CacheState> state) {
-  static std::atomic<CacheState*> kept;  // Reachable, and so no leak to a leak checker.
+void LeakOnPurpose(std::unique_ptr<CacheState> state) {
+  static std::atomic<CacheState*> kept;  // A leak checker sees this list as reachable.
   CacheState* const last = state.release();
-  last->kept_before = kept.exchange(last);
+  last->next_leaked = kept.exchange(last);
+}
+
+// One turn of the control thread: collects what has ended, and starts what can start. Says how long
+// that thread may then sleep.
+Duration AdvanceTransfers(CacheState& cache) RECKV_MAY_YIELD {
+  Context& context = cache.context;
+  context.awake.Advance(context.Now());
+  for (Job& job : context.scheduler.TakeFinished()) {
+    if (job.out_of_memory) throw std::bad_alloc();
+    if (job.done) job.done();
+    context.lock.Checkpoint();
+  }
+  for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) tier->Poll(context.Now());
+  cache.reservations.ReapCompleted();
+
+  // Whatever has happened so far, the rest of this round sees to.
+  context.lock.TakeWakeUp();
+  const uint64_t releases = cache.tiers->Releases();
+  if (const Time now = context.Now(); cache.downloader.IsStarved(now))
+    cache.downloader.Advance(now);
+  context.lock.Yield();
+  cache.reader.Advance(context.Now());
+  context.lock.Yield();
+  cache.uploader.Advance(context.Now());
+  context.lock.Yield();
+  cache.downloader.Advance(context.Now());
+  cache.writer.Advance();
+  for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) tier->Submit();
+  cache.reservations.AnnounceRoom();
+  context.lock.NotifyChanged();
+
+  // What a later part has done may be what an earlier one was waiting for.
+  if (context.lock.TakeWakeUp() || cache.tiers->Releases() != releases) return Duration::zero();
+  const bool watching = std::ranges::any_of(cache.tiers->lower, &LowerTier::NeedsWatching);
+  return std::min({cache.reader.NextWakeup(context.Now()), cache.uploader.NextWakeup(),
+                   cache.downloader.NextWakeup(), cache.writer.NextWakeup(),
+                   cache.reservations.NextWakeup(), watching ? context.awake.tick() : kIdle});
 }
 
 }  // namespace
@@ -74,21 +111,12 @@ Result<KvCache> CacheCore::Open(const Options& options, const KvLayout& layout, 
   std::shared_ptr<CacheCore> core(new CacheCore(options, std::move(shape), std::move(platform)),
                                   close);
   RECKV_RETURN_IF_ERROR(core->Start());
-  return KvCache(core, core->NamesFor(core->layout()));
+  return KvCache(core, core->NamesFor(core->shape_.layout));
 }
 
 std::shared_ptr<const BlockNames> CacheCore::NamesFor(const KvLayout& layout) const {
   return std::make_shared<BlockNames>(
       BlockNames{layout, {GeometryOf(shape_).Describe(), layout, options_}});
-}
-
-Status CacheCore::CheckSameShape(const KvLayout& layout) const {
-  Options unnamed = options_;
-  unnamed.model_version.clear();
-  RECKV_ASSIGN_OR_RETURN(const PoolShape other, ShapeOf(unnamed, layout));
-  if (GeometryOf(other).Describe() == GeometryOf(shape_).Describe()) return {};
-  return InvalidArgument("the cache holds blocks of %s, not of %s; open another one for this model",
-                         GeometryOf(shape_).Describe(), GeometryOf(other).Describe());
 }
 
 CacheCore::CacheCore(Options options, PoolShape shape, Platform platform)
@@ -99,6 +127,7 @@ CacheCore::CacheCore(Options options, PoolShape shape, Platform platform)
       lock_(*platform_.scheduler) {}
 
 Status CacheCore::Start() {
+  const CacheLock::Hold hold(lock_);
   auto context = std::make_unique<Context>(
       Context{options_, shape_, GeometryOf(shape_), *platform_.scheduler, lock_});
   context->stats.device = platform_.device_name;
@@ -128,7 +157,7 @@ CacheCore::~CacheCore() {
   } catch (const std::bad_alloc&) {
     platform_.scheduler->Stop();
   }
-  if (state_->tiers->HasPendingIo()) KeepForever(std::move(state_));
+  if (state_->tiers->HasPendingIo()) LeakOnPurpose(std::move(state_));
 }
 
 void CacheCore::Drain() {
@@ -152,151 +181,15 @@ Duration CacheCore::RunRound() {
   try {
     const CacheLock::Hold hold(lock_);
     lock_.Yield();  // Rounds that follow each other at once would otherwise keep callers out.
-    return state_->RunRound();
+    return AdvanceTransfers(*state_);
   } catch (const std::bad_alloc&) {
     return kIdle;
   }
 }
 
-size_t CacheCore::FirstBlockRead(const History& history, std::span<const BlockInfo> blocks) {
-  if (history.window <= 0) return 0;
-  Sequence sequence = {.blocks = static_cast<int32_t>(blocks.size()), .window = history.window};
-  std::vector<Route> routes;
-  for (const BlockInfo& block : blocks) {
-    lock_.Checkpoint();
-    const BlockPresence found = PresenceOf(block.key);
-    routes.push_back(found.on_gpu || found.below ? Route::kResident : Route::kCompute);
-  }
-  KeepUsableMatches({options_}, history.user, sequence, routes);
-  return sequence.unread;
-}
-
-BlockPresence CacheCore::PresenceOf(const BlockKey& key) const {
-  const Tiers& tiers = *state_->tiers;
-  return {tiers.IsOnAnyGpu(key), tiers.host.Find(key) || tiers.FindBelow(key, /*asked=*/false)};
-}
-
-void CacheCore::Prefetch(const BlockKeys& keys, const History& history) {
-  if (history.tokens.size() < static_cast<size_t>(options_.prefix_cache_min_tokens)) return;
-  std::vector<BlockInfo> blocks;
-  keys.Append(history, blocks);
-
-  const CacheLock::Hold hold(lock_);
-  Tiers& tiers = *state_->tiers;
-  if (!tiers.host.index.retains()) return;
-  // More than the host tier holds would only push out the first blocks again.
-  size_t room = tiers.host.index.capacity();
-  std::vector<BlockInfo> missing;
-  for (const BlockInfo& block : std::span(blocks).subspan(FirstBlockRead(history, blocks))) {
-    lock_.Checkpoint();
-    if (tiers.IsOnAnyGpu(block.key)) continue;
-    if (room-- == 0) break;
-    if (const std::optional<SlotId> page = tiers.host.Find(block.key)) {
-      tiers.host.index.Touch(*page);
-    } else if (const std::optional<Location> below = tiers.FindBelow(block.key, /*asked=*/false)) {
-      if (!state_->reader.Prefetch(*below)) break;
-    } else {
-      missing.push_back(block);
-    }
-  }
-  if (!missing.empty() && tiers.HasSharedTier()) state_->inquirer.AskAndPrefetch(missing);
-}
-
-std::vector<BlockPresence> CacheCore::Peek(const BlockKeys& keys, const History& history) {
-  std::vector<BlockInfo> blocks;
-  keys.Append(history, blocks);
-  std::vector<BlockPresence> found(blocks.size());
-
-  const CacheLock::Hold hold(lock_);
-  state_->reservations.Settle();
-  for (size_t i = 0; i < blocks.size(); ++i, lock_.Checkpoint())
-    found[i] = PresenceOf(blocks[i].key);
-  return found;
-}
-
-Status CacheCore::Evict(Tier tier, std::optional<UserId> user) {
-  {
-    const CacheLock::Hold hold(lock_);
-    AwaitCommits(*state_);  // Or their blocks would appear just after the eviction.
-    // If a disk hangs, its write-backs are lost as they would be without this call.
-    AwaitWriteBacks(*state_, /*below_host=*/tier != Tier::kGpu);
-    if (tier != Tier::kSsd) return EvictBlocks(*state_, tier, user);
-  }
-  const MutexLock one_at_a_time(removal_mutex_);
-  const CacheLock::Hold hold(lock_);
-  return EvictBlocks(*state_, tier, user);
-}
-
-Status CacheCore::Forget(std::span<const UserId> users, ErasedBlocks& erased) {
-  const MutexLock one_at_a_time(removal_mutex_);
-  const CacheLock::Hold hold(lock_);
-  return ForgetBlocks(*state_, users, erased);
-}
-
-Status CacheCore::Flush() {
-  const CacheLock::Hold hold(lock_);
-  return FlushCache(*state_);
-}
-
 void CacheCore::DrainWriteBacks() {
   const CacheLock::Hold hold(lock_);
   AwaitWriteBacks(*state_, /*below_host=*/true);
-}
-
-void CacheCore::RecordUncached(uint64_t history_tokens, Duration latency) {
-  const CacheLock::Hold hold(lock_, /*counters_only=*/true);
-  CacheStats& stats = state_->context.stats;
-  ++stats.requests;
-  ++stats.uncached_requests;
-  stats.tokens.computed += history_tokens;
-  stats.request_latency.Add(latency);
-  stats.stall.Add(Duration::zero());
-}
-
-void CacheCore::Count(uint64_t CacheStats::*counter, uint64_t amount) {
-  const CacheLock::Hold hold(lock_, /*counters_only=*/true);
-  state_->context.stats.*counter += amount;
-}
-
-std::vector<UserId> CacheCore::WritersOf(const BlockKeys& keys, const History& history) {
-  std::vector<BlockInfo> blocks;
-  keys.Append(history, blocks);
-  std::vector<UserId> writers = {history.user};
-
-  const CacheLock::Hold hold(lock_);
-  state_->reservations.Settle();
-  Tiers& tiers = *state_->tiers;
-  for (const BlockInfo& block : blocks) {
-    const auto look_in = [&](const TierIndex& index) {
-      const std::optional<SlotId> slot = index.Find(block.key);
-      if (slot && index.info(*slot).owner != writers.back())
-        writers.push_back(index.info(*slot).owner);
-    };
-    for (const GpuTier& gpu : tiers.gpus) look_in(gpu.index);
-    look_in(tiers.host.index);
-    for (const std::unique_ptr<LowerTier>& tier : tiers.lower) {
-      for (const Link& link : tier->links()) look_in(link.index);
-    }
-    lock_.Checkpoint();
-  }
-  return writers;
-}
-
-CacheStats CacheCore::Stats() {
-  try {
-    const CacheLock::Hold hold(lock_);
-    state_->reservations.Settle();
-  } catch (const std::bad_alloc&) {  // The counters are still worth having.
-  }
-  const CacheLock::Hold hold(lock_, /*counters_only=*/true);
-  CacheStats stats = state_->context.stats;
-  state_->tiers->AddStats(stats);
-  stats.leased_blocks = state_->reservations.leased_pages();
-  const uint64_t image_bytes = state_->context.image().image_bytes();
-  stats.block_bytes = {shape_.page_layer_bytes() * shape_.layout.num_layers, image_bytes,
-                       image_bytes, image_bytes};
-  stats.bytes_loaded_from.gpu = stats.peer_blocks * stats.block_bytes.gpu;
-  return stats;
 }
 
 }  // namespace reckv

@@ -16,12 +16,12 @@
 
 namespace reckv {
 
-// What every part of one cache shares. Like those parts, it is used under the cache's lock.
+// What every part of one cache shares.
 struct Context {
   Time Now() const { return scheduler.Now(); }
   const ImageLayout& image() const { return geometry.image; }
 
-  // These two convert between a block as the indexes know it, and as its image and record name it.
+  // ToStored turns a block as the indexes know it into the form that its image and record have.
   BlockInfo ToStored(const BlockInfo& block) const {
     return options.share_prefixes ? block : ToggleOwnerInKeys(block);
   }
@@ -29,22 +29,23 @@ struct Context {
 
   // Whether a copy of this block may be published. So no transfer brings back a block that has been
   // evicted by hand or forgotten, nor moves one into a tier that Forget has already searched.
-  bool MayCopy(const Lease& source) const {
+  bool MayCopy(const Lease& source) const RECKV_NEEDS_LOCK {
     return source.listed() && !forgotten.InProgress(source.info().owner);
   }
 
   // Calls `visit` for each slot of `index`, and lets other threads work in between.
   template <typename Visit>
-  void ForEachSlot(const TierIndex& index, Visit visit) {
+  void ForEachSlot(const TierIndex& index, Visit visit) RECKV_MAY_YIELD {
     constexpr uint32_t kSlotsPerBlock = 16;  // Most slots take only a glance.
     for (uint32_t slot = 0; slot < index.capacity(); ++slot) {
       visit(SlotId{slot});
       if (slot % kSlotsPerBlock == 0) lock.Checkpoint();
     }
   }
-  void Drop(TierIndex& index, const Owners& owners, ErasedBlocks* erased = nullptr) {
-    // From the end, so that the vacancies are filled from the front.
-    ForEachSlot(index, [&](SlotId nth) {
+  void Drop(TierIndex& index, const Owners& owners,
+            ErasedBlocks* erased = nullptr) RECKV_MAY_YIELD {
+    // Slots are dropped from the end, so that the vacancies are filled from the front.
+    ForEachSlot(index, [&](SlotId nth) RECKV_MAY_YIELD {
       const SlotId slot{index.capacity() - 1 - Index(nth)};
       if (!index.listed(slot) || !owners.Contains(index.info(slot).owner)) return;
       if (erased != nullptr) erased->Note(ToStored(index.info(slot)));
@@ -53,9 +54,9 @@ struct Context {
     });
   }
 
-  // Some transfer has got on, or is only waiting for its share of a read limit.
-  void NoteProgress() { progressed_at = awake.elapsed(); }
-  void NoteDeviceError(const Status& error) {
+  // Notes that a transfer has got on, or is only waiting for its share of a read limit.
+  void NoteProgress() RECKV_NEEDS_LOCK { progressed_at = awake.elapsed(); }
+  void NoteDeviceError(const Status& error) RECKV_NEEDS_LOCK {
     // A broken device fails every copy; log ever more rarely.
     if (std::has_single_bit(++stats.device_errors)) {
       LogWarning("device error %d: %s", stats.device_errors, error.message());
@@ -67,12 +68,13 @@ struct Context {
   const Geometry geometry;
   Scheduler& scheduler;
   CacheLock& lock;
-  // The control thread's, which advances it and then collects what has completed.
+  // The control thread advances this clock, and then collects what has completed.
   AwakeClock awake{kMinTimeout / 4, scheduler.Now()};
-  Duration progressed_at{};  // By that clock.
+  // When a transfer last made progress, by `awake`.
+  Duration progressed_at ABSL_GUARDED_BY(cache_lock) = {};
   int workers = 1;
-  ForgetLog forgotten = ForgetLog();
-  CacheStats stats{};
+  ForgetLog forgotten ABSL_GUARDED_BY(cache_lock) = ForgetLog();
+  CacheStats stats ABSL_GUARDED_BY(cache_lock){};
 };
 
 }  // namespace reckv

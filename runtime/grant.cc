@@ -1,7 +1,6 @@
 #include "runtime/grant.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "base/status.h"
 
@@ -27,10 +26,11 @@ Duration MaxWait(const Context& context, const BeginOptions& options) {
 // But while the steps ahead end as often as this one could compute its blocks beside them, it would
 // only take the device from them. And waiting for write-backs lets a small pool store anything.
 RoomDeadline DeadlineFor(CacheState& cache, Reservation& batch, const BeginOptions& options,
-                         Time began) {
+                         Time began) RECKV_MAY_YIELD {
   if (options.max_wait || !options.cost) return {};
   const Reservations& reservations = cache.reservations;
-  RoomDeadline room = {batch.arrived + FromSeconds(reservations.Appraise(batch, options))};
+  RoomDeadline room = {batch.arrived +
+                       FromSeconds(reservations.EstimateSavedSeconds(batch, options))};
   if (batch.blocks.empty()) return room;
   double seconds = 0;
   for (const Sequence& sequence : batch.sequences) {
@@ -44,9 +44,10 @@ RoomDeadline DeadlineFor(CacheState& cache, Reservation& batch, const BeginOptio
 }
 
 // True if all the answers came in time. If not, the step does without the shared tiers.
-bool AskSharedTiers(CacheState& cache, Reservation& batch, const BeginOptions& options) {
+bool AskSharedTiers(CacheState& cache, Reservation& batch,
+                    const BeginOptions& options) RECKV_MAY_YIELD {
   Context& context = cache.context;
-  cache.reservations.Settle();
+  cache.reservations.ReapCompleted();
   const std::vector<BlockInfo> missing = cache.reservations.Missing(batch);
   if (missing.empty()) return false;
 
@@ -59,18 +60,18 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch, const BeginOptions& o
       const auto begin = static_cast<int32_t>(block.position);
       worth += options.cost->Seconds({begin, begin + context.shape.page_size}) / 2;
     }
-    if (!cache.inquirer.MayAnswerWithin(FromSeconds(worth), start)) return false;
+    if (!cache.remote_lookup.MayAnswerWithin(FromSeconds(worth), start)) return false;
     late_at = start + FromSeconds(std::max(worth, kMinLatenessSeconds));
   }
-  const std::shared_ptr<Inquiry> inquiry = cache.inquirer.Ask(missing);
+  const std::shared_ptr<RemoteQuery> query = cache.remote_lookup.Ask(missing, /*prefetch=*/false);
   Timeout timeout(std::chrono::milliseconds(context.options.load_timeout_ms), start);
-  for (Time now = start; !inquiry->done() && !timeout.expired() && now < late_at;) {
-    context.lock.Await(inquiry->answered, std::min(late_at, timeout.NextLook(now)));
+  for (Time now = start; !query->done() && !timeout.expired() && now < late_at;) {
+    context.lock.Await(query->answered, std::min(late_at, timeout.NextCheck(now)));
     now = context.Now();
     batch.ask_time += timeout.Advance(now);
   }
-  if (inquiry->done()) return true;
-  if (timeout.expired()) cache.inquirer.ReportTimeout(*inquiry);
+  if (query->done()) return true;
+  if (timeout.expired()) cache.remote_lookup.ReportTimeout(*query);
   ++(timeout.expired() ? context.stats.load_timeouts : context.stats.late_loads);
   return false;
 }
@@ -81,7 +82,7 @@ Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& opt
   Context& context = cache.context;
   Reservations& reservations = cache.reservations;
   batch.asked = cache.tiers->HasSharedTier() && AskSharedTiers(cache, batch, options);
-  reservations.Settle();
+  reservations.ReapCompleted();
   batch.overtakes = !reservations.waiters().empty();
   if (reservations.MayOvertake(batch) && reservations.TryGrant(batch, options)) return {};
 
@@ -90,16 +91,16 @@ Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& opt
   const RoomDeadline room = DeadlineFor(cache, batch, options, context.Now());
   RoomQueue::Waiter waiter(reservations.waiters(), batch.pages.size(), /*goes_first=*/false);
   while (true) {
-    reservations.Settle();
-    waiter.TakeCall();
+    reservations.ReapCompleted();
+    waiter.TakeNotification();
     if (waiter.is_first() && reservations.TryGrant(batch, options)) return {};
     const Time now = context.Now();
     timeout.Advance(now);
-    const Time deadline = std::max(room.deadline, reservations.line_moved_at() + room.turn);
+    const Time deadline = std::max(room.deadline, reservations.queue_moved_at() + room.turn);
     if (timeout.expired() || now >= deadline) break;
     // A long attempt lets go of the lock, and so may have missed its call.
-    if (!waiter.TakeCall()) {
-      context.lock.Await(waiter.turn(), std::min(deadline, timeout.NextLook(now)));
+    if (!waiter.TakeNotification()) {
+      context.lock.Await(waiter.turn(), std::min(deadline, timeout.NextCheck(now)));
     }
   }
   return ResourceExhausted(
@@ -134,7 +135,7 @@ Status ReplacePages(CacheState& cache, Reservation& batch, std::span<const size_
           "%d blocks must be recomputed, but other steps hold the gpu tier; run the batch uncached",
           pages.size());
     }
-    context.lock.Await(waiter.turn(), timeout.NextLook(context.Now()));
+    context.lock.Await(waiter.turn(), timeout.NextCheck(context.Now()));
   }
   return {};
 }

@@ -12,10 +12,11 @@ inline constexpr double kMinLatenessSeconds = 2e-3;
 
 // Asks the shared tiers about the blocks that this machine lacks, waits for room if that pays, and
 // leases the batch's pages. After a failure it holds nothing.
-Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& options);
+Status GrantPages(CacheState& cache, Reservation& batch,
+                  const BeginOptions& options) RECKV_MAY_YIELD;
 
 // Leases fresh pages in place of those that a replan has given up.
 Status ReplacePages(CacheState& cache, Reservation& batch, std::span<const size_t> pages,
-                    const BeginOptions& options);
+                    const BeginOptions& options) RECKV_MAY_YIELD;
 
 }  // namespace reckv

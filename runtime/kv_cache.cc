@@ -8,9 +8,75 @@
 #include "reckv/ssd_folder.h"
 #include "runtime/cache_core.h"
 #include "runtime/index/block_geometry.h"
+#include "runtime/maintenance.h"
 #include "runtime/step_state.h"
 
 namespace reckv {
+namespace {
+
+std::vector<BlockInfo> BlocksOf(const History& history, const BlockKeys& keys) {
+  std::vector<BlockInfo> blocks;
+  keys.Append(history, blocks);
+  return blocks;
+}
+
+BlockPresence PresenceOf(const Tiers& tiers, const BlockKey& key) RECKV_NEEDS_LOCK {
+  return {tiers.IsOnAnyGpu(key), tiers.host.Find(key) || tiers.FindBelow(key, /*asked=*/false)};
+}
+
+// Under a window, the first of a history's blocks that a step would read as things stand.
+size_t FirstBlockRead(CacheState& cache, const History& history,
+                      std::span<const BlockInfo> blocks) RECKV_MAY_YIELD {
+  if (history.window <= 0) return 0;
+  Sequence sequence = {.blocks = static_cast<int32_t>(blocks.size()), .window = history.window};
+  std::vector<Route> routes;
+  for (const BlockInfo& block : blocks) {
+    cache.context.lock.Checkpoint();
+    const BlockPresence found = PresenceOf(*cache.tiers, block.key);
+    routes.push_back(found.on_gpu || found.below ? Route::kResident : Route::kCompute);
+  }
+  KeepUsableMatches({cache.context.options}, history.user, sequence, routes);
+  return sequence.unread;
+}
+
+void StartPrefetches(CacheState& cache, const History& history,
+                     std::span<const BlockInfo> blocks) RECKV_MAY_YIELD {
+  Tiers& tiers = *cache.tiers;
+  if (!tiers.host.index.retains()) return;
+  // More than the host tier holds would only push out the first blocks again.
+  size_t room = tiers.host.index.capacity();
+  std::vector<BlockInfo> missing;
+  for (const BlockInfo& block : blocks.subspan(FirstBlockRead(cache, history, blocks))) {
+    cache.context.lock.Checkpoint();
+    if (tiers.IsOnAnyGpu(block.key)) continue;
+    if (room-- == 0) break;
+    if (const std::optional<SlotId> page = tiers.host.Find(block.key)) {
+      tiers.host.index.Touch(*page);
+    } else if (const std::optional<Location> below = tiers.FindBelow(block.key, /*asked=*/false)) {
+      if (!cache.reader.Prefetch(*below)) break;
+    } else {
+      missing.push_back(block);
+    }
+  }
+  if (!missing.empty() && tiers.HasSharedTier())
+    cache.remote_lookup.Ask(missing, /*prefetch=*/true);
+}
+
+// Appends the owners of every copy of a block that this machine has heard of.
+void AppendOwners(const Tiers& tiers, const BlockKey& key,
+                  std::vector<UserId>& owners) RECKV_NEEDS_LOCK {
+  const auto look_in = [&](const TierIndex& index) {
+    const std::optional<SlotId> slot = index.Find(key);
+    if (slot && index.info(*slot).owner != owners.back()) owners.push_back(index.info(*slot).owner);
+  };
+  for (const GpuTier& gpu : tiers.gpus) look_in(gpu.index);
+  look_in(tiers.host.index);
+  for (const std::unique_ptr<LowerTier>& tier : tiers.lower) {
+    for (const Link& link : tier->links()) look_in(link.index);
+  }
+}
+
+}  // namespace
 
 Step::Step(std::unique_ptr<StepState> state) : state_(std::move(state)) {}
 Step::Step(Step&&) noexcept = default;
@@ -39,10 +105,21 @@ Result<KvCache> KvCache::Open(const Options& options, const KvLayout& layout) {
 
 Result<KvCache> KvCache::Share(const KvLayout& layout) const {
   return CatchingBadAlloc([&]() -> Result<KvCache> {
-    RECKV_RETURN_IF_ERROR(core_->CheckSameShape(layout));
-    return KvCache(core_, core_->NamesFor(layout));
+    Options unnamed = core_->options_;
+    unnamed.model_version.clear();
+    RECKV_ASSIGN_OR_RETURN(const PoolShape shape, ShapeOf(unnamed, layout));
+    const std::string held = GeometryOf(core_->shape_).Describe();
+    const std::string wanted = GeometryOf(shape).Describe();
+    if (wanted == held) return KvCache(core_, core_->NamesFor(layout));
+    return InvalidArgument(
+        "the cache holds blocks of %s, not of %s; open another one for this model", held, wanted);
   });
 }
+
+const KvLayout& KvCache::layout() const { return names_->layout; }
+const std::string& KvCache::device() const { return core_->platform_.device_name; }
+OffloadCodec KvCache::offload_codec() const { return core_->shape_.codec; }
+bool KvCache::shares_prefixes() const { return core_->options_.share_prefixes; }
 
 Result<Step> KvCache::Begin(std::span<const History> batch, const BeginOptions& options) {
   return CatchingBadAlloc([&]() -> Result<Step> {
@@ -53,15 +130,42 @@ Result<Step> KvCache::Begin(std::span<const History> batch, const BeginOptions& 
 }
 
 void KvCache::Prefetch(const History& history) {
+  if (std::cmp_less(history.tokens.size(), core_->options_.prefix_cache_min_tokens)) return;
   try {
-    core_->Prefetch(names_->keys, history);
-  } catch (const std::bad_alloc&) {  // It is only a hint.
+    const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
+    const CacheLock::Hold hold(core_->lock_);
+    StartPrefetches(*core_->state_, history, blocks);
+  } catch (const std::bad_alloc&) {  // A prefetch is only a hint.
   }
 }
 
-Status KvCache::Evict(Tier tier, std::optional<UserId> user) {
-  return CatchingBadAlloc([&] { return core_->Evict(tier, user); });
+Result<std::vector<BlockPresence>> KvCache::Peek(const History& history) const {
+  return CatchingBadAlloc([&]() -> Result<std::vector<BlockPresence>> {
+    const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
+    std::vector<BlockPresence> found(blocks.size());
+    const CacheLock::Hold hold(core_->lock_);
+    core_->state_->reservations.ReapCompleted();
+    for (size_t i = 0; i < blocks.size(); ++i, core_->lock_.Checkpoint())
+      found[i] = PresenceOf(*core_->state_->tiers, blocks[i].key);
+    return found;
+  });
 }
+
+Status KvCache::Evict(Tier tier, std::optional<UserId> user) {
+  return CatchingBadAlloc([&] {
+    {
+      const CacheLock::Hold hold(core_->lock_);
+      AwaitCommits(*core_->state_);  // Their blocks would otherwise appear just after the eviction.
+      // If a disk hangs, its write-backs are lost as they would be without this call.
+      AwaitWriteBacks(*core_->state_, /*below_host=*/tier != Tier::kGpu);
+      if (tier != Tier::kSsd) return EvictBlocks(*core_->state_, tier, user);
+    }
+    const MutexLock one_at_a_time(core_->removal_mutex_);
+    const CacheLock::Hold hold(core_->lock_);
+    return EvictBlocks(*core_->state_, tier, user);
+  });
+}
+
 Status KvCache::Forget(UserId user) { return ForgetUsers({&user, 1}); }
 Status KvCache::ForgetUsers(std::span<const UserId> users, std::span<uint64_t> erased_blocks) {
   KvCache* const self = this;
@@ -77,36 +181,69 @@ Status KvCache::ForgetUsers(std::span<KvCache* const> caches, std::span<const Us
     ErasedBlocks erased;
     Status outcome;
     for (KvCache* const cache : caches) {
-      if (Status status = cache->core_->Forget(users, erased); outcome.ok())
+      const MutexLock one_at_a_time(cache->core_->removal_mutex_);
+      const CacheLock::Hold hold(cache->core_->lock_);
+      if (Status status = ForgetBlocks(*cache->core_->state_, users, erased); outcome.ok())
         outcome = std::move(status);
     }
     erased.AddByUser(users, erased_blocks);
     return outcome;
   });
 }
+
+Status KvCache::ForgetWriters(const History& history) {
+  return CatchingBadAlloc([&] {
+    const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
+    std::vector<UserId> writers = {history.user};
+    {
+      const CacheLock::Hold hold(core_->lock_);
+      core_->state_->reservations.ReapCompleted();
+      for (size_t i = 0; i < blocks.size(); ++i, core_->lock_.Checkpoint())
+        AppendOwners(*core_->state_->tiers, blocks[i].key, writers);
+    }
+    return ForgetUsers(writers);
+  });
+}
+
 Status KvCache::Flush() {
-  return CatchingBadAlloc([&] { return core_->Flush(); });
+  return CatchingBadAlloc([&] {
+    const CacheLock::Hold hold(core_->lock_);
+    return FlushCache(*core_->state_);
+  });
 }
-const KvLayout& KvCache::layout() const { return names_->layout; }
-const std::string& KvCache::device() const { return core_->device_name(); }
-OffloadCodec KvCache::offload_codec() const { return core_->codec(); }
-bool KvCache::shares_prefixes() const { return core_->options().share_prefixes; }
-Result<std::vector<BlockPresence>> KvCache::Peek(const History& history) const {
-  return CatchingBadAlloc([&] { return Result(core_->Peek(names_->keys, history)); });
+
+CacheStats KvCache::Stats() const {
+  try {
+    const CacheLock::Hold hold(core_->lock_);
+    core_->state_->reservations.ReapCompleted();
+  } catch (const std::bad_alloc&) {  // The counters are still worth having.
+  }
+  const CacheLock::Hold hold(core_->lock_, /*counters_only=*/true);
+  const CacheState& cache = *core_->state_;
+  CacheStats stats = cache.context.stats;
+  cache.tiers->AddStats(stats);
+  stats.leased_blocks = cache.reservations.leased_pages();
+  const uint64_t image_bytes = cache.context.image().image_bytes();
+  stats.block_bytes = {core_->shape_.page_layer_bytes() * layout().num_layers, image_bytes,
+                       image_bytes, image_bytes};
+  stats.bytes_loaded_from.gpu = stats.peer_blocks * stats.block_bytes.gpu;
+  return stats;
 }
+
 void KvCache::RecordUncached(uint64_t history_tokens, std::chrono::nanoseconds latency) {
-  core_->RecordUncached(history_tokens, latency);
-}
-void KvCache::RecordUnknownIds(uint64_t tokens) { core_->Count(&CacheStats::unknown_ids, tokens); }
-
-Status KvCache::RecordAudit(const History& history, bool matched) {
-  core_->Count(&CacheStats::audits, 1);
-  if (matched) return {};
-  core_->Count(&CacheStats::audit_mismatches, 1);
-  return CatchingBadAlloc([&] { return ForgetUsers(core_->WritersOf(names_->keys, history)); });
+  const CacheLock::Hold hold(core_->lock_, /*counters_only=*/true);
+  CacheStats& stats = core_->state_->context.stats;
+  ++stats.requests;
+  ++stats.uncached_requests;
+  stats.tokens.computed += history_tokens;
+  stats.request_latency.Add(latency);
+  stats.stall.Add(Duration::zero());
 }
 
-CacheStats KvCache::Stats() const { return core_->Stats(); }
+void KvCache::RecordModelStats(const ModelStats& counted) {
+  const CacheLock::Hold hold(core_->lock_, /*counters_only=*/true);
+  core_->state_->context.stats += counted;
+}
 
 // Forget covers every model, so the smallest cache of any model will do.
 Status ForgetStoredUsers(const Options& options, std::span<const UserId> users,
@@ -116,9 +253,9 @@ Status ForgetStoredUsers(const Options& options, std::span<const UserId> users,
                             .gpu_cache_gb = 1e-5,
                             .cpu_cache_gb = 1e-5,
                             .ssd_cache_dir = options.ssd_cache_dir,
+                            .transfer_threads = 1,
                             .load_timeout_ms = options.load_timeout_ms,
-                            .remote_url = options.remote_url,
-                            .transfer_threads = 1};
+                            .remote_url = options.remote_url};
   RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(smallest, {1, 1, 1, DType::kFp32, "any"}));
   return cache.ForgetUsers(users, erased_blocks);
 }

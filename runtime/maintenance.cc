@@ -11,37 +11,38 @@
 namespace reckv {
 namespace {
 
-// Enough for a folder that fails every write to go out of service.
+// These rounds are enough for a folder that fails every write to go out of service.
 constexpr int kFlushRounds = 4;
 
-// Twice the transfers' own, so that they give up on a hung disk before their caller gives up on
-// them.
+// This is twice the transfers' own timeout, so that they give up on a hung disk before their
+// caller gives up on them.
 Duration StallTimeout(const Context& context) { return 2 * BackgroundTimeout(context.options); }
 
-// Waits for the jobs that have begun so far.
-bool AwaitJobs(CacheState& cache, const PendingJobs& jobs, Time deadline = Time::max()) {
+// Waits for the operations that have begun so far.
+bool AwaitPending(CacheState& cache, const PendingOperations& operations,
+                  Time deadline = Time::max()) RECKV_MAY_YIELD {
   Context& context = cache.context;
-  const uint64_t goal = jobs.next();
-  if (jobs.frontier() < goal) context.lock.WakeControl();
+  const uint64_t goal = operations.next();
+  if (operations.frontier() < goal) context.lock.WakeControl();
   std::pair<uint64_t, Duration> seen;
-  for (Timeout stuck(StallTimeout(context), context.Now()); jobs.frontier() < goal;) {
+  for (Timeout stuck(StallTimeout(context), context.Now()); operations.frontier() < goal;) {
     const Time now = context.Now();
     stuck.Advance(now);
     // They may be in line behind any other transfer. But that says nothing of work on a device,
     // which nothing times out, nor of work that needs a host page when a hung disk holds them all.
-    const bool in_line = &jobs != &cache.reservations.commits() &&
-                         !cache.downloader.has_copies_in_flight() && !cache.reader.host_is_jammed();
-    const std::pair progress(jobs.frontier(), in_line ? context.progressed_at : seen.second);
+    const bool in_line = &operations != &cache.reservations.commits() &&
+                         !cache.downloader.has_copies_in_flight() && !cache.reader.host_is_stuck();
+    const std::pair progress(operations.frontier(), in_line ? context.progressed_at : seen.second);
     if (std::exchange(seen, progress) != progress) stuck.Restart();
     if (stuck.expired() || now >= deadline) return false;
-    context.lock.AwaitChange(std::min(stuck.NextLook(now), deadline));
+    context.lock.AwaitChange(std::min(stuck.NextCheck(now), deadline));
   }
   return true;
 }
 
 // Asks every lower tier, whatever the ones before it answer, and gives the first failure.
 template <typename Call>
-Status OnEachLowerTier(CacheState& cache, const Call& call) {
+Status OnEachLowerTier(CacheState& cache, const Call& call) RECKV_MAY_YIELD {
   Status outcome;
   for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) {
     if (Status status = call(*tier); outcome.ok()) outcome = std::move(status);
@@ -49,7 +50,8 @@ Status OnEachLowerTier(CacheState& cache, const Call& call) {
   return outcome;
 }
 
-void DropFromGpus(CacheState& cache, const Owners& owners, ErasedBlocks* erased = nullptr) {
+void DropFromGpus(CacheState& cache, const Owners& owners,
+                  ErasedBlocks* erased = nullptr) RECKV_MAY_YIELD {
   for (GpuTier& gpu : cache.tiers->gpus) {
     cache.context.Drop(gpu.index, owners, erased);
     if (gpu.inputs) cache.context.Drop(*gpu.inputs, owners);
@@ -59,7 +61,7 @@ void DropFromGpus(CacheState& cache, const Owners& owners, ErasedBlocks* erased 
 // Erases in the folders that the options name but the cache has not opened. It needs no lock.
 Status EraseInIdleFolders(std::span<const std::filesystem::path> roots, bool roots_are_open,
                           const Owners& owners, ErasedBlocks& erased) {
-  const auto doomed = [&](const BlockInfo& block) {
+  const auto matches = [&](const BlockInfo& block) {
     if (owners.Contains(block.owner)) erased.Note(block);
     return owners.Contains(block.owner);
   };
@@ -69,7 +71,7 @@ Status EraseInIdleFolders(std::span<const std::filesystem::path> roots, bool roo
     if (!folders.ok()) outcome = folders.status();
     for (size_t i = 0; folders.ok() && i < folders->size(); ++i) {
       if (roots_are_open && (*folders)[i] == root) continue;
-      if (Status status = SsdFiles::Erase((*folders)[i], doomed); !status.ok()) outcome = status;
+      if (Status status = SsdFiles::Erase((*folders)[i], matches); !status.ok()) outcome = status;
     }
   }
   if (outcome.ok()) return outcome;
@@ -79,26 +81,26 @@ Status EraseInIdleFolders(std::span<const std::filesystem::path> roots, bool roo
 }  // namespace
 
 bool AwaitCommits(CacheState& cache) {
-  cache.reservations.Settle();
-  return AwaitJobs(cache, cache.reservations.commits());
+  cache.reservations.ReapCompleted();
+  return AwaitPending(cache, cache.reservations.commits());
 }
 
 bool AwaitWriteBacks(CacheState& cache, bool below_host, Time deadline) {
-  cache.reservations.Settle();
+  cache.reservations.ReapCompleted();
   for (size_t gpu = 0; gpu < cache.tiers->gpus.size(); ++gpu) {
-    if (!AwaitJobs(cache, cache.downloader.pending(gpu), deadline)) return false;
+    if (!AwaitPending(cache, cache.downloader.pending(gpu), deadline)) return false;
   }
   for (size_t tier = 0; below_host && tier < cache.tiers->lower.size(); ++tier) {
-    if (!AwaitJobs(cache, cache.writer.pending(tier), deadline)) return false;
+    if (!AwaitPending(cache, cache.writer.pending(tier), deadline)) return false;
   }
   return true;
 }
 
 Status FlushCache(CacheState& cache) {
-  const bool prefetched =
-      AwaitJobs(cache, cache.inquirer.inquiries()) && AwaitJobs(cache, cache.reader.prefetches());
+  const bool prefetched = AwaitPending(cache, cache.remote_lookup.queries()) &&
+                          AwaitPending(cache, cache.reader.prefetches());
   // The caller may not have waited for its stream, and what it committed counts as resident.
-  const bool settled = AwaitCommits(cache);
+  const bool published = AwaitCommits(cache);
   // What one folder fails to take, another may.
   bool written = false;
   uint64_t failed = 0;
@@ -110,8 +112,9 @@ Status FlushCache(CacheState& cache) {
     cache.writer.EndFlush();
     failed = cache.writer.failed_writes() - failed_before;
   }
-  RECKV_RETURN_IF_ERROR(OnEachLowerTier(cache, [](LowerTier& tier) { return tier.Sync(); }));
-  if (!prefetched || !settled || !written) {
+  RECKV_RETURN_IF_ERROR(
+      OnEachLowerTier(cache, [](LowerTier& tier) RECKV_MAY_YIELD { return tier.Sync(); }));
+  if (!prefetched || !published || !written) {
     return Unavailable("transfers made no progress for %.0f s; check the device and the disks",
                        ToSeconds(StallTimeout(cache.context)));
   }
@@ -125,7 +128,8 @@ Status FlushCache(CacheState& cache) {
 Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user) {
   const Owners owners = user ? Owners({&*user, 1}) : Owners();
   if (tier == Tier::kSsd) {
-    return OnEachLowerTier(cache, [&](LowerTier& lower) { return lower.Evict(owners); });
+    return OnEachLowerTier(cache,
+                           [&](LowerTier& lower) RECKV_MAY_YIELD { return lower.Evict(owners); });
   }
   if (tier == Tier::kCpu) cache.context.Drop(cache.tiers->host.index, owners);
   if (tier == Tier::kGpu) DropFromGpus(cache, owners);
@@ -141,13 +145,13 @@ Status ForgetBlocks(CacheState& cache, std::span<const UserId> users, ErasedBloc
   const auto collect = [&] { collected = Owners(users); };
   context.lock.IsLong(users.size()) ? context.lock.WhileUnlocked(collect) : collect();
   const Owners& owners = context.forgotten.Begin(std::move(collected));
-  const absl::Cleanup end = [&] { context.forgotten.End(context.Now()); };
+  const absl::Cleanup end = [&]() RECKV_NEEDS_LOCK { context.forgotten.End(context.Now()); };
 
   DropFromGpus(cache, owners, &erased);
   context.Drop(cache.tiers->host.index, owners, &erased);
   cache.reader.CancelPrefetches(owners);
   bool disk_failed = false;
-  Status outcome = OnEachLowerTier(cache, [&](LowerTier& tier) {
+  Status outcome = OnEachLowerTier(cache, [&](LowerTier& tier) RECKV_MAY_YIELD {
     Status status = tier.Erase(owners, erased);
     disk_failed |= !status.ok() && tier.traits().source == Source::kSsd;
     return status;

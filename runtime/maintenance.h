@@ -1,5 +1,4 @@
-// KvCache's calls that wait for transfers. Each runs on its caller's thread with the cache's lock
-// held, and lets go of it whenever it waits or has searched for a while.
+// KvCache's calls that wait for transfers. Each runs on its caller's thread.
 #pragma once
 
 #include <optional>
@@ -11,14 +10,16 @@ namespace reckv {
 
 // Waits for the write-backs that are queued, down to the host or through all tiers. False if they
 // stop making progress, or at `deadline`.
-bool AwaitWriteBacks(CacheState& cache, bool below_host, Time deadline = Time::max());
+bool AwaitWriteBacks(CacheState& cache, bool below_host,
+                     Time deadline = Time::max()) RECKV_MAY_YIELD;
 // Waits until the steps that have been committed have published their blocks. False if a device
 // hangs.
-bool AwaitCommits(CacheState& cache);
+bool AwaitCommits(CacheState& cache) RECKV_MAY_YIELD;
 
-Status FlushCache(CacheState& cache);
-// Only one at a time, unless it evicts from memory. Call AwaitWriteBacks before evicting.
-Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user);
-Status ForgetBlocks(CacheState& cache, std::span<const UserId> users, ErasedBlocks& erased);
+Status FlushCache(CacheState& cache) RECKV_MAY_YIELD;
+// Only one Forget, or eviction from the SSD, may run at a time. AwaitWriteBacks precedes evicting.
+Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user) RECKV_MAY_YIELD;
+Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
+                    ErasedBlocks& erased) RECKV_MAY_YIELD;
 
 }  // namespace reckv

@@ -6,9 +6,9 @@
 
 namespace reckv {
 
-// Numbers jobs that end in any order, so that one can wait for those begun so far while more
+// Numbers operations that end in any order, so that one can wait for those begun so far while more
 // arrive.
-class PendingJobs {
+class PendingOperations {
  public:
   uint64_t Open() {
     open_.insert(open_.end(), next_);
@@ -16,10 +16,10 @@ class PendingJobs {
   }
   void Close(uint64_t serial) { open_.erase(serial); }
 
-  size_t open_jobs() const { return open_.size(); }
-  // Every job begun so far has a lower number than this.
+  size_t size() const { return open_.size(); }
+  // Every operation begun so far has a lower number than this.
   uint64_t next() const { return next_; }
-  // Every job with a lower number than this has ended.
+  // Every operation with a lower number than this has ended.
   uint64_t frontier() const { return open_.empty() ? next_ : *open_.begin(); }
 
  private:

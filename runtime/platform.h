@@ -8,11 +8,14 @@
 #include "device/device.h"
 #include "reckv/options.h"
 #include "runtime/scheduler.h"
-#include "runtime/tiers/lower_tier.h"
 #include "storage/io/io_engine.h"
 #include "storage/remote_store.h"
 
 namespace reckv {
+
+class LowerTier;
+struct LowerTierSetup;
+using OpenLowerTier = std::function<Result<std::unique_ptr<LowerTier>>(const LowerTierSetup&)>;
 
 // Everything outside the runtime that a cache runs on. Tests replace parts to inject faults.
 struct Platform {

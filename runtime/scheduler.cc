@@ -88,8 +88,8 @@ class ThreadScheduler final : public Scheduler {
     pthread_setname_np(pthread_self(), "reckv-control");
     prctl(PR_SET_TIMERSLACK, 1000);  // The default 50 µs would double a poll of the GPU.
     while (!stopping_) {
-      const Duration rest = round();
-      if (!Dispatch() && rest > Duration::zero()) doorbell_->Wait(rest);
+      const Duration sleep = round();
+      if (!Dispatch() && sleep > Duration::zero()) doorbell_->Wait(sleep);
     }
   }
 
@@ -156,14 +156,14 @@ class ThreadScheduler final : public Scheduler {
 
   const std::shared_ptr<Doorbell> doorbell_;
   std::vector<std::thread> threads_;
-  std::list<Job> posted_;  // The control thread's own.
+  std::list<Job> posted_;  // Only the control thread uses this list.
   std::atomic<bool> stopping_ = false;
 
   Mutex mutex_;
   CondVar has_work_;
   std::array<std::list<Job>, kJobKinds> waiting_ ABSL_GUARDED_BY(mutex_);
   std::list<Job> finished_ ABSL_GUARDED_BY(mutex_);
-  bool rung_ ABSL_GUARDED_BY(mutex_) = false;  // For `finished_`.
+  bool rung_ ABSL_GUARDED_BY(mutex_) = false;  // The doorbell has rung for `finished_`.
   size_t idle_workers_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -29,7 +29,7 @@ struct Job {
 
   Kind kind = Kind::kInline;
   std::function<void()> run;
-  std::function<void()> done;  // In a later round, under the lock. May be empty.
+  std::function<void()> done;  // If set, `done` runs in a later round, under the lock.
   bool out_of_memory = false;  // `run` threw.
 };
 

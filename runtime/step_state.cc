@@ -7,7 +7,6 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "runtime/grant.h"
-#include "runtime/index/block_geometry.h"
 
 namespace reckv {
 namespace {
@@ -57,9 +56,9 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
     RECKV_RETURN_IF_ERROR(GrantPages(*cache.state_, *batch, step->options_));
     step->device_ = cache.state_->tiers->gpus[batch->gpu].device.get();
     step->batch_ = std::move(batch);
-    if (Arrivals* const arrivals = step->batch_->arrivals.get()) {
-      arrivals->on_loaded = std::move(step->options_.on_loaded);
-      arrivals->AnnounceIfLoaded();
+    if (LoadProgress* const loads = step->batch_->loads.get()) {
+      loads->on_loaded = std::move(step->options_.on_loaded);
+      loads->AnnounceIfLoaded();
     }
   }
   step->plan_ = step->batch_->ToPlan(shape, step->pool());
@@ -109,17 +108,19 @@ Result<LayerPages> StepState::WaitLayer(int layer, Stream stream) {
   FencePtr fence;
   // A layer that is not stored has nothing to wait for, unless a peer sends it along with the rest.
   const int stored = layer - core_->shape_.first_stored_layer();
-  if (plan_.loading && (stored >= 0 || batch_->arrivals->from_peers)) {
+  if (plan_.loading && (stored >= 0 || batch_->loads->from_peers)) {
     const int awaited = std::max(stored, 0);
     const CacheLock::Hold hold(core_->lock_);
-    if (const Arrival arrival = AwaitLayer(*core_->state_, awaited); arrival != Arrival::kReady) {
-      broken_ = arrival == Arrival::kInterrupted ? Unavailable("the step was interrupted; drop it")
-                                                 : Replan(*core_->state_, arrival);
+    if (const WaitOutcome waited = AwaitLayer(*core_->state_, awaited);
+        waited != WaitOutcome::kReady) {
+      broken_ = waited == WaitOutcome::kInterrupted
+                    ? Unavailable("the step was interrupted; drop it")
+                    : Replan(*core_->state_, waited);
       RECKV_RETURN_IF_ERROR(broken_);
       return LayerPages{.replan = true};
     }
-    fence = batch_->arrivals->fences[awaited];
-    if (std::exchange(batch_->arrivals->rerouted, false)) NoteReroutes();
+    fence = batch_->loads->fences[awaited];
+    if (std::exchange(batch_->loads->rerouted, false)) NoteReroutes();
   }
   if (fence) broken_ = fence->Precede(stream);
   RECKV_RETURN_IF_ERROR(broken_);
@@ -130,7 +131,7 @@ Result<LayerPages> StepState::WaitLayer(int layer, Stream stream) {
 void StepState::Interrupt() {
   const CacheLock::Hold hold(core_->lock_);
   interrupted_ = true;
-  if (batch_ && batch_->arrivals) batch_->arrivals->changed.notify_one();
+  if (batch_ && batch_->loads) batch_->loads->changed.notify_one();
 }
 
 // The caller may hold pointers into the page tables, so they stay where they are.
@@ -143,38 +144,39 @@ void StepState::NoteReroutes() {
   std::ranges::copy(rerouted.tokens, plan_.tokens.begin());
 }
 
-StepState::Arrival StepState::AwaitLayer(CacheState& cache, int layer) {
+StepState::WaitOutcome StepState::AwaitLayer(CacheState& cache, int layer) {
   Context& context = cache.context;
-  Arrivals& arrivals = *batch_->arrivals;
-  const auto outcome = [&]() -> std::optional<Arrival> {
-    if (!arrivals.Settled(layer))
-      return interrupted_ ? std::optional(Arrival::kInterrupted) : std::nullopt;
-    if (arrivals.failed > 0) return arrivals.timed_out > 0 ? Arrival::kTimedOut : Arrival::kFailed;
-    return Arrival::kReady;
+  LoadProgress& loads = *batch_->loads;
+  const auto outcome = [&]() RECKV_NEEDS_LOCK -> std::optional<WaitOutcome> {
+    if (!loads.HasOutcome(layer))
+      return interrupted_ ? std::optional(WaitOutcome::kInterrupted) : std::nullopt;
+    if (loads.failed > 0)
+      return loads.timed_out > 0 ? WaitOutcome::kTimedOut : WaitOutcome::kFailed;
+    return WaitOutcome::kReady;
   };
-  std::optional<Arrival> arrival = outcome();
-  if (arrival) return *arrival;
+  std::optional<WaitOutcome> waited = outcome();
+  if (waited) return *waited;
 
   const Time began = context.Now();
   const Time late_at = LateAt(context, layer, began);
   // A read that hangs fails its fetch. This is for when nothing at all moves.
   Timeout stuck(std::chrono::milliseconds(context.options.load_timeout_ms), began);
   Duration progressed_at = context.progressed_at;
-  arrivals.awaited_layer = layer;
+  loads.awaited_layer = layer;
   Time now = began;
-  for (; !(arrival = outcome()); now = context.Now()) {
+  for (; !(waited = outcome()); now = context.Now()) {
     stuck.Advance(now);
     if (std::exchange(progressed_at, context.progressed_at) != context.progressed_at ||
         cache.reader.IsPacing(now)) {
       stuck.Restart();
     }
     if (stuck.expired() || now >= late_at) break;
-    context.lock.Await(arrivals.changed, std::min(late_at, stuck.NextLook(now)));
+    context.lock.Await(loads.changed, std::min(late_at, stuck.NextCheck(now)));
   }
-  arrivals.awaited_layer = -1;
+  loads.awaited_layer = -1;
   stalled_ += now - began;
   context.stats.stall_us += std::chrono::round<std::chrono::microseconds>(now - began).count();
-  return arrival.value_or(stuck.expired() ? Arrival::kTimedOut : Arrival::kLate);
+  return waited.value_or(stuck.expired() ? WaitOutcome::kTimedOut : WaitOutcome::kLate);
 }
 
 // Waiting stops paying once it has overrun the plan by what giving up would cost: computing the
@@ -202,15 +204,15 @@ Time StepState::LateAt(Context& context, int layer, Time now) const {
 
 // The first replan after a failure gives up only what has failed. Any other gives up all that is
 // outstanding.
-Status StepState::Replan(CacheState& cache, Arrival reason) {
+Status StepState::Replan(CacheState& cache, WaitOutcome reason) {
   CacheStats& stats = cache.context.stats;
   if (replans_ == 2) {
     return Unavailable("the device failed a copy that it had accepted; run the batch uncached");
   }
   ++stats.replans;
-  if (reason == Arrival::kLate) ++stats.late_loads;
-  if (reason == Arrival::kTimedOut) ++stats.load_timeouts;
-  const bool only_failed = ++replans_ == 1 && reason == Arrival::kFailed;
+  if (reason == WaitOutcome::kLate) ++stats.late_loads;
+  if (reason == WaitOutcome::kTimedOut) ++stats.load_timeouts;
+  const bool only_failed = ++replans_ == 1 && reason == WaitOutcome::kFailed;
 
   std::vector<size_t> lost;
   for (Sequence& sequence : batch_->sequences) {
@@ -219,9 +221,9 @@ Status StepState::Replan(CacheState& cache, Arrival reason) {
     for (int32_t i = sequence.first_page; i < sequence.first_page + sequence.blocks; ++i) {
       const Upload* const upload = batch_->pages[i].upload.get();
       const bool outstanding = upload && upload->layers_sent < stored_layers();
-      if (outstanding && upload->fetch && reason == Arrival::kTimedOut)
-        cache.reader.GiveUpIfHung(*upload->fetch);
-      if ((upload && upload->failed) || (outstanding && !only_failed) ||
+      if (outstanding && upload->fetch && reason == WaitOutcome::kTimedOut)
+        cache.reader.GiveUpIfHung(*upload->fetch, LoadError::kFailed);
+      if ((upload && upload->failed()) || (outstanding && !only_failed) ||
           (prefix_broken && batch_->pages[i].source != Source::kCompute)) {
         lost.push_back(i);
         prefix_broken = options_.prefix_only;

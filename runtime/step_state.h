@@ -33,15 +33,15 @@ class StepState {
   Status Commit(Stream stream);
 
  private:
-  enum class Arrival : uint8_t { kReady, kFailed, kLate, kTimedOut, kInterrupted };
+  enum class WaitOutcome : uint8_t { kReady, kFailed, kLate, kTimedOut, kInterrupted };
 
   int stored_layers() const { return core_->shape_.stored_layers(); }
-  int layers() const { return core_->layout().num_layers; }
+  int layers() const { return core_->shape_.layout.num_layers; }
   Status CheckOrder(int layer) const;
-  Arrival AwaitLayer(CacheState& cache, int layer);
-  Time LateAt(Context& context, int layer, Time now) const;
-  Status Replan(CacheState& cache, Arrival reason);
-  void NoteReroutes();
+  WaitOutcome AwaitLayer(CacheState& cache, int layer) RECKV_MAY_YIELD;
+  Time LateAt(Context& context, int layer, Time now) const RECKV_MAY_YIELD;
+  Status Replan(CacheState& cache, WaitOutcome reason) RECKV_MAY_YIELD;
+  void NoteReroutes() RECKV_NEEDS_LOCK;
   void UseStream(Stream stream);
   Result<std::vector<FencePtr>> MarkStreams();
   Status End(bool commit);
@@ -50,7 +50,7 @@ class StepState {
   BeginOptions options_;
   const Time began_;
   Device* device_ = nullptr;
-  std::unique_ptr<Reservation> batch_;  // From its grant until the step ends.
+  std::unique_ptr<Reservation> batch_;  // The step holds this from its grant until it ends.
   Plan plan_;
   uint64_t requests_ = 0;
   uint64_t repeated_tokens_ = 0;
@@ -58,12 +58,12 @@ class StepState {
   Status broken_;  // Why the step can only be dropped.
   int layers_waited_ = 0;
   int replans_ = 0;
-  bool plan_was_read_ = true;  // Since the last replan.
+  bool plan_was_read_ = true;  // The caller has called plan() since the last replan.
   // The caller restarted without calling plan(). It may hold a reference and have written the new
   // pages, or it may merely have waited again; so it is no error, but nothing is published.
   bool restarted_blindly_ = false;
   Duration stalled_{};
-  bool interrupted_ = false;  // Under the cache's lock.
+  bool interrupted_ ABSL_GUARDED_BY(cache_lock) = false;
 };
 
 }  // namespace reckv

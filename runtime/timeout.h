@@ -25,28 +25,28 @@ inline Duration BackgroundTimeout(const Options& options) {
 // Its owner looks at it at least once a `tick`, so a longer gap shows that the owner was stopped.
 class AwakeClock {
  public:
-  AwakeClock(Duration tick, Time now) : tick_(tick), last_look_(now) {}
+  AwakeClock(Duration tick, Time now) : tick_(tick), last_check_(now) {}
 
   Duration tick() const { return tick_; }
   Duration elapsed() const { return elapsed_; }
-  Time last_look() const { return last_look_; }
+  Time last_check() const { return last_check_; }
   // What elapsed() would be after Advance(now).
-  Duration At(Time now) const { return elapsed_ + std::min(now - last_look_, tick_ + tick_ / 4); }
+  Duration At(Time now) const { return elapsed_ + std::min(now - last_check_, tick_ + tick_ / 4); }
   // Gives the time that it has counted.
   Duration Advance(Time now) {
     const Duration counted = At(now) - elapsed_;
-    last_look_ = now;
+    last_check_ = now;
     elapsed_ += counted;
     return counted;
   }
 
  private:
   Duration tick_;
-  Time last_look_;
+  Time last_check_;
   Duration elapsed_{};
 };
 
-// For a thread that waits: it sleeps until NextLook at the latest, and then calls Advance.
+// For a thread that waits: it sleeps until NextCheck at the latest, and then calls Advance.
 class Timeout {
  public:
   Timeout(Duration limit, Time now) : limit_(limit), left_(limit), clock_(limit / 4, now) {}
@@ -58,7 +58,7 @@ class Timeout {
   }
   void Restart() { left_ = limit_; }
   bool expired() const { return left_ <= Duration::zero(); }
-  Time NextLook(Time now) const { return now + std::min(left_, clock_.tick()); }
+  Time NextCheck(Time now) const { return now + std::min(left_, clock_.tick()); }
 
  private:
   Duration limit_;

@@ -9,12 +9,12 @@ build_dir=$root/build
 build_packages=(
   g++ cmake ninja-build pkg-config libabsl-dev liburing-dev libxxhash-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libyaml-cpp-dev libgtest-dev libgmock-dev libbenchmark-dev libhiredis-dev
-  libssl-dev zlib1g-dev
+  libssl-dev zlib1g-dev libsimdjson-dev
 )
 # What `reckv serve` needs besides.
 server_packages=(libgrpc++-dev libprotobuf-dev protobuf-compiler libboost-dev)
 # shellcheck disable=SC2034 # What lint.sh needs besides both.
-lint_packages=(git clang clang-format clang-tidy shellcheck python3-dev python3-venv)
+lint_packages=(git clang clang-format clang-tidy-22 shellcheck python3-dev python3-venv)
 
 say() { echo "${0##*/}: $*" >&2; }
 have() { command -v "$1" >/dev/null; }
@@ -80,60 +80,15 @@ install_packages() {
   return 1
 }
 
-# control_groups ROOT CONTROLLER prints the folders of this process's control groups, of version 1
-# or 2, and of their ancestors. base/machine.cc has its twin, and explains the files.
-control_groups() {
-  local controllers path version_1='' version_2='' fields top mount_point
-  printf '%s\n' "$1/sys/fs/cgroup" "$1/sys/fs/cgroup/$2"
-  [[ -r $1/proc/self/cgroup && -r $1/proc/self/mountinfo ]] || return 0
-  while IFS=: read -r _ controllers path; do
-    if [[ -z $controllers ]]; then version_2=$path; fi
-    if [[ ,$controllers, == *,"$2",* ]]; then version_1=$path; fi
-  done <"$1/proc/self/cgroup"
-  while read -r -a fields; do
-    case ${fields[-3]},${fields[-1]}, in
-      cgroup2,*) path=$version_2 ;;
-      cgroup,"$2",* | cgroup,*,"$2",*) path=$version_1 ;;
-      *) continue ;;
-    esac
-    printf -v top %b "${fields[3]//\\/\\0}"
-    printf -v mount_point %b "${fields[4]//\\/\\0}"
-    [[ $path/ == "${top%/}"/* && $path/ != */../* ]] || continue
-    path=${path#"${top%/}"}
-    while [[ $path == */* ]]; do
-      printf '%s\n' "$1$mount_point$path"
-      path=${path%/*}
-    done
-    printf '%s\n' "$1$mount_point"
-  done <"$1/proc/self/mountinfo"
-}
-
-# Prints how many compilers to run at once: one for each core, as far as each can have a GiB.
-job_count() { job_count_under ""; }
-
-# job_count_under ROOT does so with the proc and sys of that folder.
-job_count_under() {
-  local jobs memory_gib group limit_file limit quota period
-  jobs=$(nproc)
-  while read -r group; do
-    if read -r quota period <"$group/cpu.max" ||
-      { read -r quota <"$group/cpu.cfs_quota_us" &&
-        read -r period <"$group/cpu.cfs_period_us"; }; then
-      [[ $quota != max && $quota != -1 ]] || continue
-      quota=$(((quota + period - 1) / period))
-      jobs=$((quota < jobs ? quota : jobs))
-    fi 2>/dev/null
-  done < <(control_groups "$1" cpu)
-  memory_gib=$(awk '/^MemAvailable:/ { print int($2 / 1048576) }' "$1/proc/meminfo")
-  while read -r group; do
-    for limit_file in "$group"/memory.{max,limit_in_bytes}; do
-      if read -r limit 2>/dev/null <"$limit_file" && [[ $limit != max ]]; then
-        memory_gib=$((limit >> 30 < memory_gib ? limit >> 30 : memory_gib))
-      fi
-    done
-  done < <(control_groups "$1" memory)
-  jobs=$((memory_gib < jobs ? memory_gib : jobs))
-  echo $((jobs > 0 ? jobs : 1))
+# Prints how many compilers to run at once: one for each core, as far as each can have a GiB. A
+# container finds its own limits at the top of /sys/fs/cgroup.
+job_count() {
+  cat /proc/meminfo /sys/fs/cgroup/{cpu.max,memory.max,memory/memory.limit_in_bytes} 2>/dev/null |
+    awk -v jobs="$(nproc)" 'function at_most(limit) { if (limit < jobs) jobs = limit }
+      /^MemAvailable:/  { at_most($2 / 2^20) } # In KiB.
+      /^[0-9]+$/        { at_most($1 / 2^30) } # A memory limit, in bytes.
+      /^[0-9]+ [0-9]+$/ { at_most($1 / $2) }   # A CPU quota and its period.
+      END               { print (jobs < 1 ? 1 : int(jobs)) }' || true # Some of the files are absent.
 }
 
 # Prints the best kernels that this processor runs, and its GPUs, as a value for RECKV_ONLY_FOR.

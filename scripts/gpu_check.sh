@@ -181,7 +181,7 @@ part_python() {
 
 part_stages() { python_step "each kernel's time" 120 '/ us\b\|loads/p' gpu_stages.py; }
 part_peers() {
-  local peers=(torch_peer.py --device cuda --engines all --warmup-iters 3 --golden-model models/context)
+  local peers=(torch_peer.py --device cuda --engines all --warmup-iters 3)
   python_step "peers" 120 '/^{/!p' "${peers[@]}" --batch-size 1,8,32
   python_step "peers in fp32" 60 '/^{/!p' "${peers[@]}" --dtype fp32
 }

@@ -7,11 +7,11 @@ early is charged only from the end of the one before. It needs torch, safetensor
 """
 
 import argparse
-import json
 import re
 import statistics
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -20,9 +20,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch.profiler import ProfilerActivity, profile
-from torch_model import DEFAULT_CONFIG, DEFAULT_TABLE_ROWS, default_weights
+from torch_model import DEFAULT_CONFIG, DEFAULT_TABLE_ROWS, default_weights, save_model
 
 import reckv
 
@@ -41,15 +40,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
 PROFILED_PASSES, TIMED_PASSES = 5, 30
 
 
-def save_model(folder: Path, config: dict[str, Any]) -> None:
+def make_weights(config: dict[str, Any]) -> dict[str, torch.Tensor]:
     biases = {}
     if "time_buckets" in config:
         for layer in range(config["num_layers"]):
             biases[f"layers.{layer}.position_bias"] = torch.randn(1, 2 * EVENTS) / 4
             biases[f"layers.{layer}.time_bias"] = torch.randn(1, len(TIME_BUCKETS) + 1) / 4
-    save_file(default_weights(config) | biases, folder / "model.safetensors")
-    kind = {"format": "reckv-hstu-2", "kind": "ranking", "max_seq_len": 2 * EVENTS}
-    (folder / "config.json").write_text(json.dumps(config | kind))
+    return default_weights(config) | biases
 
 
 def make_request(user: int, timed: bool) -> dict[str, Any]:
@@ -66,13 +63,9 @@ def make_request(user: int, timed: bool) -> dict[str, Any]:
 
 def report(title: str, run: Callable[[], object]) -> float:
     """Prints a table, and gives the median microseconds of a call."""
-    samples = []
-    for _ in range(TIMED_PASSES):
-        start = time.perf_counter()
-        run()
-        samples.append((time.perf_counter() - start) * 1e6)
-        if sum(samples) > 1e6:
-            break
+    samples: list[float] = []
+    while len(samples) < TIMED_PASSES and sum(samples) <= 1e6:
+        samples.append(1e6 * timeit.timeit(run, number=1))
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(PROFILED_PASSES):
             run()
@@ -97,7 +90,7 @@ def report(title: str, run: Callable[[], object]) -> float:
 
 def measure(name: str, folder: Path, batch_sizes: list[int]) -> None:
     config = DEFAULT_CONFIG | VARIANTS[name]
-    save_model(folder, config)
+    save_model(folder, config | {"max_seq_len": 2 * EVENTS}, make_weights(config))
     start, free_bytes = time.perf_counter(), torch.cuda.mem_get_info()[0]
     model = reckv.Model(folder, device="cuda")
     gib = (free_bytes - torch.cuda.mem_get_info()[0]) / 2**30

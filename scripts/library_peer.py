@@ -8,8 +8,10 @@ about 1,000 events. Run it in the environment that scripts/test_libraries.sh lea
 import statistics
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -76,9 +78,8 @@ def race(make: Callable[[], tuple[Any, Forward]]) -> None:
         for way, forward in (("own", own), ("accelerate", accelerated), ("export", exported)):
             for user, items in histories.items():
                 time.sleep(0.05)  # The last engine's threads stop spinning.
-                start = time.perf_counter()
-                forward(items, seconds[:events])
-                taken[way, user].append(1e3 * (time.perf_counter() - start))
+                call = partial(forward, items, seconds[:events])
+                taken[way, user].append(1e3 * timeit.timeit(call, number=1))
 
     ms = {key: statistics.median(values) for key, values in taken.items()}
     for way in ("accelerate", "export"):

@@ -21,6 +21,7 @@ git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources || statu
 
 # In a unity build clang-tidy reads the headers once for each target rather than for each file. It
 # sees the CUDA kernels as the simulator compiles them, and checks the lock annotations too.
+# Version 22 is the first that skips the system's headers, which halves its time.
 cmake --preset release -B "$work" -DCMAKE_CXX_COMPILER=clang++ -DRECKV_WERROR=ON \
   -DRECKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$work/venv/bin/python" >/dev/null
 python3 - "$work/compile_commands.json" <<'PYTHON'
@@ -39,9 +40,11 @@ others=$(git ls-files '*.cc' ':!*/cute_test.cc' | awk -v root="$root" '{ print r
 nanobind=$("$work/venv/bin/python" -m nanobind --include_dir)
 python=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
+# GCC 12's std::stable_sort calls a deprecated function. The builds report any that we call.
 tidy() {
   { grep -E "$pattern" || true; } |
-    xargs -r -d '\n' -n 1 -P "$(job_count)" clang-tidy --quiet -p "$work" "$@" 2>&1 |
+    xargs -r -d '\n' -n 1 -P "$(job_count)" clang-tidy-22 --quiet -p "$work" \
+      --extra-arg=-Wno-deprecated-declarations "$@" 2>&1 |
     sed '/^[0-9]* warnings\? generated\.$/d'
 }
 pattern=${1:-}

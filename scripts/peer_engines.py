@@ -1,8 +1,7 @@
-"""The engines that torch_peer.py times. Each is imported only if it is asked for."""
+"""The engines that torch_peer.py times. Each is imported only when it runs, RecKV included."""
 
 import contextlib
 import functools
-import json
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
-from torch_model import DEFAULT_CONFIG, DTYPES, Batch, Model, capture
+from torch_model import DEFAULT_CONFIG, DTYPES, Batch, Model, capture, save_model
 
-# Answers the request, with logits as [users, candidates, outputs].
+# A Run answers the request, with logits as [users, candidates, outputs].
 Run = Callable[[], Any]
 
 
@@ -23,14 +21,14 @@ Run = Callable[[], Any]
 class Setup:
     """What all requests share, so that it is made once."""
 
-    weights: dict[str, Tensor]  # These are on the device.
+    weights: dict[str, Tensor]  # The weights are on the device.
     device: str
     kv_dtype: str
     threads: int
     query_block: int
     history_tokens: int
     max_batch_tokens: int
-    folder: Path  # For files, which must last as long as the engines.
+    folder: Path  # The folder holds the engines' files, and must outlive them.
 
     @property
     def config(self) -> dict[str, Any]:
@@ -95,8 +93,8 @@ class Job:
         class Graph(torch.nn.Module):
             def forward(self, candidates: Tensor, *rest: Tensor) -> Tensor:
                 if not cache:
-                    return model.forward(Batch(batch.context, rest[0], rest[1], candidates))[0]
-                request = Batch(batch.context, batch.items, batch.actions, candidates)
+                    return model.forward(Batch(rest[0], rest[1], candidates))[0]
+                request = Batch(batch.items, batch.actions, candidates)
                 return model.forward(request, list(zip(rest[::2], rest[1::2], strict=True)))[0]
 
         path = Path(tempfile.mkdtemp(dir=self.setup.folder)) / "model.onnx"
@@ -183,13 +181,12 @@ def open_vino(job: Job, dtype: str) -> Run:
 def our_model(setup: Setup, cpu_math: str) -> Any:
     import reckv
 
-    config = setup.config | {"format": "reckv-hstu-1", "max_seq_len": max(setup.history_tokens, 1)}
+    config = setup.config | {"max_seq_len": max(setup.history_tokens, 1)}
     if not (setup.folder / "config.json").exists():
-        (setup.folder / "config.json").write_text(json.dumps(config))
-        save_file(setup.weights, setup.folder / "model.safetensors")
+        save_model(setup.folder, config, setup.weights)
     if setup.device == "cpu":
         return reckv.Model(setup.folder, device="cpu", threads=setup.threads, cpu_math=cpu_math)
-    # Like the peers, it reserves memory and graphs for one caller's largest batch.
+    # Like the peers, RecKV reserves memory and graphs for one caller's largest batch.
     return reckv.Model(
         setup.folder, device="cuda", cuda_passes=1, max_batch_tokens=setup.max_batch_tokens
     )
@@ -224,7 +221,7 @@ ENGINES: dict[str, Callable[[Job, str], Run]] = {
     "openvino": open_vino,
 }
 GPU_ENGINES = ("reckv", "torch", "torch_graph", "triton_graph")
-# Each with the arithmetic that it offers. ONNX Runtime has no bf16 products on x86.
+# Each engine has the arithmetic that it offers. ONNX Runtime has no bf16 products on x86.
 CPU_ENGINES = {
     "reckv": ("auto", "fp32"),
     "torch": ("fp32", "bf16"),

@@ -10,7 +10,7 @@ import socket
 import statistics
 import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -88,13 +88,10 @@ def main() -> None:
             taken: dict[str, list[float]] = {way: [] for way in ways}
             for _ in range(ROUNDS // 100):
                 for way, call in ways.items():
-                    for _ in range(100):
-                        start = time.perf_counter()
-                        call()
-                        taken[way].append(1e3 * (time.perf_counter() - start))
+                    taken[way] += timeit.repeat(call, number=1, repeat=100)
         finally:
             server.terminate()
-    ms = {way: statistics.median(values) for way, values in taken.items()}
+    ms = {way: 1e3 * statistics.median(values) for way, values in taken.items()}
     for way, median in ms.items():
         print(f"{way}: {median:.3f} ms, which adds {median - ms['the library']:.3f}")
 

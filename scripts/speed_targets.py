@@ -28,10 +28,8 @@ NO_CACHE_FLOP = GPU_HIT_FLOP + 2048 * (37 * MATRIX_FLOP + 7 * 1024 * PAIR_FLOP)
 Figures = dict[str, float]
 
 
-def run(*command: object) -> Any:
-    environment = dict(os.environ)
-    if command[0] == "fio":  # Its buffers are to be huge pages, as ours are.
-        environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+def run(*command: object, **variables: str) -> Any:
+    environment = os.environ | variables
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if done.returncode != 0:
         raise SystemExit(f"{command[0]} failed: {done.stderr.strip()}")
@@ -76,6 +74,11 @@ def times(what: str, target: str | None, over_ms: float, under_ms: float) -> Non
     row(what, target, over_ms / under_ms, f"{over_ms:.4g} / {under_ms:.4g} ms")
 
 
+def over_baseline(what: str, target: str | None, result: Figures) -> None:
+    """Prints the row of a microbenchmark that times a baseline of its own."""
+    times(what, target, result["ms"], result["baseline_ms"])
+
+
 def rates(what: str, target: str, over: float, under: float, unit: str) -> None:
     row(what, target, over / under, f"{over / 1e9:.3g} / {under / 1e9:.3g} G{unit}/s")
 
@@ -117,9 +120,8 @@ def kernels() -> None:
         rates(f"{name}'s rate over the fp32 FMA peak", "≥ 1.2", rate, got["peak"], "OP")
     flags = "--device cpu --scenarios no_cache --only-onboard --history-len 1 --json -"
     math = run(PROGRAMS / "flexkv_bench", *flags.split())["cpu_math"]
-    one = micro(f"one_candidate/.*/{math}")[0]
     what = "gpu_hit with 1 candidate, over reading its weights and pages"
-    times(what, "≤ 1.3", one["ms"], one["baseline_ms"])
+    over_baseline(what, "≤ 1.3", micro(f"one_candidate/.*/{math}")[0])
 
 
 def tiers() -> None:
@@ -128,42 +130,40 @@ def tiers() -> None:
     times("Time of `ssd_hit` over `gpu_hit`", "≤ 1.08", got["ssd_hit"], got["gpu_hit"])
     limit = HISTORY_MIB / got["gpu_hit"] * 1e3
     got = bench(f"--scenarios gpu_hit,ssd_hit --timed-iters 20 --ssd-read-mb-per-s {limit}")
-    times(
-        "The same, when reading takes as long as `gpu_hit`",
-        "≤ 1.25",
-        got["ssd_hit"],
-        got["gpu_hit"],
-    )
+    what = "The same, when reading takes as long as `gpu_hit`"
+    times(what, "≤ 1.25", got["ssd_hit"], got["gpu_hit"])
+
+
+def limited_reads(flags: str, mib_per_s: int, skip_load: bool) -> Figures:
+    """Times no_cache, and an ssd_hit under `auto` and `load`. A limit of 0 is none."""
+    flags += f" --scenarios no_cache,ssd_hit --ssd-read-mb-per-s {mib_per_s}"
+    got = bench(f"{flags} --restore {'auto' if skip_load else 'load,auto'}")
+    return got | {"faster": min(got["no_cache"], got.get("ssd_hit", got["no_cache"]))}
+
+
+def auto_over_faster(got: Figures, mib_per_s: int) -> None:
+    place = f"at {mib_per_s} MiB/s" if mib_per_s else "with no limit"
+    what = f"Time of `auto` over the faster of `no_cache` and `load`, {place}"
+    times(what, "≤ 1.05", got["auto"], got["faster"])
 
 
 def planner() -> None:
-    even = HISTORY_MIB / bench("--scenarios no_cache --timed-iters 3")["no_cache"] * 1e3
-    for limit in (5, round(even), 400, 0):
-        flags = f"--scenarios no_cache,ssd_hit --ssd-read-mb-per-s {limit}"
-        # At 5 MiB/s a load takes 13 s, so it is not the better of the two.
-        got = bench(f"{flags} --timed-iters 5 --restore {'auto' if limit == 5 else 'load,auto'}")
-        better = min(got["no_cache"], got.get("ssd_hit", got["no_cache"]))
-        place = f"at {limit} MiB/s" if limit else "with no limit"
-        times(
-            f"Time of `auto` over the faster of `no_cache` and `load`, {place}",
-            "≤ 1.05",
-            got["auto"],
-            better,
-        )
-        if limit == round(even):
-            times(
-                f"Speed-up of `auto` over the faster of the two, {place}",
-                "≥ 1.5",
-                better,
-                got["auto"],
-            )
+    even = round(HISTORY_MIB / bench("--scenarios no_cache --timed-iters 3")["no_cache"] * 1e3)
+    for limit in (5, even, 400, 0):
+        # At 5 MiB/s a load takes 13 s, so it is not the faster of the two.
+        got = limited_reads("--timed-iters 5", limit, skip_load=limit == 5)
+        auto_over_faster(got, limit)
+        if limit == even:
+            what = f"Speed-up of `auto` over the faster of the two, at {limit} MiB/s"
+            times(what, "≥ 1.5", got["faster"], got["auto"])
 
 
 def fio(file: Path, flags: str) -> float:
     """Bytes a second, with direct I/O through io_uring."""
     fixed = "--name=ceiling --direct=1 --ioengine=io_uring --fixedbufs --group_reporting"
-    flags = f"{fixed} {flags} --output-format=json"
-    job = run("fio", f"--filename={file}", *flags.split())["jobs"][0]
+    command = ["fio", f"--filename={file}", *f"{fixed} {flags} --output-format=json".split()]
+    # The buffers of fio are to be huge pages, as ours are.
+    job = run(*command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")["jobs"][0]
     return job["read"]["bw_bytes"] + job["write"]["bw_bytes"]
 
 
@@ -234,8 +234,7 @@ def runtime() -> None:
     """Needs 42 GB free, which it reserves for ten million slots and mostly leaves unwritten."""
 
     def compared(what: str, target: str | None, suite: str) -> None:
-        got = micro(f"runtime/{suite}")[0]
-        times(what, target, got["ms"], got["baseline_ms"])
+        over_baseline(what, target, micro(f"runtime/{suite}")[0])
 
     def hits(beside: str, got: Figures, name: str) -> None:
         detail = f"maximum {got[name + '_max_ms']:.3g} ms; p99 alone {got['alone_p99_ms']:.3g} ms"
@@ -255,9 +254,9 @@ def runtime() -> None:
     for call in ("Forget", "Evict"):
         hits(f"{call} at 10 million slots", got, call.lower())
     compared("ForgetUsers of 1,000 users over Forget of one", None, "forget_users")
-    for restore, target in (("load", None), ("auto", None)):
+    for restore in ("load", "auto"):
         what = f"ssd_hit over no_cache at page_size 4, restore {restore}"
-        compared(what, target, f"small_pages/{restore}")
+        compared(what, None, f"small_pages/{restore}")
     got = medians(
         3, lambda: {name: micro(f"cache/{name}")[0]["real_time"] for name in ("hash", "begin_hit")}
     )
@@ -272,43 +271,26 @@ def codecs() -> None:
         mib = bench_rows(flags)[0]["bytes_loaded"] / 2**20
         what = f"Bytes moved, `none` over `{codec}`"
         row(what, f"≥ {target}", HISTORY_MIB / mib, f"64 / {mib:.1f} MiB")
-    flags = "--scenarios no_cache,ssd_hit --cpu-math int16 --offload-codec inputs --timed-iters 7"
+    flags = "--cpu-math int16 --offload-codec inputs --timed-iters 7"
     for limit in (0, 20, 80, 200):
-        # At 20 MiB/s a load takes 1.4 s, so it is not the better of the two.
-        restore = "auto" if limit == 20 else "load,auto"
-        got = bench(f"{flags} --ssd-read-mb-per-s {limit} --restore {restore}")
+        # At 20 MiB/s a load takes 1.4 s, so it is not the faster of the two.
+        got = limited_reads(flags, limit, skip_load=limit == 20)
         if not limit:
             times("ssd_hit under `inputs`, over no_cache", "≤ 0.5", got["ssd_hit"], got["no_cache"])
-        better = min(got["no_cache"], got.get("ssd_hit", got["no_cache"]))
-        place = f"at {limit} MiB/s" if limit else "with no limit"
-        times(
-            f"Time of `auto` over the faster of `no_cache` and `load`, {place}",
-            "≤ 1.05",
-            got["auto"],
-            better,
-        )
+        auto_over_faster(got, limit)
     cold = micro("inputs/cold_miss")[0]
-    times(
-        "Time of a miss and its flush, over `no_cache`", "≤ 1.05", cold["ms"], cold["baseline_ms"]
-    )
+    over_baseline("Time of a miss and its flush, over `no_cache`", "≤ 1.05", cold)
 
 
 def serving() -> None:
     cold, busy, sustained, full_miss, full_hit, capped = micro("serving/")
-    times(
-        "Time of a miss and its flush, over `no_cache`", "≤ 1.05", cold["ms"], cold["baseline_ms"]
-    )
-    times(
-        "p99 of `ssd_hit` during write-backs, over that without",
-        "≤ 1.3",
-        busy["ms"],
-        busy["baseline_ms"],
-    )
+    over_baseline("Time of a miss and its flush, over `no_cache`", "≤ 1.05", cold)
+    over_baseline("p99 of `ssd_hit` during write-backs, over that without", "≤ 1.3", busy)
     what = "Throughput of 4 callers, all tiers over the gpu tier alone"
     times(what, "≥ 0.9", sustained["baseline_ms"], sustained["ms"])
     for name, target, got in (("miss", "≤ 1.05", full_miss), ("hit", "≤ 2", full_hit)):
         what = f"A {name} while others hold the whole gpu tier, over `no_cache`"
-        times(what, target, got["ms"], got["baseline_ms"])
+        over_baseline(what, target, got)
     row("Tokens reused at `max_history_len`", "≥ 0.9", capped["ratio"], "one new event a request")
 
 

@@ -1,4 +1,4 @@
-"""The HSTU ranker in plain PyTorch, for torch_peer.py.
+"""The benchmark model in plain PyTorch, for torch_peer.py and gpu_stages.py.
 
 It saves what RecKV saves: the last layer computes only K and V of the history, masked attention is
 skipped a block of queries at a time, and cached K and V wait in the layout and type that the
@@ -7,20 +7,17 @@ products want.
 
 import json
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-TOLERANCES = {"bf16": 0.03, "fp16": 0.005, "fp32": 2e-4}
-GOLDEN_MODEL = Path(__file__).resolve().parent.parent / "tests/data/models/context"
 DEFAULT_CONFIG: dict[str, Any] = {
     "dtype": "bf16",
     "hidden_size": 1024,
@@ -44,9 +41,8 @@ Result = TypeVar("Result")
 
 @dataclass
 class Batch:
-    """Rows of the embedding tables, each as [users, count]. An unlisted id is row -1."""
+    """Rows of the embedding tables, each as [users, count]."""
 
-    context: Tensor
     items: Tensor
     actions: Tensor
     candidates: Tensor
@@ -58,33 +54,15 @@ class Model:
     weights: dict[str, Tensor]
     query_block: int
 
-    def lookup(self, table: str, rows: Tensor) -> Tensor:
-        vectors = self.weights[f"embeddings.{table}.weight"][rows]
-        if f"embeddings.{table}.ids" in self.weights:
-            return vectors * (rows >= 0).unsqueeze(-1)
-        return vectors
-
     def embed(self, batch: Batch, with_history: bool) -> Tensor:
-        config = self.config
-        parts = []
-        if with_history:
-            for index, table in enumerate(config.get("context_tables", [])):
-                parts.append(self.lookup(table, batch.context[:, index : index + 1]))
-            events = self.lookup(config["item_table"], batch.items)
-            if config["action_table"]:
-                actions = self.lookup(config["action_table"], batch.actions)
-                events = torch.stack([events, actions], dim=2).flatten(1, 2)
-            parts.append(events)
-        x = torch.cat([*parts, self.lookup(config["item_table"], batch.candidates)], dim=1)
-        if buckets := config.get("position_buckets", 0):
-            history = batch.context.shape[1] + batch.items.shape[1] + batch.actions.shape[1]
-            positions = torch.arange(x.shape[1], device=x.device) + (0 if with_history else history)
-            table = self.weights["positions.weight"]
-            x = x * math.sqrt(x.shape[2]) + table[positions.clamp(max=min(history, buckets - 1))]
-        return x
+        items, actions = (self.weights[f"embeddings.{name}.weight"] for name in ("item", "action"))
+        if not with_history:
+            return items[batch.candidates]
+        events = torch.stack([items[batch.items], actions[batch.actions]], dim=2)
+        return torch.cat([events.flatten(1, 2), items[batch.candidates]], dim=1)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
-        scale, shift = self.weights.get(f"{name}.weight"), self.weights.get(f"{name}.bias")
+        scale, shift = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         return functional.layer_norm(
             x, x.shape[-1:], scale, shift, self.config["layernorm_epsilon"]
         )
@@ -126,27 +104,22 @@ class Model:
             kept.append((k[:, :, :history], v[:, :, :history]) if cache is None else cache[index])
 
             q = q / math.sqrt(config["head_dim"])
-            live = x.shape[1] - batch.candidates.shape[1]  # History rows that go on.
+            # So many history rows reach the next layer.
+            live = x.shape[1] - batch.candidates.shape[1]
             own = functional.silu((q[:, :, live:] * k[:, :, history:]).sum(-1, keepdim=True))
             sums = self.attend(q[:, :, live:], *kept[-1], causal=False) + own * v[:, :, history:]
             if live > 0:
                 sums = torch.cat([self.attend(q[:, :, :live], *kept[-1], causal=True), sums], dim=2)
             sums = sums.transpose(1, 2).flatten(2) / config["scaling_seqlen"]
             gated = u.transpose(1, 2).flatten(2) * self.norm(f"{layer}.output_norm", sums)
-            y = functional.linear(gated, self.weights[f"{layer}.proj.weight"])
-            x = x + y if config["residual"] else y
+            x = x + functional.linear(gated, self.weights[f"{layer}.proj.weight"])
         return self.head(x), kept
 
     def head(self, x: Tensor) -> Tensor:
-        config = self.config
         x = functional.normalize(x, dim=-1, eps=1e-6)
-        for index in range(len(config["head_sizes"])):
-            if index > 0:
-                x = x.relu() if config["head_activation"] == "relu" else functional.gelu(x)
-            name = f"head.{index}"
-            x = functional.linear(
-                x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
-            )
+        for index in range(len(self.config["head_sizes"])):
+            weight, bias = self.weights[f"head.{index}.weight"], self.weights[f"head.{index}.bias"]
+            x = functional.linear(x.relu() if index > 0 else x, weight, bias)
         return x
 
 
@@ -159,38 +132,11 @@ def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
     return graph, result
 
 
-def golden_error(folder: Path, device: torch.device) -> float:
-    """Runs a model's goldens in fp32, uncached and cached, and exits if one is off."""
-    config = json.loads((folder / "config.json").read_text())
-    stored = load_file(folder / "model.safetensors", device=str(device))
-    weights = {name: t.float() if t.is_floating_point() else t for name, t in stored.items()}
-    model = Model(config, weights, query_block=32)
-
-    def rows(table: str | None, ids: list[int]) -> list[int]:
-        if (listed := weights.get(f"embeddings.{table}.ids")) is None:
-            return ids
-        row_of = {listed_id: row for row, listed_id in enumerate(listed.tolist())}
-        return [row_of.get(wanted, -1) for wanted in ids]
-
-    worst = 0.0
-    for line in (folder / "golden.jsonl").read_text().splitlines():
-        golden = json.loads(line)
-        request = golden["request"]
-        context = zip(config.get("context_tables", []), request.get("context", []), strict=True)
-        fields = (
-            [rows(table, [wanted])[0] for table, wanted in context],
-            rows(config["item_table"], request["items"]),
-            rows(config["action_table"], request.get("actions", [])),
-            rows(config["item_table"], request["candidates"]),
-        )
-        batch = Batch(*(torch.tensor([ids], dtype=torch.long, device=device) for ids in fields))
-        uncached, cache = model.forward(batch)
-        for logits in (uncached, model.forward(batch, cache)[0]):
-            error = float((logits[0].cpu() - torch.tensor(golden["logits"])).abs().max())
-            if not error <= TOLERANCES[config["dtype"]]:
-                sys.exit(f"torch_peer: user {request['user']} of {folder} is off by {error}")
-            worst = max(worst, error)
-    return worst
+def save_model(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    """Writes a folder for reckv.Model. `config` must have a max_seq_len."""
+    kind = {"format": "reckv-hstu-2", "kind": "ranking"}
+    (folder / "config.json").write_text(json.dumps(config | kind))
+    save_file(weights, folder / "model.safetensors")
 
 
 def default_weights(config: dict[str, Any] = DEFAULT_CONFIG) -> dict[str, Tensor]:

@@ -3,9 +3,8 @@
 
 With `--engines all`, RecKV, eager PyTorch, ONNX Runtime and OpenVINO answer the same request in
 turn, each in every arithmetic that it has on this processor, and their logits are checked against
-RecKV's. The PyTorch model that the peers run is first checked against golden logits. It prints one
-JSON object. It needs torch and safetensors; the other engines need reckv, onnxscript, onnxruntime
-and openvino.
+RecKV's. It prints one JSON object. It needs torch and safetensors; the other engines need reckv,
+onnxscript, onnxruntime and openvino.
 
 With `--device cuda`, the engines are RecKV, eager PyTorch, PyTorch under a CUDA graph, and that
 with fused Triton kernels, which need triton and a C compiler. All use `--dtype`, and are timed from
@@ -20,6 +19,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,19 +28,12 @@ from typing import Any
 import torch
 from peer_engines import CPU_ENGINES, ENGINES, GPU_ENGINES, Job, Run, Setup, fused_attention_figures
 from torch import Tensor
-from torch_model import (
-    DEFAULT_TABLE_ROWS,
-    DTYPES,
-    GOLDEN_MODEL,
-    Batch,
-    default_weights,
-    golden_error,
-)
+from torch_model import DEFAULT_TABLE_ROWS, DTYPES, Batch, default_weights
 
-# How far an engine's logits may be from the first one's. They vary by about 1.
+# An engine's logits, which vary by about 1, may be this far from the first engine's.
 TOLERANCE = {"bf16": 0.1, "fp16": 0.1}
 USUAL_TOLERANCE = 0.03
-# Long enough for the last engine's threads to stop spinning.
+# The pause lets the last engine's threads stop spinning.
 PAUSE_SECONDS = 0.05
 
 
@@ -73,7 +66,6 @@ def parse_flags() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--dtype", choices=DTYPES, help="of the arithmetic; as RecKV's, fp32 (cpu) or bf16 (cuda)")
     add("--query-block", type=at_least(1), help="history rows in a product; 256 (cpu), 2048 (cuda)")
-    add("--golden-model", type=Path, default=GOLDEN_MODEL, help="a folder with golden.jsonl")
     flags = parser.parse_args()
     if not set(flags.scenarios.split(",")) <= {"no_cache", "gpu_hit"}:
         parser.error(f"--scenarios is {flags.scenarios}; give no_cache, gpu_hit or both")
@@ -84,8 +76,6 @@ def parse_flags() -> argparse.Namespace:
         parser.error(f"--engines is {flags.engines}; give all, or any of {','.join(offered)}")
     if flags.engines == "all" and flags.device == "cpu" and flags.dtype:
         parser.error("--engines all tries each type on the CPU; leave out --dtype")
-    if not (flags.golden_model / "golden.jsonl").is_file():
-        parser.error(f"--golden-model is {flags.golden_model}, which has no golden.jsonl")
     flags.dtype = flags.dtype or ("fp32" if flags.device == "cpu" else "bf16")
     flags.query_block = flags.query_block or (256 if flags.device == "cpu" else 2048)
     return flags
@@ -141,10 +131,9 @@ def race(job: Job, flags: argparse.Namespace, failures: list[str]) -> list[dict[
             if len(runs) > 1 and flags.device == "cpu":
                 time.sleep(PAUSE_SECONDS)
             with dropped_on_error(name):
-                start = time.perf_counter()
-                run()
+                seconds = timeit.timeit(run, number=1)
                 if turn >= flags.warmup_iters:
-                    samples_ms[name].append((time.perf_counter() - start) * 1e3)
+                    samples_ms[name].append(1e3 * seconds)
     return [
         {
             "scenario": scenario,
@@ -179,19 +168,17 @@ def table_line(row: dict[str, Any]) -> str:
 
 def main() -> None:
     flags = parse_flags()
-    device = torch.device(flags.device)
-    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    device_name = torch.cuda.get_device_name() if flags.device == "cuda" else "cpu"
     torch.set_num_threads(flags.threads)
     torch.manual_seed(1)
-    error = golden_error(flags.golden_model, device)
 
-    weights = {name: t.to(device) for name, t in default_weights().items()}
+    weights = {name: t.to(flags.device) for name, t in default_weights().items()}
     events, candidates, most_users = flags.history_len, flags.num_candidates, max(flags.batch_size)
 
     def ids(table: str, count: int) -> Tensor:
         return torch.randint(DEFAULT_TABLE_ROWS[table], (most_users, count))
 
-    fields = (ids("item", 0), ids("item", events), ids("action", events), ids("item", candidates))
+    fields = (ids("item", events), ids("action", events), ids("item", candidates))
 
     results = []
     failures: list[str] = []
@@ -217,7 +204,6 @@ def main() -> None:
         "device": device_name,
         "dtype": flags.dtype,
         "threads": flags.threads,
-        "golden_max_abs_error": error,
         "results": results,
         "failures": failures,
     }

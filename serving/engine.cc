@@ -22,14 +22,17 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "hstu/backend/backend_choice.h"
+#include "hstu/model.h"
 #include "serving/request_cost.h"
 #include "serving/request_queue.h"
+#include "serving/scheduled_pages.h"
 
 namespace reckv {
 namespace {
 
 using serving::RequestCost;
 using serving::RequestQueue;
+using serving::ScheduledPages;
 using Reason = RequestQueue::Reason;
 
 // Beginning a step waits for the remote store's answer.
@@ -37,31 +40,33 @@ constexpr size_t kStagersWithRemote = 5;
 
 Time Now() { return std::chrono::steady_clock::now(); }
 
-serving::QueueLimits LimitsOf(const Ranker& ranker, const KvCache* cache, const Options& options) {
-  return {.devices = ranker.devices(),
+serving::QueueLimits LimitsOf(const Runner& runner, const KvCache* cache, const Options& options) {
+  const bool on_cpu = runner.devices().is_cpu();
+  return {.devices = runner.device_count(),
           .requests = static_cast<size_t>(options.max_queued_requests),
-          .batch_tokens = BatchTokens(options, ranker.on_cpu()),
+          .batch_tokens = BatchTokens(options, on_cpu),
           .max_wait = std::chrono::milliseconds(options.max_queue_ms),
           .pool_pages = cache ? static_cast<int64_t>(cache->Stats().capacity_blocks.gpu) : 0,
           .stagers = options.remote_url.empty() ? 1 : kStagersWithRemote,
-          .passes_yield = ranker.on_cpu()};
+          .batches_yield = on_cpu};
 }
 
 }  // namespace
 
 class EngineCore : public std::enable_shared_from_this<EngineCore> {
  public:
-  EngineCore(std::shared_ptr<Ranker> ranker, std::optional<KvCache> cache, const Options& options)
-      : ranker_(std::move(ranker)),
+  EngineCore(std::shared_ptr<ModelCore> model, std::optional<KvCache> cache, const Options& options)
+      : model_(std::move(model)),
+        runner_(model_->loaded().runner()),
         cache_(std::move(cache)),
         page_size_(options.page_size),
-        limits_(LimitsOf(*ranker_, this->cache(), options)),
-        pricer_(*ranker_, this->cache(), options),
+        limits_(LimitsOf(runner_, this->cache(), options)),
+        pricer_(runner_, this->cache(), options),
         queue_(limits_) {}
 
   Status StartThreads() {
     // One more than can be busy, so that a request is shed on time.
-    const size_t count = limits_.devices * RequestQueue::kMaxPassesPerDevice + limits_.stagers + 1;
+    const size_t count = limits_.devices * RequestQueue::kMaxBatchesPerDevice + limits_.stagers + 1;
     const MutexLock lock(threads_mutex_);
     try {
       while (threads_.size() < count) threads_.emplace_back(&EngineCore::Work, this);
@@ -75,7 +80,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
   Ticket Submit(Request request, Deadline deadline, Engine::Done done) {
     Ticket ticket;
     const Status status =
-        CatchingBadAlloc([&] { return Enqueue(request, deadline, done, ticket); });
+        CatchingBadAlloc([&] { return Enqueue(std::move(request), deadline, done, ticket); });
     if (status.ok()) return ticket;
     {
       const MutexLock lock(mutex_);
@@ -120,8 +125,8 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
  private:
   struct Job {
     Request request;
-    RequestShape shape;
-    Engine::Done done;
+    PreparedRequest prepared = {};  // It borrows from `request`.
+    Engine::Done done = {};
     Time arrived;
     Deadline deadline;
     std::shared_ptr<Step> step = {};  // Shared only with a Cancel that interrupts it.
@@ -129,26 +134,26 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
   };
 
   KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
-  History HistoryOf(const Request& request, const RequestShape& shape) const {
-    return {.user = request.user, .tokens = shape.tokens, .window = ranker_->config().form.window};
-  }
 
-  // Takes `request` and `done` only if it succeeds.
-  Status Enqueue(Request& request, Deadline deadline, Engine::Done& done, Ticket& ticket) {
-    auto job = std::unique_ptr<Job>(new Job{.arrived = Now(), .deadline = deadline});
-    RECKV_ASSIGN_OR_RETURN(job->shape, ranker_->Check(request));
-    const std::vector<uint64_t>& tokens = job->shape.tokens;
+  // Takes `done` only if it succeeds.
+  Status Enqueue(Request request, Deadline deadline, Engine::Done& done, Ticket& ticket) {
+    auto job = std::make_unique<Job>();
+    job->request = std::move(request);
+    job->arrived = Now();
+    job->deadline = deadline;
+    RECKV_ASSIGN_OR_RETURN(job->prepared, model_->Prepare(job->request, cache_.has_value()));
+    const PreparedRequest& prepared = job->prepared;
     RequestQueue::Arrival arrival = {
         .deadline = deadline,
-        .uses_cache = cache_ && DivCeil<int64_t>(std::ssize(tokens), page_size_) <=
+        .uses_cache = cache_ && DivCeil<int64_t>(prepared.history_tokens, page_size_) <=
                                     limits_.pool_pages / static_cast<int64_t>(limits_.devices),
-        .history = Hash64(std::as_bytes(std::span(tokens)),
-                          cache_ && cache_->shares_prefixes() ? 0 : request.user)};
+        .history = Hash64(std::as_bytes(std::span(prepared.cache_tokens)),
+                          cache_ && cache_->shares_prefixes() ? 0 : prepared.user)};
     std::vector<BlockPresence> blocks;
     if (arrival.uses_cache) {
-      RECKV_ASSIGN_OR_RETURN(blocks, cache()->Peek(HistoryOf(request, job->shape)));
+      RECKV_ASSIGN_OR_RETURN(blocks, cache()->Peek(HistoryOf(runner_.config(), prepared)));
     }
-    arrival.cost = pricer_.BeforeStep(job->shape, blocks);
+    arrival.cost = pricer_.BeforeStep(prepared, blocks);
     {
       const MutexLock lock(mutex_);
       if (closing_) return Unavailable("the engine is closed; send the request to another one");
@@ -156,7 +161,6 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       arrival.id = ++last_id_;
       if (const std::optional<Reason> reason = queue_.Admit(arrival, Now()))
         return Explain(*reason);
-      job->request = std::move(request);
       job->done = std::move(done);
       jobs_.emplace(arrival.id, std::move(job));
     }
@@ -166,27 +170,12 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     return {};
   }
 
-  Status Explain(Reason reason) const {
-    constexpr const char* kRemedy = "try again later, or elsewhere";
-    if (reason == Reason::kCancelled) return Unavailable("the request was cancelled");
-    if (reason == Reason::kFull) {
-      return ResourceExhausted("shed, since %d requests are unanswered (max_queued_requests); %s",
-                               limits_.requests, kRemedy);
-    }
-    if (reason == Reason::kWait) {
-      return ResourceExhausted("shed, since it would wait for over %.0f ms (max_queue_ms); %s",
-                               1000 * ToSeconds(limits_.max_wait), kRemedy);
-    }
-    return ResourceExhausted("shed, since it would miss its deadline; allow more time, or %s",
-                             kRemedy);
-  }
-
   void Work() {
     pthread_setname_np(pthread_self(), "reckv-engine");
     const MutexLock lock(mutex_);
     while (!closing_ || queue_.size() > 0) {
       const RequestQueue::Action action = queue_.Next(Now());
-      // What a paused pass has yielded to may have changed.
+      // What a paused batch has yielded to may have changed.
       device_free_.NotifyAll();
       if (const auto* idle = std::get_if<RequestQueue::Idle>(&action)) {
         idle->until == Time::max() ? work_.Wait(mutex_) : work_.WaitUntil(mutex_, idle->until);
@@ -206,11 +195,6 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     work_.NotifyAll();
   }
 
-  void Drop(const RequestQueue::Drop& drop) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    ++(drop.reason == Reason::kCancelled ? stats_.cancelled : stats_.shed);
-    End(drop.id, Explain(drop.reason));
-  }
-
   void Stage(const RequestQueue::Stage& stage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Job& job = *jobs_.at(stage.id);
     Status status;
@@ -221,10 +205,10 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       job.step.reset();
       Result<Step> step = Begin(job, stage);
       status = step.status();
-      cost =
-          step.ok() ? pricer_.OfStep(job.shape, step->plan()) : pricer_.BeforeStep(job.shape, {});
+      cost = step.ok() ? pricer_.OfStep(job.prepared, step->plan())
+                       : pricer_.BeforeStep(job.prepared, {});
       if (step.ok()) {
-        device = ranker_->DeviceOf(*step);
+        device = runner_.DeviceOf(*step);
         job.step = std::make_shared<Step>(*std::move(step));
       } else if (status.code() != StatusCode::kResourceExhausted) {
         LogWarning("running a request without the cache: %s", status.message());
@@ -237,19 +221,16 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     }
   }
 
-  Result<Step> Begin(const Job& job, const RequestQueue::Stage& stage) {
-    BeginOptions options = {.cost = ranker_->Cost(job.shape),
-                            .arrived = job.arrived,
-                            .handles_inputs = true,
-                            .queued_seconds = stage.queued_seconds,
+  Result<Step> Begin(Job& job, const RequestQueue::Stage& stage) {
+    BeginOptions options = {.queued_seconds = stage.queued_seconds,
                             .on_loaded = [this, id = stage.id] {
                               const MutexLock lock(mutex_);
                               queue_.Loaded(id);
                               work_.NotifyOne();
                             }};
-    if (!stage.may_wait || !options.cost) options.max_wait = std::chrono::milliseconds::zero();
-    const History history = HistoryOf(job.request, job.shape);
-    return cache()->Begin({&history, 1}, options);
+    if (!stage.may_wait) options.max_wait = std::chrono::milliseconds::zero();
+    const HistoryGroup alone = {{&job.prepared}};
+    return BeginStep({&runner_, {&alone, 1}, cache(), job.arrived}, std::move(options));
   }
 
   void Run(const RequestQueue::Run& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -276,6 +257,46 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       End(run.ids[i], answers.ok() ? Result<Answer>(std::move((*answers)[i])) : answers.status());
   }
 
+  // Either every job has a step, or none has.
+  Result<std::vector<Answer>> Score(const RequestQueue::Run& run, std::span<Job* const> jobs) {
+    std::vector<PreparedRequest> requests;
+    std::vector<Step*> steps;
+    std::vector<HistoryGroup> groups;
+    requests.reserve(jobs.size());
+    for (Job* const job : jobs) {
+      requests.push_back(std::move(job->prepared));
+      if (!job->step) continue;
+      steps.push_back(job->step.get());
+      groups.push_back({{&requests.back()}});
+    }
+    if (steps.empty()) groups = GroupByHistory(requests, cache());
+
+    const Batch batch = {&runner_, groups, cache(), jobs.front()->arrived};
+    const ScheduledPages::Schedule schedule = {
+        .device = run.device,
+        .may_pause = run.may_pause,
+        .pause = [this, id = run.ids.front()] { return Pause(id); },
+        .resume = [this, id = run.ids.front()] { Resume(id); },
+        .abandoned = &jobs.front()->abandoned};
+    PageSources sources = steps.empty() ? ScratchPages(batch) : CachePages(batch, steps);
+    RECKV_RETURN_IF_ERROR(
+        model_->loaded().Run(batch, ScheduledPages::Wrap(std::move(sources), schedule)));
+    return model_->Finish(requests);
+  }
+
+  bool Pause(uint64_t batch) {
+    const MutexLock lock(mutex_);
+    if (!queue_.Pause(batch, Now())) return false;
+    device_free_.NotifyAll();
+    if (queue_.size() > queue_.running()) work_.NotifyOne();
+    return true;
+  }
+
+  void Resume(uint64_t batch) {
+    const MutexLock lock(mutex_);
+    while (!queue_.Resume(batch, Now())) device_free_.Wait(mutex_);
+  }
+
   void End(uint64_t id, Result<Answer> answer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::unique_ptr<Job> job = std::move(jobs_.extract(id).mapped());
     const MutexUnlock unlock(mutex_);
@@ -283,44 +304,38 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     std::exchange(job, nullptr)->done(std::move(answer));
   }
 
-  Result<std::vector<Answer>> Score(const RequestQueue::Run& run, std::span<Job* const> jobs) {
-    std::vector<Request> batch;
-    std::vector<Step*> steps;
-    for (Job* const job : jobs) {
-      batch.push_back(std::move(job->request));
-      if (job->step) steps.push_back(job->step.get());
-    }
-    const auto pause = [&](absl::FunctionRef<void()> wait) { PauseFor(run.ids.front(), wait); };
-    const BetweenLayers between_layers = pause;
-    const StagedBatch staged = {steps, run.device, jobs.front()->arrived,
-                                run.may_pause ? &between_layers : nullptr,
-                                &jobs.front()->abandoned};
-    return ranker_->Score(batch, cache(), &staged);
+  void Drop(const RequestQueue::Drop& drop) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    ++(drop.reason == Reason::kCancelled ? stats_.cancelled : stats_.shed);
+    End(drop.id, Explain(drop.reason));
   }
 
-  void PauseFor(uint64_t pass, absl::FunctionRef<void()> wait) {
-    const MutexLock lock(mutex_);
-    const bool paused = queue_.Pause(pass, Now());
-    if (paused) device_free_.NotifyAll();
-    if (paused && queue_.size() > queue_.running()) work_.NotifyOne();
-    {
-      const MutexUnlock unlock(mutex_);
-      wait();
+  Status Explain(Reason reason) const {
+    constexpr const char* kRemedy = "try again later, or elsewhere";
+    if (reason == Reason::kCancelled) return Unavailable("the request was cancelled");
+    if (reason == Reason::kFull) {
+      return ResourceExhausted("shed, since %d requests are unanswered (max_queued_requests); %s",
+                               limits_.requests, kRemedy);
     }
-    while (paused && !queue_.Resume(pass, Now())) device_free_.Wait(mutex_);
+    if (reason == Reason::kWait) {
+      return ResourceExhausted("shed, since it would wait for over %.0f ms (max_queue_ms); %s",
+                               1000 * ToSeconds(limits_.max_wait), kRemedy);
+    }
+    return ResourceExhausted("shed, since it would miss its deadline; allow more time, or %s",
+                             kRemedy);
   }
 
-  const std::shared_ptr<Ranker> ranker_;
+  const std::shared_ptr<ModelCore> model_;
+  Runner& runner_;
   std::optional<KvCache> cache_;
   const int page_size_;
   const serving::QueueLimits limits_;
   const serving::Pricer pricer_;
 
   Mutex mutex_;
-  CondVar work_;         // For threads that have nothing to do.
-  CondVar device_free_;  // For paused passes.
+  CondVar work_;         // Threads that have nothing to do wait on it.
+  CondVar device_free_;  // Paused batches wait on it.
   RequestQueue queue_ ABSL_GUARDED_BY(mutex_);
-  // The thread that stages or runs one uses it without the lock.
+  // The thread that stages or runs a job uses it without the lock.
   absl::flat_hash_map<uint64_t, std::unique_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   EngineStats stats_ ABSL_GUARDED_BY(mutex_);
@@ -337,13 +352,13 @@ void Ticket::Cancel() const {
 Result<Engine> Engine::Start(const Model& model, const KvCache* cache, const Options& options) {
   return CatchingBadAlloc([&]() -> Result<Engine> {
     RECKV_RETURN_IF_ERROR(ValidateEngineOptions(options));
-    const std::shared_ptr<Ranker> ranker = Ranker::Share(model);
+    const std::shared_ptr<ModelCore>& core = ModelCore::Of(model);
     std::optional<KvCache> shared;
     if (cache != nullptr) {
-      RECKV_RETURN_IF_ERROR(ranker->CheckCache(*cache));
+      RECKV_RETURN_IF_ERROR(core->loaded().CheckCache(*cache));
       RECKV_ASSIGN_OR_RETURN(shared, cache->Share(cache->layout()));
     }
-    Engine engine(std::make_shared<EngineCore>(ranker, std::move(shared), options));
+    Engine engine(std::make_shared<EngineCore>(core, std::move(shared), options));
     RECKV_RETURN_IF_ERROR(engine.core_->StartThreads());
     return engine;
   });

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "hstu/ranker.h"
+#include "hstu/run/runner.h"
 #include "reckv/kv_cache.h"
 #include "serving/request_queue.h"
 
@@ -11,18 +11,19 @@ namespace reckv::serving {
 
 class Pricer {
  public:
-  // Borrows the ranker. `cache` may be null.
-  Pricer(const Ranker& ranker, const KvCache* cache, const Options& options);
+  // Borrows the runner. `cache` may be null.
+  Pricer(const Runner& runner, const KvCache* cache, const Options& options);
 
-  // With no `blocks`, that of running uncached.
-  RequestCost BeforeStep(const RequestShape& shape, std::span<const BlockPresence> blocks) const;
-  RequestCost OfStep(const RequestShape& shape, const Plan& plan) const;
+  // With no `blocks`, it gives the cost of running uncached.
+  RequestCost BeforeStep(const PreparedRequest& request,
+                         std::span<const BlockPresence> blocks) const;
+  RequestCost OfStep(const PreparedRequest& request, const Plan& plan) const;
 
  private:
   // `sources` has one for each of the history's first pages. The rest is computed.
-  RequestCost Price(const RequestShape& shape, std::span<const Source> sources) const;
+  RequestCost Price(const PreparedRequest& request, std::span<const Source> sources) const;
 
-  const Ranker& ranker_;
+  const Runner& runner_;
   const int32_t page_size_;
   const bool restores_;
   const bool may_recompute_;

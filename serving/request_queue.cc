@@ -14,7 +14,7 @@ constexpr Duration kRoomRetry = std::chrono::milliseconds(2);
 // Estimates that shed everything would never be corrected, so then one request runs regardless.
 constexpr int kRefusalsBeforeProbe = 8;
 constexpr Duration kTimeBeforeProbe = std::chrono::seconds(1);
-// About how much of a long pass a short request waits for.
+// About how much of a long batch a short request waits for.
 constexpr double kLayerShare = 0.125;
 
 Time Before(Time time, double seconds) {
@@ -27,23 +27,23 @@ double RequestQueue::AtMost(double seconds) const {
   return seconds * (1.1 * slowness_ + 4 * jitter_);
 }
 
-double RequestQueue::SpentSeconds(const Pass& pass, Time now) const {
-  return pass.spent_seconds + (pass.paused ? 0 : ToSeconds(now - pass.resumed_at));
+double RequestQueue::SpentSeconds(const Batch& batch, Time now) const {
+  return batch.spent_seconds + (batch.paused ? 0 : ToSeconds(now - batch.resumed_at));
 }
 
-double RequestQueue::RemainingSeconds(const Pass& pass, Time now) const {
-  return std::max(Expected(pass.seconds) - SpentSeconds(pass, now), 0.0);
+double RequestQueue::RemainingSeconds(const Batch& batch, Time now) const {
+  return std::max(Expected(batch.seconds) - SpentSeconds(batch, now), 0.0);
 }
 
 double RequestQueue::OverrunSeconds(Time now) const {
   double most = 0;
-  for (const auto& [id, pass] : passes_)
-    most = std::max(most, SpentSeconds(pass, now) - AtMost(pass.seconds));
+  for (const auto& [id, batch] : batches_)
+    most = std::max(most, SpentSeconds(batch, now) - AtMost(batch.seconds));
   return most;
 }
 
-bool RequestQueue::IsLoading(const Pass& pass) const {
-  return std::ranges::any_of(pass.ids, [&](Id id) { return entries_.at(id).loading(); });
+bool RequestQueue::IsLoading(const Batch& batch) const {
+  return std::ranges::any_of(batch.ids, [&](Id id) { return entries_.at(id).loading(); });
 }
 
 double RequestQueue::BacklogSeconds(Time now, const RequestCost* newcomer) const {
@@ -53,8 +53,8 @@ double RequestQueue::BacklogSeconds(Time now, const RequestCost* newcomer) const
     return IsLong(tokens) && !IsLong(newcomer->tokens) ? kLayerShare : 1.0;
   };
   double seconds = 0;
-  for (const auto& [id, pass] : passes_)
-    seconds += RemainingSeconds(pass, now) * share(pass.tokens, IsLoading(pass));
+  for (const auto& [id, batch] : batches_)
+    seconds += RemainingSeconds(batch, now) * share(batch.tokens, IsLoading(batch));
   for (const auto& [id, entry] : entries_) {
     // A request that is being planned goes before those that still wait.
     if (entry.state == State::kRunning || (newcomer == nullptr && entry.state == State::kWaiting))
@@ -116,7 +116,7 @@ bool RequestQueue::Cancel(Id id) {
   if (found == entries_.end()) return false;
   found->second.cancelled = true;
   if (found->second.state != State::kRunning || !found->second.loading()) return false;
-  passes_.at(id).abandoned = true;
+  batches_.at(id).abandoned = true;
   return true;
 }
 
@@ -153,34 +153,34 @@ RequestQueue::Action RequestQueue::Next(Time now) {
 }
 
 std::optional<RequestQueue::Action> RequestQueue::NextOnDevice(size_t device, Time now) {
-  size_t passes = 0;
+  size_t batches = 0;
   bool streaming = false;
   bool claimed = false;
-  Pass* host = nullptr;
-  for (auto& [id, pass] : passes_) {
-    if (pass.device != device) continue;
-    if (!pass.paused) return std::nullopt;
-    ++passes;
-    streaming |= IsLoading(pass);
-    claimed |= pass.wants_device;
-    if (pass.yielding) host = &pass;
+  Batch* yielding = nullptr;
+  for (auto& [id, batch] : batches_) {
+    if (batch.device != device) continue;
+    if (!batch.paused) return std::nullopt;
+    ++batches;
+    streaming |= IsLoading(batch);
+    claimed |= batch.wants_device;
+    if (batch.yielding) yielding = &batch;
   }
-  if (passes == kMaxPassesPerDevice) return std::nullopt;
-  if (host != nullptr) {
-    Pass guest = FormGuest(*host, now);
-    if (guest.ids.empty()) return std::nullopt;
-    host->yielding = false;
-    host->lent_seconds += guest.seconds;
-    return Start(std::move(guest), now);
+  if (batches == kMaxBatchesPerDevice) return std::nullopt;
+  if (yielding != nullptr) {
+    Batch preempting = FormPreemptingBatch(*yielding, now);
+    if (preempting.ids.empty()) return std::nullopt;
+    yielding->yielding = false;
+    yielding->lent_seconds += preempting.seconds;
+    return Start(std::move(preempting), now);
   }
   if (claimed) return std::nullopt;
 
-  Pass batch = FormBatch(device, INFINITY, now);
+  Batch batch = FormBatch(device, INFINITY, now);
   batch.may_yield = IsLong(batch.tokens);
   // An idle device starts on a request whose layers are still arriving. So does a busy one if they
-  // are long overdue, since only a pass can give up on them.
+  // are long overdue, since only a batch can give up on them.
   for (auto& [id, entry] : entries_) {
-    if (streaming || passes + 1 == kMaxPassesPerDevice) break;
+    if (streaming || batches + 1 == kMaxBatchesPerDevice) break;
     if (entry.state != State::kStaged || entry.device != device || !entry.loading()) continue;
     const RequestCost& cost = entry.cost;
     const double left = ToSeconds(entry.loaded_by - now);
@@ -203,48 +203,48 @@ std::optional<RequestQueue::Action> RequestQueue::NextOnDevice(size_t device, Ti
   return Start(std::move(batch), now);
 }
 
-RequestQueue::Pass RequestQueue::FormBatch(size_t device, double most_seconds, Time now) const {
-  Pass pass = {.device = device};
+RequestQueue::Batch RequestQueue::FormBatch(size_t device, double most_seconds, Time now) const {
+  Batch batch = {.device = device};
   bool cached = false;
   for (const auto& [id, entry] : entries_) {
     if (entry.state != State::kStaged || entry.loading() || entry.cancelled ||
         entry.device.value_or(device) != device) {
       continue;
     }
-    const bool first = pass.ids.empty();
-    const double seconds = (first ? entry.cost.fixed_seconds : pass.seconds) + entry.cost.seconds;
-    const int64_t tokens = pass.tokens + std::max<int64_t>(entry.cost.tokens, 1);
-    const Time deadline = std::min(pass.deadline, entry.deadline);
+    const bool first = batch.ids.empty();
+    const double seconds = (first ? entry.cost.fixed_seconds : batch.seconds) + entry.cost.seconds;
+    const int64_t tokens = batch.tokens + std::max<int64_t>(entry.cost.tokens, 1);
+    const Time deadline = std::min(batch.deadline, entry.deadline);
     if (seconds > most_seconds) continue;
     if (!first && (entry.device.has_value() != cached || tokens > limits_.batch_tokens ||
                    now > Before(deadline, AtMost(seconds)))) {
       continue;
     }
     cached = entry.device.has_value();
-    pass.ids.push_back(id);
-    pass.seconds = seconds;
-    pass.tokens = tokens;
-    pass.deadline = deadline;
+    batch.ids.push_back(id);
+    batch.seconds = seconds;
+    batch.tokens = tokens;
+    batch.deadline = deadline;
     if (tokens >= limits_.batch_tokens) break;
   }
-  return pass;
+  return batch;
 }
 
-// Yielding at most doubles a pass's time, and never costs it its deadline.
-RequestQueue::Pass RequestQueue::FormGuest(const Pass& host, Time now) const {
-  const double left = RemainingSeconds(host, now) / slowness_;
-  double most = std::min(left / 2, host.seconds - host.lent_seconds);
-  if (host.deadline != Time::max())
-    most = std::min(most, ToSeconds(host.deadline - now) / AtMost(1) - left);
-  return FormBatch(host.device, most, now);
+// Yielding at most doubles a batch's time, and never costs it its deadline.
+RequestQueue::Batch RequestQueue::FormPreemptingBatch(const Batch& yielding, Time now) const {
+  const double left = RemainingSeconds(yielding, now) / slowness_;
+  double most = std::min(left / 2, yielding.seconds - yielding.lent_seconds);
+  if (yielding.deadline != Time::max())
+    most = std::min(most, ToSeconds(yielding.deadline - now) / AtMost(1) - left);
+  return FormBatch(yielding.device, most, now);
 }
 
-RequestQueue::Run RequestQueue::Start(Pass pass, Time now) {
-  for (const Id id : pass.ids) entries_.at(id).state = State::kRunning;
-  running_ += pass.ids.size();
-  pass.resumed_at = now;
-  Run run = {pass.ids, pass.device, pass.may_yield || IsLoading(pass)};
-  passes_.emplace(run.ids.front(), std::move(pass));
+RequestQueue::Run RequestQueue::Start(Batch batch, Time now) {
+  for (const Id id : batch.ids) entries_.at(id).state = State::kRunning;
+  running_ += batch.ids.size();
+  batch.resumed_at = now;
+  Run run = {batch.ids, batch.device, batch.may_yield || IsLoading(batch)};
+  batches_.emplace(run.ids.front(), std::move(batch));
   return run;
 }
 
@@ -271,7 +271,8 @@ std::optional<RequestQueue::Stage> RequestQueue::NextToStage(Time now) {
     if (entry.state != State::kWaiting || (entry.leader && entries_.contains(*entry.leader)))
       continue;
     if (entry.retry_at > now) {
-      // Only hits pass a request that waits for room, and only while loads keep it waiting anyway.
+      // Only hits overtake a request that waits for room, and only while loads keep it waiting
+      // anyway.
       if (loading_pages == 0) break;
       loads_wait = new_histories_wait = true;
       continue;
@@ -319,42 +320,43 @@ void RequestQueue::Loaded(Id id) {
   if (const auto found = entries_.find(id); found != entries_.end()) found->second.loaded = true;
 }
 
-bool RequestQueue::Pause(Id pass_id, Time now) {
-  Pass& pass = passes_.at(pass_id);
+bool RequestQueue::Pause(Id batch_id, Time now) {
+  Batch& batch = batches_.at(batch_id);
   const auto on_device = std::ranges::count_if(
-      passes_, [&](const auto& other) { return other.second.device == pass.device; });
-  pass.yielding = pass.may_yield && std::cmp_less(on_device, kMaxPassesPerDevice) &&
-                  !FormGuest(pass, now).ids.empty();
-  if (!pass.yielding && !IsLoading(pass)) return false;
-  pass.spent_seconds = SpentSeconds(pass, now);
-  pass.paused = true;
+      batches_, [&](const auto& other) { return other.second.device == batch.device; });
+  batch.yielding = batch.may_yield && std::cmp_less(on_device, kMaxBatchesPerDevice) &&
+                   !FormPreemptingBatch(batch, now).ids.empty();
+  if (!batch.yielding && !IsLoading(batch)) return false;
+  batch.spent_seconds = SpentSeconds(batch, now);
+  batch.paused = true;
   return true;
 }
 
-bool RequestQueue::Resume(Id pass_id, Time now) {
-  Pass& pass = passes_.at(pass_id);
-  pass.wants_device = true;
-  if (pass.yielding && !FormGuest(pass, now).ids.empty()) return false;
-  pass.yielding = false;
-  if (std::ranges::any_of(passes_, [&](const auto& other) {
-        return other.second.device == pass.device && !other.second.paused;
+bool RequestQueue::Resume(Id batch_id, Time now) {
+  Batch& batch = batches_.at(batch_id);
+  batch.wants_device = true;
+  if (batch.yielding && !FormPreemptingBatch(batch, now).ids.empty()) return false;
+  batch.yielding = false;
+  if (std::ranges::any_of(batches_, [&](const auto& other) {
+        return other.second.device == batch.device && !other.second.paused;
       })) {
     return false;
   }
-  pass.paused = pass.wants_device = false;
-  pass.resumed_at = now;
+  batch.paused = batch.wants_device = false;
+  batch.resumed_at = now;
   return true;
 }
 
-void RequestQueue::Finished(Id pass_id, Time now) {
-  const Pass pass = std::move(passes_.extract(pass_id).mapped());
-  for (const Id id : pass.ids) entries_.erase(id);
-  running_ -= pass.ids.size();
+void RequestQueue::Finished(Id batch_id, Time now) {
+  const Batch batch = std::move(batches_.extract(batch_id).mapped());
+  for (const Id id : batch.ids) entries_.erase(id);
+  running_ -= batch.ids.size();
   for (auto& [id, entry] : entries_) entry.retry_at = Time::min();
-  if (pass.seconds <= 0 || pass.abandoned) return;
+  if (batch.seconds <= 0 || batch.abandoned) return;
   // As TCP follows its round trips. A thread that lost its core counts for only so much.
   const double error =
-      std::clamp(SpentSeconds(pass, now) / pass.seconds, slowness_ / 4, slowness_ * 2) - slowness_;
+      std::clamp(SpentSeconds(batch, now) / batch.seconds, slowness_ / 4, slowness_ * 2) -
+      slowness_;
   slowness_ += error / 8;
   jitter_ += (std::abs(error) - jitter_) / 16;
 }

@@ -6,7 +6,6 @@
 
 #include "base/units.h"
 #include "storage/io/file.h"
-#include "storage/ssd/ssd_format.h"
 
 namespace reckv {
 namespace {

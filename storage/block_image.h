@@ -29,6 +29,9 @@ struct BlockInfo {
   bool operator==(const BlockInfo&) const = default;
 };
 
+inline constexpr uint32_t kMaxLayers = 4096;
+inline constexpr uint64_t kMaxImageBytes = uint64_t{1} << 30;
+
 class ImageLayout {
  public:
   ImageLayout(uint32_t layers, uint64_t layer_bytes, uint32_t codec);
@@ -37,7 +40,7 @@ class ImageLayout {
   uint64_t layer_bytes() const { return layer_bytes_; }
   uint32_t codec() const { return codec_; }
   uint64_t header_bytes() const { return header_bytes_; }
-  // Whole sectors, as is the next.
+  // An image, and every read of one, is a whole number of sectors.
   uint64_t image_bytes() const { return image_bytes_; }
   // How much must be read to have the header and the first `layers` layers; 0 for none.
   uint64_t ReadEnd(int layers) const;

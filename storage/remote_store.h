@@ -60,15 +60,15 @@ class RemoteStore {
   // Whether it is also taking writes, which a full one is not.
   virtual bool Accepts(const BlockKey& key) const = 0;
   // Takes the node of `key` out of service for a while, for being too slow.
-  virtual void Shun(const BlockKey& key) = 0;
+  virtual void ReportTimeout(const BlockKey& key) = 0;
   virtual size_t nodes_down() const = 0;
   // Rises whenever a node's values may be gone: it went out of service, or may have restarted.
   virtual uint64_t outages() const = 0;
 
-  // Erases each value, of any namespace, whose first `head_bytes`, or fewer, pass `doomed`, which
-  // several threads may call at once. Succeeds only if it has seen, on a proven primary, every
-  // value that was there throughout the call.
-  virtual Status EraseIf(size_t head_bytes, const HeadTest& doomed) = 0;
+  // Erases each value, of any namespace, whose first `head_bytes`, or fewer, satisfy `matches`,
+  // which several threads may call at once. Succeeds only if it has seen, on a proven primary,
+  // every value that was there throughout the call.
+  virtual Status EraseIf(size_t head_bytes, const HeadTest& matches) = 0;
 };
 
 struct RemoteSetup {

@@ -35,7 +35,7 @@ Status UnknownKey(const std::string& key) {
   }
   std::vector<std::string_view> known = FlexKvKeys();
   for (const OptionRow& row : OptionTable()) known.push_back(row.name);
-  return InvalidArgument("unknown key %s; %s", Quote(key), SuggestName(key, known));
+  return UnknownName("key", key, known);
 }
 
 Status CheckFeatureIsOff(const std::string& key, const YamlNode& value) {
@@ -54,7 +54,7 @@ Result<std::string> JoinFolders(const YamlNode& value) {
       return InvalidArgument("ssd_cache_dir is nested; give a folder, or a plain list of folders");
     }
     // Set refuses what is too long; stop before aliases make it any longer.
-    if (text.size() > OptionRow::kMaxTextBytes) return text;
+    if (text.size() > kMaxOptionTextBytes) return text;
     text += folder->text + ';';
   }
   return absl::StrJoin(SplitFolders(text), ";");

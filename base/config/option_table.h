@@ -1,50 +1,31 @@
 // The rows behind Options::Set, Options::Validate, DescribeOptions and config files.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <variant>
-#include <vector>
 
 #include "reckv/options.h"
 
 namespace reckv {
 
+inline constexpr size_t kMaxOptionTextBytes = 16384;
+
+using OptionValue = decltype(OptionInfo::value);
+
+// One field of Options, and the values that it takes.
+struct OptionField {
+  std::function<OptionValue(const Options&)> get;
+  // Stores the value that the text spells. If the field takes no such value, it returns false.
+  std::function<bool(std::string_view text, Options&)> set;
+  std::string wanted;  // The values that the field takes, as a refusal words them.
+};
+
 struct OptionRow {
-  static constexpr size_t kMaxTextBytes = 16384;
-
-  struct Switch {
-    bool Options::*field;
-  };
-  struct Whole {
-    int Options::*field;
-    int min;
-    int max;
-  };
-  // From 0 to `max`.
-  struct Amount {
-    double Options::*field;
-    std::string_view unit;
-    double max;
-  };
-  struct Text {
-    std::string Options::*field;
-  };
-  // Empty, or a RemoteUrl, whose password is never shown.
-  struct Url {
-    std::string Options::*field;
-  };
-  // An enum, whose enumerator i is spelt words[i].
-  struct Choice {
-    size_t (*get)(const Options&);
-    void (*set)(Options&, size_t);
-    std::vector<std::string_view> words;
-  };
-
   std::string_view name;
-  std::variant<Switch, Whole, Amount, Text, Url, Choice> kind;
+  OptionField field;
   std::string_view help;
 };
 

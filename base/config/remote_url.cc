@@ -181,13 +181,4 @@ Result<RemoteUrl> RemoteUrl::Parse(std::string_view text) {
   return url;
 }
 
-std::string HideCredentials(std::string_view text) {
-  const size_t scheme = text.find("://");
-  const size_t at = text.rfind('@');
-  if (scheme == std::string_view::npos || at == std::string_view::npos || at < scheme) {
-    return std::string(text);
-  }
-  return std::string(text.substr(0, scheme)).append("://***").append(text.substr(at));
-}
-
 }  // namespace reckv

@@ -38,7 +38,4 @@ struct RemoteUrl {
   std::optional<TlsFiles> tls;
 };
 
-// `text` with *** for whatever lies between its "://" and its last '@'.
-std::string HideCredentials(std::string_view text);
-
 }  // namespace reckv

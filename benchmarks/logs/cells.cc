@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <span>
 
@@ -12,23 +11,7 @@
 namespace reckv::bench {
 namespace {
 
-constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
 constexpr size_t kNowhere = std::string_view::npos;
-
-std::string_view TrimEnd(std::string_view text) {
-  while (text.ends_with(' ') || text.ends_with('\t') || text.ends_with(kNoBreakSpace)) {
-    text.remove_suffix(text.ends_with(kNoBreakSpace) ? 2 : 1);
-  }
-  return text;
-}
-
-template <typename Number>
-std::optional<Number> ParseAll(std::string_view text) {
-  Number value{};
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || stop != text.data() + text.size()) return std::nullopt;
-  return value;
-}
 
 std::string_view Trim(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \n"), text.size()));
@@ -68,53 +51,8 @@ std::string_view Unwrap(std::string_view element) {
 
 }  // namespace
 
-std::string_view RowSplitter::SkipSpace(std::string_view text) const {
-  while (text.starts_with(' ') || text.starts_with(kNoBreakSpace) ||
-         (text.starts_with('\t') && separator_ != "\t")) {
-    text.remove_prefix(text.starts_with(kNoBreakSpace) ? 2 : 1);
-  }
-  return text;
-}
-
-RowSplitter::End RowSplitter::Split(std::string_view row) {
-  const End end = SplitCells(row, /*quotes=*/true);
-  const bool stray =
-      end == End::kTextAfterQuotes && separator_ == "\t" && row.find('\n') == kNowhere;
-  return stray ? SplitCells(row, /*quotes=*/false) : end;
-}
-
-bool RowSplitter::AreTabbedRows(std::string_view first, std::string_view second) const {
-  const auto tabs = std::ranges::count(second, '\t');
-  return separator_ == "\t" && tabs > 0 && first.find('\n') == kNowhere &&
-         std::ranges::count(first, '\t') == tabs;
-}
-
-RowSplitter::End RowSplitter::SplitCells(std::string_view row, bool quotes) {
-  cells_.clear();
-  unquoted_.clear();
-  unquoted_.reserve(row.size());  // Cells point into it, so it must not move.
-  for (size_t end = 0; end != kNowhere;) {
-    row = SkipSpace(row);
-    if (!quotes || !row.starts_with('"')) {
-      end = row.find(separator_);
-      cells_.push_back(TrimEnd(row.substr(0, end)));
-    } else {
-      const size_t start = unquoted_.size();
-      do {
-        const size_t quote = row.find('"', 1);
-        if (quote == kNowhere) return End::kInsideQuotes;
-        const bool doubled = row.substr(quote + 1).starts_with('"');
-        unquoted_ += row.substr(1, doubled ? quote : quote - 1);
-        row.remove_prefix(quote + 1);
-      } while (row.starts_with('"'));
-      cells_.push_back(TrimEnd(SkipSpace(std::string_view(unquoted_).substr(start))));
-      end = row.find(separator_);
-      if (!TrimEnd(row.substr(0, end)).empty()) return End::kTextAfterQuotes;
-    }
-    if (end != kNowhere) row.remove_prefix(end + separator_.size());
-  }
-  while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
-  return End::kWhole;
+bool IsBlank(std::string_view line) {
+  return line.find_first_not_of(" \t,;|:\"\x1A") == std::string_view::npos;
 }
 
 std::optional<double> ParseDecimal(std::string_view cell) {

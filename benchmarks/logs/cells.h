@@ -1,38 +1,25 @@
-// The text of an interaction log: rows into cells, and cells into ids, numbers and lists.
+// Reads the cells of an interaction log as ids, numbers and lists.
 #pragma once
 
+#include <charconv>
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
 
 namespace reckv::bench {
 
-// Splits rows as CSV does, and trims the cells. A separator of " " stands for any run of spaces.
-class RowSplitter {
- public:
-  enum class End : uint8_t { kWhole, kInsideQuotes, kTextAfterQuotes };
+// Whether the line has no value in any cell, whatever its separator.
+bool IsBlank(std::string_view line);
 
-  explicit RowSplitter(std::string_view separator) : separator_(separator) {}
-
-  // The cells, less any empty ones at the end, stay valid until `row` changes or the next call.
-  // Between tabs, quotes that do not enclose a cell are part of its text.
-  End Split(std::string_view row);
-  // The same, with every quote taken as text.
-  void SplitUnquoted(std::string_view row) { SplitCells(row, /*quotes=*/false); }
-  // Whether two lines have as many tabs, and are thus rows even if the first has an open quote.
-  bool AreTabbedRows(std::string_view first, std::string_view second) const;
-  const std::vector<std::string_view>& cells() const { return cells_; }
-
- private:
-  End SplitCells(std::string_view row, bool quotes);
-  std::string_view SkipSpace(std::string_view text) const;
-
-  std::string_view separator_;
-  std::vector<std::string_view> cells_;
-  std::string unquoted_;
-};
+// Gives the number that all of `text` spells, as std::from_chars reads it.
+template <typename Number>
+std::optional<Number> ParseAll(std::string_view text) {
+  Number value{};
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || stop != text.data() + text.size()) return std::nullopt;
+  return value;
+}
 
 // A finite number, with a decimal point or comma.
 std::optional<double> ParseDecimal(std::string_view cell);

@@ -94,7 +94,7 @@ std::optional<size_t> FindColumn(Header header, std::string_view name) {
   return found == header.end() ? std::nullopt : std::optional<size_t>(found - header.begin());
 }
 
-std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t> except) {
+std::optional<size_t> ColumnNamedAs(Header header, Role role, std::optional<size_t> except) {
   std::vector<std::string> plain(header.size());
   std::ranges::transform(header, plain.begin(), Plain);
   if (except) plain[*except].clear();
@@ -114,7 +114,7 @@ std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t>
   // A path such as "events.item_id" may be known by its end.
   std::vector<std::string> ends;
   for (const std::string& name : header) ends.push_back(name.substr(name.rfind('.') + 1));
-  return std::ranges::equal(ends, header) ? std::nullopt : FindByName(ends, role, except);
+  return std::ranges::equal(ends, header) ? std::nullopt : ColumnNamedAs(ends, role, except);
 }
 
 bool HintsAtTime(std::string_view name) {

@@ -21,7 +21,7 @@ std::optional<size_t> FindColumn(Header header, std::string_view name);
 
 // The column whose name is the likeliest of those that leave no doubt of `role`, such as "userId"
 // or "sequence_item_ids". It is never `except`.
-std::optional<size_t> FindByName(Header header, Role role, std::optional<size_t> except = {});
+std::optional<size_t> ColumnNamedAs(Header header, Role role, std::optional<size_t> except = {});
 
 // These are for names that only hint, and leave the values to decide.
 bool HintsAtTime(std::string_view name);

@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/config/nearest_name.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "benchmarks/logs/cells.h"
-#include "cli/wording.h"
 
 namespace reckv::bench {
 namespace {
@@ -66,8 +66,8 @@ class ColumnChooser {
         if (header_.empty())
           return InvalidArgument("--columns names %s, but there is no header; give numbers",
                                  Quote(choice));
-        return cli::UnknownName("column", choice,
-                                std::vector<std::string_view>(header_.begin(), header_.end()));
+        return UnknownName("column", choice,
+                           std::vector<std::string_view>(header_.begin(), header_.end()));
       }
       if (column >= width_) {
         return InvalidArgument("--columns has %s, but a row has %d cells; count from 1", choice,
@@ -101,19 +101,32 @@ class ColumnChooser {
     return std::nullopt;
   }
 
+  // Gives the free column that passes and has the most distinct values.
+  Column MostVaried(const auto& passes) {
+    Column most;
+    for (size_t column = 0; column < width_; ++column) {
+      if (IsFree(column) && passes(column) &&
+          (!most || ValuesOf(column).distinct > ValuesOf(*most).distinct))
+        most = column;
+    }
+    return most;
+  }
+
   void GuessByName() {
-    for (const Role role : {kUserColumn, kItemColumn}) Guess(role, FindByName(header_, role));
-    if (const Column other = FindByName(header_, kUserColumn, found_.of[kUserColumn]))
+    for (const Role role : {kUserColumn, kItemColumn}) Guess(role, ColumnNamedAs(header_, role));
+    if (const Column other = ColumnNamedAs(header_, kUserColumn, found_.of[kUserColumn]))
       found_.other_user = SpellColumn(header_, *other);
     FindLists();
 
-    const Column named_time = FindByName(header_, kTimeColumn);
+    const Column named_time = ColumnNamedAs(header_, kTimeColumn);
     if (named_time && ValuesOf(*named_time).looks_like_time()) Guess(kTimeColumn, named_time);
-    Guess(kTimeColumn, FinestTime([&](const std::string& name) { return HintsAtTime(name); }));
+    Guess(kTimeColumn, MostVaried([&](size_t column) {
+            return CouldBeEventTime(column) && HintsAtTime(header_[column]);
+          }));
     Guess(kTimeColumn, named_time);  // It may count from any start.
-    Guess(kTimeColumn, FinestTime([](const std::string& /*name*/) { return true; }));
+    Guess(kTimeColumn, MostVaried([&](size_t column) { return CouldBeEventTime(column); }));
 
-    Guess(kActionColumn, FindByName(header_, kActionColumn));
+    Guess(kActionColumn, ColumnNamedAs(header_, kActionColumn));
     if (found_.of[kActionColumn] || !IsOpen(kActionColumn)) return;
     for (int bit = 0; bit < std::ssize(kMaskNames); ++bit) {
       if (const Column column = FindColumn(header_, kMaskNames[bit]))
@@ -127,15 +140,10 @@ class ColumnChooser {
           }));
   }
 
-  Column FinestTime(const auto& name_passes) {
-    Column finest;
-    for (size_t column = 0; column < width_; ++column) {
-      if (IsFree(column) && CouldBeEventTime(column) && name_passes(header_[column]) &&
-          (!finest || ValuesOf(column).distinct > ValuesOf(*finest).distinct)) {
-        finest = column;
-      }
-    }
-    return finest;
+  bool CouldBeItem(size_t column) {
+    const ColumnValues& values = ValuesOf(column);
+    return values.could_be_id() && !values.row_numbers && !values.time_numbers &&
+           !ColumnNamedAs(header_.subspan(column, 1), kUserColumn);
   }
 
   bool CouldBeEventTime(size_t column) {
@@ -244,7 +252,8 @@ class ColumnChooser {
           FindFree([](size_t, const ColumnValues& values) { return values.action_words; }));
     Guess(kUserColumn,
           FindFree([](size_t, const ColumnValues& values) { return values.reviewers; }));
-    if (!header_.empty() && found_.of[kUserColumn]) Guess(kItemColumn, MostVaried());
+    if (!header_.empty() && found_.of[kUserColumn])
+      Guess(kItemColumn, MostVaried([&](size_t column) { return CouldBeItem(column); }));
     for (const bool strict : {true, false}) {
       for (const Role role : {kUserColumn, kItemColumn}) {
         Guess(role, FindFree([&](size_t, const ColumnValues& values) {
@@ -269,20 +278,6 @@ class ColumnChooser {
         CouldBeLinePerUser()
             ? " (or, if a line is a user and their items, --columns user=1,item=2-)"
             : "");
-  }
-
-  // Of the free columns that could hold an item.
-  Column MostVaried() {
-    Column most;
-    for (size_t column = 0; column < width_; ++column) {
-      const ColumnValues& values = ValuesOf(column);
-      if (IsFree(column) && values.could_be_id() && !values.row_numbers && !values.time_numbers &&
-          !FindByName(header_.subspan(column, 1), kUserColumn) &&
-          (!most || values.distinct > ValuesOf(*most).distinct)) {
-        most = column;
-      }
-    }
-    return most;
   }
 
   void WarnOfOddValues() {
@@ -316,18 +311,20 @@ class ColumnChooser {
     found_.times_are_dates = !ValuesOf(time).numbers;
     if (!found_.times_are_dates) return;
     bool whole_days = true;
+    KnownDays with_day_first;
+    KnownDays with_month_first;
     for (const TextRow& row : rows_) {
       if (time >= row.size()) continue;
       whole_days &= row[time].find(':') == std::string::npos;
-      const bool day_first = ParseDate(row[time], TimeFormat::kDayFirst).ok();
+      const bool day_first = ParseDate(row[time], TimeFormat::kDayFirst, with_day_first).ok();
       if (found_.date_order == TimeFormat::kAuto &&
-          day_first != ParseDate(row[time], TimeFormat::kMonthFirst).ok())
+          day_first != ParseDate(row[time], TimeFormat::kMonthFirst, with_month_first).ok())
         found_.date_order = day_first ? TimeFormat::kDayFirst : TimeFormat::kMonthFirst;
     }
     if (!whole_days || found_.list_separator != 0) return;
     found_.clock = FindFree([&](size_t column, const ColumnValues& values) {
       return values.clocks &&
-             (header_.empty() || FindByName(header_.subspan(column, 1), kTimeColumn));
+             (header_.empty() || ColumnNamedAs(header_.subspan(column, 1), kTimeColumn));
     });
   }
 
@@ -336,7 +333,7 @@ class ColumnChooser {
   void WarnOfUnusedTimes() {
     const Column used = found_.of[kTimeColumn];
     if (used && !IsOpen(kTimeColumn)) return;
-    const bool usual = used && (header_.empty() || used == FindByName(header_, kTimeColumn));
+    const bool usual = used && (header_.empty() || used == ColumnNamedAs(header_, kTimeColumn));
     for (size_t column = 0; column < width_; ++column) {
       const ColumnValues& values = ValuesOf(column);
       const bool hinted = !header_.empty() && (values.numbers || values.clocks) &&

@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kUsersAtOnce = 64;
 constexpr double kMaxAction = 1e30;
 
-std::string_view CellAt(EventCollector::Cells cells, size_t column) {
+std::string_view CellAt(RowCells cells, size_t column) {
   return column < cells.size() ? cells[column] : "";
 }
 
@@ -71,7 +71,7 @@ EventCollector::EventCollector(const LogLayout& layout, const EventChecks& check
       log_{.has_actions = columns_.of[kActionColumn] || !columns_.mask.empty(),
            .has_times = columns_.of[kTimeColumn].has_value()} {}
 
-Status EventCollector::AddRow(Cells cells, std::string_view text) {
+Status EventCollector::AddRow(RowCells cells, std::string_view text) {
   RECKV_RETURN_IF_ERROR(SplitRow(cells, text));
   const size_t before = size();
   const size_t count = values_[kItemColumn].size();
@@ -90,7 +90,7 @@ Status EventCollector::AddRow(Cells cells, std::string_view text) {
   return {};
 }
 
-Status EventCollector::SplitRow(Cells cells, std::string_view text) {
+Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
   if (cells.size() > layout_.width && !columns_.items_to_the_end) {
     return InvalidArgument(
         "%s has %d cells, not %d; quote a cell that holds the separator%s", Quote(text),
@@ -113,7 +113,8 @@ Status EventCollector::SplitRow(Cells cells, std::string_view text) {
     } else if (role == kUserColumn && cell.starts_with('[') && cell.ends_with(']')) {
       return InvalidArgument(
           "the user is the list %s; give each user or each event a row of its own", Quote(cell));
-    } else if (role == kUserColumn || columns_.list_separator == 0 || IsDate(cell)) {
+    } else if (role == kUserColumn || columns_.list_separator == 0 ||
+               (role == kTimeColumn && columns_.times_are_dates && IsDate(cell))) {
       values.assign(1, cell);
     } else {
       SplitListCell(cell, columns_.list_separator, values);
@@ -150,7 +151,7 @@ Status EventCollector::RefuseMissing(Role role, std::string_view text) const {
                          other.empty() ? "" : ", or give --columns " + name + "=" + other);
 }
 
-Result<Event> EventCollector::ReadEvent(size_t index, Cells cells, std::string_view text) const {
+Result<Event> EventCollector::ReadEvent(size_t index, RowCells cells, std::string_view text) {
   std::array<std::string_view, kRoleNames.size()> by_role;
   for (const Role role : {kItemColumn, kActionColumn, kTimeColumn}) {
     if (!columns_.of[role]) continue;
@@ -170,12 +171,14 @@ Result<Event> EventCollector::ReadEvent(size_t index, Cells cells, std::string_v
   return event;
 }
 
-Result<Ticks> EventCollector::ReadTime(std::string_view cell, Cells cells) const {
-  const std::optional<Ticks> number = ParseTicks(cell);
-  Result<Ticks> time = number ? Result<Ticks>(*number) : ParseDate(cell, time_format_);
-  if (time.ok() && columns_.times_are_dates == number.has_value()) {
+Result<Ticks> EventCollector::ReadTime(std::string_view cell, RowCells cells) {
+  if (!columns_.times_are_dates) {
+    if (const std::optional<Ticks> number = ParseTicks(cell)) return *number;
+  }
+  Result<Ticks> time = ParseDate(cell, time_format_, known_days_);
+  if (columns_.times_are_dates ? !time.ok() && ParseTicks(cell) : time.ok()) {
     return InvalidArgument("the time is %s, but earlier ones are %s; use one form throughout",
-                           Quote(cell), number ? "dates" : "numbers");
+                           Quote(cell), time.ok() ? "numbers" : "dates");
   }
   if (!time.ok() || !columns_.clock) return time;
   const std::string_view clock = CellAt(cells, *columns_.clock);
@@ -195,7 +198,7 @@ Result<float> EventCollector::ReadAction(std::string_view cell) const {
   return static_cast<float>(number.value_or(0) + 0.0);  // The sum turns -0 into 0.
 }
 
-Result<float> EventCollector::ReadMask(Cells cells) const {
+Result<float> EventCollector::ReadMask(RowCells cells) const {
   int mask = 0;
   for (const auto [column, bit] : columns_.mask) {
     const std::optional<double> flag = ParseDecimal(CellAt(cells, column));

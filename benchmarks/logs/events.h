@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "benchmarks/logs/layout.h"
+#include "benchmarks/logs/row_splitter.h"
 #include "benchmarks/logs/times.h"
 #include "reckv/status.h"
 
@@ -39,25 +39,23 @@ struct EventChecks {
 
 class EventCollector {
  public:
-  using Cells = std::span<const std::string_view>;
-
   // Borrows the first two.
   EventCollector(const LogLayout& layout, const EventChecks& checks, TimeFormat time_format);
 
   // Adds all the row's events, or none. `text` is for messages.
-  Status AddRow(Cells cells, std::string_view text);
+  Status AddRow(RowCells cells, std::string_view text);
   size_t size() const { return log_.events.size(); }
 
   // For a log with events. Chooses one unit for all its times, and says in the log what was read.
   Log Finish() &&;
 
  private:
-  Status SplitRow(Cells cells, std::string_view text);
+  Status SplitRow(RowCells cells, std::string_view text);
   Status RefuseMissing(Role role, std::string_view text) const;
-  Result<Event> ReadEvent(size_t index, Cells cells, std::string_view text) const;
-  Result<Ticks> ReadTime(std::string_view cell, Cells cells) const;
+  Result<Event> ReadEvent(size_t index, RowCells cells, std::string_view text);
+  Result<Ticks> ReadTime(std::string_view cell, RowCells cells);
   Result<float> ReadAction(std::string_view cell) const;
-  Result<float> ReadMask(Cells cells) const;
+  Result<float> ReadMask(RowCells cells) const;
   void IndexUsers();
   std::string SettleTimes();
 
@@ -65,6 +63,7 @@ class EventCollector {
   const Columns& columns_;
   const EventChecks& checks_;
   const TimeFormat time_format_;
+  KnownDays known_days_;
   Log log_;
   absl::flat_hash_map<int64_t, uint32_t> user_indexes_;
   std::vector<int64_t> pending_users_;  // Of the last events, whose `user` is not set yet.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/json.h"
 #include "reckv/status.h"
 
 namespace reckv::bench {
@@ -27,11 +28,14 @@ class JsonRows {
   const std::vector<std::string>& cells() const { return cells_; }
 
  private:
-  class Handler;
+  // `lists` counts the lists that enclose `value`. Returns whether it held any single value.
+  bool AddValue(JsonValue value, int lists);
+  void AddToCell(const std::string& text, int lists);
 
   std::vector<std::string> header_;
   absl::flat_hash_map<std::string, size_t> columns_;
   std::vector<std::string> cells_;
+  std::string path_;  // The column of the value that is being added.
   bool frozen_ = false;
 };
 

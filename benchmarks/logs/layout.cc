@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "benchmarks/logs/cells.h"
+#include "benchmarks/logs/row_splitter.h"
 
 namespace reckv::bench {
 namespace {
@@ -18,26 +20,13 @@ constexpr size_t kNoHeader = SIZE_MAX;
 
 // A row whose quotes go on over several lines stands at its first, and the others are left empty.
 std::vector<TextRow> SplitAll(std::span<const std::string> lines, std::string_view separator) {
-  RowSplitter splitter(separator);
   std::vector<TextRow> rows(lines.size());
-  for (size_t i = 0; i < lines.size(); ++i) {
-    TextRow& row = rows[i];
-    std::string text = lines[i];
-    RowSplitter::End end = splitter.Split(text);
-    if (end == RowSplitter::End::kInsideQuotes && i + 1 < lines.size() &&
-        splitter.AreTabbedRows(text, lines[i + 1])) {
-      splitter.SplitUnquoted(text);
-      end = RowSplitter::End::kWhole;
-    } else if (end == RowSplitter::End::kInsideQuotes) {
-      for (bool open = true; open && i + 1 < lines.size();) {
-        text.append("\n").append(lines[++i]);
-        open ^= std::ranges::count(lines[i], '"') % 2 == 1;
-      }
-      end = splitter.Split(text);
-    }
-    if (end == RowSplitter::End::kWhole)
-      row.assign(splitter.cells().begin(), splitter.cells().end());
-  }
+  RowSplitter splitter(separator,
+                       [&](size_t line, std::string_view, const Result<RowCells>& cells) {
+                         if (cells.ok()) rows[line].assign(cells->begin(), cells->end());
+                         return Status();
+                       });
+  for (size_t i = 0; i < lines.size(); ++i) std::ignore = splitter.AddLine(i, lines[i]);
   return rows;
 }
 
@@ -45,7 +34,7 @@ bool IsValue(const std::string& cell) { return ParseDecimal(cell) || IsDate(cell
 bool HasValue(const TextRow& row) { return std::ranges::any_of(row, IsValue); }
 
 bool NamesRole(const TextRow& row, Role role, const ColumnChoices& choices) {
-  return (IsColumnName(choices[role]) ? FindColumn(row, choices[role]) : FindByName(row, role))
+  return (IsColumnName(choices[role]) ? FindColumn(row, choices[role]) : ColumnNamedAs(row, role))
       .has_value();
 }
 
@@ -117,7 +106,10 @@ Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
     header = top - rows.begin();
   if (header != kNoHeader) {
     layout.header = rows[header];
+    layout.titles = header;
     layout.first_row = header + 1;
+    for (const std::string& name : layout.header)
+      layout.first_row += std::ranges::count(name, '\n');
     layout.width = layout.header.size();
   } else {
     const auto is_comment = [](const std::string& line) {
@@ -125,6 +117,7 @@ Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
     };
     layout.first_row = std::ranges::find_if_not(lines, is_comment) - lines.begin();
     if (HasNumberedHeader(std::span(rows).subspan(layout.first_row))) ++layout.first_row;
+    layout.titles = layout.first_row;
   }
   rows.erase(rows.begin(), rows.begin() + static_cast<ptrdiff_t>(layout.first_row));
   std::erase_if(rows, [&](const TextRow& row) { return row.empty() || row == layout.header; });
@@ -151,10 +144,6 @@ Result<std::vector<TextRow>> DetectJson(std::span<const std::string> lines, Json
 }
 
 }  // namespace
-
-bool IsBlank(std::string_view line) {
-  return line.find_first_not_of(" \t,;|:\"\x1A") == std::string_view::npos;
-}
 
 Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnChoices& choices,
                                JsonRows& json) {

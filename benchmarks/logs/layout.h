@@ -18,7 +18,8 @@ struct LogLayout {
   std::string Describe() const;
 
   std::string_view separator;
-  size_t first_row = 0;             // Among the lines given; before it are titles and the header.
+  size_t titles = 0;                // So many lines come before the header.
+  size_t first_row = 0;             // The index of the line after the titles and the header.
   std::vector<std::string> header;  // Empty if there is none.
   size_t width = 0;                 // Cells in a row, at most.
   Columns columns;
@@ -27,8 +28,5 @@ struct LogLayout {
 // One of `lines` must have text. If they are JSON, `json` learns their keys.
 Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnChoices& choices,
                                JsonRows& json);
-
-// Whether the line has no value in any cell, whatever its separator.
-bool IsBlank(std::string_view line);
 
 }  // namespace reckv::bench

@@ -14,7 +14,6 @@
 namespace reckv::bench {
 namespace {
 
-constexpr size_t kMaxRowBytes = 64 * kMiB;  // A row may be a user's whole history.
 constexpr size_t kMaxLogEvents = 1'000'000'000;
 constexpr size_t kLinesToDetect = 1000;
 constexpr size_t kBytesToDetect = 2 * kMiB;
@@ -31,7 +30,9 @@ class LogBuilder {
 
   Status AddLine(std::string_view line) {
     if (line.find('\0') != std::string_view::npos)
-      return RefuseLine(InvalidArgument("it is not text; unpack the file, or export it as CSV"));
+      return RefuseLine(
+          InvalidArgument("it is not text, or is UTF-16 without a byte-order mark; unpack the "
+                          "file, or export it as CSV in UTF-8"));
     ++lines_;
     if (events_) return Take(line, lines_);
     head_bytes_ += head_.emplace_back(line).size();
@@ -47,7 +48,7 @@ class LogBuilder {
 
   Result<Log> Finish() && {
     if (!events_) RECKV_RETURN_IF_ERROR(Detect());
-    if (!open_row_.empty()) RECKV_RETURN_IF_ERROR(UnclosedQuote());
+    if (splitter_) RECKV_RETURN_IF_ERROR(splitter_->AbandonOpenRow());
     if (!events_ || events_->size() == 0) {
       if (skipped_rows_ > 0) return first_skipped_.At("no row can be read");
       return InvalidArgument("it holds no events; give a row for each");
@@ -70,20 +71,6 @@ class LogBuilder {
     return {};
   }
 
-  // The lines that it has swallowed are rows of their own, if it is to be skipped.
-  Status UnclosedQuote() {
-    const std::string swallowed = std::exchange(open_row_, {});
-    size_t line = row_line_;
-    RECKV_RETURN_IF_ERROR(
-        BadRow(line, InvalidArgument("a quote opens and never closes; close or double it")));
-    for (size_t end = swallowed.find('\n'); end != std::string::npos;) {
-      const size_t start = std::exchange(end, swallowed.find('\n', end + 1)) + 1;
-      RECKV_RETURN_IF_ERROR(Take(std::string_view(swallowed).substr(start, end - start), ++line,
-                                 /*may_go_on=*/false));
-    }
-    return {};
-  }
-
   Status Detect() {
     const std::vector<std::string> head = std::exchange(head_, {});
     head_bytes_ = 0;
@@ -93,13 +80,13 @@ class LogBuilder {
     const Result<LogLayout> layout = DetectLayout(head, options_.columns, json_);
     if (!layout.ok()) return AtLine(first_line + (top - head.begin()), layout.status());
     layout_ = *layout;
-    splitter_ = RowSplitter(layout_.separator);
+    if (!layout_.is_json())
+      splitter_.emplace(layout_.separator, std::bind_front(&LogBuilder::AddRow, this));
     events_.emplace(layout_, checks_, options_.time_format);
-    const size_t header = layout_.header.empty() ? SIZE_MAX : layout_.first_row - 1;
     for (size_t i = 0; i < head.size(); ++i) {
       if (i >= layout_.first_row) {
         RECKV_RETURN_IF_ERROR(Take(head[i], first_line + i));
-      } else if (i != header && !IsBlank(head[i])) {
+      } else if (i < layout_.titles && !IsBlank(head[i])) {
         LogInfo("line %d is a title or a comment, and no event: %s", first_line + i,
                 Quote(head[i]));
       }
@@ -107,56 +94,25 @@ class LogBuilder {
     return {};
   }
 
-  // A quoted cell may go on over several lines.
-  Status Take(std::string_view line, size_t number, bool may_go_on = true) {
-    if (open_row_.size() > kMaxRowBytes) RECKV_RETURN_IF_ERROR(UnclosedQuote());
-    if (!open_row_.empty() && splitter_.AreTabbedRows(open_row_, line)) {
-      const std::string row = std::exchange(open_row_, {});
-      splitter_.SplitUnquoted(row);
-      if (const Status added = AddRow(row); !added.ok())
-        RECKV_RETURN_IF_ERROR(BadRow(row_line_, added));
-    }
-    if (open_row_.empty()) {
-      row_line_ = number;
-      if (IsBlank(line)) return {};
-    } else {
-      open_row_.append("\n").append(line);
-      if (std::ranges::count(line, '"') % 2 == 0) return {};
-      line = open_row_;
-    }
-    const RowSplitter::End end =
-        layout_.is_json() ? RowSplitter::End::kWhole : splitter_.Split(line);
-    if (end == RowSplitter::End::kInsideQuotes && may_go_on) {
-      if (open_row_.empty()) open_row_ = line;
-      return {};
-    }
-    if (end != RowSplitter::End::kWhole && !open_row_.empty() && options_.skip_bad_rows)
-      return UnclosedQuote();
-    const Status status =
-        end == RowSplitter::End::kWhole
-            ? AddRow(line)
-            : InvalidArgument("text follows a closing quote in %s; double the quotes inside a cell",
-                              Quote(line));
-    open_row_.clear();
-    if (events_ && events_->size() > kMaxLogEvents) {
-      return AtLine(row_line_,
-                    InvalidArgument("the log is over the limit of %d events; give a part of it",
-                                    kMaxLogEvents));
-    }
-    return status.ok() ? status : BadRow(row_line_, status);
+  Status Take(std::string_view line, size_t number) {
+    if (splitter_) return splitter_->AddLine(number, line);
+    if (IsBlank(line)) return {};
+    if (const Status split = json_.Split(line); !split.ok()) return BadRow(number, split);
+    json_cells_.assign(json_.cells().begin(), json_.cells().end());
+    return AddRow(number, line, RowCells(json_cells_));
   }
 
-  Status AddRow(std::string_view text) {
-    const std::vector<std::string_view>* cells = &splitter_.cells();
-    if (layout_.is_json()) {
-      RECKV_RETURN_IF_ERROR(json_.Split(text));
-      json_cells_.assign(json_.cells().begin(), json_.cells().end());
-      cells = &json_cells_;
-    }
+  Status AddRow(size_t line, std::string_view text, const Result<RowCells>& cells) {
+    if (!cells.ok()) return BadRow(line, cells.status());
     if (cells->empty() || !events_) return {};
-    if (!std::ranges::equal(*cells, layout_.header)) return events_->AddRow(*cells, text);
-    ++repeated_headers_;
-    return {};
+    if (std::ranges::equal(*cells, layout_.header)) {
+      ++repeated_headers_;
+      return {};
+    }
+    if (const Status added = events_->AddRow(*cells, text); !added.ok()) return BadRow(line, added);
+    if (events_->size() <= kMaxLogEvents) return {};
+    return InvalidArgument("line %d: the log is over the limit of %d events; give a part of it",
+                           line, kMaxLogEvents);
   }
 
   const LogOptions& options_;
@@ -166,12 +122,10 @@ class LogBuilder {
   LogLayout layout_;
   std::optional<EventCollector> events_;  // Set once the layout is known.
 
-  RowSplitter splitter_{","};
+  std::optional<RowSplitter> splitter_;  // Set if the layout is a table, and not JSON.
   JsonRows json_;
   std::vector<std::string_view> json_cells_;
-  std::string open_row_;  // The lines so far of a row whose quote is open.
   size_t lines_ = 0;
-  size_t row_line_ = 0;
   size_t repeated_headers_ = 0;
   uint64_t skipped_rows_ = 0;
   Status first_skipped_;
@@ -187,7 +141,6 @@ Result<Log> ReadAll(cli::LineReader& input, LogBuilder& builder) {
       continue;
     }
     std::string_view text = line->text;
-    if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);  // Files were joined here.
     while (text.ends_with('\r')) text.remove_suffix(1);
     // A lone CR ends a line too.
     for (size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {

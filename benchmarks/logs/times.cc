@@ -2,13 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <chrono>
 #include <cmath>
-#include <string>
+#include <span>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "absl/time/time.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "benchmarks/logs/cells.h"
@@ -16,215 +21,148 @@
 namespace reckv::bench {
 namespace {
 
-constexpr std::array<std::string_view, 12> kMonths = {
-    "january", "february", "march",     "april",   "may",      "june",
-    "july",    "august",   "september", "october", "november", "december"};
-constexpr std::array<std::string_view, 7> kWeekdays = {
-    "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"};
-constexpr std::array<std::string_view, 7> kFillers = {"t", "at", "of", "st", "nd", "rd", "th"};
-// Hours east of UTC. CST and IST are left out, since each names several zones.
-constexpr std::pair<std::string_view, int> kZones[] = {
-    {"z", 0},    {"utc", 0},  {"gmt", 0},  {"cet", 1},  {"cest", 2}, {"jst", 9},  {"kst", 9},
-    {"est", -5}, {"edt", -4}, {"cdt", -5}, {"mst", -7}, {"mdt", -6}, {"pst", -8}, {"pdt", -7}};
+// Formats are for absl::ParseTime, in which a space stands for any number of spaces, even none.
+using Formats = std::span<const char* const>;
 
-std::optional<Ticks> DaySeconds(int year, int month, int day) {
-  if (month < 1 || month > 12 || day < 1 || day > 31 || year < 1000 || year > 9999)
-    return std::nullopt;
-  const auto date = std::chrono::year(year) / month / day;
-  if (!date.ok()) return std::nullopt;
-  return Ticks{86400} * std::chrono::sys_days(date).time_since_epoch().count();
+constexpr std::array kUnambiguousDays = {"%E4Y-%m-%d", "%E4Y/%m/%d", "%E4Y. %m. %d",
+                                         "%E4Y%m%d",   "%E4Y-%b-%d", "%d-%b-%E4Y",
+                                         "%d-%b-%y",   "%b-%d-%E4Y", "%b-%d-%y"};
+constexpr std::array kDayFirst = {"%d/%m/%E4Y", "%d-%m-%E4Y", "%d. %m. %E4Y", "%d %m, %E4Y",
+                                  "%d/%m/%y",   "%d-%m-%y",   "%d. %m. %y"};
+constexpr std::array kMonthFirst = {"%m/%d/%E4Y", "%m-%d-%E4Y", "%m. %d. %E4Y", "%m %d, %E4Y",
+                                    "%m/%d/%y",   "%m-%d-%y",   "%m. %d. %y"};
+// Dots have the day first wherever they are used, and the last is the form of Amazon's reviews.
+constexpr std::array kCustomary = {"%d. %m. %E4Y", "%d. %m. %y", "%m %d, %E4Y"};
+constexpr std::array kClocks = {"%H:%M:%E*S %Ez", "%H:%M %Ez", "%I:%M:%E*S %p %Ez",
+                                "%I:%M %p %Ez",   "%I %p %Ez", "%H%M%E*S %Ez",
+                                "%H%M %Ez",       "%H %Ez"};
+
+// Abseil knows no abbreviations of zones. CST and IST are left out, since each names several.
+constexpr std::pair<const char*, const char*> kZones[] = {
+    {"UTC", "Z"},   {"GMT", "Z"},   {"CET", "+01"}, {"CEST", "+02"}, {"JST", "+09"},
+    {"KST", "+09"}, {"EST", "-05"}, {"EDT", "-04"}, {"CDT", "-05"},  {"MST", "-07"},
+    {"MDT", "-06"}, {"PST", "-08"}, {"PDT", "-07"}};
+
+constexpr size_t kMaxDateBytes = 96;
+
+// Gives the seconds since 1970 of `text`, in the first of `formats` that fits all of it.
+std::optional<Ticks> ParseAs(Formats formats, const std::string& text) {
+  for (const char* const format : formats) {
+    if (absl::Time time; absl::ParseTime(format, text, &time, /*err=*/nullptr)) {
+      const timespec parts = absl::ToTimespec(time);
+      return parts.tv_sec + parts.tv_nsec / 1e9L;
+    }
+  }
+  return std::nullopt;
 }
 
-std::optional<Ticks> ClockSeconds(int hour, int minute, int second) {
-  if (std::min({hour, minute, second}) < 0 || hour > 23 || minute > 59 || second > 60) {
-    return std::nullopt;
+// Gives the seconds after midnight in UTC of a time in capitals, such as "10:13 PM PST".
+std::optional<Ticks> ParseClock(std::string text) {
+  std::ranges::replace(text, ',', '.');
+  const auto* const zone = std::ranges::find_if(
+      kZones, [&](const auto& named) { return absl::StrContains(text, named.first); });
+  if (zone != std::end(kZones)) absl::StrReplaceAll({{zone->first, ""}}, &text);
+  if (const size_t offset = text.find_first_of("+-Z"); offset == std::string::npos) {
+    text += zone != std::end(kZones) ? zone->second : "Z";
+  } else {
+    // A zone's name says no more than the offset before it, as in "+01:00[Europe/Paris]".
+    const auto is_name = [](char c) { return c == '(' || c == '[' || absl::ascii_isalpha(c); };
+    text.erase(std::find_if(text.begin() + offset + 1, text.end(), is_name), text.end());
+    // Abseil wants two digits for the hours of an offset.
+    if (absl::ascii_isdigit(text[offset + 1]) && !absl::ascii_isdigit(text[offset + 2]))
+      text.insert(offset + 1, "0");
   }
-  return hour * 3600 + minute * 60 + second;
+  return ParseAs(kClocks, text);
 }
 
-// Collects the parts of a date and a time, in whatever order they come.
-class DateScanner {
- public:
-  explicit DateScanner(std::string_view text) : rest_(text) {
-    while (sound_ && !rest_.empty()) {
-      const char next = rest_.front();
-      sound_ = absl::ascii_isdigit(next)   ? TakeNumbers()
-               : absl::ascii_isalpha(next) ? TakeWord()
-                                           : TakeMark();
+bool IsFillerOrWeekday(absl::string_view word) {
+  constexpr std::array kFillers = {"T", "AT", "OF", "ST", "ND", "RD", "TH"};
+  constexpr std::array kWeekdays = {"MONDAY", "TUESDAY",  "WEDNESDAY", "THURSDAY",
+                                    "FRIDAY", "SATURDAY", "SUNDAY"};
+  const auto shortens = [&](const char* name) { return absl::StartsWith(name, word); };
+  return word.size() < 3 ? std::ranges::count(kFillers, word) > 0
+                         : std::ranges::any_of(kWeekdays, shortens);
+}
+
+// The year, month and day of a date, in the order in which they are written.
+using DayParts = absl::InlinedVector<absl::string_view, 3>;
+
+// A day has three parts, or the one part YYYYMMDD.
+bool IsWholeDay(const DayParts& parts) {
+  return parts.size() == 3 ||
+         (parts.size() == 1 && parts[0].size() == 8 && absl::ascii_isdigit(parts[0][0]));
+}
+
+// Adds the parts that start `text`, and gives the rest of it, which should be the time of day.
+absl::string_view TakeDayParts(absl::string_view text, DayParts& parts) {
+  while (true) {
+    text.remove_prefix(std::min(text.find_first_not_of(" ,-/.:_"), text.size()));
+    if (text.empty()) return text;
+    const bool number = absl::ascii_isdigit(text[0]);
+    const auto* const end =
+        std::ranges::find_if_not(text, number ? absl::ascii_isdigit : absl::ascii_isalpha);
+    const absl::string_view word = text.substr(0, end - text.begin());
+    if (!IsFillerOrWeekday(word)) {
+      const bool hour = word.size() <= 2 && text.find(':') == word.size();
+      if (word.empty() || hour || IsWholeDay(parts)) return text;
+      parts.push_back(word == "SEPT" ? word.substr(0, 3) : word);
     }
+    text.remove_prefix(word.size());
   }
+}
 
-  bool has_date() const { return count_ > 0 || month_ > 0; }
-
-  std::optional<Ticks> Day(bool day_first) const {
-    if (!sound_ || count_ != (month_ > 0 ? 2 : 3)) return std::nullopt;
-    const auto [a, b, c] = fields_;
-    if (month_ > 0)
-      return a.digits == 4 ? DaySeconds(a.value, month_, b.value)
-                           : DaySeconds(YearOf(b), month_, a.value);
-    // Three numbers are easily something else, such as a list or a version.
-    const bool with_comma = marks_.starts_with(" ,") && c.digits == 4;
-    const bool marked = marks_.size() >= 2 && marks_[0] == marks_[1] &&
-                        std::string_view("-/.").find(marks_[0]) != std::string_view::npos;
-    if (!marked && !with_comma) return std::nullopt;
-    if (a.digits == 4) return DaySeconds(a.value, b.value, c.value);
-    if (c.digits == 2 && marks_[0] != '/' && !clock_) return std::nullopt;
-    return day_first ? DaySeconds(YearOf(c), b.value, a.value)
-                     : DaySeconds(YearOf(c), a.value, b.value);
+// Gives the seconds since 1970 of a date. `ordered` are the spellings that need a convention. The
+// day and the time are parsed apart, since any spelling of one may stand beside any of the other.
+std::optional<Ticks> ParseDayAndClock(std::string_view cell, Formats ordered, KnownDays& known) {
+  if (cell.size() > kMaxDateBytes) return std::nullopt;
+  // These are the Chinese and Japanese characters for year, month and day.
+  const std::string text = absl::StrReplaceAll(absl::AsciiStrToUpper({cell.data(), cell.size()}),
+                                               {{"\u5e74", "-"}, {"\u6708", "-"}, {"\u65e5", " "}});
+  DayParts parts;
+  absl::string_view clock = TakeDayParts(text, parts);
+  // The last word may complete the day, as in "Nov 14 22:13:20 2023".
+  if (const size_t space = clock.rfind(' '); !IsWholeDay(parts) && space != std::string::npos) {
+    if (!TakeDayParts(clock.substr(space), parts).empty()) return std::nullopt;
+    clock = absl::StripSuffix(clock.substr(0, space), ",");
   }
-
-  // Nothing if only a convention could say.
-  std::optional<bool> IsDayFirst() const {
-    if (month_ > 0 || fields_[0].digits == 4 || marks_.starts_with('.')) return true;
-    return marks_.starts_with(' ') ? std::optional(false) : std::nullopt;
+  // Eight digits alone are a number, and "1.2.3" is a version.
+  if (!IsWholeDay(parts) || (parts.size() == 1 && clock.empty()) ||
+      (parts.front().size() < 4 && parts.back().size() < 2))
+    return std::nullopt;
+  // Only the marks between three numbers tell a date from a list, so those marks stay.
+  const bool named = std::ranges::any_of(parts, absl::ascii_isalpha, &absl::string_view::front);
+  const std::string day_text =
+      named ? absl::StrJoin(parts, "-") : std::string(parts.front().begin(), parts.back().end());
+  auto day = known.find(day_text);
+  if (day == known.end()) {
+    std::optional<Ticks> midnight = ParseAs(kUnambiguousDays, day_text);
+    if (!midnight) midnight = ParseAs(ordered, day_text);
+    // A date before the year 1000, such as 0001-01-01, stands for a missing one.
+    if (!midnight || *midnight < absl::CivilSecond(1000) - absl::CivilSecond(1970))
+      return std::nullopt;
+    day = known.emplace(day_text, *midnight).first;
   }
-
-  std::optional<Ticks> TimeOfDay() const {
-    return sound_ && clock_ ? std::optional(*clock_ - zone_seconds_) : std::nullopt;
-  }
-
- private:
-  struct Number {
-    int value = -1;
-    int digits = 0;
-  };
-
-  static int YearOf(Number year) {
-    return year.digits != 2 ? year.value : year.value + (year.value < 70 ? 2000 : 1900);
-  }
-
-  bool Take(std::string_view word) {
-    if (!rest_.starts_with(word)) return false;
-    rest_.remove_prefix(word.size());
-    return true;
-  }
-
-  Number TakeDigits(int most) {
-    Number number;
-    for (; number.digits < most && !rest_.empty() && absl::ascii_isdigit(rest_.front());
-         ++number.digits) {
-      number.value = std::max(number.value, 0) * 10 + (rest_.front() - '0');
-      rest_.remove_prefix(1);
-    }
-    return number;
-  }
-
-  bool TakeNumbers() {
-    const Number number = TakeDigits(8);
-    const bool date_is_whole = count_ == (month_ > 0 ? 2 : 3);
-    if (number.digits <= 2 && Take(":")) {
-      const int minute = TakeDigits(2).value;
-      return SetClock(number.value, minute, Take(":") ? TakeDigits(2).value : 0);
-    }
-    if (date_is_whole) {  // hh, hhmm or hhmmss.
-      if (number.digits > 6 || number.digits == 3 || number.digits == 5) return false;
-      const int stamp = number.value * (number.digits == 6 ? 1 : number.digits == 4 ? 100 : 10'000);
-      return SetClock(stamp / 10'000, stamp / 100 % 100, stamp % 100);
-    }
-    after_clock_ = false;
-    if (number.digits == 8 && !has_date()) {
-      fields_ = {
-          {{number.value / 10'000, 4}, {number.value / 100 % 100, 2}, {number.value % 100, 2}}};
-      count_ = 3;
-      marks_ = "--";
-      return rest_.starts_with('T') || rest_.starts_with(' ') || rest_.starts_with('_');
-    }
-    if (count_ == fields_.size()) return false;
-    fields_[count_++] = number;
-    return number.digits <= 4;
-  }
-
-  bool SetClock(int hour, int minute, int second) {
-    if (clock_ || !(clock_ = ClockSeconds(hour, minute, second))) return false;
-    after_clock_ = true;
-    if (rest_.size() < 2 || !absl::ascii_isdigit(rest_[1]) || (!Take(".") && !Take(",")))
-      return true;
-    Ticks place = 1;
-    for (int digit = 0; (digit = TakeDigits(1).value) >= 0;) *clock_ += digit * (place /= 10);
-    return true;
-  }
-
-  bool TakeWord() {
-    std::string word;
-    for (; !rest_.empty() && absl::ascii_isalpha(rest_.front()); rest_.remove_prefix(1))
-      word += absl::ascii_tolower(rest_.front());
-    const auto shortens = [&](std::string_view name) {
-      return word.size() >= 3 && name.starts_with(word);
-    };
-    if (std::ranges::count(kFillers, word) > 0 || std::ranges::any_of(kWeekdays, shortens))
-      return true;
-    if (const auto* const month = std::ranges::find_if(kMonths, shortens); month != kMonths.end()) {
-      return std::exchange(month_, static_cast<int>(month - kMonths.begin()) + 1) == 0;
-    }
-    if (!clock_) return false;
-    if (word == "am" || word == "pm") {
-      constexpr Ticks kHour = 3600;
-      if (*clock_ < kHour || *clock_ >= 13 * kHour) return false;
-      clock_ = std::fmod(*clock_, 12 * kHour) + (word == "pm" ? 12 * kHour : 0);
-      return true;
-    }
-    const auto* const zone =
-        std::ranges::find(kZones, word, [](const auto& named) { return named.first; });
-    if (zone != std::end(kZones) && !has_offset_) zone_seconds_ = zone->second * 3600;
-    return zone != std::end(kZones) || has_offset_;
-  }
-
-  bool TakeMark() {
-    // The characters for year, month and day.
-    const bool east_asian = Take("\u5e74") || Take("\u6708") || Take("\u65e5");
-    const char mark = east_asian ? '-' : rest_.front();
-    if (!east_asian) rest_.remove_prefix(1);
-    if (after_clock_ && !has_offset_ && (mark == '+' || mark == '-')) {
-      const int hours = TakeDigits(2).value;
-      Take(":");
-      const std::optional<Ticks> offset = ClockSeconds(hours, std::max(TakeDigits(2).value, 0), 0);
-      zone_seconds_ = offset.value_or(0) * (mark == '-' ? -1 : 1);
-      has_offset_ = true;
-      return offset.has_value();
-    }
-    if (has_offset_ && (mark == '(' || mark == '[')) {  // The zone again, by name.
-      rest_ = {};
-      return true;
-    }
-    if (marks_.size() < count_) marks_ += mark;
-    return std::string_view(" ,-/.:_").find(mark) != std::string_view::npos;
-  }
-
-  std::string_view rest_;
-  bool sound_ = true;
-  std::array<Number, 3> fields_;  // The numbers of the date, as they come.
-  size_t count_ = 0;
-  std::string marks_;  // The first after each of those.
-  int month_ = 0;      // If it has a name.
-  std::optional<Ticks> clock_;
-  bool after_clock_ = false;
-  Ticks zone_seconds_ = 0;
-  bool has_offset_ = false;
-};
+  const std::optional<Ticks> seconds = clock.empty() ? 0 : ParseClock(std::string(clock));
+  return seconds ? std::optional(day->second + *seconds) : std::nullopt;
+}
 
 }  // namespace
 
 std::optional<Ticks> ParseTicks(std::string_view cell) {
   constexpr double kMaxMagnitude = 1e30;
-  const char* const end = cell.data() + cell.size();
-  if (int64_t whole = 0;
-      std::from_chars(cell.data(), end, whole) == std::from_chars_result{end, {}})
-    return whole;
+  if (const std::optional<int64_t> whole = ParseAll<int64_t>(cell)) return *whole;
   const std::optional<double> rough = ParseDecimal(cell);
   if (!rough || std::abs(*rough) >= kMaxMagnitude) return std::nullopt;
-  Ticks exact = 0;
-  return std::from_chars(cell.data(), end, exact) == std::from_chars_result{end, {}} ? exact
-                                                                                     : *rough;
+  return ParseAll<Ticks>(cell).value_or(*rough);
 }
 
-Result<Ticks> ParseDate(std::string_view cell, TimeFormat format) {
-  const DateScanner date(cell);
+Result<Ticks> ParseDate(std::string_view cell, TimeFormat format, KnownDays& known) {
   const bool stated = format == TimeFormat::kDayFirst || format == TimeFormat::kMonthFirst;
-  const std::optional<bool> day_first =
-      stated ? format == TimeFormat::kDayFirst : date.IsDayFirst();
-  if (const std::optional<Ticks> day = day_first ? date.Day(*day_first) : std::nullopt)
-    return *day + date.TimeOfDay().value_or(0);
-  if (!day_first && IsDate(cell)) {
+  const Formats ordered = !stated                           ? Formats(kCustomary)
+                          : format == TimeFormat::kDayFirst ? Formats(kDayFirst)
+                                                            : kMonthFirst;
+  if (const std::optional<Ticks> seconds = ParseDayAndClock(cell, ordered, known)) return *seconds;
+  if (!stated && IsDate(cell)) {
     return InvalidArgument(
         "the time %s may have the day or the month first; give --time-format dmy or mdy",
         Quote(cell));
@@ -236,24 +174,19 @@ Result<Ticks> ParseDate(std::string_view cell, TimeFormat format) {
 }
 
 bool IsDate(std::string_view cell) {
-  const DateScanner date(cell);
-  return date.Day(/*day_first=*/true) || date.Day(/*day_first=*/false);
+  KnownDays known;
+  return ParseDayAndClock(cell, kDayFirst, known) || ParseDayAndClock(cell, kMonthFirst, known);
 }
 
 std::optional<Ticks> ParseTimeOfDay(std::string_view cell) {
-  const DateScanner time(cell);
-  return time.has_date() ? std::nullopt : time.TimeOfDay();
+  if (cell.size() > kMaxDateBytes || cell.find(':') > 2) return std::nullopt;
+  return ParseClock(absl::AsciiStrToUpper({cell.data(), cell.size()}));
 }
 
 std::optional<Ticks> ParseCompactDate(Ticks number) {
   const Ticks stamp = number * (number < 1e8 ? 1e6 : number < 1e10 ? 1e4 : number < 1e12 ? 1e2 : 1);
   if (stamp < 1970e10 || stamp >= 2100e10 || number != std::trunc(number)) return std::nullopt;
-  auto digits = static_cast<int64_t>(stamp);
-  std::array<int, 5> parts;  // From the seconds to the month.
-  for (int& part : parts) part = static_cast<int>(std::exchange(digits, digits / 100) % 100);
-  const std::optional<Ticks> day = DaySeconds(static_cast<int>(digits), parts[4], parts[3]);
-  const std::optional<Ticks> time = ClockSeconds(parts[2], parts[1], parts[0]);
-  return day && time ? std::optional(*day + *time) : std::nullopt;
+  return ParseAs(std::array{"%E4Y%m%d%H%M%S"}, absl::StrCat(static_cast<int64_t>(stamp)));
 }
 
 bool IsPlausibleTime(Ticks number) {

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
+#include "absl/container/flat_hash_map.h"
 #include "reckv/status.h"
 
 namespace reckv::bench {
@@ -17,8 +19,12 @@ enum class TimeFormat : uint8_t { kAuto, kS, kMs, kUs, kNs, kDays, kDayFirst, kM
 // As ParseDecimal, with every digit of a 64-bit number.
 std::optional<Ticks> ParseTicks(std::string_view cell);
 
+// The days that ParseDate has met under one format, by their text. A log has far fewer days than
+// rows, and trying the spellings of one takes longer than all the rest of a row.
+using KnownDays = absl::flat_hash_map<std::string, Ticks>;
+
 // Seconds since 1970 of a date with an optional time and zone; UTC without one.
-Result<Ticks> ParseDate(std::string_view cell, TimeFormat format);
+Result<Ticks> ParseDate(std::string_view cell, TimeFormat format, KnownDays& known);
 
 // Whether it is one with either the day or the month first.
 bool IsDate(std::string_view cell);

@@ -2,6 +2,7 @@
 #include <random>
 
 #include "benchmarks/micro/cache_rig.h"
+#include "benchmarks/micro/compare.h"
 #include "runtime/index/block_keys.h"
 
 namespace reckv::micro {
@@ -37,10 +38,7 @@ void TimeForUsers(benchmark::State& state, UserId first, UserId last, Step step)
   for (auto _ : state) {
     const UserId user = std::uniform_int_distribution(first, last)(random);
     const std::vector<uint64_t> tokens = TokensOf(user);
-    const auto start = std::chrono::steady_clock::now();
-    step(cache, History{user, tokens});
-    state.SetIterationTime(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    state.SetIterationTime(Milliseconds([&] { step(cache, History{user, tokens}); }) / 1000);
   }
 }
 
@@ -82,9 +80,6 @@ void Copy(benchmark::State& state, Tier evicted) {
     }
   }
   state.SetBytesProcessed(state.iterations() * bytes);
-}
-void LayerSizes(benchmark::internal::Benchmark* suite) {
-  suite->ArgName("layer_kib")->Arg(128)->Arg(8)->UseRealTime()->Unit(benchmark::kMillisecond);
 }
 BENCHMARK_CAPTURE(Copy, up, Tier::kGpu)->Name("cache/copy_up")->Apply(LayerSizes);
 BENCHMARK_CAPTURE(Copy, down, Tier::kCpu)->Name("cache/copy_down")->Apply(LayerSizes);

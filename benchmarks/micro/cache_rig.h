@@ -24,6 +24,11 @@ inline KvLayout LayoutOf(int64_t layer_bytes) {
   return {8, 1, static_cast<int>(layer_bytes / (2 * kPageSize * 2)), DType::kBf16, "microbench"};
 }
 
+// Runs a suite with large layers and with small ones. Its argument is their size in KiB.
+inline void LayerSizes(benchmark::internal::Benchmark* suite) {
+  suite->ArgName("layer_kib")->Arg(128)->Arg(8)->UseRealTime()->Unit(benchmark::kMillisecond);
+}
+
 inline Options CpuOptions(double gpu_gib, double cpu_gib) {
   return {
       .device = "cpu", .gpu_cache_gb = gpu_gib, .cpu_cache_gb = cpu_gib, .restore = Restore::kLoad};

@@ -33,17 +33,16 @@ void CatalogueScan(benchmark::State& state) {
   std::memcpy(memory.data(), items.data(), memory.size());
   const auto pool = OrExit(cpu::ThreadPool::Start(UsableCores()));
 
-  const std::vector<Request> batch(users, {.items = {1}, .retrieve = 100});
-  const std::vector<RankingOptions> rankings(users, OrExit(ResolveRanking({}, {}, 1)));
-  std::vector<double> scan_ms;
-  std::vector<double> read_ms;
-  RunRounds(state, 20, [&] {
+  const Request request = {.items = {1}, .retrieve = 100};
+  std::vector<PreparedRequest> batch(users);
+  for (PreparedRequest& prepared : batch)
+    prepared = {.given = &request, .ranking = OrExit(ResolveRanking({}, {}, 1))};
+  const auto scan = [&] {
     std::vector<Answer> answers(users);
-    for (Answer& answer : answers) answer.logits = noise(kWidth);
-    scan_ms.push_back(Milliseconds([&] { catalogue->Complete(batch, rankings, answers); }));
-    read_ms.push_back(Milliseconds([&] { ReadMemory(*pool, memory); }));
-  });
-  Compare(state, &bench::Summary::p50_ms, scan_ms, read_ms);
+    for (PreparedRequest& prepared : batch) prepared.outputs = noise(kWidth);
+    return Milliseconds([&] { catalogue->Complete(batch, answers); });
+  };
+  Compare(state, {20}, scan, [&] { return Milliseconds([&] { ReadMemory(*pool, memory); }); });
 }
 BENCHMARK(CatalogueScan)->Name("catalogue")->ArgName("users")->Arg(1)->Arg(4)->Arg(16)->Apply(Once);
 

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <chrono>
+#include <cmath>
 #include <vector>
 
+#include "benchmarks/common/summary.h"
 #include "benchmarks/micro/setup.h"
-#include "benchmarks/report/report.h"
 
 namespace reckv::micro {
 
@@ -17,26 +18,40 @@ double Milliseconds(Work work) {
       .count();
 }
 
-inline void Compare(benchmark::State& state, double bench::Summary::*statistic,
-                    const std::vector<double>& measured_ms,
-                    const std::vector<double>& baseline_ms) {
-  const double measured = bench::Summarize(measured_ms).*statistic;
-  const double baseline = bench::Summarize(baseline_ms).*statistic;
-  state.counters["ms"] = measured;
-  state.counters["baseline_ms"] = baseline;
-  state.counters["ratio"] = measured / baseline;
-}
+// A cost that has turned quadratic should show in the figures, and not hold up the run.
+inline constexpr double kBudgetMs = 10'000;
 
-// Calls `round` so many times, but starts none after ten seconds: a cost that has turned quadratic
-// should show in the figures, and not hold up the run. Register the suite with Once.
+// Calls `round` so many times, but starts none after the budget. Register the suite with Once.
 template <typename Round>
-void RunRounds(benchmark::State& state, int rounds, Round round) {
-  constexpr double kBudgetMs = 10'000;
+void RunRounds(benchmark::State& state, int rounds, Round round, double budget_ms = kBudgetMs) {
   for (auto _ : state) {
     int done = 0;
-    for (double ms = 0; done < rounds && ms < kBudgetMs; ++done) ms += Milliseconds(round);
+    for (double ms = 0; done < rounds && ms < budget_ms; ++done) ms += Milliseconds(round);
     state.counters["rounds"] = done;
   }
+}
+
+// How often two things take turns, and which figure of their samples is compared.
+struct Turns {
+  int rounds;
+  double bench::Summary::*statistic = &bench::Summary::p50_ms;
+  double budget_ms = kBudgetMs;
+};
+inline constexpr double kNoBudget = INFINITY;
+
+// Each of the two functions takes one sample, and gives its milliseconds. The baseline goes first.
+template <typename Measured, typename Baseline>
+void Compare(benchmark::State& state, const Turns& turns, Measured measured, Baseline baseline) {
+  std::vector<double> measured_ms;
+  std::vector<double> baseline_ms;
+  const auto round = [&] {
+    baseline_ms.push_back(baseline());
+    measured_ms.push_back(measured());
+  };
+  RunRounds(state, turns.rounds, round, turns.budget_ms);
+  const double ms = state.counters["ms"] = bench::Summarize(measured_ms).*turns.statistic;
+  state.counters["baseline_ms"] = bench::Summarize(baseline_ms).*turns.statistic;
+  state.counters["ratio"] = ms / state.counters["baseline_ms"];
 }
 
 inline void Once(benchmark::internal::Benchmark* suite) {

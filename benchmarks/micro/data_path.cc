@@ -1,6 +1,7 @@
 // Whether loads can use many cores: what the control thread spends, and what a second worker adds.
 #include <ctime>
 #include <fstream>
+#include <functional>
 #include <string>
 #include <thread>
 
@@ -96,8 +97,8 @@ class InstantLoad {
       OrExit(writer.Flush());
     }
     Platform platform = OrExit(Platform::For(options));
-    platform.open_io_engine = [this](const IoEngineSetup& setup) {
-      return NewInstantDisk(setup, real_requests_);
+    platform.open_io_engine = [this](const IoEngineSetup& setup) -> std::unique_ptr<IoEngine> {
+      return std::make_unique<InstantDisk>(setup, real_requests_);
     };
     return OrExit(CacheCore::Open(options, layout, std::move(platform)));
   }
@@ -118,13 +119,8 @@ class InstantLoad {
 void TwoWorkers(benchmark::State& state, OffloadCodec codec) {
   InstantLoad one(1, codec);
   InstantLoad two(2, codec);
-  std::vector<double> one_ms;
-  std::vector<double> two_ms;
-  RunRounds(state, 31, [&] {
-    one_ms.push_back(one.SampleMs());
-    two_ms.push_back(two.SampleMs());
-  });
-  Compare(state, &bench::Summary::p50_ms, one_ms, two_ms);
+  Compare(
+      state, {31}, [&] { return one.SampleMs(); }, [&] { return two.SampleMs(); });
 }
 BENCHMARK_CAPTURE(TwoWorkers, none, OffloadCodec::kNone)
     ->Name("runtime/two_workers/none")
@@ -153,13 +149,7 @@ void BareThreads(benchmark::State& state) {
       }
     });
   };
-  std::vector<double> one_ms;
-  std::vector<double> two_ms;
-  RunRounds(state, 31, [&] {
-    one_ms.push_back(sample_ms(1));
-    two_ms.push_back(sample_ms(2));
-  });
-  Compare(state, &bench::Summary::p50_ms, one_ms, two_ms);
+  Compare(state, {31}, std::bind_front(sample_ms, 1), std::bind_front(sample_ms, 2));
 }
 BENCHMARK(BareThreads)->Name("runtime/two_workers/bare_threads")->Apply(Once);
 

@@ -11,8 +11,8 @@
 namespace reckv::micro {
 namespace {
 
-using bench::Load;
 using bench::LoadResult;
+using bench::OfferedLoad;
 
 // Users of 1,024 events, in a cache of their own. With a `hidden_size` of 1,024 it is the default
 // model; a narrower one has 4 layers and heads of 64, and serves enough requests for a p99.
@@ -29,11 +29,11 @@ class EngineRig {
 
   explicit EngineRig(const Shape& shape)
       : options_(OptionsOf(shape, folder_)),
-        model_(OrExit(Ranker::MakeModel(OrExit(RandomWeights(ConfigOf(shape), 1)), options_))) {
+        model_(OrExit(bench::BenchModel::Open({ConfigOf(shape)}, options_, /*seed=*/1))) {
     Reopen(0);
     for (int user = 0; user < shape.users; ++user) {
       Request& request = requests_.emplace_back(
-          bench::MakeRequest(Ranker::Of(model_), 1, user, kEvents, shape.candidates));
+          bench::MakeRequest(model_.shape, 1, user, kEvents, shape.candidates));
       request.user = user;
       OrExit(model_.forward_with_kvcache({&request, 1}, cache()));
       OrExit(cache().Flush());
@@ -57,12 +57,12 @@ class EngineRig {
   KvCache& cache() { return cache_.value(); }
 
   // Request i is that of `user(i)`, or by default of each user in turn.
-  LoadResult Send(Load load, const std::function<size_t(size_t)>& user = std::identity()) {
+  LoadResult Send(OfferedLoad load, const std::function<size_t(size_t)>& user = std::identity()) {
     load.make = [&](size_t index) { return requests_[user(index) % requests_.size()]; };
     load.seed = ++loads_;
     return OrExit(bench::SendLoad(engine_.value(), load));
   }
-  double Throughput(const Load& load) {
+  double Throughput(const OfferedLoad& load) {
     const LoadResult result = Send(load);
     return static_cast<double>(result.Answered().size()) / result.seconds;
   }
@@ -90,7 +90,7 @@ class EngineRig {
 
   const cli::TemporaryFolder folder_ = DiskFolder();
   Options options_;
-  const Model model_;
+  const bench::BenchModel model_;
   std::vector<Request> requests_;
   std::optional<KvCache> cache_;
   std::optional<Engine> engine_;
@@ -111,9 +111,9 @@ void ReportRatios(benchmark::State& state, int rounds, const char* unit, Round r
       ratios.push_back(figure / baseline);
     }
   }
-  state.counters[unit] = bench::Summarize(figures).p50_ms;
-  state.counters[std::string("baseline_") + unit] = bench::Summarize(baselines).p50_ms;
-  state.counters["ratio"] = bench::Summarize(ratios).p50_ms;
+  state.counters[unit] = bench::Median(figures);
+  state.counters[std::string("baseline_") + unit] = bench::Median(baselines);
+  state.counters["ratio"] = bench::Median(ratios);
 }
 
 void BothWidths(benchmark::internal::Benchmark* suite) {
@@ -127,7 +127,7 @@ void SsdAtTheDevicesPace(benchmark::State& state, Restore restore) {
   const EngineRig::Shape shape = {hidden, kUsers, 256, /*gpu_users=*/8, /*has_ssd=*/true, restore};
   EngineRig tiered(shape);
   EngineRig resident({hidden, 8, 256, /*gpu_users=*/9});
-  const Load load = {.requests = hidden == 1024 ? 72U : 240U, .clients = 8};
+  const OfferedLoad load = {.requests = hidden == 1024 ? 72U : 240U, .clients = 8};
   uint64_t ssd_tokens = 0;
   uint64_t other_tokens = 0;
   ReportRatios(state, 3, "per_s", [&] {
@@ -211,7 +211,7 @@ void Overload(benchmark::State& state) {
         std::ranges::count_if(answered, [&](double ms) { return ms <= deadline_ms; });
     return std::pair(static_cast<double>(useful) / result.seconds, capacity);
   });
-  state.counters["p99_over_deadline"] = bench::Summarize(p99_shares).p50_ms;
+  state.counters["p99_over_deadline"] = bench::Median(p99_shares);
 }
 BENCHMARK(Overload)->Name("engine/overload")->Apply(Once);
 

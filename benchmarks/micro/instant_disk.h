@@ -4,7 +4,10 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
+#include "base/mutex.h"
+#include "storage/io/file.h"
 #include "storage/io/io_engine.h"
 
 namespace reckv::micro {
@@ -13,7 +16,63 @@ namespace reckv::micro {
 // moves nothing. Any other request is really done, within Submit, and adds to `real_requests`,
 // which must outlive the engine. It suits a cache that only loads: bytes that the cache has changed
 // since they were read would fail verification. Submit and Reap may run on different threads.
-std::unique_ptr<IoEngine> NewInstantDisk(const IoEngineSetup& setup,
-                                         std::atomic<uint64_t>& real_requests);
+class InstantDisk final : public IoEngine {
+ public:
+  InstantDisk(const IoEngineSetup& setup, std::atomic<uint64_t>& real_requests)
+      : doorbell_(setup.doorbell),
+        memory_(setup.buffers.at(0)),
+        real_requests_(real_requests),
+        offsets_(memory_.size() / kSectorBytes, kUnknown) {}
+
+  std::string_view name() const override { return "instant"; }
+
+  void Submit(std::span<const IoRequest> requests) override {
+    if (requests.empty()) return;
+    {
+      MutexLock lock(mutex_);
+      for (const IoRequest& request : requests) done_.push_back({request.tag, Answer(request)});
+    }
+    doorbell_->Ring();
+  }
+
+  void Reap(std::vector<IoCompletion>& completions) override {
+    MutexLock lock(mutex_);
+    completions.insert(completions.end(), done_.begin(), done_.end());
+    done_.clear();
+  }
+
+ private:
+  static constexpr uint64_t kUnknown = UINT64_MAX;
+
+  int64_t Answer(const IoRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (request.op == IoOp::kRead && NoteRead(request)) return std::ssize(request.bytes);
+    ++real_requests_;
+    return RunBlocking(request);
+  }
+
+  // Notes what the destination will hold. True if it holds that already.
+  bool NoteRead(const IoRequest& read) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (read.bytes.data() < memory_.data() ||
+        read.bytes.data() + read.bytes.size() > memory_.data() + memory_.size()) {
+      return false;
+    }
+    const size_t first = (read.bytes.data() - memory_.data()) / kSectorBytes;
+    bool held = true;
+    for (size_t sector = 0; sector < read.bytes.size() / kSectorBytes; ++sector) {
+      const uint64_t offset = read.offset + sector * kSectorBytes;
+      if (std::exchange(offsets_[first + sector], offset) != offset) held = false;
+    }
+    return held;
+  }
+
+  const std::shared_ptr<Doorbell> doorbell_;
+  const std::span<std::byte> memory_;  // The host tier.
+  std::atomic<uint64_t>& real_requests_;
+
+  Mutex mutex_;
+  // Where in the data file each sector of `memory_` was last read from.
+  std::vector<uint64_t> offsets_ ABSL_GUARDED_BY(mutex_);
+  std::vector<IoCompletion> done_ ABSL_GUARDED_BY(mutex_);
+};
 
 }  // namespace reckv::micro

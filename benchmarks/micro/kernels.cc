@@ -9,7 +9,8 @@
 #include "benchmarks/micro/setup.h"
 #include "hstu/backend/cpu/attention.h"
 #include "hstu/backend/cpu/backend.h"
-#include "hstu/forward.h"
+#include "hstu/input/id_request.h"
+#include "hstu/run/runner.h"
 #include "hstu/weights/random_weights.h"
 
 namespace reckv::micro {
@@ -62,9 +63,15 @@ struct Workload {
     request.candidates.resize(state.range(1));
     std::iota(request.items.begin(), request.items.end(), 0);
     std::iota(request.candidates.begin(), request.candidates.end(), 0);
+    prepared = TrustIds(DefaultWeights().config, request);
   }
 
-  RequestWork work() { return {&request, {&compute, 1}, pages, &answer}; }
+  RequestWork work() { return {&prepared, {&compute, 1}, pages}; }
+  void Run(const Weights& weights, Backend& backend) {
+    const RequestWork works[] = {work()};
+    const PassPlan plan = MakePassPlan(weights, works);
+    OrExit(RunPass(weights.config, works, plan, Pool(), *OrExit(backend.StartPass())));
+  }
 
   // How many keys the new history tokens attend to, and the candidates.
   double new_tokens() const { return compute.end - compute.begin; }
@@ -74,7 +81,7 @@ struct Workload {
   std::vector<int32_t> pages;
   Request request;
   TokenRange compute;
-  Answer answer;
+  PreparedRequest prepared;
 };
 
 // The uvqk layer, with its bias and SiLU.
@@ -121,13 +128,8 @@ void Attention(benchmark::State& state, const Kernels* kernels) {
 void TimePass(benchmark::State& state, const Kernels* kernels, const Weights& weights) {
   const auto backend = OrExit(cpu::CpuBackend::Create(weights, UsableCores(), *kernels));
   Workload history(state);
-  const RequestWork work = history.work();
-  const auto run = [&, pages = Workload::Pool()] {
-    PassPlan plan;
-    OrExit(RunPass(weights, {&work, 1}, pages, nullptr, *OrExit(backend->StartPass()), plan));
-  };
-  run();  // Maps the workspace.
-  for ([[maybe_unused]] auto iteration : state) run();
+  history.Run(weights, *backend);  // Maps the workspace.
+  for ([[maybe_unused]] auto iteration : state) history.Run(weights, *backend);
 
   // The last layer gives history tokens only their K and V: two of five linears, and no attention.
   const ModelConfig& config = weights.config;
@@ -161,22 +163,14 @@ void OneCandidate(benchmark::State& state, const Kernels* kernels) {
   const Arena memory = Noise(config.dtype, elements);
   const auto read = [&] { ReadMemory(*pool, memory); };
   Workload history(state);
-  const RequestWork work = history.work();
-  const auto pass = [&] {
-    PassPlan plan;
-    OrExit(RunPass(weights, {&work, 1}, Workload::Pool(), nullptr, *OrExit(backend->StartPass()),
-                   plan));
-  };
-  std::vector<double> pass_ms;
-  std::vector<double> read_ms;
+  const auto pass = [&] { history.Run(weights, *backend); };
   // Each runs twice, so that it finds the processor's caches as it left them.
-  RunRounds(state, 50, [&] {
-    pass();
-    pass_ms.push_back(Milliseconds(pass));
-    read();
-    read_ms.push_back(Milliseconds(read));
-  });
-  Compare(state, &bench::Summary::p50_ms, pass_ms, read_ms);
+  const auto second_run = [](const auto& run) {
+    run();
+    return Milliseconds(run);
+  };
+  Compare(
+      state, {50}, [&] { return second_run(pass); }, [&] { return second_run(read); });
 }
 
 void LinearRows(benchmark::internal::Benchmark* suite) {

@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "base/quote.h"
+#include "base/status.h"
 #include "cli/program.h"
-#include "cli/wording.h"
 
 namespace reckv::micro {
 namespace {
@@ -20,7 +21,7 @@ Status Run(cli::Arguments arguments) {
   for (std::string& word : words) argv.push_back(word.data());
   int argc = static_cast<int>(argv.size());
   benchmark::Initialize(&argc, argv.data());
-  if (argc > 1) return cli::BadInput("unknown argument " + cli::Quote(argv[1]) + "; see --help");
+  if (argc > 1) return InvalidArgument("unknown argument %s; see --help", Quote(argv[1]));
   cli::StartLog();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();

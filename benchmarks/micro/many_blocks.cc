@@ -43,13 +43,8 @@ class LongHistory {
 void ManyBlocks(benchmark::State& state) {
   LongHistory longer(kLongBlocks);
   LongHistory shorter(kLongBlocks / 8);
-  std::vector<double> longer_ms;
-  std::vector<double> shorter_ms;
-  RunRounds(state, 9, [&] {
-    longer_ms.push_back(longer.SampleMs());
-    shorter_ms.push_back(shorter.SampleMs());
-  });
-  Compare(state, &bench::Summary::p50_ms, longer_ms, shorter_ms);
+  Compare(
+      state, {9}, [&] { return longer.SampleMs(); }, [&] { return shorter.SampleMs(); });
 }
 BENCHMARK(ManyBlocks)->Name("runtime/many_blocks")->Apply(Once);
 
@@ -76,30 +71,31 @@ void SmallPages(benchmark::State& state, Restore restore) {
   config.num_heads = 1;
   config.num_layers = 2;
   config.hidden_size = config.head_dim = 16;
-  const Model model = OrExit(Ranker::MakeModel(OrExit(RandomWeights(config, 1)), options));
+  const bench::BenchModel model = OrExit(bench::BenchModel::Open({config}, options, /*seed=*/1));
   KvCache cache = OrExit(KvCache::Open(options, model.kv_layout()));
-  const Request request = bench::MakeRequest(Ranker::Of(model), 1, 0, kHistoryEvents, 16);
+  const Request request = bench::MakeRequest(model.shape, 1, 0, kHistoryEvents, 16);
   const auto rank = [&] {
     return OrExit(model.forward_with_kvcache({&request, 1}, cache))[0].tokens;
   };
   const uint64_t history_tokens = rank().computed;
 
-  std::vector<double> hit_ms;
-  std::vector<double> uncached_ms;
-  RunRounds(state, 41, [&] {
+  const auto uncached = [&] {
     OrExit(cache.Flush());
     EvictFromMemory(cache);
-    uncached_ms.push_back(Milliseconds([&] { OrExit(model.forward_nokvcache({&request, 1})); }));
+    return Milliseconds([&] { OrExit(model.forward_nokvcache({&request, 1})); });
+  };
+  const auto hit = [&] {
     Require(cache.Stats().blocks.ssd * options.page_size == history_tokens,
             "the SSD tier does not hold the whole history");
     TokenCounts tokens;
-    hit_ms.push_back(Milliseconds([&] { tokens = rank(); }));
+    const double ms = Milliseconds([&] { tokens = rank(); });
     Require(tokens.ssd + (restore == Restore::kAuto ? tokens.computed : 0) == history_tokens,
             "a hit did not come from the SSD");
-  });
-  Compare(state, &bench::Summary::p50_ms, hit_ms, uncached_ms);
-  state.counters["loaded_share"] = static_cast<double>(cache.Stats().tokens.ssd) /
-                                   static_cast<double>(history_tokens * hit_ms.size());
+    return ms;
+  };
+  Compare(state, {41}, hit, uncached);
+  state.counters["loaded_share"] =
+      cache.Stats().tokens.ssd / (history_tokens * state.counters["rounds"]);
 }
 BENCHMARK_CAPTURE(SmallPages, load, Restore::kLoad)->Name("runtime/small_pages/load")->Apply(Once);
 BENCHMARK_CAPTURE(SmallPages, auto, Restore::kAuto) -> Name("runtime/small_pages/auto")

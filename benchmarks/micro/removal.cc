@@ -83,13 +83,8 @@ BENCHMARK(HitBesideRemoval)->Name("runtime/hit_beside_removal")->Apply(Once);
 // The batch has a thousand times as many slots to overwrite, but no more syncs.
 void ForgetMany(benchmark::State& state) {
   FullSsd ssd(1'000'000);
-  std::vector<double> many_ms;
-  std::vector<double> one_ms;
-  RunRounds(state, 9, [&] {
-    many_ms.push_back(Milliseconds([&] { ssd.ForgetUsers(1000); }));
-    one_ms.push_back(Milliseconds([&] { ssd.Forget(); }));
-  });
-  Compare(state, &bench::Summary::p50_ms, many_ms, one_ms);
+  const auto many = [&] { return Milliseconds([&] { ssd.ForgetUsers(1000); }); };
+  Compare(state, {9}, many, [&] { return Milliseconds([&] { ssd.Forget(); }); });
 }
 BENCHMARK(ForgetMany)->Name("runtime/forget_users")->Apply(Once);
 

@@ -1,7 +1,6 @@
 // The default model under conditions that flexkv_bench keeps out of its samples: write-backs under
 // way, and several callers. Each suite alternates the two things that it compares, and reports
 // their `ratio`.
-#include <algorithm>
 #include <thread>
 
 #include "benchmarks/micro/cache_rig.h"
@@ -15,14 +14,14 @@ namespace {
 constexpr int kEvents = 1024;
 constexpr int kCandidates = 256;
 
-const Model& DefaultModel() {
-  static const Model model =
-      OrExit(Ranker::MakeModel(OrExit(RandomWeights(DefaultModelConfig(), 1)), {.device = "cpu"}));
+const bench::BenchModel& DefaultModel() {
+  static const bench::BenchModel model =
+      OrExit(bench::BenchModel::Open({DefaultModelConfig()}, {.device = "cpu"}, /*seed=*/1));
   return model;
 }
 
 Request RequestOf(int user, int events, int candidates) {
-  Request request = bench::MakeRequest(Ranker::Of(DefaultModel()), 1, user, events, candidates);
+  Request request = bench::MakeRequest(DefaultModel().shape, 1, user, events, candidates);
   request.user = user;
   return request;
 }
@@ -35,33 +34,29 @@ TokenCounts Rank(const Request& request, KvCache& cache) {
   return OrExit(DefaultModel().forward_with_kvcache({&request, 1}, cache))[0].tokens;
 }
 
+double UncachedMs(const Request& request) {
+  return Milliseconds([&] { OrExit(DefaultModel().forward_nokvcache({&request, 1})); });
+}
+
 // A new user, timed until its blocks are synced on the SSD, against no cache.
 void ColdMiss(benchmark::State& state, OffloadCodec codec) {
   const cli::TemporaryFolder folder = DiskFolder();
   Options options = SsdOptions(folder, 1);
   options.offload_codec = codec;
   KvCache cache = Open(options);
-  std::vector<double> cached_ms;
-  std::vector<double> uncached_ms;
-  for (auto _ : state) {
-    const Request request = RequestOf(static_cast<int>(cached_ms.size()), kEvents, kCandidates);
-    uncached_ms.push_back(Milliseconds([&] {
-      OrExit(DefaultModel().forward_nokvcache({&request, 1}));
-    }));
-    cached_ms.push_back(Milliseconds([&] {
+  int user = 0;
+  const auto miss = [&] {
+    const Request request = RequestOf(user++, kEvents, kCandidates);
+    return Milliseconds([&] {
       Rank(request, cache);
       OrExit(cache.Flush());
-    }));
-  }
-  Compare(state, &bench::Summary::p50_ms, cached_ms, uncached_ms);
+    });
+  };
+  Compare(state, {.rounds = 9, .budget_ms = kNoBudget}, miss,
+          [&] { return UncachedMs(RequestOf(user, kEvents, kCandidates)); });
 }
-void NineTimes(benchmark::internal::Benchmark* suite) {
-  suite->Iterations(9)->UseRealTime()->Unit(benchmark::kSecond);
-}
-BENCHMARK_CAPTURE(ColdMiss, none, OffloadCodec::kNone)->Name("serving/cold_miss")->Apply(NineTimes);
-BENCHMARK_CAPTURE(ColdMiss, inputs, OffloadCodec::kInputs)
-    ->Name("inputs/cold_miss")
-    ->Apply(NineTimes);
+BENCHMARK_CAPTURE(ColdMiss, none, OffloadCodec::kNone)->Name("serving/cold_miss")->Apply(Once);
+BENCHMARK_CAPTURE(ColdMiss, inputs, OffloadCodec::kInputs)->Name("inputs/cold_miss")->Apply(Once);
 
 // The p99 of an SSD hit that starts just after two cold users have committed 128 MiB, against its
 // p99 in a quiet cache.
@@ -79,19 +74,11 @@ void HitUnderWriteBacks(benchmark::State& state) {
     return Milliseconds(
         [&] { Require(Rank(request, cache).ssd == 2 * kEvents, "the SSD missed"); });
   };
-  std::vector<double> busy_ms;
-  std::vector<double> quiet_ms;
-  for (auto _ : state) {
-    quiet_ms.push_back(hit(0));
-    busy_ms.push_back(hit(2));
-  }
-  Compare(state, &bench::Summary::p99_ms, busy_ms, quiet_ms);
+  Compare(
+      state, {60, &bench::Summary::p99_ms, kNoBudget}, [&] { return hit(2); },
+      [&] { return hit(0); });
 }
-BENCHMARK(HitUnderWriteBacks)
-    ->Name("serving/hit_under_write_backs")
-    ->Iterations(60)
-    ->UseRealTime()
-    ->Unit(benchmark::kSecond);
+BENCHMARK(HitUnderWriteBacks)->Name("serving/hit_under_write_backs")->Apply(Once);
 
 // Four callers serve twelve users who add 16 events a visit. With all tiers on, the gpu and the
 // host tier each hold only some of them; the baseline is a gpu tier that holds them all.
@@ -122,23 +109,17 @@ void Sustained(benchmark::State& state) {
   };
   round(tiered);
   round(roomy);
-  std::vector<double> tiered_ms;
-  std::vector<double> roomy_ms;
-  for (auto _ : state) {
+  const auto grow_and_serve = [&] {
     events += 16;
-    tiered_ms.push_back(round(tiered));
-    roomy_ms.push_back(round(roomy));
-  }
-  Compare(state, &bench::Summary::p50_ms, tiered_ms, roomy_ms);
+    return round(roomy);
+  };
+  Compare(
+      state, {.rounds = 7, .budget_ms = kNoBudget}, [&] { return round(tiered); }, grow_and_serve);
   const TokenCounts tokens = tiered.Stats().tokens;
   state.counters["loaded_share"] = static_cast<double>(tokens.cpu + tokens.ssd) /
                                    static_cast<double>(tokens.gpu + tokens.cpu + tokens.ssd);
 }
-BENCHMARK(Sustained)
-    ->Name("serving/sustained")
-    ->Iterations(7)
-    ->UseRealTime()
-    ->Unit(benchmark::kSecond);
+BENCHMARK(Sustained)->Name("serving/sustained")->Apply(Once);
 
 // Another step holds every page for good, which is the worst that a full pool can do. The history
 // is new, or waits in the host tier.
@@ -150,22 +131,14 @@ void FullPool(benchmark::State& state, bool cached) {
   const std::vector<uint64_t> tokens = TokensOf(1);
   const History everything = {1, tokens};
   const Step holder = OrExit(cache.Begin({&everything, 1}));
-  std::vector<double> full_ms;
-  std::vector<double> uncached_ms;
-  for (auto _ : state) {
-    uncached_ms.push_back(Milliseconds([&] {
-      OrExit(DefaultModel().forward_nokvcache({&request, 1}));
-    }));
-    full_ms.push_back(Milliseconds([&] { Rank(request, cache); }));
-  }
-  Require(cache.Stats().uncached_requests == full_ms.size(), "the pool was not full");
-  Compare(state, &bench::Summary::p50_ms, full_ms, uncached_ms);
+  constexpr int kRounds = 5;
+  const auto full = [&] { return Milliseconds([&] { Rank(request, cache); }); };
+  Compare(state, {.rounds = kRounds, .budget_ms = kNoBudget}, full,
+          [&] { return UncachedMs(request); });
+  Require(cache.Stats().uncached_requests == kRounds, "the pool was not full");
 }
-void FiveTimes(benchmark::internal::Benchmark* suite) {
-  suite->Iterations(5)->UseRealTime()->Unit(benchmark::kSecond);
-}
-BENCHMARK_CAPTURE(FullPool, miss, false)->Name("serving/full_pool_miss")->Apply(FiveTimes);
-BENCHMARK_CAPTURE(FullPool, hit, true)->Name("serving/full_pool_hit")->Apply(FiveTimes);
+BENCHMARK_CAPTURE(FullPool, miss, false)->Name("serving/full_pool_miss")->Apply(Once);
+BENCHMARK_CAPTURE(FullPool, hit, true)->Name("serving/full_pool_hit")->Apply(Once);
 
 // A user at the cap adds one event a request, for two whole strides. Reuse does not depend on the
 // model's width, so this one is narrow.
@@ -173,11 +146,11 @@ void CappedHistory(benchmark::State& state) {
   ModelConfig config = DefaultModelConfig();
   config.hidden_size = config.head_dim = 16;
   const Options options = {.device = "cpu", .cpu_cache_gb = 0, .max_history_len = kEvents};
-  const Model model = OrExit(Ranker::MakeModel(OrExit(RandomWeights(config, 1)), options));
+  const bench::BenchModel model = OrExit(bench::BenchModel::Open({config}, options, /*seed=*/1));
   KvCache cache = OrExit(KvCache::Open(options, model.kv_layout()));
   int events = kEvents;
   for (auto _ : state) {
-    const Request request = bench::MakeRequest(Ranker::Of(model), 1, 0, ++events, 1);
+    const Request request = bench::MakeRequest(model.shape, 1, 0, ++events, 1);
     OrExit(model.forward_with_kvcache({&request, 1}, cache));
   }
   const TokenCounts tokens = cache.Stats().tokens;

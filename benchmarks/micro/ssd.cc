@@ -3,7 +3,6 @@
 #include <malloc.h>
 
 #include <algorithm>
-#include <fstream>
 #include <random>
 
 #include "benchmarks/micro/cache_rig.h"
@@ -49,14 +48,7 @@ void Write(benchmark::State& state) {
   state.counters["writes"] = kBlocks;
   state.counters["write_bytes"] = static_cast<double>(empty.block_bytes.ssd);
 }
-BENCHMARK(Write)
-    ->Name("ssd/write_and_flush")
-    ->ArgName("layer_kib")
-    ->Arg(128)
-    ->Arg(8)
-    ->Iterations(1)
-    ->UseRealTime()
-    ->Unit(benchmark::kMillisecond);
+BENCHMARK(Write)->Name("ssd/write_and_flush")->Apply(LayerSizes)->Iterations(1);
 
 // Read, verified and copied into the pool. The users grew a block at a time, in random order, so
 // the neighbours of a block on disk are other users'.
@@ -79,14 +71,7 @@ void VerifiedRead(benchmark::State& state) {
   }
   TimeLoads(state, cache, &TokenCounts::ssd, kUsers);
 }
-BENCHMARK(VerifiedRead)
-    ->Name("ssd/verified_read")
-    ->ArgName("layer_kib")
-    ->Arg(128)
-    ->Arg(8)
-    ->Iterations(48)
-    ->UseRealTime()
-    ->Unit(benchmark::kMillisecond);
+BENCHMARK(VerifiedRead)->Name("ssd/verified_read")->Apply(LayerSizes)->Iterations(48);
 
 // The bare engine, 64 deep, at random offsets. A layout matters only through the size of its reads:
 // one layer of a one-block slot is 128 or 8 KiB; one layer of a whole 8-block extent, like all the
@@ -123,10 +108,7 @@ void RawRead(benchmark::State& state) {
 BENCHMARK(RawRead)
     ->Name("ssd/raw_read")
     ->ArgName("kib")
-    ->Arg(8)
-    ->Arg(64)
-    ->Arg(128)
-    ->Arg(1024)
+    ->ArgsProduct({{8, 64, 128, 1024}})
     ->Iterations(8)
     ->UseRealTime()
     ->Unit(benchmark::kMillisecond);

@@ -11,7 +11,6 @@
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
 #include "cli/program.h"
-#include "cli/wording.h"
 #include "runtime/cache_core.h"
 
 namespace reckv::bench {
@@ -28,13 +27,13 @@ size_t RequestsToCheck(const WorkloadSettings& settings, size_t requests) {
 
 class Replayer {
  public:
-  Replayer(const WorkloadSettings& settings, const Workload& workload, const Model& model,
+  Replayer(const WorkloadSettings& settings, const Workload& workload, const BenchModel& model,
            KvCache& cache, const Options& options)
       : settings_(settings),
         workload_(workload),
         model_(model),
         cache_(cache),
-        cap_(options, Ranker::Of(model).config()),
+        cap_(options, model.shape.config),
         tolerance_(ToleranceOf(options, model.device())),
         first_(settings.warmup_requests) {
     const size_t requests = workload.visits.size() - first_;
@@ -105,7 +104,8 @@ class Replayer {
         return answers.status().At(absl::StrFormat("request %d", i + 1));
       }
       if (i >= first_) {
-        replay_.timings[i - first_] = {.history_tokens = HistoryTokens(request),
+        const int64_t tokens = model_.shape.config.Tokens(std::ssize(request.items));
+        replay_.timings[i - first_] = {.history_tokens = static_cast<int32_t>(tokens),
                                        .queued_ms = open_loop ? Ms(begun - due) : 0,
                                        .served_ms = Ms(ended - begun)};
       }
@@ -154,7 +154,7 @@ class Replayer {
 
   const WorkloadSettings& settings_;
   const Workload& workload_;
-  const Model& model_;
+  const BenchModel& model_;
   KvCache& cache_;
   const HistoryCap cap_;
   const double tolerance_;
@@ -172,12 +172,12 @@ class Replayer {
 }  // namespace
 
 Result<Replay> RunReplay(const WorkloadSettings& settings, const Workload& workload,
-                         const Model& model, Options& options) {
+                         const BenchModel& model, Options& options) {
   RECKV_ASSIGN_OR_RETURN(ScratchCache scratch, ScratchCache::Open(options, model.kv_layout()));
   options = scratch.options();
   cli::StartLog(options);
   Result<Replay> replay = Replayer(settings, workload, model, scratch.cache(), options).Run();
-  if (!replay.ok()) return cli::Failure(replay.status().message());
+  if (!replay.ok()) return Unavailable("%s", replay.status().message());
   RECKV_RETURN_IF_ERROR(scratch.Close());
   return replay;
 }

@@ -1,14 +1,40 @@
 // A workload through the real model and a real cache, which starts empty.
 #pragma once
 
+#include "benchmarks/common/model_folder.h"
+#include "benchmarks/common/summary.h"
 #include "benchmarks/settings/settings.h"
-#include "benchmarks/workload/results.h"
+#include "benchmarks/workload/workload.h"
 
 namespace reckv::bench {
+
+// The tokens and times leave out the warm-up.
+struct Replay {
+  struct Timing {
+    int32_t history_tokens = 0;
+    double queued_ms = 0;
+    double served_ms = 0;
+    std::optional<double> uncached_ms;  // For the requests that were checked.
+  };
+
+  std::vector<Timing> timings;  // In order of arrival.
+  Summary latency;              // Queued and served.
+  double queued_ms = 0;         // The mean wait before a request was begun.
+  double stall_ms = 0;          // The mean wait for loads.
+  double seconds = 0;
+  TokenCounts tokens;
+  CacheStats stats;  // With the warm-up.
+
+  int checked_requests = 0;
+  std::optional<double> speed_up;  // Their time without a cache, over their time being served.
+  std::optional<double> max_abs_error;
+
+  double requests_per_s() const { return timings.size() / seconds; }
+};
 
 // An SSD tier is temporary, and `options` comes back with its folder. Fails if a checked request's
 // logits are not those of no_cache.
 Result<Replay> RunReplay(const WorkloadSettings& settings, const Workload& workload,
-                         const Model& model, Options& options);
+                         const BenchModel& model, Options& options);
 
 }  // namespace reckv::bench

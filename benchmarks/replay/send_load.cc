@@ -18,7 +18,7 @@ std::vector<double> LoadResult::Answered() const {
   return answered;
 }
 
-Result<LoadResult> SendLoad(Engine& engine, const Load& load) {
+Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load) {
   using Clock = std::chrono::steady_clock;
   prctl(PR_SET_TIMERSLACK, 1);  // The usual 50 µs of oversleeping would count as latency.
   Mutex mutex;

@@ -10,7 +10,7 @@
 
 namespace reckv::bench {
 
-struct Load {
+struct OfferedLoad {
   size_t requests = 0;
   std::function<Request(size_t index)> make;
   // Poisson arrivals, so many a second. With 0, `clients` requests are kept unanswered.
@@ -35,6 +35,6 @@ struct LoadResult {
 };
 
 // Fails if a request does, other than by being shed.
-Result<LoadResult> SendLoad(Engine& engine, const Load& load);
+Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load);
 
 }  // namespace reckv::bench

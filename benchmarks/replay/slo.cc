@@ -9,8 +9,8 @@
 #include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
+#include "benchmarks/workload/traffic.h"
 #include "cli/program.h"
-#include "cli/wording.h"
 #include "runtime/cache_core.h"
 
 namespace reckv::bench {
@@ -22,15 +22,15 @@ constexpr size_t kClientsAtCapacity = 32;
 constexpr int kHalvings = 5;
 constexpr size_t kUsualChecks = 8;
 
-class Search {
+class RateSearch {
  public:
-  Search(const Settings& settings, const Workload& workload, const Model& model,
-         const Options& options)
+  RateSearch(const Settings& settings, const Workload& workload, const BenchModel& model,
+             const Options& options)
       : settings_(settings),
         workload_(workload),
         model_(model),
         options_(options),
-        cap_(options, Ranker::Of(model).config()),
+        cap_(options, model.shape.config),
         first_(settings.workload.warmup_requests),
         requests_(workload.visits.size() - first_) {}
 
@@ -91,7 +91,7 @@ class Search {
     uint64_t tokens = 0;
     uint64_t computed = 0;
     std::map<size_t, Answer> kept;
-    const Load load = {
+    const OfferedLoad load = {
         .requests = requests_,
         .make = [&](size_t index) { return RequestAt(first_ + index); },
         .rate = rate,
@@ -103,8 +103,7 @@ class Search {
         .inspect =
             [&](size_t index, Answer& answer) {
               const Visit& visit = workload_.visits[first_ + index];
-              tokens += Ranker::Of(model_).config().Tokens(visit.events -
-                                                           cap_.DroppedEvents(visit.events));
+              tokens += model_.shape.config.Tokens(visit.events - cap_.DroppedEvents(visit.events));
               computed += answer.tokens.computed;
               if (references_.contains(index)) kept[index] = std::move(answer);
             }};
@@ -148,7 +147,7 @@ class Search {
 
   const Settings& settings_;
   const Workload& workload_;
-  const Model& model_;
+  const BenchModel& model_;
   const Options& options_;
   const HistoryCap cap_;
   const size_t first_;  // The first request that counts.
@@ -161,7 +160,7 @@ class Search {
 }  // namespace
 
 Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& workload,
-                                     const Model& model, Options& options) {
+                                     const BenchModel& model, Options& options) {
   constexpr size_t kRequestsForAP99 = 300;
   const Options asked = options;
   {
@@ -174,8 +173,8 @@ Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& w
   if (timed < kRequestsForAP99)
     LogWarning("the p99 of %d requests is mostly chance; give at least %d", timed,
                kRequestsForAP99);
-  Result<SloSearch> found = Search(settings, workload, model, asked).Run();
-  if (!found.ok()) return cli::Failure(found.status().message());
+  Result<SloSearch> found = RateSearch(settings, workload, model, asked).Run();
+  if (!found.ok()) return Unavailable("%s", found.status().message());
   // A backlog that grows slowly needs time to reach the limit.
   constexpr double kLimitsInATrial = 20;
   if (const double wanted = kLimitsInATrial * found->cached.rate * settings.workload.slo_ms / 1000;

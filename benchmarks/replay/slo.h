@@ -1,14 +1,39 @@
 // --slo-ms: the highest rate of Poisson arrivals whose p99 is within a limit.
 #pragma once
 
+#include "benchmarks/common/model_folder.h"
+#include "benchmarks/common/summary.h"
 #include "benchmarks/settings/settings.h"
-#include "benchmarks/workload/results.h"
+#include "benchmarks/workload/workload.h"
 
 namespace reckv::bench {
+
+// The workload's requests at one rate of Poisson arrivals, each timed from when it was due.
+struct LoadTrial {
+  double rate = 0;
+  Summary latency;
+  uint64_t requests = 0;  // That were timed. A trial stops once its p99 must be over the limit.
+  double hit_rate = 0;
+  bool within_slo = false;
+};
+
+struct LoadCurve {
+  double capacity = 0;            // Requests a second, with the queue never empty.
+  double rate = 0;                // The highest that met the limit, or 0.
+  std::vector<LoadTrial> trials;  // By rate.
+};
+
+struct SloSearch {
+  LoadCurve cached;
+  LoadCurve uncached;
+  uint64_t checked_requests = 0;
+  double max_abs_error = 0;
+  CacheStats stats;  // Of the last cached trial.
+};
 
 // With the cache and without. Every trial starts from an empty cache, and serves the warm-up first.
 // Names any temporary SSD folder in `options`.
 Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& workload,
-                                     const Model& model, Options& options);
+                                     const BenchModel& model, Options& options);
 
 }  // namespace reckv::bench

@@ -116,22 +116,23 @@ std::string YText(const LineChart& chart, double y) {
   return Figure(y) + (chart.y_in_percent ? "%" : "");
 }
 
-std::string StrokeOf(const Line& line) {
-  return absl::StrFormat(R"(stroke="%s" stroke-width="2"%s)", line.color,
-                         line.dashed ? R"( stroke-dasharray="5 3")" : "");
+std::string StrokeOf(const Curve& curve) {
+  return absl::StrFormat(R"(stroke="%s" stroke-width="2"%s)", curve.color,
+                         curve.dashed ? R"( stroke-dasharray="5 3")" : "");
 }
 
-void DrawLine(const LineChart& chart, Line line, const Scale& x, const Scale& y, Canvas& canvas) {
-  std::ranges::sort(line.points, {}, &Line::Point::x);
+void DrawCurve(const LineChart& chart, Curve curve, const Scale& x, const Scale& y,
+               Canvas& canvas) {
+  std::ranges::sort(curve.points, {}, &Curve::Point::x);
   std::string path;
-  for (const Line::Point& point : line.points)
+  for (const Curve::Point& point : curve.points)
     absl::StrAppendFormat(&path, "%.1f,%.1f ", x.At(point.x), y.At(point.y));
-  canvas.Add(R"(<polyline points="%s" fill="none" %s/>)", path, StrokeOf(line));
-  if (!line.marked) return;
-  for (const Line::Point& point : line.points) {
+  canvas.Add(R"(<polyline points="%s" fill="none" %s/>)", path, StrokeOf(curve));
+  if (!curve.marked) return;
+  for (const Curve::Point& point : curve.points) {
     const std::string at = absl::StrFormat(R"(cx="%.1f" cy="%.1f")", x.At(point.x), y.At(point.y));
-    canvas.Add(R"(<circle %s r="3" fill="%s"><title>%s at %s: %s</title></circle>)", at, line.color,
-               Escape(line.name), XText(chart, point.x), YText(chart, point.y));
+    canvas.Add(R"(<circle %s r="3" fill="%s"><title>%s at %s: %s</title></circle>)", at,
+               curve.color, Escape(curve.name), XText(chart, point.x), YText(chart, point.y));
     if (point.ringed)
       canvas.Add(R"(<circle %s r="8" fill="none" stroke="#cf222e" stroke-width="1.5"/>)", at);
   }
@@ -163,9 +164,9 @@ std::string Draw(LineChart chart) {
   Canvas canvas(chart.title);
   std::set<double> xs;
   std::set<double> ys;
-  for (const Line& line : chart.lines) {
-    canvas.AddKey(line.name, StrokeOf(line));
-    for (const Line::Point& point : line.points) {
+  for (const Curve& curve : chart.curves) {
+    canvas.AddKey(curve.name, StrokeOf(curve));
+    for (const Curve::Point& point : curve.points) {
       xs.insert(point.x);
       ys.insert(std::max(point.y, kLeast));
     }
@@ -194,7 +195,7 @@ std::string Draw(LineChart chart) {
   canvas.Text(std::midpoint(kLeft, kRight), bottom + 38, chart.x_label, R"(text-anchor="middle")");
   canvas.Text(-std::midpoint(top, bottom), 22, chart.y_label,
               R"svg(text-anchor="middle" transform="rotate(-90)")svg");
-  for (Line& line : chart.lines) DrawLine(chart, std::move(line), x, y, canvas);
+  for (Curve& curve : chart.curves) DrawCurve(chart, std::move(curve), x, y, canvas);
   return canvas.Finish(bottom + 50);
 }
 

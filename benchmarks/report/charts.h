@@ -12,7 +12,7 @@ std::string Escape(std::string_view text);
 std::string Heading(std::string_view text);
 std::string Paragraph(std::string_view text);
 
-struct Line {
+struct Curve {
   struct Point {
     double x = 0;
     double y = 0;
@@ -31,7 +31,7 @@ struct LineChart {
   std::string title;
   std::string x_label;
   std::string y_label;
-  std::vector<Line> lines;  // With at least one point in all.
+  std::vector<Curve> curves;  // With at least one point in all.
   bool x_in_gib = false;
   bool y_in_percent = false;
 };

@@ -9,11 +9,9 @@
 namespace reckv::bench {
 namespace {
 
-double MedianMs(const Row& row) { return Summarize(row.samples_ms).p50_ms; }
-
 // `row` has a cached history.
 std::string WhatWasReused(const Settings& settings, const Row& row) {
-  const Point& point = row.point;
+  const SweepPoint& point = row.point;
   std::string text = absl::StrFormat("The cache held %s of each user's %s history tokens.",
                                      Count(point.cached_tokens), Count(point.request_tokens));
   if (settings.append_history_len > 0) {
@@ -29,7 +27,7 @@ std::string WhatItSaved(const Report& report, const Row& best) {
   std::vector<std::string> times;
   for (const Row& row : report.rows) {
     if (row.point != best.point || !row.scenario.tier) continue;
-    times.push_back(absl::StrCat(Latency(MedianMs(row)), " from ",
+    times.push_back(absl::StrCat(Latency(row.median_ms()), " from ",
                                  InfoOf(*row.scenario.tier).in_words,
                                  row.restore == "auto" ? " under restore auto" : ""));
   }
@@ -46,8 +44,7 @@ void AddCaveats(const Report& report, std::vector<std::string>& findings) {
     const std::string note =
         absl::StrFormat("At history %d, %s.", row.point.history_len, row.note());
     if (!row.note().empty() && std::ranges::count(findings, note) == 0) findings.push_back(note);
-    if (row.scenario.tier && row.point.cached_tokens > 0 && row.restore == "load" &&
-        row.speed_up() < 1) {
+    if (row.is_hit() && row.restore == "load" && row.speed_up() < 1) {
       const std::string loser = absl::StrFormat("%s at history %d", std::string(row.scenario.name),
                                                 row.point.history_len);
       if (std::ranges::count(losers, loser) == 0) losers.push_back(loser);
@@ -61,8 +58,7 @@ void AddCaveats(const Report& report, std::vector<std::string>& findings) {
 std::string WhatToTry(const Settings& settings) {
   if (settings.append_history_len > 0) {
     return "Most returning users bring few new events. Add --only-onboard to time a request with "
-           "none, "
-           "and --scenarios no_cache,gpu_hit,cpu_hit,ssd_hit to compare the tiers.";
+           "none, and --scenarios no_cache,gpu_hit,cpu_hit,ssd_hit to compare the tiers.";
   }
   return "To see how often your own users would hit, and what to buy, run with --trace YOUR_LOG "
          "--simulate --target-hit-rate 0.8.";
@@ -80,11 +76,12 @@ std::string Compared(double speed_up) {
 Conclusion Conclude(const Report& report) {
   if (report.workload) return Conclude(report, *report.workload);
   const Row& best = *std::ranges::max_element(report.rows, {}, [&](const Row& row) {
-    return std::tuple(row.scenario.tier && row.point.cached_tokens > 0, row.point.history_len,
-                      row.point.batch_size == report.settings.batch_sizes.front(), -MedianMs(row));
+    return std::tuple(row.is_hit(), row.point.history_len,
+                      row.point.batch_size == report.settings.batch_sizes.front(),
+                      -row.median_ms());
   });
   Conclusion conclusion = {.next = WhatToTry(report.settings)};
-  if (best.scenario.tier && best.point.cached_tokens > 0) {
+  if (best.is_hit()) {
     conclusion.headline =
         absl::StrFormat("With %s cached in %s, a request was %s with no cache.",
                         Count(best.point.history_len, "event"),
@@ -93,7 +90,7 @@ Conclusion Conclude(const Report& report) {
   } else {
     conclusion.headline =
         absl::StrFormat("With a history of %s and nothing reused, a request took %s.",
-                        Count(best.point.history_len, "event"), Latency(MedianMs(best)));
+                        Count(best.point.history_len, "event"), Latency(best.median_ms()));
     conclusion.next =
         "To time a hit, run --scenarios no_cache,cpu_hit --history-len 1024 --only-onboard.";
   }

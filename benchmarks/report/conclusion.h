@@ -18,7 +18,7 @@ Conclusion Conclude(const Report& report);
 // For a report with a workload.
 Conclusion Conclude(const Report& report, const WorkloadReport& workload);
 
-// "1.4 times as fast as", "as fast as" or "2 times as slow as".
+// "1.4 times as fast as", "about as fast as" or "2 times as slow as".
 std::string Compared(double speed_up);
 
 }  // namespace reckv::bench

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <fstream>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "base/machine.h"
@@ -46,30 +45,6 @@ std::string Wrapped(std::string_view text) {
   return "<pre class=\"wrap\">" + Escape(text) + "</pre>\n";
 }
 
-// The first line holds the titles.
-std::string HtmlTable(const std::vector<Cells>& lines) {
-  std::string html = "<table>\n";
-  for (const Cells& cells : lines) {
-    const char* const tag = &cells == &lines.front() ? "th" : "td";
-    html += "<tr>";
-    for (const std::string& cell : cells)
-      absl::StrAppend(&html, "<", tag, ">", Escape(cell), "</", tag, ">");
-    html += "</tr>\n";
-  }
-  return html + "</table>\n";
-}
-
-std::string Alternatives(const WorkloadReport& workload) {
-  if (!workload.simulation || !workload.simulation->advice ||
-      workload.demand.value().reusable_tokens == 0)
-    return "";
-  return Heading("The choices") +
-         HtmlTable(PlanTable(*workload.simulation->advice, workload.demand.value())) +
-         Paragraph(
-             "Each line is the least of one tier that will do. * is a projection, for a request "
-             "that can hit.");
-}
-
 std::string DescribeMachine() {
   std::string cpu;
   std::ifstream info("/proc/cpuinfo");
@@ -108,10 +83,7 @@ std::string FormatHtml(const Report& report) {
     html += "<li>" + Escape(finding) + "</li>\n";
   if (report.device != "none")
     html += "<li>Measured on device " + Escape(DeviceOf(report)) + ".</li>\n";
-  html += "</ul>\n";
-  std::vector<std::string> sections = ChartSections(report);
-  if (report.workload && !sections.empty()) sections.front() += Alternatives(*report.workload);
-  for (const std::string& section : sections) html += section;
+  html += "</ul>\n" + ChartSections(report);
   html += Heading("How this was made") + Wrapped(DescribeCommand(report.settings.arguments)) +
           "<pre>" + Escape(FormatTable(report)) + "</pre>\n" + Wrapped(DescribeMachine()) +
           Wrapped(cli::OptionsText(report.options));

@@ -23,7 +23,7 @@ Json RowJson(const Report& report, const Row& row) {
   const Summary summary = Summarize(row.samples_ms);
   Json tokens;
   for (const TokenSource& source : kTokenSources) {
-    tokens[std::string(source.name)] = MeanCount(row, row.tokens.*source.tokens);
+    tokens[source.name] = MeanCount(row, row.tokens.*source.tokens);
   }
   return {{"scenario", row.scenario.name},
           {"history_len", row.point.history_len},
@@ -86,8 +86,7 @@ Json ReuseJson(const TokenCounts& tokens, const Demand& demand) {
 
 Json PointJson(const SimulatedPoint& point, const Demand& demand) {
   Json json = {{"eviction", WordOf(point.options, "eviction")}};
-  for (const TierInfo& tier : kTiers)
-    json[std::string(tier.size_option)] = point.options.*tier.size_gb;
+  for (const TierInfo& tier : kTiers) json[tier.size_option] = point.options.*tier.size_gb;
   json.update(ReuseJson(point.tokens, demand));
   json.update({{"compute_saved", point.compute_saved},
                {"ssd_bytes_written", point.ssd_bytes_written},
@@ -105,7 +104,7 @@ Json HitJson(const ProjectedHit& hit) {
           {"pays", hit.pays()}};
 }
 
-Json PlanJson(const Plan& plan, const Demand& demand) {
+Json PlanJson(const TierChoice& plan, const Demand& demand) {
   Json json = {{"tier", InfoOf(plan.tier).name}, {"reaches_target", plan.reaches}};
   json.update(PointJson(plan.point, demand));
   json.update(HitJson(plan.hit));
@@ -123,12 +122,11 @@ Json SimulationJson(const Simulation& simulation, const Demand& demand) {
     json["points"].push_back(PointJson(point, demand));
   json["scale"] = simulation.scale;
   for (const Source tier : kCacheTiers)
-    json["tiers"][std::string(InfoOf(tier).name)] =
-        HitJson(simulation.hits[static_cast<size_t>(tier)]);
+    json["tiers"][InfoOf(tier).name] = HitJson(simulation.hits[static_cast<size_t>(tier)]);
   if (const std::optional<Advice>& advice = simulation.advice) {
     json["target_hit_rate"] = advice->target_hit_rate;
     json["recommendation"] = PlanJson(advice->best(), demand);
-    for (const Plan& plan : advice->plans) json["plans"].push_back(PlanJson(plan, demand));
+    for (const TierChoice& plan : advice->plans) json["plans"].push_back(PlanJson(plan, demand));
   }
   return json;
 }
@@ -167,7 +165,9 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
   json["warmup_requests"] = workload.warmup_requests;
   json["working_set_gb"] = workload.demand->working_set_gb;
   if (workload.slo) return json;
-  json.update(ReuseJson(workload.tokens(), *workload.demand));
+  const TokenCounts& tokens =
+      workload.replay ? workload.replay->tokens : workload.simulation.value().points.back().tokens;
+  json.update(ReuseJson(tokens, *workload.demand));
   if (!workload.replay) return json;
   const Replay& replay = *workload.replay;
   json.update(LatencyJson(replay.latency));

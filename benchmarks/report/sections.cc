@@ -4,12 +4,13 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "benchmarks/report/charts.h"
-#include "benchmarks/report/words.h"
+#include "benchmarks/report/table.h"
 
 namespace reckv::bench {
 namespace {
@@ -18,22 +19,23 @@ namespace {
 constexpr std::array kColors = {"#009e73", "#0072b2", "#d55e00", "#cc79a7",
                                 "#6e7781", "#e69f00", "#56b4e9"};
 constexpr const char* kGrey = kColors[4];
+constexpr const char* kLatencyHeading = "Latency against history length";
 
-Line& LineNamed(std::vector<Line>& lines, Line like) {
-  const auto found = std::ranges::find(lines, like.name, &Line::name);
-  return found != lines.end() ? *found : lines.emplace_back(std::move(like));
+Curve& CurveNamed(std::vector<Curve>& curves, Curve like) {
+  const auto found = std::ranges::find(curves, like.name, &Curve::name);
+  return found != curves.end() ? *found : curves.emplace_back(std::move(like));
 }
 
-// A sentence for each line, on where it loses to no_cache.
+// A sentence for each curve, on where it loses to no_cache.
 std::string Verdicts(const LineChart& chart) {
   std::string text;
-  for (const Line& line : chart.lines) {
-    if (line.name == "no_cache") continue;
+  for (const Curve& curve : chart.curves) {
+    if (curve.name == "no_cache") continue;
     std::vector<int64_t> losses;
-    for (const Line::Point& point : line.points) {
+    for (const Curve::Point& point : curve.points) {
       if (point.ringed) losses.push_back(std::llround(point.x));
     }
-    absl::StrAppend(&text, line.name,
+    absl::StrAppend(&text, curve.name,
                     losses.empty() ? " pays at every length shown" : " does not pay at history ",
                     absl::StrJoin(losses, ", "), ". ");
   }
@@ -41,7 +43,7 @@ std::string Verdicts(const LineChart& chart) {
 }
 
 std::string LatencyByScenario(const Report& report) {
-  std::string html;
+  std::string html = Heading(kLatencyHeading);
   for (const int batch_size : report.settings.batch_sizes) {
     LineChart chart = {
         absl::StrFormat("Median latency at batch size %d, on device %s", batch_size, report.device),
@@ -49,12 +51,12 @@ std::string LatencyByScenario(const Report& report) {
     for (const Row& row : report.rows) {
       if (row.point.batch_size != batch_size) continue;
       const std::optional<Source> tier = row.scenario.tier;
-      Line& line =
-          LineNamed(chart.lines, {row.label(), tier ? kColors[static_cast<size_t>(*tier)] : kGrey,
-                                  tier && row.restore == "auto"});
-      const double ms = Summarize(row.samples_ms).p50_ms;
-      line.points.push_back({static_cast<double>(row.point.history_len), ms,
-                             tier && (ms > row.uncached_ms || row.point.cached_tokens == 0)});
+      Curve& curve =
+          CurveNamed(chart.curves, {row.label(), tier ? kColors[static_cast<size_t>(*tier)] : kGrey,
+                                    tier && row.restore == "auto"});
+      const double ms = row.median_ms();
+      curve.points.push_back({static_cast<double>(row.point.history_len), ms,
+                              tier && (ms > row.uncached_ms || !row.is_hit())});
     }
     html += Draw(chart) + Paragraph(Verdicts(chart));
   }
@@ -81,17 +83,19 @@ std::string LatencyByLength(const Replay& replay) {
   for (const auto& [tokens, group] : groups) {
     const auto& [all, served, uncached] = group;
     const double x = tokens;
-    chart.lines.front().points.push_back({x, Summarize(all).p50_ms});
+    chart.curves.front().points.push_back({x, Median(all)});
     if (served.empty()) continue;
-    const double with = Summarize(served).p50_ms;
-    const double without = Summarize(uncached).p50_ms;
-    LineNamed(chart.lines, {"checked requests", kColors[0], true})
+    const double with = Median(served);
+    const double without = Median(uncached);
+    CurveNamed(chart.curves, {"checked requests", kColors[0], true})
         .points.push_back({x, with, with > without});
-    LineNamed(chart.lines, {"the same with no_cache", kGrey, true}).points.push_back({x, without});
+    CurveNamed(chart.curves, {"the same with no_cache", kGrey, true})
+        .points.push_back({x, without});
   }
-  return Draw(std::move(chart)) + Paragraph(
-                                      "A red ring marks where the cache does not pay: the checked "
-                                      "requests were faster without it.");
+  return Heading(kLatencyHeading) + Draw(std::move(chart)) +
+         Paragraph(
+             "A red ring marks where the cache does not pay: the checked "
+             "requests were faster without it.");
 }
 
 std::string ProjectedLatency(const Simulation& simulation) {
@@ -102,25 +106,25 @@ std::string ProjectedLatency(const Simulation& simulation) {
                      {{"no_cache", kGrey}}};
   for (const ProjectedLength& length : simulation.lengths) {
     const double x = length.tokens;
-    chart.lines.front().points.push_back({x, length.uncached_ms});
+    chart.curves.front().points.push_back({x, length.uncached_ms});
     for (size_t tier = 0; tier < length.hit_ms.size(); ++tier) {
       const double ms = length.hit_ms[tier];
-      LineNamed(chart.lines, {std::string(kTokenSources[tier].name) + "_hit", kColors[tier]})
+      CurveNamed(chart.curves, {std::string(kTokenSources[tier].name) + "_hit", kColors[tier]})
           .points.push_back({x, ms, ms > length.uncached_ms});
     }
   }
-  return Draw(chart) +
+  return Heading(kLatencyHeading) + Draw(chart) +
          Paragraph(Verdicts(chart) +
                    "A red ring marks where a hit stops paying; restore auto recomputes there.");
 }
 
 std::string LabelOf(const SimulatedPoint& point, Source swept) {
-  return absl::StrCat(std::string(InfoOf(swept).name), " ", Bytes(point.size_gb(swept)),
+  return absl::StrCat(InfoOf(swept).name, " ", Bytes(point.size_gb(swept)),
                       point.series.empty() ? "" : ", ", point.series);
 }
 
-// One line of the run's results, whichever kind of run it was.
-struct ResultLine {
+// One bar of the run's results, whichever kind of run it was.
+struct BarEntry {
   std::string label;
   double mean_ms = 0;
   double stall_ms = 0;
@@ -131,31 +135,28 @@ struct ResultLine {
   bool for_comparison = false;  // A time with no cache, which has no tokens.
 };
 
-std::vector<ResultLine> ScenarioEntries(const Report& report) {
+std::vector<BarEntry> ScenarioEntries(const Report& report) {
   const bool one_point = report.rows.front().point == report.rows.back().point;
-  std::vector<ResultLine> entries;
-  int group = -1;
-  const Point* point = nullptr;
+  std::vector<BarEntry> entries;
+  int group = 0;
+  const SweepPoint* point = &report.rows.front().point;
   for (const Row& row : report.rows) {
     const std::string where = one_point
                                   ? ""
                                   : absl::StrFormat(", history %d, batch %d", row.point.history_len,
                                                     row.point.batch_size);
-    if (point == nullptr || *point != row.point) {
-      point = &row.point;
-      ++group;
-    }
+    if (*std::exchange(point, &row.point) != row.point) ++group;
     entries.push_back({row.label() + where, Summarize(row.samples_ms).mean_ms, row.stall_ms(), 0,
                        row.tokens, row.samples_ms.size(), group});
   }
   return entries;
 }
 
-std::vector<ResultLine> ReplayEntries(const Replay& replay) {
-  std::vector<ResultLine> entries = {
+std::vector<BarEntry> ReplayEntries(const Replay& replay) {
+  std::vector<BarEntry> entries = {
       {"with the cache", replay.latency.mean_ms, replay.stall_ms, replay.queued_ms, replay.tokens}};
   if (replay.checked_requests == 0) return entries;
-  ResultLine uncached = {
+  BarEntry uncached = {
       .label = absl::StrFormat("no cache (%d of the requests)", replay.checked_requests),
       .for_comparison = true};
   for (const Replay::Timing& timing : replay.timings)
@@ -165,13 +166,13 @@ std::vector<ResultLine> ReplayEntries(const Replay& replay) {
 }
 
 // In order of size, within each series.
-std::vector<ResultLine> SimulationEntries(const Simulation& simulation) {
+std::vector<BarEntry> SimulationEntries(const Simulation& simulation) {
   std::vector<SimulatedPoint> points = simulation.points;
   if (points.back().series.empty()) {
     std::ranges::stable_sort(
         points, {}, [&](const SimulatedPoint& point) { return point.size_gb(simulation.swept); });
   }
-  std::vector<ResultLine> entries = {
+  std::vector<BarEntry> entries = {
       {.label = "no cache", .mean_ms = points.front().uncached_mean_ms, .for_comparison = true}};
   for (const SimulatedPoint& point : points) {
     entries.push_back(
@@ -180,36 +181,36 @@ std::vector<ResultLine> SimulationEntries(const Simulation& simulation) {
   return entries;
 }
 
-std::string TimeSpent(const std::vector<ResultLine>& entries, bool simulated) {
+std::string TimeSpent(const std::vector<BarEntry>& entries, bool simulated = false) {
   BarChart chart = {simulated ? "Projected mean time of a request" : "Mean time of a request",
                     "ms",
                     false,
                     {{"computing, and all else", kGrey}, {"waiting for loads", kColors[2]}}};
   if (entries.back().queued_ms > 0) chart.parts.push_back({"queued", kColors[5]});
-  for (const ResultLine& entry : entries) {
+  for (const BarEntry& entry : entries) {
     chart.bars.push_back(
         {entry.label,
          {entry.mean_ms - entry.stall_ms - entry.queued_ms, entry.stall_ms, entry.queued_ms},
          entry.group});
     chart.bars.back().values.resize(chart.parts.size());
   }
-  return Draw(chart) +
+  return Heading("Where the time went") + Draw(chart) +
          (entries.back().group > 0 ? Paragraph("Each group has a scale of its own.") : "");
 }
 
-std::string TokensByTier(const std::vector<ResultLine>& entries, bool simulated) {
+std::string TokensByTier(const std::vector<BarEntry>& entries, bool simulated = false) {
   BarChart chart = {std::string(simulated ? "Simulated history" : "History") +
                         " tokens, by where their K and V came from",
                     "tokens", true};
   for (const TokenSource& source : kTokenSources)
     chart.parts.push_back({source.in_words, kColors[chart.parts.size()]});
-  for (const ResultLine& entry : entries) {
+  for (const BarEntry& entry : entries) {
     if (entry.for_comparison) continue;
     BarChart::Bar& bar = chart.bars.emplace_back(BarChart::Bar{entry.label, {}, entry.group});
     for (const TokenSource& source : kTokenSources)
       bar.values.push_back(Share(entry.tokens.*source.tokens, entry.samples));
   }
-  return Draw(chart);
+  return Heading("Tokens by tier") + Draw(chart);
 }
 
 std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand) {
@@ -220,8 +221,8 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
                      .x_in_gib = true,
                      .y_in_percent = true};
   for (const SimulatedPoint& point : simulation.points) {
-    const char* color = kColors[(chart.lines.size() + 1) % kColors.size()];
-    LineNamed(chart.lines, {point.series.empty() ? "hit rate" : point.series, color})
+    const char* color = kColors[(chart.curves.size() + 1) % kColors.size()];
+    CurveNamed(chart.curves, {point.series.empty() ? "hit rate" : point.series, color})
         .points.push_back({point.size_gb(swept), 100 * HitRate(point.tokens, demand),
                            simulation.advice && &point == &simulation.points.back()});
   }
@@ -229,7 +230,7 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
       simulation.points, {}, [&](const SimulatedPoint& point) { return point.size_gb(swept); });
   const std::array ends = {least.size_gb(swept), most.size_gb(swept)};
   const auto add_level = [&](const char* name, const char* color, double share) {
-    chart.lines.push_back(
+    chart.curves.push_back(
         {name, color, true, {{ends[0], 100 * share}, {ends[1], 100 * share}}, /*marked=*/false});
   };
   add_level("what the workload allows", kGrey, Share(demand.reusable_tokens, demand.tokens));
@@ -249,65 +250,78 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
 
 std::string LatencyByLoad(double slo_ms, const SloSearch& slo) {
   LineChart chart = {"Latency under Poisson arrivals", "requests a second", "milliseconds"};
-  Line limit = {absl::StrFormat("the limit, %g ms", slo_ms), kColors[2], true};
+  Curve limit = {absl::StrFormat("the limit, %g ms", slo_ms), kColors[2], true};
   for (const LoadCurve* curve : {&slo.cached, &slo.uncached}) {
     const std::string name = curve == &slo.cached ? "with the cache" : "no_cache";
     const char* const color = curve == &slo.cached ? kColors[1] : kGrey;
-    Line tail = {name + ", p99", color};
-    Line median = {name + ", p50", color, true};
+    Curve tail = {name + ", p99", color};
+    Curve median = {name + ", p50", color, true};
     for (const LoadTrial& trial : curve->trials) {
       tail.points.push_back({trial.rate, trial.latency.p99_ms, !trial.within_slo});
       median.points.push_back({trial.rate, trial.latency.p50_ms});
       limit.points.push_back({trial.rate, slo_ms});
     }
-    chart.lines.insert(chart.lines.end(), {tail, median});
+    chart.curves.insert(chart.curves.end(), {tail, median});
   }
-  const auto [lowest, highest] = std::ranges::minmax(limit.points, {}, &Line::Point::x);
+  const auto [lowest, highest] = std::ranges::minmax(limit.points, {}, &Curve::Point::x);
   limit.points = {lowest, highest};
   limit.marked = false;
-  chart.lines.push_back(std::move(limit));
+  chart.curves.push_back(std::move(limit));
   return Heading("Latency against load") + Draw(std::move(chart)) +
          Paragraph("A red ring marks a rate at which the p99 is over the limit.");
 }
 
+// The first line holds the titles.
+std::string HtmlTable(const std::vector<TableRow>& lines) {
+  std::string html = "<table>\n";
+  for (const TableRow& cells : lines) {
+    const char* const tag = &cells == &lines.front() ? "th" : "td";
+    html += "<tr>";
+    for (const std::string& cell : cells)
+      absl::StrAppend(&html, "<", tag, ">", Escape(cell), "</", tag, ">");
+    html += "</tr>\n";
+  }
+  return html + "</table>\n";
+}
+
+std::string Alternatives(const Simulation& simulation, const Demand& demand) {
+  if (!simulation.advice || demand.reusable_tokens == 0) return "";
+  return Heading("The choices") + HtmlTable(PlanTable(*simulation.advice, demand)) +
+         Paragraph(
+             "Each line is the least of one tier that will do. * is a projection, for a request "
+             "that can hit.");
+}
+
+std::string ScenarioSections(const Report& report) {
+  const std::vector<BarEntry> entries = ScenarioEntries(report);
+  const std::string time = TimeSpent(entries);
+  const std::string latency = LatencyByScenario(report);
+  std::string html = report.settings.history_lens.size() > 1 ? latency + time : time + latency;
+  html += TokensByTier(entries);
+  const std::optional<WorkloadReport>& example = report.example;
+  if (!example) return html;
+  return html + HitRateByCapacity(example->simulation.value(), example->demand.value()) +
+         Paragraph("The scenarios have no traffic, so this is an example: --simulate --data " +
+                   example->source + ". Give --data or --trace for your own.");
+}
+
 }  // namespace
 
-std::vector<std::string> ChartSections(const Report& report) {
-  const std::string by_length = Heading("Latency against history length");
-  const auto time_spent = [](const std::vector<ResultLine>& entries, bool simulated = false) {
-    return Heading("Where the time went") + TimeSpent(entries, simulated);
-  };
-  const auto by_tier = [](const std::vector<ResultLine>& entries, bool simulated = false) {
-    return Heading("Tokens by tier") + TokensByTier(entries, simulated);
-  };
-  if (!report.workload) {
-    const std::vector<ResultLine> entries = ScenarioEntries(report);
-    std::vector sections = {time_spent(entries), by_length + LatencyByScenario(report),
-                            by_tier(entries)};
-    if (report.settings.history_lens.size() > 1) std::swap(sections[0], sections[1]);
-    if (const std::optional<WorkloadReport>& example = report.example) {
-      sections.push_back(
-          HitRateByCapacity(example->simulation.value(), example->demand.value()) +
-          Paragraph("The scenarios have no traffic, so this is an example: --simulate --data " +
-                    example->source + ". Give --data or --trace for your own."));
-    }
-    return sections;
-  }
+std::string ChartSections(const Report& report) {
+  if (!report.workload) return ScenarioSections(report);
   const WorkloadReport& workload = *report.workload;
-  if (workload.slo) return {LatencyByLoad(report.settings.workload.slo_ms, *workload.slo)};
-  std::vector<std::string> sections;
-  if (workload.replay) {
-    const std::vector<ResultLine> entries = ReplayEntries(*workload.replay);
-    sections = {time_spent(entries), by_length + LatencyByLength(*workload.replay),
-                by_tier(entries)};
+  if (workload.slo) return LatencyByLoad(report.settings.workload.slo_ms, *workload.slo);
+  const std::optional<Simulation>& simulation = workload.simulation;
+  std::string hit_rate = simulation ? HitRateByCapacity(*simulation, workload.demand.value()) : "";
+  if (const std::optional<Replay>& replay = workload.replay) {
+    const std::vector<BarEntry> entries = ReplayEntries(*replay);
+    return TimeSpent(entries) + LatencyByLength(*replay) + TokensByTier(entries) + hit_rate;
   }
-  if (!workload.simulation) return sections;
-  sections.push_back(HitRateByCapacity(*workload.simulation, workload.demand.value()));
-  if (workload.replay) return sections;
-  const std::vector<ResultLine> entries = SimulationEntries(*workload.simulation);
-  sections.insert(sections.end(), {time_spent(entries, true), by_tier(entries, true),
-                                   by_length + ProjectedLatency(*workload.simulation)});
-  return sections;
+  if (!simulation) return "";
+  const std::vector<BarEntry> entries = SimulationEntries(*simulation);
+  return hit_rate + Alternatives(*simulation, workload.demand.value()) +
+         TimeSpent(entries, /*simulated=*/true) + TokensByTier(entries, /*simulated=*/true) +
+         ProjectedLatency(*simulation);
 }
 
 }  // namespace reckv::bench

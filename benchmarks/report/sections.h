@@ -2,13 +2,12 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "benchmarks/report/report.h"
 
 namespace reckv::bench {
 
-// As HTML. The first is the one that bears out the conclusion. A dry run has none.
-std::vector<std::string> ChartSections(const Report& report);
+// Gives them as HTML, starting with the one that bears out the conclusion. A dry run has none.
+std::string ChartSections(const Report& report);
 
 }  // namespace reckv::bench

@@ -9,11 +9,11 @@
 
 namespace reckv::bench {
 
-using Cells = std::vector<std::string>;
+using TableRow = std::vector<std::string>;
 
 // The first column goes to the left, and the others to the right. While the table is wider than
 // kTextColumns, it loses the next of the columns that have the `spare` titles.
-std::string Align(std::vector<Cells> lines, std::initializer_list<const char*> spare = {});
+std::string Align(std::vector<TableRow> lines, std::initializer_list<const char*> spare = {});
 
 // A label, and its text in a column beside it.
 std::string Labelled(const char* label, const std::string& text);
@@ -23,7 +23,7 @@ std::string DeviceOf(const Report& report);
 std::string MachineLines(const Report& report);
 
 // A line for each tier that could reach the target, under a line of titles.
-std::vector<Cells> PlanTable(const Advice& advice, const Demand& demand);
+std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand);
 
 // FormatTable for a report with a workload.
 std::string WorkloadTable(const Report& report, const WorkloadReport& workload);

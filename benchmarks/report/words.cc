@@ -1,6 +1,5 @@
 #include "benchmarks/report/words.h"
 
-#include <array>
 #include <cmath>
 
 #include "absl/strings/str_format.h"
@@ -15,9 +14,8 @@ struct Unit {
 };
 
 // In the largest of `units`, which rise, that leaves at least `least`.
-template <size_t kUnits>
-std::string InUnits(double value, const std::array<Unit, kUnits>& units, double least) {
-  const Unit* chosen = &units.front();
+std::string InUnits(double value, double least, std::initializer_list<Unit> units) {
+  const Unit* chosen = units.begin();
   for (const Unit& unit : units) {
     if (value >= least * unit.size) chosen = &unit;
   }
@@ -50,18 +48,17 @@ std::string Milliseconds(double ms) {
 std::string Latency(double ms) { return Figure(ms) + " ms"; }
 
 std::string Bytes(double gib) {
-  static constexpr auto kUnits = std::to_array<Unit>(
+  if (gib == 0) return "0";
+  return InUnits(
+      gib, /*least=*/1,
       {{"KiB", 0x1p-20}, {"MiB", 0x1p-10}, {"GiB", 1}, {"TiB", 0x1p10}, {"PiB", 0x1p20}});
-  return gib == 0 ? "0" : InUnits(gib, kUnits, 1);
 }
 
 std::string TimeSpan(double seconds) {
-  static constexpr auto kUnits = std::to_array<Unit>({{"seconds", 1},
-                                                      {"minutes", 60},
-                                                      {"hours", 3600},
-                                                      {"days", 86400},
-                                                      {"years", 365.25 * 86400}});
-  return InUnits(seconds, kUnits, 2);
+  constexpr double kDay = 86400;
+  return InUnits(
+      seconds, /*least=*/2,
+      {{"seconds", 1}, {"minutes", 60}, {"hours", 3600}, {"days", kDay}, {"years", 365.25 * kDay}});
 }
 
 std::string ListOf(const std::vector<std::string>& parts) {

@@ -61,8 +61,8 @@ std::string Wear(const Simulation& simulation, double rate) {
     return text + " That is within a drive's usual rating of 1.";
   return text + absl::StrFormat(
                     " To last their warranty, drives rated for 1 drive write a day must hold %s, "
-                    "and those rated for 3 "
-                    "must hold %s; --ssd-write-gb-per-day trades hits for less wear.",
+                    "and those rated for 3 must hold %s; --ssd-write-gb-per-day trades hits for "
+                    "less wear.",
                     Bytes(point.ssd_gb_per_day),
                     Bytes(std::max(point.ssd_gb_per_day / 3, point.options.ssd_cache_gb)));
 }
@@ -71,7 +71,7 @@ std::string CodecName(OffloadCodec codec) {
   return WordOf({.offload_codec = codec}, "offload_codec");
 }
 
-std::string CodecFinding(const Plan& plan) {
+std::string CodecFinding(const TierChoice& plan) {
   const auto scores = [](OffloadCodec codec) {
     return RoundingOf(codec) == OffloadCodec::kNone ? "keeps scores exact"
                                                     : "changes scores slightly";
@@ -81,9 +81,9 @@ std::string CodecFinding(const Plan& plan) {
       absl::StrFormat("Use offload_codec %s, which %s.", CodecName(chosen), scores(chosen));
   if (plan.codecs.empty()) return text;
   // The choice's counterpart: the smallest of all, or if that is it, the quickest exact one.
-  Plan::Codec other = std::ranges::min(plan.codecs, {}, &Plan::Codec::size_gb);
+  TierChoice::Codec other = std::ranges::min(plan.codecs, {}, &TierChoice::Codec::size_gb);
   if (RoundingOf(chosen) != OffloadCodec::kNone) {
-    other = std::ranges::min(plan.codecs, {}, [](const Plan::Codec& one) {
+    other = std::ranges::min(plan.codecs, {}, [](const TierChoice::Codec& one) {
       return std::pair(RoundingOf(one.codec), one.hit.ms);
     });
   }
@@ -113,8 +113,7 @@ std::string Basis(const WorkloadReport& workload, const Simulation& simulation) 
 std::string FlagsOf(const SimulatedPoint& point) {
   std::string flags;
   for (const TierInfo& tier : kTiers) {
-    absl::StrAppendFormat(&flags, "--%s-cache-gb %.10g ",
-                          std::string(InfoOf(SourceOf(tier.tier)).name),
+    absl::StrAppendFormat(&flags, "--%s-cache-gb %.10g ", InfoOf(SourceOf(tier.tier)).name,
                           point.options.*tier.size_gb);
   }
   return flags + "--offload-codec " + CodecName(point.options.offload_codec);
@@ -122,7 +121,7 @@ std::string FlagsOf(const SimulatedPoint& point) {
 
 std::string AdviceHeadline(const Advice& advice, const Demand& demand, const std::string& users) {
   constexpr double kSmallGain = 0.1;
-  const Plan& plan = advice.best();
+  const TierChoice& plan = advice.best();
   const std::string target = Figure(100 * advice.target_hit_rate) + "%";
   const std::string reached = Percent(HitRate(plan.point.tokens, demand));
   if (!plan.hit.pays() && plan.point.size_gb(plan.tier) > 0) {
@@ -144,7 +143,7 @@ std::string AdviceHeadline(const Advice& advice, const Demand& demand, const std
              : headline;
 }
 
-void AddAdvice(const Simulation& simulation, const Plan& plan, Conclusion& conclusion) {
+void AddAdvice(const Simulation& simulation, const TierChoice& plan, Conclusion& conclusion) {
   constexpr double kLargeGpuGiB = 128;
   constexpr double kLargeHostGiB = 2048;
   std::vector<std::string>& findings = conclusion.findings;

@@ -12,11 +12,11 @@ namespace {
 std::string ReplayLines(const Report& report, const Demand& demand, const Replay& replay) {
   const WorkloadSettings& settings = report.settings.workload;
   const TokenCounts& tokens = replay.tokens;
-  Cells sources;
+  std::vector<std::string> sources;
   uint64_t unread = demand.tokens;
   for (const TokenSource& source : kTokenSources) {
-    sources.push_back(absl::StrCat(std::string(source.name), " ",
-                                   Percent(Share(tokens.*source.tokens, demand.tokens))));
+    sources.push_back(
+        absl::StrCat(source.name, " ", Percent(Share(tokens.*source.tokens, demand.tokens))));
     unread -= tokens.*source.tokens;
   }
   if (unread > 0)
@@ -44,8 +44,8 @@ std::string ReplayLines(const Report& report, const Demand& demand, const Replay
 }
 
 std::string SloLines(const SloSearch& slo) {
-  std::vector<Cells> lines = {{"cache", "requests/s", "p50 ms", "p90 ms", "p99 ms", "hit rate",
-                               "requests", "within the limit"}};
+  std::vector<TableRow> lines = {{"cache", "requests/s", "p50 ms", "p90 ms", "p99 ms", "hit rate",
+                                  "requests", "within the limit"}};
   for (const LoadCurve* curve : {&slo.cached, &slo.uncached}) {
     for (const LoadTrial& trial : curve->trials) {
       lines.push_back({curve == &slo.cached ? "with" : "without", Figure(trial.rate),
@@ -64,7 +64,7 @@ std::string SloLines(const SloSearch& slo) {
 // Columns that would say the same on every line are left out.
 std::string PointLines(const Demand& demand, const Simulation& simulation) {
   const std::vector<SimulatedPoint>& points = simulation.points;
-  std::vector<Cells> lines(points.size() + 1);
+  std::vector<TableRow> lines(points.size() + 1);
   const auto column = [&](const std::string& title, const auto& cell) {
     lines[0].push_back(title);
     for (size_t i = 0; i < points.size(); ++i) lines[i + 1].push_back(cell(points[i]));
@@ -78,7 +78,7 @@ std::string PointLines(const Demand& demand, const Simulation& simulation) {
   for (const Source tier : kCacheTiers) {
     if (!any([&](Of point) { return point.size_gb(tier) > 0; })) continue;
     tiers.push_back(tier);
-    column(std::string(InfoOf(tier).name), [&](Of point) { return Bytes(point.size_gb(tier)); });
+    column(InfoOf(tier).name, [&](Of point) { return Bytes(point.size_gb(tier)); });
   }
   column("hit rate", [&](Of point) { return Percent(HitRate(point.tokens, demand)); });
   column("% by tier", [&](Of point) {
@@ -98,8 +98,8 @@ std::string PointLines(const Demand& demand, const Simulation& simulation) {
 }
 
 std::string SimulationLines(const Demand& demand, const Simulation& simulation) {
-  Cells costs;
-  Cells unknown;
+  std::vector<std::string> costs;
+  std::vector<std::string> unknown;
   for (const CostField& field : kCostFields) {
     costs.push_back(
         absl::StrFormat("%s=%.4g", std::string(field.name), simulation.costs.*field.value));
@@ -126,10 +126,10 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
 
 }  // namespace
 
-std::vector<Cells> PlanTable(const Advice& advice, const Demand& demand) {
-  std::vector<Cells> lines = {
+std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand) {
+  std::vector<TableRow> lines = {
       {"tier", "size", "codec", "hit rate", "writes/day", "*hit ms", "*no cache ms", "pays"}};
-  for (const Plan& plan : advice.plans) {
+  for (const TierChoice& plan : advice.plans) {
     const SimulatedPoint& point = plan.point;
     lines.push_back(
         {absl::StrCat(InfoOf(plan.tier).in_words,

@@ -17,12 +17,12 @@ double ToleranceOf(const Options& options, const std::string& device) {
   return device == "cpu" ? 0 : kCudaTolerance;
 }
 
-Status CheckSources(std::span<const Answer> answers, std::optional<Source> tier, const Point& point,
-                    Restore restore) {
+Status CheckSources(std::span<const Answer> answers, std::optional<Source> tier,
+                    const SweepPoint& point, Restore restore) {
   for (const Answer& answer : answers) {
     TokenCounts expected{.computed = static_cast<uint64_t>(point.request_tokens)};
     if (tier) {
-      const auto source = kTokenSources[static_cast<size_t>(*tier)].tokens;
+      const auto source = InfoOf(*tier).tokens;
       const bool may_recompute = restore == Restore::kAuto && *tier != Source::kGpu;
       // Recomputing one block calls for those before the window too.
       const bool whole =

@@ -4,20 +4,19 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "benchmarks/common/model_folder.h"
 
 namespace reckv::bench {
 namespace {
 
-Point MakePoint(const Settings& settings, const ModelConfig& config, int history_len,
-                int batch_size) {
+SweepPoint MakePoint(const Settings& settings, const ModelConfig& config, int history_len,
+                     int batch_size) {
   const int floor = settings.chosen.options.prefix_cache_min_tokens;
   const int page_size = settings.chosen.options.page_size;
   const int64_t tokens = config.CacheableTokens(history_len);
   const int64_t whole = tokens - tokens % page_size;
   const int events = history_len + settings.append_history_len;
-  Point point{history_len, batch_size,
-              config.CacheableTokens(events) + (config.kind == ModelKind::kRetrieval ? 1 : 0)};
+  SweepPoint point{history_len, batch_size,
+                   config.CacheableTokens(events) + (config.kind == ModelKind::kRetrieval ? 1 : 0)};
   if (tokens == 0) {
     point.why_uncached = "the history is empty";
   } else if (tokens < floor) {
@@ -41,8 +40,8 @@ Point MakePoint(const Settings& settings, const ModelConfig& config, int history
 
 }  // namespace
 
-std::vector<Point> SweepPoints(const Settings& settings, const ModelConfig& config) {
-  std::vector<Point> points;
+std::vector<SweepPoint> SweepPoints(const Settings& settings, const ModelConfig& config) {
+  std::vector<SweepPoint> points;
   for (const int history_len : settings.history_lens) {
     for (const int batch_size : settings.batch_sizes) {
       points.push_back(MakePoint(settings, config, history_len, batch_size));
@@ -51,11 +50,7 @@ std::vector<Point> SweepPoints(const Settings& settings, const ModelConfig& conf
   return points;
 }
 
-int64_t LongestRequestTokens(const Settings& settings, const ModelConfig& config) {
-  return config.Tokens(settings.LongestRequestEvents());
-}
-
-Request MakeRequest(const Ranker& ranker, uint64_t seed, uint32_t index, int events,
+Request MakeRequest(const Weights& shape, uint64_t seed, uint32_t index, int events,
                     int candidates) {
   std::seed_seq seeds{static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32), index};
   std::mt19937_64 random(seeds);
@@ -64,16 +59,16 @@ Request MakeRequest(const Ranker& ranker, uint64_t seed, uint32_t index, int eve
     return table.IdOfRow((std::exchange(first, false) ? index : random()) % table.rows());
   };
   Request request;
-  for (size_t table = 0; table < ranker.config().context_tables.size(); ++table) {
-    request.context.push_back(draw(ranker.context_ids(table)));
+  for (size_t table = 0; table < shape.config.context_tables.size(); ++table) {
+    request.context.push_back(draw(shape.id_tables[table]));
   }
   for (int event = 0; event < events; ++event) {
-    request.items.push_back(draw(ranker.item_ids()));
-    if (ranker.action_ids() != nullptr) request.actions.push_back(draw(*ranker.action_ids()));
+    request.items.push_back(draw(shape.item_ids()));
+    if (shape.config.action_table) request.actions.push_back(draw(shape.id_tables.back()));
   }
-  InventTimes(ranker.config(), 0, request);
+  InventTimes(shape.config, 0, request);
   request.candidates.resize(candidates);
-  for (int64_t& candidate : request.candidates) candidate = draw(ranker.item_ids());
+  for (int64_t& candidate : request.candidates) candidate = draw(shape.item_ids());
   return request;
 }
 

@@ -5,13 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "benchmarks/common/model_folder.h"
 #include "benchmarks/settings/settings.h"
-#include "hstu/ranker.h"
 
 namespace reckv::bench {
 
 // One history length at one batch size. Tokens are counted for one user, without candidates.
-struct Point {
+struct SweepPoint {
   int history_len = 0;
   int batch_size = 0;
   int64_t request_tokens = 0;  // The history and the appended events.
@@ -19,17 +19,14 @@ struct Point {
   std::string why_uncached;    // Set if that is nothing.
   int64_t unread_tokens = 0;   // Of the cached ones, those beyond the model's window.
 
-  bool operator==(const Point&) const = default;
+  bool operator==(const SweepPoint&) const = default;
 };
 
-std::vector<Point> SweepPoints(const Settings& settings, const ModelConfig& config);
-
-// The history tokens of the run's longest request.
-int64_t LongestRequestTokens(const Settings& settings, const ModelConfig& config);
+std::vector<SweepPoint> SweepPoints(const Settings& settings, const ModelConfig& config);
 
 // The request of the `index`th user, whose id is left 0. Fewer events give a prefix of the same
 // history. Users' first tokens differ as far as the model has ids, so they share no block.
-Request MakeRequest(const Ranker& ranker, uint64_t seed, uint32_t index, int events,
+Request MakeRequest(const Weights& shape, uint64_t seed, uint32_t index, int events,
                     int candidates);
 
 }  // namespace reckv::bench

@@ -5,26 +5,25 @@
 // the appended events. Every sample can then be the same request, checked against one reference.
 #pragma once
 
-#include <memory>
 #include <vector>
 
+#include "benchmarks/common/model_folder.h"
 #include "benchmarks/common/progress.h"
 #include "benchmarks/scratch/scratch_cache.h"
 #include "benchmarks/settings/settings.h"
-#include "reckv/hstu.h"
 
 namespace reckv::bench {
 
-class Stage {
+class ScenarioCache {
  public:
   // The user of a timed request.
   static constexpr UserId kVisitor = 1;
 
   // Borrows `settings` and `model`.
-  static Result<std::unique_ptr<Stage>> Open(const Settings& settings, const Model& model,
-                                             Options options);
+  static Result<ScenarioCache> Open(const Settings& settings, const BenchModel& model,
+                                    Options options);
 
-  KvCache& cache() { return scratch_.cache(); }
+  KvCache& kv_cache() { return scratch_.cache(); }
   // As given to Open, but with the temporary folders named.
   const Options& options() const { return options_; }
   Status Close() { return scratch_.Close(); }
@@ -40,7 +39,12 @@ class Stage {
   static constexpr UserId kResident = 2;
   static constexpr UserId kCrowd = 3;
 
-  Stage(const Settings& settings, const Model& model, Options options, ScratchCache scratch);
+  ScenarioCache(const Settings& settings, const BenchModel& model, Options options,
+                ScratchCache scratch)
+      : settings_(settings),
+        model_(model),
+        options_(std::move(options)),
+        scratch_(std::move(scratch)) {}
 
   Status StoreHistories();
   Status EvictAbove(Source tier, UserId user);
@@ -48,7 +52,7 @@ class Stage {
   Status ApplyPressure(Progress& progress);
 
   const Settings& settings_;
-  const Model& model_;
+  const BenchModel& model_;
   Options options_;
   ScratchCache scratch_;
   std::vector<Request> histories_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <memory>
+#include <deque>
 
 #include "base/status.h"
 #include "benchmarks/common/progress.h"
@@ -10,7 +10,6 @@
 #include "benchmarks/scenarios/scenario_cache.h"
 #include "benchmarks/scenarios/sweep_sizes.h"
 #include "cli/program.h"
-#include "cli/wording.h"
 
 namespace reckv::bench {
 namespace {
@@ -19,16 +18,16 @@ namespace {
 // touches every row alike. Larger ones take turns, so that memory holds the tiers only once.
 constexpr double kMaxSideBySideGiB = 0.5;
 
-// A cache, and the rows that it serves.
-struct Setup {
+// The rows that one cache serves, and that cache's options.
+struct RowGroup {
   Options options;
   std::vector<Row*> rows;
 };
 
-// A row, ready to be measured. no_cache has no stage.
-struct Lane {
+// A row, ready to be measured. no_cache has no cache.
+struct Contender {
   Row* row;
-  Stage* stage;
+  ScenarioCache* cache;
 };
 
 struct Sample {
@@ -52,174 +51,170 @@ std::string Faults(const CacheStats& stats) {
 
 class Sweep {
  public:
-  Sweep(const Settings& settings, const Model& model)
+  Sweep(const Settings& settings, const BenchModel& model)
       : settings_(settings),
         model_(model),
-        points_(SweepPoints(settings, Ranker::Of(model).config())),
-        sizing_(settings, model, points_),
-        report_{.settings = settings,
-                .device = model.device(),
-                .cpu_math = std::string(model.cpu_math()),
-                .options = settings.chosen.options} {
+        points_(SweepPoints(settings, model.shape.config)),
+        sizes_(settings, model, points_),
+        result_{.options = settings.chosen.options} {
     std::vector<Scenario> scenarios = settings.scenarios;
     if (!settings.Measures(std::nullopt)) scenarios.insert(scenarios.begin(), kScenarios.front());
-    for (const Point& point : points_) {
+    for (const SweepPoint& point : points_) {
       for (const Scenario& scenario : scenarios) {
         for (const std::string& restore : settings.restores) {
-          report_.rows.push_back({scenario, point, restore});
+          result_.rows.push_back({scenario, point, restore});
           if (!scenario.tier) break;
         }
       }
     }
   }
 
-  Result<Report> Run() && {
+  Result<SweepResult> Run() && {
     RECKV_RETURN_IF_ERROR(MeasureNewRows());
     if (settings_.Measures(std::nullopt) && !settings_.chosen.given.contains("restore") &&
         AddAutoBesideLosers()) {
       RECKV_RETURN_IF_ERROR(MeasureNewRows());
     }
-    return std::move(report_);
+    return std::move(result_);
   }
 
  private:
   // A tier that loses to no_cache is not what users would get, so show them that too.
   bool AddAutoBesideLosers() {
     std::vector<Row> rows;
-    for (const Row& row : report_.rows) {
+    for (const Row& row : result_.rows) {
       rows.push_back(row);
-      if (row.scenario.tier && row.point.cached_tokens > 0 && row.speed_up() < 1) {
+      if (row.is_hit() && row.speed_up() < 1) {
         rows.push_back({row.scenario, row.point, "auto"});
       }
     }
-    return std::exchange(report_.rows, rows).size() < rows.size();
+    return std::exchange(result_.rows, rows).size() < rows.size();
   }
 
   Status MeasureNewRows() {
-    RECKV_ASSIGN_OR_RETURN(const std::vector<Setup> setups, PlanSetups());
-    const Options& options = setups.empty() ? report_.options : setups.front().options;
+    RECKV_ASSIGN_OR_RETURN(const std::vector<RowGroup> groups, GroupRows());
+    const Options& options = groups.empty() ? result_.options : groups.front().options;
     // A configured SSD tier may take most of its disk.
     const bool side_by_side = !settings_.SsdIsConfigured() &&
                               options.gpu_cache_gb + options.cpu_cache_gb <= kMaxSideBySideGiB;
-    const size_t together = side_by_side ? setups.size() : std::min<size_t>(setups.size(), 1);
-    RECKV_RETURN_IF_ERROR(sizing_.CheckMemory(options, together));
+    const size_t together = side_by_side ? groups.size() : std::min<size_t>(groups.size(), 1);
+    RECKV_RETURN_IF_ERROR(sizes_.CheckMemory(options, together));
     size_t done = 0;
     do {
-      const Status status = RunPhase(std::span(setups).subspan(done, together));
-      if (!status.ok()) return started_ ? cli::Failure(status.message()) : status;
+      const Status status = RunPhase(std::span(groups).subspan(done, together));
+      if (!status.ok()) return started_ ? Unavailable("%s", status.message()) : status;
       done += together;
-    } while (done < setups.size());
+    } while (done < groups.size());
     return {};
   }
 
   // One with an SSD tier comes first: its checks cover the others, and the report names its mode.
-  Result<std::vector<Setup>> PlanSetups() {
-    std::vector<Setup> setups;
+  Result<std::vector<RowGroup>> GroupRows() {
+    std::vector<RowGroup> groups;
     for (const std::string_view restore : {"load", "auto"}) {
       for (const bool with_ssd : {true, false}) {
-        Setup setup;
-        for (Row& row : report_.rows) {
+        RowGroup group;
+        for (Row& row : result_.rows) {
           const bool uses_ssd = settings_.SsdIsConfigured() || row.scenario.tier == Source::kSsd;
           if (row.scenario.tier && row.samples_ms.empty() && row.restore == restore &&
               uses_ssd == with_ssd) {
-            setup.rows.push_back(&row);
+            group.rows.push_back(&row);
           }
         }
-        if (setup.rows.empty()) continue;
-        setup.options = sizing_.Fit();
-        RECKV_RETURN_IF_ERROR(setup.options.Set("restore", restore));
-        if (!with_ssd) setup.options.ssd_cache_gb = 0;
-        if (!settings_.Measures(Source::kRemote)) setup.options.remote_url.clear();
-        setups.push_back(std::move(setup));
+        if (group.rows.empty()) continue;
+        group.options = sizes_.Fit();
+        RECKV_RETURN_IF_ERROR(group.options.Set("restore", restore));
+        if (!with_ssd) group.options.ssd_cache_gb = 0;
+        if (!settings_.Measures(Source::kRemote)) group.options.remote_url.clear();
+        groups.push_back(std::move(group));
       }
     }
-    return setups;
+    return groups;
   }
 
-  Status RunPhase(std::span<const Setup> setups) {
-    std::vector<Lane> lanes;
-    std::vector<std::unique_ptr<Stage>> stages;
-    for (const Setup& setup : setups) {
-      RECKV_ASSIGN_OR_RETURN(stages.emplace_back(), Stage::Open(settings_, model_, setup.options));
-      for (Row* row : setup.rows) lanes.push_back({row, stages.back().get()});
+  Status RunPhase(std::span<const RowGroup> groups) {
+    std::vector<Contender> contenders;
+    std::deque<ScenarioCache> caches;
+    for (const RowGroup& group : groups) {
+      RECKV_ASSIGN_OR_RETURN(ScenarioCache cache,
+                             ScenarioCache::Open(settings_, model_, group.options));
+      caches.push_back(std::move(cache));
+      for (Row* row : group.rows) contenders.push_back({row, &caches.back()});
     }
-    if (!started_) RECKV_RETURN_IF_ERROR(Start(stages.empty() ? nullptr : stages.front().get()));
+    if (!started_) RECKV_RETURN_IF_ERROR(Start(caches.empty() ? nullptr : &caches.front()));
 
-    for (const Point& point : points_) {
-      std::vector<Lane> here;
-      std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(here),
-                   [&](const Lane& lane) { return lane.row->point == point; });
-      if (here.empty() && !setups.empty()) continue;
+    for (const SweepPoint& point : points_) {
+      std::vector<Contender> here;
+      std::copy_if(contenders.begin(), contenders.end(), std::back_inserter(here),
+                   [&](const Contender& contender) { return contender.row->point == point; });
+      if (here.empty() && !groups.empty()) continue;
       const std::string place =
           absl::StrFormat("history %d, batch %d", point.history_len, point.batch_size);
-      for (const auto& stage : stages) {
+      for (ScenarioCache& cache : caches) {
         progress_.Starting("%s: caching the history", place);
-        RECKV_RETURN_IF_ERROR(stage->Prime(MakeBatch(point, point.history_len, 0)).At(place));
+        RECKV_RETURN_IF_ERROR(cache.Prime(MakeBatch(point, point.history_len, 0)).At(place));
       }
       RECKV_RETURN_IF_ERROR(Measure(point, place, here).At(place));
     }
-    for (const auto& stage : stages) RECKV_RETURN_IF_ERROR(stage->Close());
+    for (ScenarioCache& cache : caches) RECKV_RETURN_IF_ERROR(cache.Close());
     return {};
   }
 
   // The last of the checks on input.
-  Status Start(Stage* first) {
+  Status Start(ScenarioCache* first) {
     if (first != nullptr) {
-      const CacheStats stats = first->cache().Stats();
-      RECKV_RETURN_IF_ERROR(sizing_.CheckTiers(first->options(), stats.capacity_blocks));
-      report_.options = first->options();
-      report_.io_engine = stats.io_engine;
-      report_.direct_io = stats.direct_io;
+      result_.options = first->options();
+      result_.opened = first->kv_cache().Stats();
+      RECKV_RETURN_IF_ERROR(sizes_.CheckTiers(result_.options, result_.opened.capacity_blocks));
     }
-    cli::StartLog(report_.options);
+    cli::StartLog(result_.options);
     started_ = true;
     return {};
   }
 
-  std::vector<Request> MakeBatch(const Point& point, int events, int candidates) const {
+  std::vector<Request> MakeBatch(const SweepPoint& point, int events, int candidates) const {
     std::vector<Request> batch;
     batch.reserve(point.batch_size);
     for (int index = 0; index < point.batch_size; ++index) {
-      batch.push_back(MakeRequest(Ranker::Of(model_), settings_.seed, index, events, candidates));
+      batch.push_back(MakeRequest(model_.shape, settings_.seed, index, events, candidates));
     }
     return batch;
   }
 
   // no_cache takes its turn in every phase, so that each speed-up compares samples of one time.
-  Status Measure(const Point& point, const std::string& place, std::vector<Lane> lanes) {
+  Status Measure(const SweepPoint& point, const std::string& place,
+                 std::vector<Contender> contenders) {
     Row uncached = {kScenarios.front(), point, settings_.restores.front()};
-    lanes.insert(lanes.begin(), {&uncached, nullptr});
+    contenders.insert(contenders.begin(), {&uncached, nullptr});
     std::vector<Request> batch = MakeBatch(point, point.history_len + settings_.append_history_len,
                                            settings_.num_candidates);
     Sample reference;  // The first pass of no_cache.
     const int iterations = settings_.warmup_iters + settings_.timed_iters;
     for (int iteration = 0; iteration < iterations; ++iteration) {
       const bool skips_no_cache = settings_.ThinsNoCache() && iteration % 2 == 1;
-      for (const Lane& lane : std::span(lanes).subspan(skips_no_cache ? 1 : 0)) {
-        const std::string name(lane.row->scenario.name);
+      for (const Contender& contender : std::span(contenders).subspan(skips_no_cache ? 1 : 0)) {
+        const std::string name(contender.row->scenario.name);
         progress_.Starting("%s: %s, request %d of %d", place, name, iteration + 1, iterations);
-        RECKV_ASSIGN_OR_RETURN(const Sample sample, TakeSample(lane, batch));
+        RECKV_ASSIGN_OR_RETURN(const Sample sample, TakeSample(contender, batch));
         if (reference.answers.empty()) reference = sample;
         const bool timed = iteration >= settings_.warmup_iters;
-        RECKV_RETURN_IF_ERROR(Record(sample, reference, timed, lane).At(name));
+        RECKV_RETURN_IF_ERROR(Record(sample, reference, timed, *contender.row).At(name));
       }
     }
-    for (const Lane& lane : lanes) lane.row->uncached_ms = Summarize(uncached.samples_ms).p50_ms;
-    for (Row& row : report_.rows) {
+    for (const Contender& contender : contenders) contender.row->uncached_ms = uncached.median_ms();
+    for (Row& row : result_.rows) {
       if (!row.scenario.tier && row.point == point && row.samples_ms.empty()) row = uncached;
     }
     return {};
   }
 
-  Result<Sample> TakeSample(const Lane& lane, std::vector<Request>& batch) {
-    const std::optional<Source> tier = lane.row->scenario.tier;
+  Result<Sample> TakeSample(const Contender& contender, std::vector<Request>& batch) {
+    const std::optional<Source> tier = contender.row->scenario.tier;
     if (!tier) return Time(batch, nullptr);
-    for (Request& request : batch) request.user = Stage::kVisitor;
-    if (lane.row->point.cached_tokens > 0) {
-      RECKV_RETURN_IF_ERROR(lane.stage->Sink(*tier, progress_));
-    }
-    Result<Sample> sample = Time(batch, &lane.stage->cache());
-    RECKV_RETURN_IF_ERROR(lane.stage->Reset());
+    for (Request& request : batch) request.user = ScenarioCache::kVisitor;
+    if (contender.row->is_hit()) RECKV_RETURN_IF_ERROR(contender.cache->Sink(*tier, progress_));
+    Result<Sample> sample = Time(batch, &contender.cache->kv_cache());
+    RECKV_RETURN_IF_ERROR(contender.cache->Reset());
     return sample;
   }
 
@@ -237,12 +232,11 @@ class Sweep {
   }
 
   // Checks a warm-up as strictly as a timed sample.
-  Status Record(const Sample& sample, const Sample& reference, bool timed, const Lane& lane) const {
-    Row& row = *lane.row;
-    const Restore restore = lane.stage != nullptr ? lane.stage->options().restore : Restore::kLoad;
+  Status Record(const Sample& sample, const Sample& reference, bool timed, Row& row) const {
+    const Restore restore = row.restore == "auto" ? Restore::kAuto : Restore::kLoad;
     const Status sources = CheckSources(sample.answers, row.scenario.tier, row.point, restore);
-    if (!sources.ok()) return cli::Failure(sources.message() + Faults(sample.after));
-    const double tolerance = ToleranceOf(report_.options, model_.device());
+    if (!sources.ok()) return Unavailable("%s", sources.message() + Faults(sample.after));
+    const double tolerance = ToleranceOf(result_.options, model_.device());
     RECKV_ASSIGN_OR_RETURN(const double error,
                            CheckLogits(sample.answers, reference.answers, tolerance));
     if (!timed) return {};
@@ -255,17 +249,17 @@ class Sweep {
   }
 
   const Settings& settings_;
-  const Model& model_;
-  std::vector<Point> points_;
-  Sizing sizing_;
-  Report report_;
+  const BenchModel& model_;
+  std::vector<SweepPoint> points_;
+  SweepSizes sizes_;
+  SweepResult result_;
   Progress progress_;
   bool started_ = false;
 };
 
 }  // namespace
 
-Result<Report> RunSweep(const Settings& settings, const Model& model) {
+Result<SweepResult> RunSweep(const Settings& settings, const BenchModel& model) {
   return Sweep(settings, model).Run();
 }
 

@@ -1,12 +1,11 @@
 #include "benchmarks/scenarios/sweep_sizes.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "hstu/backend/backend_choice.h"
+#include "benchmarks/common/block_sizes.h"
 #include "runtime/index/block_geometry.h"
 
 namespace reckv::bench {
@@ -23,40 +22,15 @@ double InputSlotsGiB(const ModelConfig& config, const Options& options) {
 
 }  // namespace
 
-// Model::kv_layout would first hash the weights, which is long work for large tables.
-KvLayout LayoutFor(const ModelConfig& config, const Options& options) {
-  const auto auto_is_cpu = [] {
-    static const Result<DeviceChoice> choice = ChooseDevice("auto");
-    return !choice.ok() || choice->is_cpu();
-  };
-  const bool on_cpu = StoresInputs(options.offload_codec) &&
-                      (options.device == "cpu" || (options.device == "auto" && auto_is_cpu()));
-  return LayoutOf(config, on_cpu, options.cpu_math);
-}
-
-uint64_t BlockBytes(const ModelConfig& config, const Options& options, Tier tier) {
-  const PoolShape page = ShapeWithPages(options, LayoutFor(config, options), /*pages=*/1);
-  return tier == Tier::kGpu ? page.pool_bytes() : GeometryOf(page).image.image_bytes();
-}
-
-double GiBFor(const ModelConfig& config, const Options& options, Tier tier, uint64_t blocks) {
-  // Folders share the SSD tier equally, each in whole blocks.
-  const uint64_t shares =
-      tier == Tier::kSsd ? 1 + std::ranges::count(options.ssd_cache_dir, ';') : 1;
-  const double gib =
-      RoundUp(std::max<uint64_t>(blocks, 1), shares) * ToGiB(BlockBytes(config, options, tier));
-  const double scale = std::pow(10, std::max(0.0, 3 - std::floor(std::log10(gib))));
-  return std::ceil(gib * scale) / scale;
-}
-
-Sizing::Sizing(const Settings& settings, const Model& model, std::span<const Point> points)
+SweepSizes::SweepSizes(const Settings& settings, const BenchModel& model,
+                       std::span<const SweepPoint> points)
     : settings_(settings),
       model_(model),
       points_(points),
-      longest_tokens_(LongestRequestTokens(settings, Ranker::Of(model).config())) {
+      longest_tokens_(model.shape.config.Tokens(settings.LongestRequestEvents())) {
   const int64_t page_size = settings.chosen.options.page_size;
   const int64_t pressure_blocks = settings.pressure_users * (longest_tokens_ / page_size);
-  for (const Point& point : points) {
+  for (const SweepPoint& point : points) {
     const int64_t pages = point.batch_size * DivCeil(point.request_tokens, page_size);
     const int64_t blocks = point.batch_size * (point.request_tokens / page_size);
     Raise(fitted_.gpu, pages);
@@ -71,11 +45,11 @@ Sizing::Sizing(const Settings& settings, const Model& model, std::span<const Poi
   }
 }
 
-double Sizing::SizeFor(Tier tier, uint64_t blocks) const {
-  return GiBFor(Ranker::Of(model_).config(), settings_.chosen.options, tier, blocks);
+double SweepSizes::SizeFor(Tier tier, uint64_t blocks) const {
+  return GiBFor(model_.shape.config, settings_.chosen.options, tier, blocks);
 }
 
-Options Sizing::Fit() const {
+Options SweepSizes::Fit() const {
   Options options = settings_.chosen.options;
   for (const TierInfo& tier : kTiers) {
     if (settings_.chosen.given.contains(tier.size_option)) continue;
@@ -85,10 +59,10 @@ Options Sizing::Fit() const {
   return options;
 }
 
-Status Sizing::CheckMemory(const Options& options, int caches) const {
+Status SweepSizes::CheckMemory(const Options& options, int caches) const {
   const bool on_cpu = model_.device() == "cpu";
   double work_gib = 0;
-  for (const Point& point : points_) {
+  for (const SweepPoint& point : points_) {
     const int64_t rows = point.request_tokens + settings_.num_candidates;
     const int64_t batch_rows = rows * point.batch_size;
     // The ids of the requests, which exist twice and grow by doubling, and two sets of logits.
@@ -96,13 +70,11 @@ Status Sizing::CheckMemory(const Options& options, int caches) const {
         4.0 * sizeof(int64_t) * batch_rows +
         2.0 * sizeof(float) * model_.num_outputs() * settings_.num_candidates * point.batch_size;
     const uint64_t workspace_bytes =
-        on_cpu
-            ? Ranker::WorkspaceBytes(Ranker::Of(model_).config(), batch_rows, point.request_tokens)
-            : 0;
+        on_cpu ? PassBudget(model_.shape.config).PeakBytes(batch_rows, point.request_tokens) : 0;
     work_gib = std::max(work_gib, bytes / kGiB + ToGiB(workspace_bytes));
   }
   const double gpu_gib = on_cpu ? caches * options.gpu_cache_gb : 0;
-  if (on_cpu) work_gib += caches * InputSlotsGiB(Ranker::Of(model_).config(), options);
+  if (on_cpu) work_gib += caches * InputSlotsGiB(model_.shape.config, options);
   const double cpu_gib = caches * options.cpu_cache_gb;
   const double available_gib = ToGiB(AvailableMemoryBytes());
   if (work_gib + gpu_gib + cpu_gib <= available_gib) return {};
@@ -114,21 +86,21 @@ Status Sizing::CheckMemory(const Options& options, int caches) const {
       available_gib);
 }
 
-Status Sizing::CheckTiers(const Options& options, const BlockCounts& capacity) const {
+Status SweepSizes::CheckTiers(const Options& options, const BlockCounts& capacity) const {
   for (const TierInfo& tier : kTiers) {
     if (capacity.*tier.blocks >= needed_.*tier.blocks) continue;
     return InvalidArgument(
         "%s is %g, which holds %d blocks, but the scenarios need %d there; give at least %g, or "
         "leave it unset to fit the run",
-        std::string(tier.size_option), options.*tier.size_gb, capacity.*tier.blocks,
-        needed_.*tier.blocks, SizeFor(tier.tier, needed_.*tier.blocks));
+        tier.size_option, options.*tier.size_gb, capacity.*tier.blocks, needed_.*tier.blocks,
+        SizeFor(tier.tier, needed_.*tier.blocks));
   }
   return CheckPressure(capacity);
 }
 
 // While a block is in the gpu tier, a flush can bring it back into the host tier. So the users must
 // fill first the one and then the other, and only the user in the middle counts for both.
-Status Sizing::CheckPressure(const BlockCounts& capacity) const {
+Status SweepSizes::CheckPressure(const BlockCounts& capacity) const {
   if (settings_.pressure_users == 0 || needed_.ssd == 0) return {};
   const uint64_t blocks = longest_tokens_ / settings_.chosen.options.page_size;
   const uint64_t partial = longest_tokens_ % settings_.chosen.options.page_size != 0 ? 1 : 0;

@@ -23,7 +23,7 @@ class ScratchStore final : public RemoteStore {
   void Reap(std::vector<RemoteCompletion>& completions) override;
   bool Reaches(const BlockKey& key) const override { return store_->Reaches(key); }
   bool Accepts(const BlockKey& key) const override { return store_->Accepts(key); }
-  void Shun(const BlockKey& key) override { store_->Shun(key); }
+  void ReportTimeout(const BlockKey& key) override { store_->ReportTimeout(key); }
   size_t nodes_down() const override { return store_->nodes_down(); }
   uint64_t outages() const override { return store_->outages(); }
   Status EraseIf(size_t head_bytes, const HeadTest& doomed) override;

@@ -41,8 +41,7 @@ Result<std::string> FindDisk(double size_gb) {
   if (!in_memory) {
     return InvalidArgument(
         "the SSD tier needs %g GiB (ssd_cache_gb), which none of $TMPDIR, /var/tmp, /tmp, . and "
-        "$HOME "
-        "can take; name a folder with --ssd-cache-dir, or ask for less",
+        "$HOME can take; name a folder with --ssd-cache-dir, or ask for less",
         size_gb);
   }
   LogWarning("found no disk, so the SSD tier is memory, in %s; name a disk with --ssd-cache-dir",

@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/quote.h"
 #include "base/status.h"
 #include "cli/files.h"
 #include "cli/overwrites.h"
-#include "cli/wording.h"
 
 namespace reckv::bench {
 namespace {
@@ -36,7 +36,7 @@ Status CheckBesidePipe(const cli::NamedPath& input, const Output& output) {
   return InvalidArgument(
       "%s %s holds something other than a report, and may be what is piped to %s; remove it, or "
       "send the output to another file",
-      output.flag, cli::Quote(output.path), input.name);
+      output.flag, Quote(output.path), input.name);
 }
 
 }  // namespace

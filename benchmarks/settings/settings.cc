@@ -4,13 +4,13 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "base/config/nearest_name.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/quote.h"
 #include "base/status.h"
-#include "benchmarks/report/report.h"
 #include "benchmarks/settings/outputs.h"
 #include "cli/flags.h"
-#include "cli/wording.h"
 
 namespace reckv::bench {
 namespace {
@@ -25,7 +25,7 @@ cli::Setter StoreCount(int& target) { return cli::StoreNumber(target, 1, kMaxCou
 
 cli::Setter StoreScenario(Scenario& target) {
   return [&target](const std::string& name) -> Status {
-    RECKV_ASSIGN_OR_RETURN(const Scenario* scenario, cli::FindByName("scenario", name, kScenarios));
+    RECKV_ASSIGN_OR_RETURN(const Scenario* scenario, FindByName("scenario", name, kScenarios));
     target = *scenario;
     return {};
   };
@@ -40,14 +40,14 @@ cli::Setter StoreRestore(std::string& target) {
 
 Status CheckAblation(const std::string& text) {
   if (text == "baseline") return {};
-  return InvalidArgument("the value is %s; give baseline, the only one", cli::Quote(text));
+  return InvalidArgument("the value is %s; give baseline, the only one", Quote(text));
 }
 
-cli::Flag OutputFlag(Output output, std::string help, std::vector<Output>& outputs) {
-  const auto add = [output, &outputs](const std::string& path) {
-    return cli::StoreText(outputs.emplace_back(output).path)(path);
+cli::Flag OutputFlag(const char* flag, std::string help, std::vector<Output>& outputs) {
+  const auto add = [flag, &outputs](const std::string& path) {
+    return cli::StoreText(outputs.emplace_back(Output{flag}).path)(path);
   };
-  return {std::move(output.flag), "FILE", std::move(help), add};
+  return {flag, "FILE", std::move(help), add};
 }
 
 // A history that is cut no longer extends the cached one, which is what a scenario is to time.
@@ -183,12 +183,10 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
        {"--disable-cudagraph", "", "The same as --cuda-graphs false",
         cli::StoreSwitch(disable_graphs)},
        {"--ablation", "baseline", "No effect; NVIDIA's script takes it", CheckAblation},
-       OutputFlag({.flag = "--json", .format = FormatJson},
-                  "Write the results as JSON; with - to stdout, and the table to stderr",
+       OutputFlag("--json", "Write the results as JSON; with - to stdout, and the table to stderr",
                   settings.outputs),
-       OutputFlag({.flag = "--csv", .format = FormatCsv}, "The same, as CSV", settings.outputs),
-       OutputFlag({.flag = "--html", .format = FormatHtml}, "The same, as a page with charts",
-                  settings.outputs),
+       OutputFlag("--csv", "The same, as CSV", settings.outputs),
+       OutputFlag("--html", "The same, as a page with charts", settings.outputs),
        {"--ssd-pressure-users", "N",
         "In ssd_hit, this many other users push the history out of memory [0: evict it]",
         cli::StoreNumber(settings.pressure_users, 0, kMaxCount), pressure},

@@ -7,20 +7,31 @@
 #include <string>
 #include <vector>
 
-#include "benchmarks/scenarios/scenario.h"
+#include "benchmarks/common/tiers.h"
 #include "benchmarks/settings/workload_flags.h"
 #include "cli/files.h"
 #include "cli/option_flags.h"
 #include "cli/program.h"
+#include "hstu/weights/model_config.h"
 
 namespace reckv::bench {
 
-struct Report;
+struct Scenario {
+  std::string_view name;
+  std::optional<Source> tier;  // Where the history waits. None: no cache is opened.
+
+  bool operator==(const Scenario&) const = default;
+};
+
+inline constexpr auto kScenarios = std::to_array<Scenario>({{"no_cache", std::nullopt},
+                                                            {"gpu_hit", Source::kGpu},
+                                                            {"cpu_hit", Source::kCpu},
+                                                            {"ssd_hit", Source::kSsd},
+                                                            {"remote_hit", Source::kRemote}});
 
 struct Output {
-  std::string flag;
+  std::string flag;  // --json, --csv or --html.
   std::string path;  // "-" is stdout.
-  std::string (*format)(const Report&);
 };
 
 struct Settings {

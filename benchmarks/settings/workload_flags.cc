@@ -3,12 +3,12 @@
 #include <array>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/config/nearest_name.h"
 #include "base/log.h"
+#include "base/quote.h"
 #include "base/status.h"
-#include "cli/wording.h"
 
 namespace reckv::bench {
 namespace {
@@ -21,7 +21,7 @@ cli::Setter StoreTimeFormat(TimeFormat& target) {
   static constexpr auto kFormats =
       std::to_array<Named>({{"auto"}, {"s"}, {"ms"}, {"us"}, {"ns"}, {"days"}, {"dmy"}, {"mdy"}});
   return [&target](const std::string& word) -> Status {
-    RECKV_ASSIGN_OR_RETURN(const Named* format, cli::FindByName("format", word, kFormats));
+    RECKV_ASSIGN_OR_RETURN(const Named* format, FindByName("format", word, kFormats));
     target = static_cast<TimeFormat>(format - kFormats.data());
     return {};
   };
@@ -44,8 +44,7 @@ cli::Setter StoreCosts(WorkloadSettings& settings) {
     for (const std::string& pair : pairs) {
       const std::pair<std::string, std::string> parts =
           absl::StrSplit(pair, absl::MaxSplits('=', 1));
-      RECKV_ASSIGN_OR_RETURN(const CostField* field,
-                             cli::FindByName("cost", parts.first, kCostFields));
+      RECKV_ASSIGN_OR_RETURN(const CostField* field, FindByName("cost", parts.first, kCostFields));
       const double least = field->value == &Costs::fixed_ms ? 0 : 1e-6;
       RECKV_RETURN_IF_ERROR(
           cli::StoreNumber(costs.*field->value, least, 1e6)(parts.second).At(parts.first));
@@ -61,7 +60,7 @@ cli::Setter StoreHitRate(double& target) {
     const double whole = absl::ConsumeSuffix(&number, "%") ? 100 : 1;
     if (!absl::SimpleAtod(number, &target) || !(target > 0 && target <= whole)) {
       return InvalidArgument("the value is %s; give a share above 0 and up to 1, as 0.8 or 80%%",
-                             cli::Quote(text));
+                             Quote(text));
     }
     target /= whole;
     return {};
@@ -79,10 +78,6 @@ cli::Setter StoreRemoteSizes(WorkloadSettings& settings) {
   };
 }
 
-std::string FlagOf(std::string_view option) {
-  return "--" + absl::StrReplaceAll(std::string(option), {{"_", "-"}});
-}
-
 // An option's own flag, which also takes a list.
 cli::Flag SweepFlag(const OptionInfo& option, WorkloadSettings& settings,
                     cli::OptionFlags& options) {
@@ -96,7 +91,7 @@ cli::Flag SweepFlag(const OptionInfo& option, WorkloadSettings& settings,
   const std::string help =
       std::string(option.help) +
       (option.name.starts_with("gpu") || option.name.starts_with("cpu") ? " [fits the run]" : "");
-  return {FlagOf(option.name), "LIST", help, set,
+  return {cli::FlagOf(std::string(option.name)), "LIST", help, set,
           "Cache options that --simulate sweeps, given a list"};
 }
 
@@ -141,7 +136,7 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
       {"--scale-users", "N",
        "With --simulate: sizes are for N users who behave like the workload's",
        cli::StoreNumber(settings.scale_users, 1.0, 1e11)},
-      {FlagOf(kRemoteSize), "LIST", "With --simulate: GiB in a remote tier [0]",
+      {cli::FlagOf(kRemoteSize), "LIST", "With --simulate: GiB in a remote tier [0]",
        StoreRemoteSizes(settings)},
       {"--costs", "LIST", "As in tflops=100,fixed_ms=1,bus_gb_per_s=25,ssd_gb_per_s=3 [measure]",
        StoreCosts(settings)}};
@@ -200,11 +195,11 @@ Status CheckWorkloadFlags(const WorkloadSettings& settings, const std::set<std::
   for (const auto& [name, words] : settings.sweeps) {
     if (words.size() > 1 && !settings.simulate) {
       return InvalidArgument("%s has %d values; give one, or add --simulate to sweep them",
-                             FlagOf(name), words.size());
+                             cli::FlagOf(name), words.size());
     }
     if ((points *= words.size()) > kMaxPoints) {
       return InvalidArgument("with %s the sweep is over the limit of %d points; shorten the lists",
-                             FlagOf(name), kMaxPoints);
+                             cli::FlagOf(name), kMaxPoints);
     }
   }
   WarnOfIdleFlags(settings, given);

@@ -7,7 +7,6 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "benchmarks/common/progress.h"
-#include "benchmarks/sizing/sizing.h"
 #include "device/codec.h"
 
 namespace reckv::bench {
@@ -25,22 +24,22 @@ constexpr double kShareForExactness = 0.5;
 constexpr double kModestHostGiB = 128;
 
 // If none saves any time, it is the one that loses least.
-OffloadCodec BestCodec(std::vector<Plan::Codec> codecs) {
-  const auto saving = [](const Plan::Codec& one) { return one.hit.saved_ms(); };
+OffloadCodec BestCodec(std::vector<TierChoice::Codec> codecs) {
+  const auto saving = [](const TierChoice::Codec& one) { return one.hit.saved_ms(); };
   const auto quickest = [&] { return std::ranges::max(codecs, {}, saving); };
-  const Plan::Codec overall = quickest();
+  const TierChoice::Codec overall = quickest();
   if (!overall.hit.pays()) return overall.codec;
-  const auto exact = [](const Plan::Codec& one) {
+  const auto exact = [](const TierChoice::Codec& one) {
     return RoundingOf(one.codec) == OffloadCodec::kNone;
   };
-  if (std::ranges::any_of(codecs, [&](const Plan::Codec& one) {
+  if (std::ranges::any_of(codecs, [&](const TierChoice::Codec& one) {
         return exact(one) && saving(one) >= kShareForExactness * saving(overall);
       })) {
     std::erase_if(codecs, std::not_fn(exact));
   }
   const double enough = kShareForSize * saving(quickest());
-  std::erase_if(codecs, [&](const Plan::Codec& one) { return saving(one) < enough; });
-  return std::ranges::min(codecs, {}, &Plan::Codec::size_gb).codec;
+  std::erase_if(codecs, [&](const TierChoice::Codec& one) { return saving(one) < enough; });
+  return std::ranges::min(codecs, {}, &TierChoice::Codec::size_gb).codec;
 }
 
 class Adviser {
@@ -49,8 +48,8 @@ class Adviser {
       : settings_(settings), simulator_(simulator), given_(given) {}
 
   // The plan with its tier at a size that never evicts, and not yet simulated.
-  Plan Draft(Source tier) const {
-    Plan plan = {.tier = tier, .point = given_};
+  TierChoice Draft(Source tier) const {
+    TierChoice plan = {.tier = tier, .point = given_};
     SimulatedPoint& point = plan.point;
     for (const Source other : kCacheTiers) {
       if (IsFixed(settings_, other)) continue;
@@ -65,7 +64,7 @@ class Adviser {
   }
 
   // Shrinks the tier by quarters until the hit rate falls short, and then bisects.
-  void Shrink(Plan& plan) const {
+  void Shrink(TierChoice& plan) const {
     const Demand& demand = simulator_.traffic().demand();
     SimulatedPoint& best = plan.point;
     simulator_.Run(best);
@@ -96,12 +95,12 @@ class Adviser {
     plan.gpu_holds_one_history = best.options.gpu_cache_gb == simulator_.LeastGpuGiB();
     const double blocks_read = Share(best.tokens.*InfoOf(plan.tier).tokens, best.options.page_size);
     plan.read_gb_per_s = simulator_.scale() * blocks_read * block_gib / simulator_.seconds();
-    for (Plan::Codec& codec : plan.codecs) codec.size_gb *= high / block_gib;
+    for (TierChoice::Codec& codec : plan.codecs) codec.size_gb *= high / block_gib;
   }
 
  private:
   // Leaves the size of one block in each Codec::size_gb.
-  void ChooseCodec(Plan& plan) const {
+  void ChooseCodec(TierChoice& plan) const {
     if (settings_.chosen.given.contains("offload_codec")) return;
     using enum OffloadCodec;
     for (const OffloadCodec codec : {kNone, kInputs, kInt8, kInputsInt8}) {
@@ -134,7 +133,7 @@ std::vector<Source> TiersToSize(const Settings& settings, const SimulatedPoint& 
 
 // The plans that come nearest to the target, of those the ones that pay, and of those the cheapest.
 size_t Recommend(const Advice& advice, const Demand& demand) {
-  const auto merit = [&](const Plan& plan) {
+  const auto merit = [&](const TierChoice& plan) {
     const double size_gb = plan.point.size_gb(plan.tier);
     // By Source. A GiB costs least on flash, then in memory here, in other machines, and on a GPU.
     int cheapness = std::array{0, 2, 3, 1}[static_cast<size_t>(plan.tier)];
@@ -156,7 +155,7 @@ Result<Advice> Advise(const Settings& settings, const Simulator& simulator,
   Advice advice = {.target_hit_rate = settings.workload.target_hit_rate};
   size_t threads = given.options.threads;
   for (const Source tier : TiersToSize(settings, given)) {
-    const Plan& plan = advice.plans.emplace_back(adviser.Draft(tier));
+    const TierChoice& plan = advice.plans.emplace_back(adviser.Draft(tier));
     RECKV_ASSIGN_OR_RETURN(const size_t fitting, simulator.CountFitting(plan.point));
     threads = std::min(threads, fitting);
   }

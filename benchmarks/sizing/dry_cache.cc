@@ -1,11 +1,11 @@
 #include "benchmarks/sizing/dry_cache.h"
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <utility>
 
 #include "base/units.h"
+#include "benchmarks/common/tiers.h"
 #include "runtime/index/block_geometry.h"
 
 namespace reckv::bench {
@@ -14,14 +14,14 @@ namespace {
 constexpr double kSsdLatencySeconds = 100e-6;
 constexpr double kRemoteLatencySeconds = 200e-6;
 
-uint32_t SlotsFor(uint64_t capacity, const DryCache::Setup& setup) {
-  return static_cast<uint32_t>(std::min(capacity, setup.slots_needed));
+uint32_t SlotsFor(uint64_t capacity, const DryCache::Config& config) {
+  return static_cast<uint32_t>(std::min(capacity, config.slots_needed));
 }
 
 }  // namespace
 
-DryCache::Setup DryCache::Setup::Of(const Options& options, const KvLayout& layout,
-                                    const Costs& costs, uint64_t slots_needed) {
+DryCache::Config DryCache::Config::Of(const Options& options, const KvLayout& layout,
+                                      const Costs& costs, uint64_t slots_needed) {
   const PoolShape page = ShapeWithPages(options, layout, /*pages=*/1);
   const ImageLayout image = GeometryOf(page).image;
   const uint64_t bytes = image.image_bytes();
@@ -43,17 +43,17 @@ DryCache::Setup DryCache::Setup::Of(const Options& options, const KvLayout& layo
           .codec = page.codec};
 }
 
-DryCache::DryCache(const Options& options, const Setup& setup)
+DryCache::DryCache(const Options& options, const Config& config)
     : policy_{options},
-      links_(setup.links),
-      codec_(setup.codec),
-      placement_(setup.capacity.cpu, setup.capacity.gpu),
-      kept_pages_(SlotsFor(setup.capacity.gpu, setup)),
-      gpu_(SlotsFor(setup.capacity.gpu + setup.working_pages, setup), setup.eviction),
-      host_(SlotsFor(setup.capacity.cpu, setup), setup.eviction),
-      ssd_(SlotsFor(setup.capacity.ssd, setup), setup.eviction),
-      remote_(SlotsFor(setup.remote_blocks, setup), EvictionPolicy()),
-      admission_(options, setup.ssd_block_bytes) {}
+      links_(config.links),
+      codec_(config.codec),
+      placement_(config.capacity.cpu, config.capacity.gpu),
+      kept_pages_(SlotsFor(config.capacity.gpu, config)),
+      gpu_(SlotsFor(config.capacity.gpu + config.working_pages, config), config.eviction),
+      host_(SlotsFor(config.capacity.cpu, config), config.eviction),
+      ssd_(SlotsFor(config.capacity.ssd, config), config.eviction),
+      remote_(SlotsFor(config.remote_blocks, config), EvictionPolicy()),
+      admission_(options, config.ssd_block_bytes) {}
 
 Sequence DryCache::Start(const KeyedHistory& history) {
   Sequence sequence = Sequence::After({}, history.user, history.tokens, policy_.options);
@@ -67,13 +67,13 @@ DryCache::Outcome DryCache::Project(const KeyedHistory& history, const ComputeCo
   Sequence sequence = Start(history);
   std::fill_n(routes_.begin(), blocks, route);
   KeepUsableMatches(policy_, history.user, sequence, routes_);
-  return Plan(sequence, cost);
+  return ChooseLoads(sequence, cost);
 }
 
 DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost& cost, Time now) {
   Sequence sequence = Start(history);
   if (std::cmp_greater(sequence.pages, gpu_.capacity())) {
-    return Plan(sequence, cost);  // It runs uncached.
+    return ChooseLoads(sequence, cost);  // It runs uncached.
   }
   for (int32_t i = 0; i < sequence.blocks; ++i) {
     blocks_.push_back({{.key = {.low = history.keys[i]},
@@ -82,7 +82,7 @@ DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost
                         .position = static_cast<uint32_t>(i * policy_.options.page_size)}});
   }
   Match(sequence);
-  Outcome outcome = Plan(sequence, cost);
+  Outcome outcome = ChooseLoads(sequence, cost);
   blocks_.erase(blocks_.begin(), blocks_.begin() + sequence.unread);
   routes_.erase(routes_.begin(), routes_.begin() + sequence.unread);
   std::vector<Lease> other_pages = Reserve(sequence);
@@ -119,7 +119,7 @@ void DryCache::Match(Sequence& sequence) {
   KeepUsableMatches(policy_, last_owner, sequence, routes_);
 }
 
-DryCache::Outcome DryCache::Plan(Sequence& sequence, const ComputeCost& cost) {
+DryCache::Outcome DryCache::ChooseLoads(Sequence& sequence, const ComputeCost& cost) {
   const RestoreSplit split = SplitRestore(policy_, cost, links_, {&sequence, 1}, routes_);
   const auto tokens_by = [&](Route route) -> uint64_t {
     return std::ranges::count(routes_, route) * policy_.options.page_size;

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "benchmarks/settings/workload_flags.h"
 #include "benchmarks/workload/traffic.h"
 #include "runtime/index/pool_index.h"
 #include "runtime/plan/batch_plan.h"
@@ -24,10 +25,10 @@ class DryCache {
   static constexpr std::array kRoutes = {Route::kResident, Route::kBus, kFromSsd,
                                          kFromRemote};  // By Source.
 
-  struct Setup {
+  struct Config {
     // Where a real cache measures its links, this one takes their speeds from `costs`.
-    static Setup Of(const Options& options, const KvLayout& layout, const Costs& costs,
-                    uint64_t slots_needed);
+    static Config Of(const Options& options, const KvLayout& layout, const Costs& costs,
+                     uint64_t slots_needed);
 
     BlockCounts capacity;
     uint64_t remote_blocks = 0;
@@ -51,7 +52,7 @@ class DryCache {
   };
 
   // Borrows `options`.
-  DryCache(const Options& options, const Setup& setup);
+  DryCache(const Options& options, const Config& config);
 
   Outcome Serve(const KeyedHistory& history, const ComputeCost& cost, Time now);
   // What the request would take if its first `blocks` came by `route`. It changes no tier.
@@ -76,7 +77,7 @@ class DryCache {
   }
   Sequence Start(const KeyedHistory& history);
   void Match(Sequence& sequence);
-  Outcome Plan(Sequence& sequence, const ComputeCost& cost);
+  Outcome ChooseLoads(Sequence& sequence, const ComputeCost& cost);
   // Gives every block its page, and returns the pages that hold no block.
   std::vector<Lease> Reserve(const Sequence& sequence);
   void Load();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "benchmarks/scenarios/sweep.h"
@@ -9,7 +10,9 @@
 #include "hstu/run/compute_meter.h"
 
 namespace reckv::bench {
+namespace {
 
+// Times the four scenarios on one short history, and gives the costs that would project them.
 Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
   constexpr int kEvents = 512;
   const int events = std::min<int64_t>(kEvents, weights.config.max_events());
@@ -25,14 +28,14 @@ Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
   // Restoring would pass for a slow link.
   if (StoresInputs(options.offload_codec)) options.offload_codec = OffloadCodec::kNone;
   options.prefix_cache_min_tokens = options.max_history_len = options.history_stride = 0;
-  RECKV_ASSIGN_OR_RETURN(const Model model, Ranker::MakeModel(weights, options));
-  RECKV_ASSIGN_OR_RETURN(const Report report, RunSweep(brief, model));
+  RECKV_ASSIGN_OR_RETURN(const BenchModel model, BenchModel::Open(weights, options, settings.seed));
+  RECKV_ASSIGN_OR_RETURN(const SweepResult sweep, RunSweep(brief, model));
 
   const auto row_of = [&](std::optional<Source> tier) -> const Row& {
-    return *std::ranges::find(report.rows, tier, [](const Row& row) { return row.scenario.tier; });
+    return *std::ranges::find(sweep.rows, tier, [](const Row& row) { return row.scenario.tier; });
   };
   const auto seconds_of = [&](std::optional<Source> tier) {
-    return Summarize(row_of(tier).samples_ms).p50_ms / 1000;
+    return row_of(tier).median_ms() / 1000;
   };
   const TokenRange cached = {0, static_cast<int32_t>(row_of(Source::kGpu).point.cached_tokens)};
   if (cached.end == 0)
@@ -56,6 +59,24 @@ Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
                .origin = Costs::Origin::kMeasured,
                .known = {"tflops", "fixed_ms", "bus_gb_per_s", "ssd_gb_per_s"},
                .device = model.device()};
+}
+
+}  // namespace
+
+Result<Costs> FindCosts(const Settings& settings, const Weights& weights) {
+  const Costs& given = settings.workload.costs;
+  // Beside a replay only the hit rates are shown, and the costs change none unless they are
+  // planned.
+  const bool matter = settings.workload.simulate || given.origin == Costs::Origin::kMeasured ||
+                      settings.chosen.options.restore == Restore::kAuto;
+  if (!settings.workload.measure_costs || !matter) return given;
+  LogInfo("measuring this machine's costs; for another machine, state them with --costs");
+  Result<Costs> measured = MeasureCosts(settings, weights);
+  if (measured.ok()) return measured;
+  if (given.origin == Costs::Origin::kMeasured) return measured.status().At("--costs measure");
+  LogWarning("the costs cannot be measured (%s); state them with --costs",
+             measured.status().message());
+  return given;
 }
 
 }  // namespace reckv::bench

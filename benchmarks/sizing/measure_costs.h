@@ -5,7 +5,8 @@
 
 namespace reckv::bench {
 
-// Times the four scenarios on one short history, and gives the costs that would project them.
-Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights);
+// Measures this machine, unless the costs are stated or would change nothing. A measurement that
+// nobody asked for does not fail the run.
+Result<Costs> FindCosts(const Settings& settings, const Weights& weights);
 
 }  // namespace reckv::bench

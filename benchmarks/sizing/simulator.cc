@@ -8,7 +8,7 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "benchmarks/scenarios/sweep_sizes.h"
+#include "benchmarks/common/block_sizes.h"
 
 namespace reckv::bench {
 namespace {
@@ -43,7 +43,7 @@ double Simulator::seconds() const {
 }
 
 bool Simulator::Stores(const Options& options) const {
-  return SetupOf({options}).codec == options.offload_codec;
+  return ConfigOf({options}).codec == options.offload_codec;
 }
 
 uint64_t Simulator::BlockBytesIn(Source tier, const Options& options) const {
@@ -60,17 +60,17 @@ double Simulator::LeastGpuGiB() const {
       GiBFor(traffic_.config(), traffic_.options(), Tier::kGpu, traffic_.demand().longest_pages));
 }
 
-DryCache::Setup Simulator::SetupOf(const SimulatedPoint& point) const {
-  DryCache::Setup setup = DryCache::Setup::Of(
+DryCache::Config Simulator::ConfigOf(const SimulatedPoint& point) const {
+  DryCache::Config config = DryCache::Config::Of(
       point.options, LayoutFor(traffic_.config(), point.options), costs_, slots_needed_);
-  setup.remote_blocks = FromGiB(point.remote_gb) / setup.ssd_block_bytes;
-  const uint64_t usable_pages = std::min(setup.capacity.gpu, traffic_.demand().longest_pages);
+  config.remote_blocks = FromGiB(point.remote_gb) / config.ssd_block_bytes;
+  const uint64_t usable_pages = std::min(config.capacity.gpu, traffic_.demand().longest_pages);
   for (uint64_t* blocks :
-       {&setup.capacity.gpu, &setup.capacity.cpu, &setup.capacity.ssd, &setup.remote_blocks}) {
+       {&config.capacity.gpu, &config.capacity.cpu, &config.capacity.ssd, &config.remote_blocks}) {
     *blocks = static_cast<uint64_t>(std::min(*blocks / scale_, 1e18));
   }
-  setup.working_pages = usable_pages - std::min(usable_pages, setup.capacity.gpu);
-  return setup;
+  config.working_pages = usable_pages - std::min(usable_pages, config.capacity.gpu);
+  return config;
 }
 
 ComputeCost Simulator::CostOf(int32_t history_tokens, uint32_t candidates,
@@ -90,10 +90,10 @@ Result<size_t> Simulator::CountFitting(const SimulatedPoint& point) const {
     return InvalidArgument("gpu_cache_gb is %g, too small for one block; raise it",
                            point.options.gpu_cache_gb);
   }
-  const DryCache::Setup setup = SetupOf(point);
+  const DryCache::Config config = ConfigOf(point);
   uint64_t bytes = sizeof(double) * traffic_.workload().visits.size();
   for (const uint64_t blocks :
-       {setup.capacity.gpu, setup.capacity.cpu, setup.capacity.ssd, setup.remote_blocks}) {
+       {config.capacity.gpu, config.capacity.cpu, config.capacity.ssd, config.remote_blocks}) {
     bytes += TierIndex::kBytesPerSlot * std::min(blocks, slots_needed_);
   }
   const uint64_t available = AvailableMemoryBytes();
@@ -106,10 +106,10 @@ Result<size_t> Simulator::CountFitting(const SimulatedPoint& point) const {
 
 void Simulator::Run(SimulatedPoint& point) const {
   point = {point.options, point.remote_gb, point.series};
-  const DryCache::Setup setup = SetupOf(point);
+  const DryCache::Config config = ConfigOf(point);
   Options options = point.options;
   options.ssd_write_gb_per_day /= scale_;
-  DryCache cache(options, setup);
+  DryCache cache(options, config);
   const std::vector<Visit>& visits = traffic_.workload().visits;
   const size_t requests = visits.size() - traffic_.warmup();
   std::vector<double> latencies_ms;
@@ -121,12 +121,12 @@ void Simulator::Run(SimulatedPoint& point) const {
     constexpr double kLatestSeconds = 200 * 365 * kDaySeconds;  // A Time holds 292 years.
     const std::chrono::duration<double> since(std::min(SecondsAt(index), kLatestSeconds));
     const KeyedHistory history = traffic_.HistoryOf(index);
-    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, setup.codec);
+    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, config.codec);
     const DryCache::Outcome outcome =
         cache.Serve(history, cost, Time(std::chrono::duration_cast<Duration>(since)));
     if (index < traffic_.warmup()) continue;
     point.tokens += outcome.tokens;
-    point.ssd_bytes_written += outcome.ssd_blocks_written * setup.ssd_block_bytes;
+    point.ssd_bytes_written += outcome.ssd_blocks_written * config.ssd_block_bytes;
     point.stall_ms += 1000 * outcome.stall_seconds / requests;
     latencies_ms.push_back(1000 * outcome.seconds);
     computed_seconds += outcome.compute_seconds;
@@ -143,9 +143,9 @@ void Simulator::Run(SimulatedPoint& point) const {
 ProjectedHit Simulator::ProjectHit(Source tier, Options options) const {
   constexpr size_t kSamples = 5000;
   options.restore = Restore::kLoad;
-  DryCache::Setup setup = SetupOf({options});
-  setup.slots_needed = 0;
-  DryCache cache(options, setup);
+  DryCache::Config config = ConfigOf({options});
+  config.slots_needed = 0;
+  DryCache cache(options, config);
   const std::vector<Visit>& visits = traffic_.workload().visits;
   std::vector<uint32_t> hits;
   for (size_t index = traffic_.warmup(); index < visits.size(); ++index) {
@@ -157,7 +157,7 @@ ProjectedHit Simulator::ProjectHit(Source tier, Options options) const {
   for (size_t sample = 0; sample < samples; ++sample) {
     const size_t index = hits[sample * hits.size() / samples];
     const KeyedHistory history = traffic_.HistoryOf(index);
-    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, setup.codec);
+    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, config.codec);
     const Route route = DryCache::kRoutes[static_cast<size_t>(tier)];
     mean.ms += 1000 *
                cache.Project(history, cost, route, traffic_.BlocksSeenBefore(index)).seconds /
@@ -168,21 +168,21 @@ ProjectedHit Simulator::ProjectHit(Source tier, Options options) const {
 }
 
 std::vector<ProjectedLength> Simulator::ProjectLengths(const Options& options) const {
-  DryCache::Setup setup = SetupOf({options});
+  DryCache::Config config = ConfigOf({options});
   const uint32_t candidates = traffic_.workload().visits.front().candidates;
   std::vector<ProjectedLength> lengths;
   for (int pages = 1;
        lengths.size() < 2 || static_cast<uint64_t>(pages) < 2 * traffic_.demand().longest_pages;
        pages *= 2) {
     ProjectedLength& length = lengths.emplace_back(ProjectedLength{pages * options.page_size});
-    const ComputeCost cost = CostOf(length.tokens, candidates, setup.codec);
+    const ComputeCost cost = CostOf(length.tokens, candidates, config.codec);
     length.uncached_ms = 1000 * (cost.other_seconds + cost.Seconds({0, length.tokens}));
     for (size_t tier = 0; tier < length.hit_ms.size(); ++tier) {
       const Route route = DryCache::kRoutes[tier];
-      setup.links.fixed_compute_seconds =
+      config.links.fixed_compute_seconds =
           cost.other_seconds + (IsLoad(route) ? cost.restore_seconds_per_token * length.tokens : 0);
       const std::vector<RestoreItem> history(pages, {.compute_seconds = INFINITY, .route = route});
-      length.hit_ms[tier] = 1000 * PlanRestore(setup.links, history).seconds;
+      length.hit_ms[tier] = 1000 * PlanRestore(config.links, history).seconds;
     }
   }
   return lengths;

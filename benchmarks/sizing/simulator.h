@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "benchmarks/sizing/dry_cache.h"
+#include "benchmarks/sizing/sizing.h"
 #include "hstu/run/compute_meter.h"
 
 namespace reckv::bench {
@@ -42,7 +43,7 @@ class Simulator {
   std::vector<ProjectedLength> ProjectLengths(const Options& options) const;
 
  private:
-  DryCache::Setup SetupOf(const SimulatedPoint& point) const;
+  DryCache::Config ConfigOf(const SimulatedPoint& point) const;
   ComputeCost CostOf(int32_t history_tokens, uint32_t candidates, OffloadCodec codec) const;
   double SecondsAt(size_t request) const;
 

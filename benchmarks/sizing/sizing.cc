@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "benchmarks/scenarios/sweep_sizes.h"
+#include "benchmarks/common/block_sizes.h"
 #include "benchmarks/sizing/advice.h"
+#include "benchmarks/sizing/measure_costs.h"
 #include "cli/program.h"
 
 namespace reckv::bench {
@@ -62,8 +62,7 @@ Points GrowSsd(const Points& points, const Simulator& simulator) {
 }
 
 // The sweep runs along the lowest tier that has a list, or failing that the lowest there is.
-Status PlanPoints(const Settings& settings, const Simulator& simulator, bool beside_replay,
-                  Simulation& simulation) {
+Status ChoosePoints(const Settings& settings, const Simulator& simulator, Simulation& simulation) {
   Points& points = simulation.points = {{.options = FitTiers(settings, simulator.traffic())}};
   const bool has_store = !points[0].options.remote_url.empty();
   if (has_store) points[0].remote_gb = simulator.AmpleGiB(Source::kRemote, points[0].options);
@@ -80,13 +79,13 @@ Status PlanPoints(const Settings& settings, const Simulator& simulator, bool bes
   }
   if (along)
     RECKV_RETURN_IF_ERROR(Cross(SizeName(*along), sweeps.at(SizeName(*along)), false, points));
-  if (beside_replay || !sized) points = GrowSsd(points, simulator);
+  if (!settings.workload.simulate || !sized) points = GrowSsd(points, simulator);
   simulation.swept = along.value_or(LowestTier(points.front()));
   return {};
 }
 
 // The recommended point, with less and more of its tier.
-void Surround(const Plan& plan, const Simulator& simulator, Simulation& simulation) {
+void Surround(const TierChoice& plan, const Simulator& simulator, Simulation& simulation) {
   const Source tier = simulation.swept =
       plan.point.size_gb(plan.tier) > 0 ? plan.tier : LowestTier(plan.point);
   const double ample = simulator.AmpleGiB(tier, plan.point.options);
@@ -141,12 +140,12 @@ Source LowestTier(const SimulatedPoint& point) {
   return lowest;
 }
 
-Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, bool beside_replay,
-                            const std::function<Result<Costs>()>& find_costs) {
+Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
+                            const Weights& weights) {
   Simulation simulation;
   Points& points = simulation.points;
   const Simulator without_costs(traffic, settings.workload, {});
-  RECKV_RETURN_IF_ERROR(PlanPoints(settings, without_costs, beside_replay, simulation));
+  RECKV_RETURN_IF_ERROR(ChoosePoints(settings, without_costs, simulation));
   RECKV_RETURN_IF_ERROR(CountThreads(without_costs, points).status());
   cli::StartLog();
   if (without_costs.scale() > 1 && traffic.options().ssd_write_gb_per_day > 0) {
@@ -154,7 +153,7 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic, bo
         "a sample's writes come in bursts, so under --scale-users a write budget costs more hits "
         "than it would; also compare the writes without it");
   }
-  RECKV_ASSIGN_OR_RETURN(simulation.costs, find_costs());
+  RECKV_ASSIGN_OR_RETURN(simulation.costs, FindCosts(settings, weights));
   const Simulator simulator(traffic, settings.workload, simulation.costs);
 
   if (settings.workload.target_hit_rate > 0) {

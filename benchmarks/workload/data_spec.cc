@@ -15,13 +15,13 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/config/nearest_name.h"
 #include "base/config/yaml_tree.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "base/text_file.h"
 #include "base/units.h"
-#include "cli/wording.h"
 
 namespace reckv::bench {
 namespace {
@@ -34,19 +34,19 @@ constexpr double kMaxTokens = 1 << 24;
 constexpr double kMaxSamples = 50e6;
 constexpr const char* kExample = "prompt_tokens=256,samples=64";
 
-struct Entry {
+struct SpecEntry {
   std::optional<size_t> bucket;
   std::string key;  // Empty in the entry that only opens a bucket.
   std::string text;
   int line = 0;  // 0 in the key=value form.
 };
-using Entries = std::vector<Entry>;
+using SpecEntries = std::vector<SpecEntry>;
 
 Status AtLine(const Status& status, int line) {
   return line == 0 ? status : status.At(absl::StrCat("line ", line));
 }
 
-Status FlattenPairs(const std::string& text, Entries& entries) {
+Status FlattenPairs(const std::string& text, SpecEntries& entries) {
   for (const absl::string_view pair :
        absl::StrSplit(text, absl::ByAnyChar(",\n"), absl::SkipWhitespace())) {
     const size_t equals = pair.find('=');
@@ -55,7 +55,8 @@ Status FlattenPairs(const std::string& text, Entries& entries) {
                              Quote(std::string(pair)), kExample);
     }
     absl::string_view key = absl::StripAsciiWhitespace(pair.substr(0, equals));
-    Entry& entry = entries.emplace_back(Entry{.text = std::string(pair.substr(equals + 1))});
+    SpecEntry& entry =
+        entries.emplace_back(SpecEntry{.text = std::string(pair.substr(equals + 1))});
     if (absl::ConsumePrefix(&key, "prefix_buckets[")) {
       const size_t end = key.find("].");
       if (end == absl::string_view::npos || end + 2 == key.size() ||
@@ -70,7 +71,7 @@ Status FlattenPairs(const std::string& text, Entries& entries) {
   return {};
 }
 
-Status FlattenMap(const YamlNode& map, std::optional<size_t> bucket, Entries& entries) {
+Status FlattenMap(const YamlNode& map, std::optional<size_t> bucket, SpecEntries& entries) {
   if (map.kind != Kind::kMap) {
     return AtLine(InvalidArgument("keys and values belong here; write, say, %s: 256",
                                   bucket ? "prefix_tokens" : "prompt_tokens"),
@@ -122,7 +123,7 @@ std::shared_ptr<const YamlNode> Inside(const std::shared_ptr<const YamlNode>& no
   return inside ? inside : node;
 }
 
-Status Flatten(const std::string& text, Entries& entries) {
+Status Flatten(const std::string& text, SpecEntries& entries) {
   if (text.find('=') < text.find_first_of(":#")) return FlattenPairs(text, entries);
   RECKV_ASSIGN_OR_RETURN(std::shared_ptr<const YamlNode> root, ParseYaml(text));
   for (const char* wrapper : {"spec", "data"}) root = Inside(root, wrapper);
@@ -140,7 +141,7 @@ Status Flatten(const std::string& text, Entries& entries) {
                                      : FlattenMap(*root, std::nullopt, entries);
 }
 
-struct Key {
+struct SpecKey {
   std::string name;
   double min;
   double max;
@@ -148,11 +149,11 @@ struct Key {
   std::function<void(double)> store;
 };
 
-Key NumberKey(std::string name, auto& target, double min, double max, bool whole = true) {
+SpecKey NumberKey(std::string name, auto& target, double min, double max, bool whole = true) {
   return {std::move(name), min, max, whole, [&target](double value) { target = value; }};
 }
 
-std::vector<Key> KeysOf(PrefixBucket& bucket) {
+std::vector<SpecKey> KeysOf(PrefixBucket& bucket) {
   return {NumberKey("prefix_tokens", bucket.tokens, 0, kMaxTokens),
           NumberKey("prefix_count", bucket.count, 1, kMaxSamples),
           NumberKey("bucket_weight", bucket.weight, 0, 1e12, false)};
@@ -167,8 +168,8 @@ auto SpreadsOf(DataSpec& spec) {
       std::pair<std::string, Spread*>{"first_output_tokens", &spec.first_output_tokens}};
 }
 
-std::vector<Key> KeysOf(DataSpec& spec, PrefixBucket& shorthand) {
-  std::vector<Key> keys = KeysOf(shorthand);
+std::vector<SpecKey> KeysOf(DataSpec& spec, PrefixBucket& shorthand) {
+  std::vector<SpecKey> keys = KeysOf(shorthand);
   keys.back() = NumberKey("samples", spec.samples, 1, kMaxSamples);
   keys.push_back(NumberKey("turns", spec.turns, 1, kMaxSamples));
   keys.push_back(NumberKey("population", spec.population, 1, kMaxSamples));
@@ -185,8 +186,8 @@ std::vector<Key> KeysOf(DataSpec& spec, PrefixBucket& shorthand) {
   return keys;
 }
 
-Status Store(const Entry& entry, const std::vector<Key>& keys) {
-  RECKV_ASSIGN_OR_RETURN(const Key* key, cli::FindByName("key", entry.key, keys));
+Status Store(const SpecEntry& entry, const std::vector<SpecKey>& keys) {
+  RECKV_ASSIGN_OR_RETURN(const SpecKey* key, FindByName("key", entry.key, keys));
   if (!key->store) {
     return InvalidArgument("prefix_buckets has no index; write prefix_buckets[0].prefix_tokens=64");
   }
@@ -235,15 +236,15 @@ bool IsWithoutEffect(const std::string& key) {
 }
 
 Result<DataSpec> ParseSpec(const std::string& text) {
-  Entries entries;
+  SpecEntries entries;
   RECKV_RETURN_IF_ERROR(Flatten(text, entries));
   DataSpec spec;
   PrefixBucket shorthand;
-  const std::vector<Key> keys = KeysOf(spec, shorthand);
+  const std::vector<SpecKey> keys = KeysOf(spec, shorthand);
   std::set<std::pair<std::optional<size_t>, std::string>> seen;
   const auto has = [&](const char* key) { return seen.contains({std::nullopt, key}); };
-  std::ranges::stable_sort(entries, {}, &Entry::bucket);
-  for (const Entry& entry : entries) {
+  std::ranges::stable_sort(entries, {}, &SpecEntry::bucket);
+  for (const SpecEntry& entry : entries) {
     if (entry.bucket > spec.buckets.size() || entry.bucket >= kMaxBuckets) {
       return InvalidArgument("prefix_buckets[%d] is missing; number at most %d buckets from 0",
                              spec.buckets.size(), kMaxBuckets);

@@ -6,7 +6,8 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "benchmarks/scenarios/sweep_sizes.h"
+#include "benchmarks/common/block_sizes.h"
+#include "hstu/input/id_request.h"
 #include "hstu/input/request_rows.h"
 #include "runtime/index/block_keys.h"
 
@@ -25,15 +26,17 @@ Result<Traffic> Traffic::Hash(const Workload& workload, const Vocabulary& vocabu
         keys, ToGiB(available));
   }
   traffic.keys_.reserve(keys);
+  const ModelConfig& config = vocabulary.config();
   const BlockKeys hasher("", {}, options);
   Request request;
   std::vector<BlockInfo> blocks;
   for (const size_t index : run_ends) {
     workload.Fill(workload.visits[index], traffic.cap_, request);
     blocks.clear();
-    if (vocabulary.config().kind == ModelKind::kRetrieval && !request.items.empty())
-      MakeLastItemTheCandidate(request);
-    hasher.Append({request.user, RequestRows(vocabulary.weights(), request).CacheTokens()}, blocks);
+    PreparedRequest prepared = TrustIds(config, request);
+    if (config.kind == ModelKind::kRetrieval) DetachLastItem(config, /*wanted=*/false, prepared);
+    SetCacheTokens(config, prepared);
+    hasher.Append({.user = request.user, .tokens = prepared.cache_tokens}, blocks);
     for (const BlockInfo& block : blocks) traffic.keys_.push_back(block.key.low);
   }
   traffic.MeasureDemand();
@@ -58,16 +61,17 @@ KeyedHistory Traffic::HistoryOf(size_t request) const {
 }
 
 std::vector<size_t> Traffic::FindRuns(uint64_t& keys) {
-  struct Run {
+  struct GrowthRun {
     size_t dropped_events = SIZE_MAX;
     uint64_t first_key = 0;
   };
   const std::vector<Visit>& visits = workload_.visits;
-  std::vector<Run> runs(size_t{1} + std::ranges::max(visits, {}, &Visit::user).user);  // By user.
+  std::vector<GrowthRun> runs(size_t{1} +
+                              std::ranges::max(visits, {}, &Visit::user).user);  // By user.
   std::vector<size_t> ends;
   first_keys_.resize(visits.size());
   for (size_t i = visits.size(); i-- > 0;) {
-    Run& run = runs[visits[i].user];
+    GrowthRun& run = runs[visits[i].user];
     if (const size_t dropped = cap_.DroppedEvents(visits[i].events);
         dropped != run.dropped_events || !config().survives_appends()) {
       run = {dropped, keys};

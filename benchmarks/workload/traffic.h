@@ -5,9 +5,27 @@
 #include <span>
 #include <vector>
 
-#include "benchmarks/workload/results.h"
+#include "benchmarks/workload/workload.h"
 
 namespace reckv::bench {
+
+// The workload against a cache that never evicts. The tokens leave out the warm-up.
+struct Demand {
+  uint64_t tokens = 0;           // Of all histories.
+  uint64_t reusable_tokens = 0;  // Counting whole pages and the floor.
+  uint64_t blocks = 0;           // Distinct ones: the working set.
+  uint64_t longest_pages = 0;
+  double working_set_gb = 0;  // As the lower tiers store it.
+};
+
+// Tokens beyond a model's window count too, though no tier had to supply them.
+inline uint64_t Reused(const TokenCounts& tokens, const Demand& demand) {
+  return demand.tokens - tokens.computed;
+}
+inline double Share(double part, double whole) { return whole > 0 ? part / whole : 0; }
+inline double HitRate(const TokenCounts& tokens, const Demand& demand) {
+  return Share(Reused(tokens, demand), demand.tokens);
+}
 
 // A request's history.
 struct KeyedHistory {

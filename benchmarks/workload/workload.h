@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "hstu/input/id_request.h"
+#include "hstu/input/history_cap.h"
 #include "hstu/weights/weights.h"
 #include "reckv/hstu.h"
 
@@ -56,7 +56,6 @@ class Vocabulary {
  public:
   explicit Vocabulary(const Weights& weights) : weights_(&weights) {}
 
-  const Weights& weights() const { return *weights_; }
   const ModelConfig& config() const { return weights_->config; }
   size_t context_tables() const { return config().context_tables.size(); }
   const IdTable& context(size_t index) const { return weights_->id_tables[index]; }

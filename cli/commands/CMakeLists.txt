@@ -1,10 +1,10 @@
-# These targets see only the installed headers and cli/, as a service that embeds RecKV would.
-add_library(reckv_commands STATIC answer_json.cc folder_commands.cc ops.cc ranking_flags.cc
-            request_line.cc score.cc scorer.cc)
-reckv_configure(reckv_commands)
-target_link_libraries(reckv_commands PUBLIC reckv::cli reckv::hstu reckv::runtime reckv::storage
-                                  PRIVATE nlohmann_json::nlohmann_json)
+# These targets know the cache and the model only through the installed headers, as a service that
+# embeds RecKV would. From base/ they borrow JSON and the shorthands for a Status.
+reckv_library(commands SOURCES answer_json.cc folder_commands.cc request_line.cc score.cc scorer.cc
+              LINK reckv::base absl::str_format absl::strings)
+target_link_libraries(reckv_commands PUBLIC reckv::cli reckv::hstu reckv::runtime reckv::storage)
 
 add_executable(reckv main.cc)
 reckv_configure(reckv)
+target_include_directories(reckv PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(reckv PRIVATE reckv_commands)

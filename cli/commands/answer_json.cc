@@ -1,11 +1,10 @@
 #include "answer_json.h"
 
-#include <array>
 #include <cfloat>
-#include <charconv>
 #include <cmath>
 #include <numeric>
 
+#include "base/json.h"
 #include "cli/json.h"
 
 namespace reckv::tools {
@@ -13,16 +12,10 @@ namespace {
 
 template <typename Float>
 void AppendFloat(Float value, std::string& json) {
-  if (!std::isfinite(value)) {
-    json += "null";
-    return;
-  }
-  std::array<char, 32> buffer;
-  const std::string_view digits(buffer.data(),
-                                std::to_chars(buffer.begin(), buffer.end(), value).ptr);
-  json += digits;
+  const size_t start = json.size();
+  AppendJsonNumber(value, json);
   // Readers take "-0" and "2" for integers.
-  if (digits.find_first_of(".e") == std::string_view::npos) json += ".0";
+  if (std::isfinite(value) && json.find_first_of(".e", start) == std::string::npos) json += ".0";
 }
 
 void AppendFloats(std::span<const float> values, std::string& json) {
@@ -51,6 +44,17 @@ std::string RankedJson(std::span<const RankedItem> ranked, bool signed_items) {
   return json + ']';
 }
 
+std::string AnswerJson(const AnswerForm& form, const Answer& answer, size_t outputs) {
+  std::string json = R"({"user":)" + form.user + R"(,"logits":)" +
+                     LogitsJson(answer.logits, outputs) + R"(,"ranked":)" +
+                     RankedJson(answer.ranked, form.signed_items);
+  if (form.user_vector) {
+    json += R"(,"user_vector":)";
+    AppendFloats(answer.user_vector, json);
+  }
+  return json + R"(,"tokens":)" + cli::TokensJson(answer.tokens) + '}';
+}
+
 }  // namespace
 
 std::string LogitsJson(std::span<const float> logits, size_t outputs) {
@@ -62,21 +66,15 @@ std::string LogitsJson(std::span<const float> logits, size_t outputs) {
   return json + ']';
 }
 
-AnswerForm AnswerForm::Of(const RequestLine& line, size_t index) {
-  const Request& request = line.requests[index];
-  return {line.users[index], line.signed_candidates[index] || request.retrieve > 0,
-          request.user_vector};
-}
-
-std::string AnswerJson(const AnswerForm& form, const Answer& answer, size_t outputs) {
-  std::string json = R"({"user":)" + form.user + R"(,"logits":)" +
-                     LogitsJson(answer.logits, outputs) + R"(,"ranked":)" +
-                     RankedJson(answer.ranked, form.signed_items);
-  if (form.user_vector) {
-    json += R"(,"user_vector":)";
-    AppendFloats(answer.user_vector, json);
+std::string AnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
+                        size_t outputs) {
+  std::string json;
+  for (size_t i = 0; i < answers.size(); ++i) {
+    if (i > 0) json += ',';
+    json += answers[i].ok() ? AnswerJson(line.forms[i], *answers[i], outputs)
+                            : ErrorJson(answers[i].status());
   }
-  return json + R"(,"tokens":)" + cli::TokensJson(answer.tokens) + '}';
+  return line.is_batch ? '[' + json + ']' : json;
 }
 
 std::string ErasureJson(std::span<const uint64_t> erased_blocks) {

@@ -9,16 +9,9 @@
 
 namespace reckv::tools {
 
-// What an answer takes from the way in which its request was written.
-struct AnswerForm {
-  static AnswerForm Of(const RequestLine& line, size_t index);
-
-  std::string user;
-  bool signed_items = false;
-  bool user_vector = false;
-};
-
-std::string AnswerJson(const AnswerForm& form, const Answer& answer, size_t outputs);
+// The answer to a line of requests, from the outcome of each. It does not read `line.requests`.
+std::string AnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
+                        size_t outputs);
 std::string ErrorJson(const Status& error);
 // The answer to `forget`, from the count of each of its users.
 std::string ErasureJson(std::span<const uint64_t> erased_blocks);

@@ -2,9 +2,11 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "base/quote.h"
+#include "base/status.h"
 #include "cli/files.h"
 #include "cli/flags.h"
-#include "cli/wording.h"
 #include "reckv/ssd_folder.h"
 #include "subcommands.h"
 
@@ -15,43 +17,37 @@ namespace {
 Result<std::string> ParseFolder(cli::Command command, cli::Arguments arguments) {
   std::string folder;
   command.flags.push_back({"DIR", "PATH", "One folder of ssd_cache_dir", cli::StoreText(folder)});
-  const Result<bool> go_on = cli::ParseFlags(command, arguments);
-  if (!go_on.ok()) return go_on.status();
-  if (!*go_on) return std::string();
-  if (folder.empty()) return cli::BadInput("DIR is missing; name an SSD cache folder");
+  RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
+  if (go_on && folder.empty()) return InvalidArgument("DIR is missing; name an SSD cache folder");
   return folder;
 }
 
-std::string Line(std::string name, const std::string& value) {
-  constexpr size_t kValueColumn = 17;
-  name.resize(kValueColumn, ' ');
-  return name + value + '\n';
+std::string Line(const char* name, const absl::AlphaNum& value) {
+  return absl::StrFormat("%-17s%s\n", name, value.Piece());
 }
 
 std::string Describe(const SsdFolderReport& report, bool verified) {
-  std::string text = Line("format_version", std::to_string(report.format_version)) +
-                     Line("geometry", report.geometry);
+  std::string text =
+      Line("format_version", report.format_version) + Line("geometry", report.geometry);
   for (const auto& [name, value] : {std::pair{"slot_bytes", report.slot_bytes},
                                     {"slots", report.slots},
                                     {"blocks", report.blocks},
                                     {"users", report.users},
                                     {"stale_slots", report.stale_slots},
                                     {"damaged_records", report.damaged_records}}) {
-    text += Line(name, std::to_string(value));
+    text += Line(name, value);
   }
-  return verified ? text + Line("corrupt_blocks", std::to_string(report.corrupt_blocks)) : text;
+  return verified ? text + Line("corrupt_blocks", report.corrupt_blocks) : text;
 }
 
 Status InspectOne(const std::string& folder, bool verify, const std::string& heading) {
-  const Result<SsdFolderReport> report = InspectSsdFolder(folder, verify);
-  if (!report.ok()) return report.status();
-  Status written = cli::WriteOutput(cli::kStandardStream, heading + Describe(*report, verify));
-  if (!written.ok() || !verify || report->corrupt_blocks + report->damaged_records == 0) {
-    return written;
-  }
-  return cli::Failure(cli::Quote(folder) + " has " + std::to_string(report->corrupt_blocks) +
-                      " corrupt blocks and " + std::to_string(report->damaged_records) +
-                      " damaged records; a cache recomputes what they held, but check the disk");
+  RECKV_ASSIGN_OR_RETURN(const SsdFolderReport report, InspectSsdFolder(folder, verify));
+  RECKV_RETURN_IF_ERROR(cli::WriteOutput(cli::kStandardStream, heading + Describe(report, verify)));
+  if (!verify || report.corrupt_blocks + report.damaged_records == 0) return {};
+  return Unavailable(
+      "%s has %d corrupt blocks and %d damaged records; a cache recomputes what they held, but "
+      "check the disk",
+      Quote(folder), report.corrupt_blocks, report.damaged_records);
 }
 
 }  // namespace
@@ -65,9 +61,7 @@ Status Inspect(cli::Arguments arguments) {
                      cli::StoreSwitch(verify)}}},
                   arguments);
   if (!folder.ok() || folder->empty()) return folder.status();
-  const Result<std::vector<SsdFolderContents>> listed = ListSsdFolders(*folder);
-  if (!listed.ok()) return listed.status();
-  std::vector<SsdFolderContents> parts = *listed;
+  RECKV_ASSIGN_OR_RETURN(std::vector<SsdFolderContents> parts, ListSsdFolders(*folder));
   // Beside its subfolders, a server keeps only an empty index, as a lock.
   if (parts.size() > 1 && parts[0].bytes == 0 && parts[0].geometry.empty())
     parts.erase(parts.begin());
@@ -75,7 +69,8 @@ Status Inspect(cli::Arguments arguments) {
   Status outcome;
   for (const SsdFolderContents& part : parts) {
     const bool alone = parts.size() == 1 && part.path == *folder;
-    const Status status = InspectOne(part.path, verify, alone ? "" : Line("folder", part.path));
+    const Status status =
+        InspectOne(part.path, verify, alone ? "" : Line("folder", part.path.native()));
     if (outcome.ok()) outcome = status;
   }
   return outcome;
@@ -88,9 +83,8 @@ Status Clear(cli::Arguments arguments) {
        "shape-* subfolders.\n"},
       arguments);
   if (!folder.ok() || folder->empty()) return folder.status();
-  const Result<uint64_t> bytes = ClearSsdFolder(*folder);
-  if (!bytes.ok()) return bytes.status();
-  return cli::WriteOutput(cli::kStandardStream, "removed " + std::to_string(*bytes) + " bytes\n");
+  RECKV_ASSIGN_OR_RETURN(const uint64_t bytes, ClearSsdFolder(*folder));
+  return cli::WriteOutput(cli::kStandardStream, absl::StrCat("removed ", bytes, " bytes\n"));
 }
 
 }  // namespace reckv::tools

@@ -6,10 +6,11 @@
 #include <string_view>
 #include <vector>
 
+#include "base/config/nearest_name.h"
+#include "base/status.h"
 #include "cli/files.h"
 #include "cli/flags.h"
 #include "cli/program.h"
-#include "cli/wording.h"
 #include "subcommands.h"
 
 namespace reckv::tools {
@@ -24,8 +25,9 @@ Status Serve(cli::Arguments arguments) {
   std::vector<char*> pointers(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
   execv(pointers[0], pointers.data());
-  return cli::Failure("cannot run " + words[0] + ": " + std::generic_category().message(errno) +
-                      "; build with scripts/build.sh, which installs what the server needs");
+  return Unavailable(
+      "cannot run %s: %s; build with scripts/build.sh, which installs what the server needs",
+      words[0], ErrnoText(errno));
 }
 
 struct Subcommand {
@@ -42,23 +44,19 @@ constexpr std::array kSubcommands = {
 };
 
 std::string Help() {
-  constexpr size_t kSummaryColumn = 12;
   std::string help = "Usage: reckv SUBCOMMAND [FLAGS]\n\n";
-  for (const Subcommand& subcommand : kSubcommands) {
-    std::string name = "  " + std::string(subcommand.name);
-    name.resize(kSummaryColumn, ' ');
-    help += name + std::string(subcommand.summary) + '\n';
-  }
+  for (const Subcommand& subcommand : kSubcommands)
+    absl::StrAppendFormat(&help, "  %-10s%s\n", subcommand.name, subcommand.summary);
   return help + "\n`reckv SUBCOMMAND --help` lists its flags.\n";
 }
 
 Status Dispatch(cli::Arguments arguments) {
-  if (arguments.empty()) return cli::BadInput("no subcommand; reckv --help lists them");
+  if (arguments.empty()) return InvalidArgument("no subcommand; reckv --help lists them");
   const std::string& word = arguments.front();
   if (word == "--help" || word == "-h") return cli::WriteOutput(cli::kStandardStream, Help());
   if (word == "--version") return cli::WriteOutput(cli::kStandardStream, cli::VersionLine());
-  const auto subcommand = cli::FindByName("subcommand", word, kSubcommands);
-  return subcommand.ok() ? (*subcommand)->run(arguments.subspan(1)) : subcommand.status();
+  RECKV_ASSIGN_OR_RETURN(const Subcommand* command, FindByName("subcommand", word, kSubcommands));
+  return command->run(arguments.subspan(1));
 }
 
 }  // namespace

@@ -24,7 +24,14 @@ inline constexpr auto kRankingKeys = std::to_array<RankingKey>({
     {"min_p", "Drop items under this share of the best one's probability [0]"},
 });
 
-// --default-top-k and its siblings. They refer to `defaults`.
-void AddRankingFlags(RankingOptions& defaults, cli::Command& command);
+// Adds --default-top-k and its siblings, which refer to `defaults`.
+inline void AddRankingFlags(RankingOptions& defaults, cli::Command& command) {
+  for (const RankingKey& key : kRankingKeys) {
+    const std::string flag = cli::FlagOf("default_" + std::string(key.name));
+    const auto set = [&](const std::string& text) { return defaults.Set(key.name, text); };
+    command.flags.push_back(
+        {flag, "X", std::string(key.help), set, "Ranking, where a request is silent"});
+  }
+}
 
 }  // namespace reckv::tools

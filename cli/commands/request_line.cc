@@ -2,304 +2,173 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdint>
-#include <iterator>
-#include <nlohmann/json.hpp>
 
-#include "cli/wording.h"
+#include "base/config/nearest_name.h"
+#include "base/json.h"
+#include "base/status.h"
 #include "ranking_keys.h"
 
 namespace reckv::tools {
 namespace {
 
-using Json = nlohmann::json;
+// Even 5.0 is refused: whatever wrote it rounds large ids.
+constexpr const char* kAnInteger = "an integer of at most 64 bits, in plain digits";
+
+Status Misplaced(std::string_view place, JsonValue value, const char* wanted) {
+  return InvalidArgument("%s is %s; give %s", place, value.Excerpt(), wanted);
+}
+
+template <typename T, typename Field>
+Status Store(JsonValue value, const std::optional<T>& typed, const char* wanted, Field& field) {
+  if (!typed) return Misplaced(value.key(), value, wanted);
+  field = *typed;
+  return {};
+}
+
+Status StoreIds(JsonValue list, std::vector<int64_t>& ids) {
+  if (!list.is_list()) {
+    return Misplaced(list.key(), list,
+                     list.key() == "timestamps" ? "a list of Unix seconds" : "a list of ids");
+  }
+  ids.reserve(list.size());
+  for (const JsonValue value : list) {
+    const std::optional<int64_t> id = value.integer();
+    if (!id) return Misplaced(absl::StrFormat("%s[%d]", list.key(), ids.size()), value, kAnInteger);
+    ids.push_back(*id);
+  }
+  return {};
+}
+
+template <auto field>
+Status ReadIds(JsonValue value, RequestLine& line) {
+  return StoreIds(value, line.requests.back().*field);
+}
+
+template <auto field>
+Status ReadInteger(JsonValue value, RequestLine& line) {
+  return Store(value, value.integer(), kAnInteger, line.requests.back().*field);
+}
+
+template <auto field>
+Status ReadSwitch(JsonValue value, RequestLine& line) {
+  return Store(value, value.boolean(), "true or false", line.requests.back().*field);
+}
+
+template <auto field>
+Status ReadWord(JsonValue value, RequestLine& line) {
+  return Store(value, value.string(), "a string", line.*field);
+}
+
+Status ReadUsers(JsonValue value, RequestLine& line) {
+  if (value.size() <= kMaxListedUsers) return StoreIds(value, line.listed_users);
+  return InvalidArgument("users has %d ids, over the limit of %d; split them over several lines",
+                         value.size(), kMaxListedUsers);
+}
+
+Status ReadRankingOption(JsonValue value, RequestLine& line) {
+  if (!value.number()) return Misplaced(value.key(), value, "a number, or leave it out");
+  return line.requests.back().ranking.Set(value.key(), value.Text());
+}
 
 struct Key {
-  enum class Kind : uint8_t {
-    kUser,
-    kIds,
-    kOp,
-    kTier,
-    kUsers,
-    kRanking,
-    kTime,
-    kRetrieve,
-    kSwitch
-  };
-
   std::string_view name;
-  Kind kind;
-  std::vector<int64_t> Request::*ids = nullptr;
-  bool Request::*flag = nullptr;
+  Status (*read)(JsonValue value, RequestLine& line);
 };
 
-constexpr std::array kOwnKeys = {
-    Key{"user", Key::Kind::kUser},
-    Key{"context", Key::Kind::kIds, &Request::context},
-    Key{"items", Key::Kind::kIds, &Request::items},
-    Key{"actions", Key::Kind::kIds, &Request::actions},
-    Key{"candidates", Key::Kind::kIds, &Request::candidates},
-    Key{"timestamps", Key::Kind::kIds, &Request::timestamps},
-    Key{"time", Key::Kind::kTime},
-    Key{"retrieve", Key::Kind::kRetrieve},
-    Key{"exclude_seen", Key::Kind::kSwitch, nullptr, &Request::exclude_seen},
-    Key{"user_vector", Key::Kind::kSwitch, nullptr, &Request::user_vector},
-    Key{"op", Key::Kind::kOp},
-    Key{"tier", Key::Kind::kTier},
-    Key{"users", Key::Kind::kUsers},
-};
+constexpr auto kOwnKeys = std::to_array<Key>({
+    {"user", ReadInteger<&Request::user>},
+    {"context", ReadIds<&Request::context>},
+    {"items", ReadIds<&Request::items>},
+    {"actions", ReadIds<&Request::actions>},
+    {"candidates", ReadIds<&Request::candidates>},
+    {"timestamps", ReadIds<&Request::timestamps>},
+    {"time", ReadInteger<&Request::time>},
+    {"retrieve", ReadInteger<&Request::retrieve>},
+    {"exclude_seen", ReadSwitch<&Request::exclude_seen>},
+    {"user_vector", ReadSwitch<&Request::user_vector>},
+    {"op", ReadWord<&RequestLine::op>},
+    {"tier", ReadWord<&RequestLine::tier>},
+    {"users", ReadUsers},
+});
 
 constexpr auto kKeys = [] {
   std::array<Key, kOwnKeys.size() + kRankingKeys.size()> keys{};
   auto* next = std::copy(kOwnKeys.begin(), kOwnKeys.end(), keys.data());
-  for (const RankingKey& key : kRankingKeys) *next++ = {key.name, Key::Kind::kRanking};
+  for (const RankingKey& key : kRankingKeys) *next++ = {key.name, ReadRankingOption};
   return keys;
 }();
 
-// Takes "id, " off the front of `text` for as long as another number follows, and stops at anything
-// unusual. What is left is valid JSON exactly if the whole was.
-void TakePlainIds(std::string_view& text, std::vector<int64_t>& ids) {
-  const char* const end = text.data() + text.size();
-  while (!text.empty()) {
-    const bool negative = text.front() == '-';
-    const char* const digits = text.data() + (negative ? 1 : 0);
-    uint64_t magnitude = 0;
-    auto [next, error] = std::from_chars(digits, end, magnitude);
-    if (error != std::errc() || end - next < 3 || *next != ',') return;
-    if ((*digits == '0' && next - digits > 1) || (negative && magnitude > INT64_MAX)) return;
-    next += next[1] == ' ' ? 2 : 1;
-    if (*next != '-' && (*next < '0' || *next > '9')) return;
-    ids.push_back(static_cast<int64_t>(negative ? -magnitude : magnitude));
-    text.remove_prefix(next - text.data());
+Status CheckRequestKeys(const RequestLine& line) {
+  for (const std::string_view key : {"tier", "users"}) {
+    if (line.Has(key))
+      return InvalidArgument(R"(a request takes no "%s"; remove it, or add an "op")", key);
   }
+  if (line.Has("user")) return {};
+  return InvalidArgument(R"(the request has no "user"; add the user's id)");
 }
 
-// The parser's view of the text, which lets an event handler read ahead of it. The end has no text.
-struct SharedCursor {
-  using iterator_category = std::input_iterator_tag;
-  using value_type = char;
-  using difference_type = std::ptrdiff_t;
-  using pointer = const char*;
-  using reference = char;
+// Adds a request, or an op, to the line.
+Status ReadObject(JsonValue object, RequestLine& line) {
+  if (!object.is_object()) {
+    return Misplaced(line.is_batch ? "it" : "the line", object,
+                     R"(an object such as {"user": 7, "items": [1], "candidates": [2]})");
+  }
+  line.requests.emplace_back();
+  line.keys.clear();
+  for (const JsonValue value : object) {
+    RECKV_ASSIGN_OR_RETURN(const Key* key, FindByName("key", value.key(), kKeys));
+    if (line.Has(key->name)) return InvalidArgument(R"("%s" appears twice; keep one)", key->name);
+    // Null leaves a key out. But leaving out an op's user could widen it from one user to all.
+    if (value.is_null_or_absent() && key->name != "user" && key->name != "users") continue;
+    line.keys.push_back(key->name);
+    RECKV_RETURN_IF_ERROR(key->read(value, line));
+  }
+  const Request& request = line.requests.back();
+  bool signed_items = request.retrieve > 0;
+  for (const JsonValue id : object["candidates"]) signed_items |= id.is_negative();
+  line.forms.push_back({object["user"].Text(), signed_items, request.user_vector});
 
-  char operator*() const { return unread->front(); }
-  SharedCursor& operator++() {
-    unread->remove_prefix(1);
-    return *this;
-  }
-  bool operator==(const SharedCursor& /*end*/) const { return unread->empty(); }
-
-  std::string_view* unread = nullptr;
-};
-
-// Receives nlohmann/json's SAX events; returning false stops the parser.
-class LineBuilder {
- public:
-  LineBuilder(std::string_view text, const LineRules& rules)
-      : text_(text), unread_(text), line_{.op = rules.implied_op} {}
-
-  Result<RequestLine> Build() && {
-    Json::sax_parse(SharedCursor{&unread_}, SharedCursor{}, this);
-    if (!error_.ok()) return error_;
-    return std::move(line_);
-  }
-
-  bool number_integer(int64_t value) { return Integer(value); }
-  bool number_unsigned(uint64_t value) { return Integer(value); }
-  // Also an integer beyond 64 bits. Even 5.0 is refused: whatever wrote it rounds large ids.
-  bool number_float(double /*value*/, const std::string& text) {
-    return Expects(Key::Kind::kRanking) ? SetRanking(text) : Misplaced(cli::Quote(text));
-  }
-  // As if the key were left out. But in an op, that could widen it from one user to all.
-  bool null() {
-    if (key_ == nullptr || ids_ != nullptr || Expects(Key::Kind::kUser) ||
-        Expects(Key::Kind::kUsers))
-      return Misplaced("null");
-    line_.keys.pop_back();
-    return true;
-  }
-  bool boolean(bool value) {
-    if (!Expects(Key::Kind::kSwitch)) return Misplaced(value ? "true" : "false");
-    line_.requests.back().*key_->flag = value;
-    return true;
-  }
-  bool binary(const Json::binary_t& /*bytes*/) { return Misplaced("binary"); }
-
-  bool string(std::string& text) {
-    if (Expects(Key::Kind::kOp)) {
-      line_.op = std::move(text);
-    } else if (Expects(Key::Kind::kTier)) {
-      line_.tier = std::move(text);
-    } else {
-      return Misplaced("the string " + cli::Quote(text));
-    }
-    return true;
-  }
-
-  bool start_array(size_t /*size*/) {
-    if (ExpectsList()) {
-      ids_ = Expects(Key::Kind::kUsers) ? &line_.listed_users : &(line_.requests.back().*key_->ids);
-      // Ids are nearly all of a line, and the parser would spend as long on them as a small model
-      // does on a hit. It has read no further than the bracket.
-      list_ = unread_;
-      TakePlainIds(unread_, *ids_);
-      bytes_taken_ += list_.size() - unread_.size();
-    } else if (key_ == nullptr && !line_.is_batch) {
-      line_.is_batch = true;
-    } else {
-      return Misplaced("a list");
-    }
-    return true;
-  }
-  bool end_array() {
-    if (ids_ != nullptr && key_->ids == &Request::candidates) {
-      list_.remove_suffix(unread_.size());
-      line_.signed_candidates.back() = list_.find('-') != std::string_view::npos;
-    }
-    ids_ = nullptr;
-    if (line_.listed_users.size() <= kMaxListedUsers) return true;
-    return Refuse(cli::BadInput("users has " + std::to_string(line_.listed_users.size()) +
-                                " ids, over the limit of " + std::to_string(kMaxListedUsers) +
-                                "; split them over several lines"));
-  }
-
-  bool start_object(size_t /*size*/) {
-    if (key_ != nullptr) return Misplaced("an object");
-    if (line_.requests.size() == kMaxBatchRequests) {
-      return Refuse(cli::BadInput("the batch is over the limit of " +
-                                  std::to_string(kMaxBatchRequests) + " requests; split it"));
-    }
-    line_.requests.emplace_back();
-    line_.users.emplace_back();
-    line_.signed_candidates.push_back(false);
-    line_.keys.clear();
-    return true;
-  }
-  bool key(const std::string& name) {
-    const Result<const Key*> found = cli::FindByName("key", name, kKeys);
-    if (!found.ok()) return Refuse(found.status());
-    if (Has(name)) return Refuse(cli::BadInput(cli::Quote(name) + " appears twice; keep one"));
-    key_ = *found;
-    line_.keys.push_back(key_->name);
-    return true;
-  }
-  bool end_object() {
-    if (line_.op && line_.is_batch) {
-      return Refuse(cli::BadInput("a batch holds only requests; give an op a line of its own"));
-    }
-    for (const std::string_view key : {"tier", "users"}) {
-      if (!line_.op && Has(key)) {
-        return Refuse(cli::BadInput("a request takes no " + cli::Quote(key) +
-                                    R"(; remove it, or add an "op")"));
-      }
-    }
-    if (!line_.op && !Has("user")) {
-      return Refuse(cli::BadInput(R"(the request has no "user"; add the user's id)"));
-    }
-    key_ = nullptr;
-    ++finished_requests_;
-    return true;
-  }
-
-  // The library's own message repeats the last token, however long it is.
-  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) {
-    constexpr size_t kShownBytes = 24;
-    position += bytes_taken_;
-    const size_t end = std::min(position, text_.size());
-    const size_t shown = std::min(end, kShownBytes);
-    std::string cause = "not valid JSON";
-    if (std::string_view(error.what()).find("ill-formed UTF-8") != std::string_view::npos) {
-      cause = "not valid UTF-8";
-    } else if (position > text_.size()) {
-      cause = "the JSON is cut short";
-    }
-    error_ = cli::BadInput(cause + " at byte " + std::to_string(end) + ", the end of " +
-                           cli::Quote(text_.substr(end - shown, shown)) +
-                           "; write one whole JSON object or list on each line");
-    return false;
-  }
-
- private:
-  template <typename Number>
-  bool Integer(Number value) {
-    if (ids_ != nullptr) {
-      ids_->push_back(static_cast<int64_t>(value));
-    } else if (Expects(Key::Kind::kUser)) {
-      line_.requests.back().user = static_cast<UserId>(value);
-      line_.users.back() = std::to_string(value);
-    } else if (Expects(Key::Kind::kTime)) {
-      line_.requests.back().time = static_cast<int64_t>(value);
-    } else if (Expects(Key::Kind::kRetrieve)) {
-      line_.requests.back().retrieve = static_cast<int64_t>(value);
-    } else if (Expects(Key::Kind::kRanking)) {
-      return SetRanking(std::to_string(value));
-    } else {
-      return Misplaced(std::to_string(value));
-    }
-    return true;
-  }
-
-  bool SetRanking(const std::string& number) {
-    const Status status = line_.requests.back().ranking.Set(key_->name, number);
-    return status.ok() || Refuse(status);
-  }
-
-  bool Expects(Key::Kind kind) const {
-    return ids_ == nullptr && key_ != nullptr && key_->kind == kind;
-  }
-  bool ExpectsList() const { return Expects(Key::Kind::kIds) || Expects(Key::Kind::kUsers); }
-  bool Has(std::string_view name) const {
-    return std::find(line_.keys.begin(), line_.keys.end(), name) != line_.keys.end();
-  }
-
-  // Refuses a value, shown as `seen`, that is not what its place takes.
-  bool Misplaced(const std::string& seen) {
-    std::string place = line_.is_batch ? "it" : "the line";
-    std::string wanted = R"(an object such as {"user": 7, "items": [1], "candidates": [2]})";
-    if (key_ != nullptr) {
-      place = key_->name;
-      if (ids_ != nullptr) place += '[' + std::to_string(ids_->size()) + ']';
-      if (ids_ != nullptr || Expects(Key::Kind::kUser) || Expects(Key::Kind::kTime) ||
-          Expects(Key::Kind::kRetrieve)) {
-        wanted = "an integer of at most 64 bits, in plain digits";
-      } else if (Expects(Key::Kind::kRanking)) {
-        wanted = "a number, or leave it out";
-      } else if (Expects(Key::Kind::kSwitch)) {
-        wanted = "true or false";
-      } else if (key_->ids == &Request::timestamps) {
-        wanted = "a list of Unix seconds";
-      } else {
-        wanted = ExpectsList() ? "a list of ids" : "a string";
-      }
-    }
-    return Refuse(cli::BadInput(place + " is " + seen + "; give " + wanted));
-  }
-
-  bool Refuse(const Status& error) {
-    error_ = line_.is_batch ? error.At("request " + std::to_string(finished_requests_)) : error;
-    return false;
-  }
-
-  std::string_view text_;
-  std::string_view unread_;
-  std::string_view list_;   // The text from the latest list of ids on.
-  size_t bytes_taken_ = 0;  // Past the parser, which does not count them.
-  RequestLine line_;
-  Status error_;
-  size_t finished_requests_ = 0;
-  const Key* key_ = nullptr;             // The latest key of the open object, if one is open.
-  std::vector<int64_t>* ids_ = nullptr;  // The open list of ids, if any.
-};
+  if (!line.op) return CheckRequestKeys(line);
+  if (!line.is_batch) return {};
+  return InvalidArgument("a batch holds only requests; give an op a line of its own");
+}
 
 }  // namespace
 
-Result<RequestLine> ParseRequestLine(std::string_view text, const LineRules& rules) {
-  // The parser would take a zero byte for the end, and ignore what follows.
-  if (const size_t zero = text.find('\0'); zero != std::string_view::npos) {
-    return cli::BadInput("byte " + std::to_string(zero + 1) + " is zero; save the input as text");
+bool RequestLine::Has(std::string_view key) const { return std::ranges::count(keys, key) > 0; }
+
+Result<std::span<const UserId>> RequestLine::UsersToForget() const {
+  if (Has("user") == Has("users")) {
+    return InvalidArgument("%s", Has("user")
+                                     ? R"(forget takes "user" or "users", not both; remove one)"
+                                     : R"(forget needs "user" or a list of "users"; add one)");
   }
-  return LineBuilder(text, rules).Build();
+  return Has("user") ? std::span(&requests[0].user, 1) : std::span(listed_users);
+}
+
+Result<RequestLine> ParseRequestLine(std::string_view text,
+                                     const std::optional<std::string>& implied_op) {
+  if (const size_t zero = text.find('\0'); zero != std::string_view::npos)
+    return InvalidArgument("byte %d is zero; save the input as text", zero + 1);
+  RECKV_ASSIGN_OR_RETURN(
+      const JsonDocument json,
+      JsonDocument::Parse(text, {.remedy = "write one whole JSON object or list on each line"}));
+  const JsonValue root = json.root();
+  RequestLine line = {.is_batch = root.is_list(), .op = implied_op};
+  if (!line.is_batch) {
+    RECKV_RETURN_IF_ERROR(ReadObject(root, line));
+    return line;
+  }
+  if (root.size() > kMaxBatchRequests)
+    return InvalidArgument("the batch is over the limit of %d requests; split it",
+                           kMaxBatchRequests);
+  for (const JsonValue object : root) {
+    const size_t index = line.requests.size();
+    if (const Status status = ReadObject(object, line); !status.ok())
+      return status.At(absl::StrFormat("request %d", index));
+  }
+  return line;
 }
 
 }  // namespace reckv::tools

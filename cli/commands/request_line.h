@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,14 +17,22 @@ inline constexpr size_t kMaxLineMiB = 32;
 inline constexpr size_t kMaxBatchRequests = 65536;
 inline constexpr size_t kMaxListedUsers = 65536;
 
+// What an answer takes from the way in which its request was written.
+struct AnswerForm {
+  std::string user;  // The user keeps its spelling: -1 and 18446744073709551615 are one user.
+  bool signed_items = false;  // It retrieves, or it wrote a candidate with a minus sign.
+  bool user_vector = false;
+};
+
 struct RequestLine {
+  bool Has(std::string_view key) const;
+  // The "user" or the "users" of a line whose op is `forget`.
+  Result<std::span<const UserId>> UsersToForget() const;
+
   bool is_batch = false;
   // Exactly one unless `is_batch`. An op's user and history are here too.
   std::vector<Request> requests;
-  // For each request, its user as the line spelt it: -1 and 18446744073709551615 are one user.
-  std::vector<std::string> users;
-  // For each request, whether it wrote any candidate with a minus sign.
-  std::vector<bool> signed_candidates;
+  std::vector<AnswerForm> forms;  // There is one form for each request.
 
   // An op's own table says which of these keys it needs and takes.
   std::optional<std::string> op;
@@ -32,13 +41,8 @@ struct RequestLine {
   std::vector<std::string_view> keys;
 };
 
-// How the server's lines differ from those of `reckv score`.
-struct LineRules {
-  std::optional<std::string> implied_op;  // The line need not name it.
-};
-
-// A pure function that takes any bytes. It builds no tree, and stops at the first thing that a line
-// may not hold, so its memory is a small multiple of the line's length.
-Result<RequestLine> ParseRequestLine(std::string_view text, const LineRules& rules = {});
+// A pure function that takes any bytes. A line that names no op has `implied_op`.
+Result<RequestLine> ParseRequestLine(std::string_view text,
+                                     const std::optional<std::string>& implied_op = {});
 
 }  // namespace reckv::tools

@@ -3,12 +3,12 @@
 #include <string>
 
 #include "answer_json.h"
+#include "base/status.h"
 #include "cli/files.h"
 #include "cli/flags.h"
 #include "cli/line_reader.h"
 #include "cli/option_flags.h"
 #include "cli/overwrites.h"
-#include "cli/wording.h"
 #include "ranking_keys.h"
 #include "scorer.h"
 #include "subcommands.h"
@@ -19,18 +19,17 @@ namespace {
 Result<Scorer> OpenScorer(const std::string& model_dir, const Options& options,
                           const RankingOptions& ranking_defaults, bool no_cache) {
   // Model::Load leaves the cache's options unchecked, and may take long.
-  if (Status status = options.Validate(); !status.ok()) return status;
-  Result<Model> model = Model::Load(model_dir, options, ranking_defaults);
-  if (!model.ok()) return model.status();
-  if (no_cache) return Scorer(options, *std::move(model), std::nullopt);
-  Result<KvCache> cache = KvCache::Open(options, model->kv_layout());
-  if (!cache.ok()) return cache.status();
-  return Scorer(options, *std::move(model), *std::move(cache));
+  RECKV_RETURN_IF_ERROR(options.Validate());
+  RECKV_ASSIGN_OR_RETURN(Model model, Model::Load(model_dir, options, ranking_defaults));
+  if (no_cache) return Scorer{options, std::move(model), std::nullopt};
+  RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(options, model.kv_layout()));
+  return Scorer{options, std::move(model), std::move(cache)};
 }
 
 Status TooLong() {
-  return cli::BadInput("the line is over the limit of " + std::to_string(kMaxLineMiB) +
-                       " MiB; split the batch, or put each request on its own line");
+  return InvalidArgument(
+      "the line is over the limit of %d MiB; split the batch, or put each request on its own line",
+      kMaxLineMiB);
 }
 
 // A line's error goes to its answer, and the stream goes on. The result repeats the first error, or
@@ -39,9 +38,7 @@ Status AnswerAll(cli::LineReader& input, Scorer& scorer) {
   Status worst;
   size_t errors = 0;
   while (true) {
-    const Result<std::optional<cli::LineReader::Line>> next = input.Next();
-    if (!next.ok()) return next.status();
-    const std::optional<cli::LineReader::Line>& line = *next;
+    RECKV_ASSIGN_OR_RETURN(const std::optional<cli::LineReader::Line> line, input.Next());
     if (!line) break;
     if (!line->too_long && line->text.find_first_not_of(" \t\r") == std::string::npos) continue;
 
@@ -54,7 +51,7 @@ Status AnswerAll(cli::LineReader& input, Scorer& scorer) {
       answer = ErrorJson(error);
     }
     *answer += '\n';
-    if (Status sent = cli::WriteOutput(cli::kStandardStream, *answer); !sent.ok()) return sent;
+    RECKV_RETURN_IF_ERROR(cli::WriteOutput(cli::kStandardStream, *answer));
   }
   return errors > 1 ? worst.At(std::to_string(errors) + " lines got errors, among them") : worst;
 }
@@ -81,28 +78,27 @@ Status Score(cli::Arguments arguments) {
   const Result<bool> go_on = cli::ParseFlags(command, arguments);
   if (!go_on.ok() || !*go_on) return go_on.status();
   if (model_dir.empty()) {
-    return cli::BadInput("--model-dir is missing; name a folder with config.json and its weights");
+    return InvalidArgument(
+        "--model-dir is missing; name a folder with config.json and its weights");
   }
 
-  const Result<cli::ChosenOptions> chosen = option_flags.Resolve();
-  if (!chosen.ok()) return chosen.status();
-  if (Status status = cli::CheckOutput(cli::kStandardStream); !status.ok()) return status;
-  std::vector<cli::NamedPath> inputs = cli::FilesBehind(model_dir, *chosen);
+  RECKV_ASSIGN_OR_RETURN(const cli::ChosenOptions chosen, option_flags.Resolve());
+  RECKV_RETURN_IF_ERROR(cli::CheckOutput(cli::kStandardStream));
+  std::vector<cli::NamedPath> inputs = cli::FilesBehind(model_dir, chosen);
   inputs.push_back({"the input", input_path});
   const cli::NamedPath output = {"stdout", cli::kStandardStream};
-  if (Status status = cli::CheckOverwrites({&output, 1}, inputs); !status.ok()) return status;
-  Result<cli::LineReader> input = cli::LineReader::Open(input_path, kMaxLineMiB << 20);
-  if (!input.ok()) return input.status();
-  Result<Scorer> scorer = OpenScorer(model_dir, chosen->options, ranking_defaults, no_cache);
-  if (!scorer.ok()) return scorer.status();
-  cli::StartLog(chosen->options);
-  const Model& model = scorer->model();
+  RECKV_RETURN_IF_ERROR(cli::CheckOverwrites({&output, 1}, inputs));
+  RECKV_ASSIGN_OR_RETURN(auto input, cli::LineReader::Open(input_path, kMaxLineMiB << 20));
+  RECKV_ASSIGN_OR_RETURN(Scorer scorer,
+                         OpenScorer(model_dir, chosen.options, ranking_defaults, no_cache));
+  cli::StartLog(chosen.options);
+  const Model& model = scorer.model;
   cli::Log("scoring on " + model.device() + (no_cache ? " with no cache" : "") +
            (model.device() == "cpu" ? ", in " + std::string(model.cpu_math()) : ""));
 
-  Status answered = AnswerAll(*input, *scorer);
+  Status answered = AnswerAll(input, scorer);
   // Every answer is out, and right. A failing disk only makes the next start colder.
-  if (const Status flushed = no_cache ? Status() : scorer->cache()->Flush(); !flushed.ok()) {
+  if (const Status flushed = no_cache ? Status() : scorer.cache->Flush(); !flushed.ok()) {
     cli::Log("warning: the final flush: " + flushed.message());
   }
   return answered;

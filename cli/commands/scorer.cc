@@ -1,40 +1,115 @@
+// An op is a function and a row of Ops(). Without a cache there is nothing to flush or evict,
+// so those succeed, and one script runs with and without --no-cache.
 #include "scorer.h"
 
+#include <array>
+#include <span>
+
+#include "absl/algorithm/container.h"
 #include "answer_json.h"
-#include "ops.h"
+#include "base/config/nearest_name.h"
+#include "base/status.h"
+#include "cli/json.h"
 
 namespace reckv::tools {
+namespace {
 
-Scorer::Scorer(Options options, Model model, std::optional<KvCache> cache)
-    : options_(std::move(options)),
-      model_(std::move(model)),
-      cache_(std::move(cache)),
-      uncached_stats_{.device = model_.device(), .io_engine = "none"} {}
-
-Result<std::string> Scorer::AnswerLine(std::string_view text) {
-  const Result<RequestLine> line = ParseRequestLine(text);
-  if (!line.ok()) return line.status();
-  return line->op ? RunOp(*line, *this) : AnswerRequests(*line);
+Result<std::string> Done(const Status& status) {
+  RECKV_RETURN_IF_ERROR(status);
+  return std::string(R"({"ok":true})");
 }
 
-Result<std::string> Scorer::AnswerRequests(const RequestLine& line) {
-  const Result<std::vector<Answer>> answers =
-      cache_ ? model_.forward_with_kvcache(line.requests, *cache_)
-             : model_.forward_nokvcache(line.requests);
-  if (!answers.ok()) return answers.status();
+Result<std::string> Flush(const RequestLine& /*line*/, Scorer& scorer) {
+  return Done(scorer.cache ? scorer.cache->Flush() : Status());
+}
 
-  std::string json;
-  for (size_t i = 0; i < answers->size(); ++i) {
-    const Answer& answer = (*answers)[i];
-    if (i > 0) json += ',';
-    json += AnswerJson(AnswerForm::Of(line, i), answer, model_.num_outputs());
-    if (!cache_) {
-      ++uncached_stats_.requests;
-      ++uncached_stats_.uncached_requests;
-      uncached_stats_.tokens += answer.tokens;
-    }
+Result<std::string> Evict(const RequestLine& line, Scorer& scorer) {
+  struct NamedTier {
+    std::string_view name;
+    Tier tier;
+  };
+  static constexpr auto kTiers =
+      std::to_array<NamedTier>({{"gpu", Tier::kGpu}, {"cpu", Tier::kCpu}, {"ssd", Tier::kSsd}});
+  RECKV_ASSIGN_OR_RETURN(const NamedTier* named, FindByName("tier", line.tier, kTiers));
+  std::optional<UserId> user;
+  if (line.Has("user")) user = line.requests[0].user;
+  return Done(scorer.cache ? scorer.cache->Evict(named->tier, user) : Status());
+}
+
+Result<std::string> Forget(const RequestLine& line, Scorer& scorer) {
+  RECKV_ASSIGN_OR_RETURN(const std::span<const UserId> users, line.UsersToForget());
+  std::vector<uint64_t> erased(users.size());
+  RECKV_RETURN_IF_ERROR(scorer.cache ? scorer.cache->ForgetUsers(users, erased)
+                                     : ForgetStoredUsers(scorer.options, users, erased));
+  return ErasureJson(erased);
+}
+
+Result<std::string> Prefetch(const RequestLine& line, Scorer& scorer) {
+  // Without a cache, scoring no candidates checks the history and does nothing else.
+  return Done(scorer.cache ? scorer.model.Prefetch(line.requests[0], *scorer.cache)
+                           : scorer.model.forward_nokvcache(line.requests).status());
+}
+
+Result<std::string> Stats(const RequestLine& /*line*/, Scorer& scorer) {
+  return cli::StatsJson(scorer.cache ? scorer.cache->Stats() : scorer.uncached_stats);
+}
+
+struct Op {
+  std::string_view name;
+  Result<std::string> (*run)(const RequestLine&, Scorer&);
+  std::vector<std::string_view> required_keys;
+  std::vector<std::string_view> optional_keys;
+};
+
+const std::vector<Op>& Ops() {
+  static const std::vector<Op> ops = {
+      {"flush", Flush},
+      {"evict", Evict, {"tier"}, {"user"}},
+      {"forget", Forget, {}, {"user", "users"}},
+      {"prefetch", Prefetch, {"user", "items"}, {"context", "actions", "timestamps", "time"}},
+      {"stats", Stats},
+  };
+  return ops;
+}
+
+Status CheckKeys(const Op& op, const RequestLine& line) {
+  for (const std::string_view key : op.required_keys) {
+    if (!line.Has(key)) return InvalidArgument(R"(%s needs "%s"; add it)", op.name, key);
   }
-  return line.is_batch ? '[' + json + ']' : json;
+  for (const std::string_view key : line.keys) {
+    if (key != "op" && !absl::c_linear_search(op.required_keys, key) &&
+        !absl::c_linear_search(op.optional_keys, key))
+      return InvalidArgument(R"(%s takes no "%s"; remove it)", op.name, key);
+  }
+  return {};
+}
+
+Result<std::string> AnswerRequests(const RequestLine& line, Scorer& scorer) {
+  const Model& model = scorer.model;
+  RECKV_ASSIGN_OR_RETURN(std::vector<Answer> answers,
+                         scorer.cache ? model.forward_with_kvcache(line.requests, *scorer.cache)
+                                      : model.forward_nokvcache(line.requests));
+  std::vector<Result<Answer>> results;
+  results.reserve(answers.size());
+  for (Answer& answer : answers) {
+    if (!scorer.cache) {
+      ++scorer.uncached_stats.requests;
+      ++scorer.uncached_stats.uncached_requests;
+      scorer.uncached_stats.tokens += answer.tokens;
+    }
+    results.emplace_back(std::move(answer));
+  }
+  return AnswersJson(line, results, model.num_outputs());
+}
+
+}  // namespace
+
+Result<std::string> Scorer::AnswerLine(std::string_view text) {
+  RECKV_ASSIGN_OR_RETURN(const RequestLine line, ParseRequestLine(text));
+  if (!line.op) return AnswerRequests(line, *this);
+  RECKV_ASSIGN_OR_RETURN(const Op* op, FindByName("op", line.op.value_or(""), Ops()));
+  RECKV_RETURN_IF_ERROR(CheckKeys(*op, line));
+  return op->run(line, *this);
 }
 
 }  // namespace reckv::tools

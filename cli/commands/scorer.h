@@ -4,34 +4,20 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "reckv/hstu.h"
 #include "reckv/kv_cache.h"
-#include "request_line.h"
 
 namespace reckv::tools {
 
-class Scorer {
- public:
-  Scorer(Options options, Model model, std::optional<KvCache> cache);
-
-  // One line of JSON, without its newline.
+struct Scorer {
+  // Runs a line's requests or its op, and gives one line of JSON without the newline.
   Result<std::string> AnswerLine(std::string_view text);
 
-  const Options& options() const { return options_; }
-  const Model& model() const { return model_; }
-  // Null under --no-cache.
-  KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
-  CacheStats Stats() const { return cache_ ? cache_->Stats() : uncached_stats_; }
-
- private:
-  Result<std::string> AnswerRequests(const RequestLine& line);
-
-  Options options_;
-  Model model_;
-  std::optional<KvCache> cache_;
-  CacheStats uncached_stats_;
+  Options options;
+  Model model;
+  std::optional<KvCache> cache;  // There is no cache under --no-cache.
+  CacheStats uncached_stats = {.device = model.device(), .io_engine = "none"};
 };
 
 }  // namespace reckv::tools

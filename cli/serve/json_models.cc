@@ -26,44 +26,22 @@ std::vector<Tensor> AnswerTensor(const std::vector<std::string>& answers) {
 
 // A line may name its op, if that is the model's.
 Result<RequestLine> Parse(std::string_view text, const std::optional<std::string>& op) {
-  RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseRequestLine(text, {op}));
+  RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseRequestLine(text, op));
   if (line.op == op) return line;
   return InvalidArgument("the op is %s; leave it out, and call rank, prefetch or forget",
                          Quote(line.op.value_or("")));
 }
 
-bool Has(const RequestLine& line, std::string_view key) {
-  return std::ranges::count(line.keys, key) > 0;
-}
-
 Status Prefetch(Lines lines, ServedModel& served, Call& call) {
   for (const std::string_view text : lines) {
     RECKV_ASSIGN_OR_RETURN(const RequestLine line, Parse(text, "prefetch"));
-    if (line.requests.empty() || !Has(line, "user"))
+    if (!line.Has("user"))
       return InvalidArgument(R"(the request has no "user"; add the user's id)");
     if (served.cache)
       RECKV_RETURN_IF_ERROR(served.model->Prefetch(line.requests[0], *served.cache));
   }
   call.Finish(AnswerTensor(std::vector<std::string>(lines.size(), R"({"ok":true})")));
   return {};
-}
-
-// One line of `rank`, without its requests.
-struct RankLine {
-  Status error;
-  bool is_batch = false;
-  std::vector<AnswerForm> forms = {};
-};
-
-std::string AnswerLine(const RankLine& line, std::span<Result<Answer>> answers, size_t outputs) {
-  if (!line.error.ok()) return ErrorJson(line.error);
-  std::string json;
-  for (size_t i = 0; i < answers.size(); ++i) {
-    if (i > 0) json += ',';
-    json += answers[i].ok() ? AnswerJson(line.forms[i], *answers[i], outputs)
-                            : ErrorJson(answers[i].status());
-  }
-  return line.is_batch ? '[' + json + ']' : json;
 }
 
 }  // namespace
@@ -114,17 +92,12 @@ Status JsonModels::CheckCount(size_t requests) const {
 
 // A bad line gets {"error": ...} for its answer, and does not fail the others.
 Status JsonModels::Rank(Lines lines, ServedModel& served, Call& call) const {
-  std::vector<RankLine> parsed;
+  std::vector<Result<RequestLine>> parsed;
   std::vector<Request> requests;
   for (const std::string_view text : lines) {
-    Result<RequestLine> line = Parse(text, std::nullopt);
-    RankLine& kept = parsed.emplace_back(RankLine{line.status()});
+    Result<RequestLine>& line = parsed.emplace_back(Parse(text, std::nullopt));
     if (!line.ok()) continue;
-    kept.is_batch = line->is_batch;
-    for (size_t i = 0; i < line->requests.size(); ++i) {
-      kept.forms.push_back(AnswerForm::Of(*line, i));
-      requests.push_back(std::move(line->requests[i]));
-    }
+    std::ranges::move(line->requests, std::back_inserter(requests));
     RECKV_RETURN_IF_ERROR(CheckCount(requests.size()));
   }
   call.Rank(served.engine, std::move(requests), Call::BadRequests::kFailAlone,
@@ -132,10 +105,12 @@ Status JsonModels::Rank(Lines lines, ServedModel& served, Call& call) const {
              outputs = served.model->num_outputs()](std::span<Result<Answer>> answers) {
               if (!std::ranges::all_of(answers, &Result<Answer>::ok)) call.CountAsFailed();
               std::vector<std::string> texts;
-              for (const RankLine& line : parsed) {
-                if (!line.error.ok()) call.CountAsFailed();
-                texts.push_back(AnswerLine(line, answers.first(line.forms.size()), outputs));
-                answers = answers.subspan(line.forms.size());
+              for (const Result<RequestLine>& line : parsed) {
+                if (!line.ok()) call.CountAsFailed();
+                const size_t count = line.ok() ? line->forms.size() : 0;
+                texts.push_back(line.ok() ? AnswersJson(*line, answers.first(count), outputs)
+                                          : ErrorJson(line.status()));
+                answers = answers.subspan(count);
               }
               return AnswerTensor(texts);
             });
@@ -146,11 +121,9 @@ Status JsonModels::Forget(Lines lines, Call& call) {
   Erasure erasure = {{}, {}, call.shared_from_this()};
   for (const std::string_view text : lines) {
     RECKV_ASSIGN_OR_RETURN(const RequestLine line, Parse(text, "forget"));
-    if (Has(line, "user") == Has(line, "users"))
-      return InvalidArgument(R"(forget takes "user" or a list of "users"; give one of them)");
-    if (Has(line, "user")) erasure.users.push_back(line.requests[0].user);
-    erasure.users.insert(erasure.users.end(), line.listed_users.begin(), line.listed_users.end());
-    erasure.users_by_line.push_back(Has(line, "user") ? 1 : line.listed_users.size());
+    RECKV_ASSIGN_OR_RETURN(const std::span<const UserId> users, line.UsersToForget());
+    erasure.users.insert(erasure.users.end(), users.begin(), users.end());
+    erasure.users_by_line.push_back(users.size());
   }
   const MutexLock lock(mutex_);
   if (waiting_users_ > kMaxWaitingUsers)

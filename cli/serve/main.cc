@@ -10,8 +10,6 @@
 #include "cli/commands/ranking_keys.h"
 #include "cli/option_flags.h"
 #include "cli/serve/json_models.h"
-#include "serving/server/grpc_server.h"
-#include "serving/server/http_server.h"
 #include "serving/server/listener.h"
 
 namespace reckv::tools {
@@ -56,10 +54,7 @@ Status CheckSettings(const ServeSettings& settings) {
 Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
   ServeSettings settings = {.models = {.reserved_names = kJsonModelNames}};
   serving::RepositorySettings& models = settings.models;
-  std::string model_dir;
-  std::string repository;
   int body_mib = static_cast<int>(settings.transport.max_body_bytes / kMiB);
-  int connections = static_cast<int>(settings.transport.max_connections);
   int timeout_ms = static_cast<int>(settings.transport.client_timeout.count());
   cli::OptionFlags option_flags;
   cli::Command command{
@@ -67,9 +62,9 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
       "Serves models over HTTP and gRPC, in the Open Inference Protocol. It has no "
       "authentication.\n",
       {{"--model-dir", "DIR", "A folder with config.json and model.safetensors",
-        cli::StoreText(model_dir)},
+        cli::StoreText(models.model_dir)},
        {"--model-repository", "DIR", "Or a folder of NAME/VERSION/, watched for new versions",
-        cli::StoreText(repository)},
+        cli::StoreText(models.repository)},
        {"--model-name", "NAME",
         "The name of --model-dir [hstu_model], or the repository's default model [its only one]",
         cli::StoreText(models.model_name)},
@@ -84,7 +79,8 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
         "Shed a request that would wait longer for its batch; 0 is no limit [5000]",
         [&](const std::string& text) { return option_flags.Set("max_queue_ms", text); }},
        {"--max-body-mb", "N", "Most MiB in a request [32]", cli::StoreNumber(body_mib, 1, 1024)},
-       {"--max-connections", "N", "On each port [1024]", cli::StoreNumber(connections, 1, 1 << 20)},
+       {"--max-connections", "N", "On each port [1024]",
+        cli::StoreNumber<uint64_t>(settings.transport.max_connections, 1, 1 << 20)},
        {"--client-timeout-ms", "N", "To send a whole request, or to take a whole response [10000]",
         cli::StoreNumber(timeout_ms, 10, 3'600'000)},
        {"--tls-cert", "FILE", "A certificate chain in PEM, for TLS on both ports",
@@ -98,11 +94,8 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
   RECKV_ASSIGN_OR_RETURN(const cli::ChosenOptions chosen, option_flags.Resolve());
   models.options = chosen.options;
   if (!chosen.given.contains("max_queue_ms")) models.options.max_queue_ms = kDefaultMaxQueueMs;
-  models.model_dir = model_dir;
-  models.repository = repository;
-  if (!model_dir.empty() && models.model_name.empty()) models.model_name = kDefaultModelName;
+  if (!models.model_dir.empty() && models.model_name.empty()) models.model_name = kDefaultModelName;
   settings.transport.max_body_bytes = body_mib * kMiB;
-  settings.transport.max_connections = connections;
   settings.transport.client_timeout = std::chrono::milliseconds(timeout_ms);
   RECKV_RETURN_IF_ERROR(CheckSettings(settings));
   return std::optional(std::move(settings));

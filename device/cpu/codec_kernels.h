@@ -4,7 +4,7 @@
 #include <span>
 
 #include "device/codec.h"
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv::cpu {
 

@@ -12,12 +12,7 @@ namespace {
 class CpuDevice final : public Device {
  public:
   CpuDevice(const PoolShape& shape, Arena memory)
-      : shape_(shape),
-        memory_(std::move(memory)),
-        pool_{.data = memory_.data(),
-              .layer_stride_bytes = shape.layer_stride_bytes(),
-              .pages = shape.pages,
-              .page_size = shape.page_size} {}
+      : shape_(shape), memory_(std::move(memory)), pool_(shape.PoolAt(memory_.data())) {}
 
   const PagePool& pool() const override { return pool_; }
   Status PinHost(std::span<std::byte> /*memory*/) override { return {}; }
@@ -63,9 +58,11 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-Result<std::unique_ptr<Device>> OpenCpuDevice(const PoolShape& shape) {
+Result<Devices> OpenCpuDevice(const PoolShape& shape) {
   RECKV_ASSIGN_OR_RETURN(Arena memory, Arena::MapForBlocks(shape.device_bytes()));
-  return {std::make_unique<CpuDevice>(shape, std::move(memory))};
+  Devices devices;
+  devices.push_back(std::make_unique<CpuDevice>(shape, std::move(memory)));
+  return devices;
 }
 
 }  // namespace reckv

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <memory>
-
 #include "device/device.h"
 
 namespace reckv {
 
-// A page pool in host memory, for the CPU kernels to read. Copies run on the calling thread.
-Result<std::unique_ptr<Device>> OpenCpuDevice(const PoolShape& shape);
+// One device, whose pool is in host memory for the CPU kernels. Copies run on the calling thread.
+Result<Devices> OpenCpuDevice(const PoolShape& shape);
 
 }  // namespace reckv

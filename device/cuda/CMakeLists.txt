@@ -1,5 +1,5 @@
-set(sources api.cc codec_kernels.cu codec_stage.cc copy_list.cc cuda_device.cc event_pool.cc
-            probe.cc shared_library.cc)
+set(sources api.cc codec_kernels.cu copy_list.cc cuda_device.cc event_pool.cc probe.cc
+            shared_library.cc)
 # The simulator compiles the same files.
 set_property(DIRECTORY PROPERTY RECKV_CUDA_SOURCES ${sources} nccl_links.cc)
 

@@ -125,6 +125,12 @@ Result<OwnedEvent> MakeEvent(int ordinal, bool timed) {
   return OwnedEvent(event, {ordinal});
 }
 
+void Drain(const OwnedStream& stream) {
+  if (stream == nullptr) return;
+  const GpuScope scope(stream.get_deleter().ordinal);
+  WarnIfFailed(cudaStreamSynchronize(stream.get()), "cudaStreamSynchronize");
+}
+
 Result<DeviceMemory> CopyToDevice(int ordinal, std::span<const std::byte> bytes,
                                   cudaStream_t stream) {
   if (bytes.empty()) return DeviceMemory();

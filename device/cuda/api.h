@@ -53,10 +53,10 @@ class TraceRange {
 // calls share this lock, and whoever launches such a pair holds it alone.
 std::shared_timed_mutex& AllocatorLock();
 
-template <auto kCall>
-cudaError_t UnderAllocatorLock(void* memory) {
+template <auto kFree, typename Handle = void*>
+cudaError_t UnderAllocatorLock(Handle handle) {
   const std::shared_lock lock(AllocatorLock());
-  return kCall(memory);
+  return kFree(handle);
 }
 
 template <auto kDestroy>
@@ -91,6 +91,8 @@ Result<size_t> FreeBytes();
 // A stream that does not synchronise with the default stream.
 Result<OwnedStream> MakeStream(int ordinal);
 Result<OwnedEvent> MakeEvent(int ordinal, bool timed = false);
+// Waits for the work on `stream`, if there is a stream, and only warns of a failure.
+void Drain(const OwnedStream& stream);
 
 // New device memory that holds `bytes`, complete on return. Not for the request path.
 Result<DeviceMemory> CopyToDevice(int ordinal, std::span<const std::byte> bytes,

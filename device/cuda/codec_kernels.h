@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv::cuda {
 

@@ -1,14 +1,14 @@
 // The Device of one GPU: the pool in its memory, and a stream for each direction of the bus.
 #include <algorithm>
 #include <memory>
-#include <optional>
 #include <utility>
 #include <vector>
 
 #include "base/log.h"
 #include "base/mutex.h"
+#include "base/units.h"
 #include "device/cuda/api.h"
-#include "device/cuda/codec_stage.h"
+#include "device/cuda/codec_kernels.h"
 #include "device/cuda/copy_list.h"
 #include "device/cuda/event_pool.h"
 #include "device/cuda/gpus.h"
@@ -19,6 +19,7 @@ namespace {
 
 // Enough for a fence per layer of some dozens of steps in flight.
 constexpr int kReservedEvents = 512;
+constexpr size_t kStageBytes = 16 * kMiB;
 
 // What the GPUs of one cache have in common. It goes with the last of them.
 struct Shared {
@@ -47,24 +48,16 @@ class CudaDevice final : public Device {
 
   ~CudaDevice() override {
     if (shared_->links != nullptr) shared_->links->Close();
-    const GpuScope scope(ordinal_);
-    for (cudaStream_t stream : {up_.stream.get(), down_.stream.get()}) {
-      if (stream != nullptr) WarnIfFailed(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
-    }
+    Drain(up_.stream);
+    Drain(down_.stream);
   }
 
-  Status Open(const PoolShape& shape) {
-    RECKV_ASSIGN_OR_RETURN(memory_, AllocateDevice(ordinal_, shape.device_bytes()));
-    pool_ = {.data = memory_.get(),
-             .layer_stride_bytes = shape.layer_stride_bytes(),
-             .pages = shape.pages,
-             .page_size = shape.page_size,
-             .cuda_device = ordinal_};
+  Status Open() {
+    RECKV_ASSIGN_OR_RETURN(memory_, AllocateDevice(ordinal_, shape_.device_bytes()));
+    pool_ = shape_.PoolAt(memory_.get(), ordinal_);
     for (Direction* direction : {&up_, &down_}) {
       RECKV_ASSIGN_OR_RETURN(direction->stream, MakeStream(ordinal_));
-      if (!shape.encodes_kv()) continue;
-      RECKV_ASSIGN_OR_RETURN(direction->stage,
-                             CodecStage::Open(shape, pool_, direction->stream.get()));
+      if (shape_.encodes_kv()) RECKV_RETURN_IF_ERROR(OpenStage(*direction));
     }
     return events_.Reserve(kReservedEvents);
   }
@@ -99,8 +92,8 @@ class CudaDevice final : public Device {
     const auto& source = static_cast<const CudaDevice&>(peer);
     peer_pieces_.clear();
     for (const PeerCopy& copy : copies) {
-      peer_pieces_.push_back(
-          {Piece(copy.to_page, copy.layer), source.Piece(copy.from_page, copy.layer)});
+      peer_pieces_.push_back({shape_.PageLayer(pool_, copy.to_page, copy.layer),
+                              shape_.PageLayer(source.pool_, copy.from_page, copy.layer)});
     }
     return shared_->links->Copy(source.rank_, rank_, peer_pieces_);
   }
@@ -113,11 +106,37 @@ class CudaDevice final : public Device {
   struct Direction {
     bool up;
     OwnedStream stream;
-    std::optional<CodecStage> stage;
+    // Under int8 and int4, the stage holds encoded layers between the bus and the pool. The order
+    // of `stream` keeps each use from overwriting the one before.
+    DeviceMemory stage;
   };
 
-  std::byte* Piece(int32_t page, int32_t layer) const {
-    return pool_.layer(layer) + page * shape_.page_layer_bytes();
+  Status OpenStage(Direction& direction) {
+    RECKV_ON_GPU(ordinal_);
+    RECKV_ASSIGN_OR_RETURN(direction.stage,
+                           AllocateDevice(ordinal_, stage_layers_ * stage_stride_bytes_));
+    // A kernel's first launch may stop the whole GPU to load it, so that happens here, on a free
+    // page.
+    const HostCopy first = {.page = 0, .layer = 0, .host = nullptr};
+    RECKV_RETURN_IF_ERROR(QueueCodec(direction, {&first, 1}, /*encode=*/true));
+    RECKV_RETURN_IF_ERROR(QueueCodec(direction, {&first, 1}, /*encode=*/false));
+    return Check(cudaStreamSynchronize(direction.stream.get()), "cudaStreamSynchronize");
+  }
+
+  // Converts between layer i of the stage and the pool's side of copies[i].
+  Status QueueCodec(const Direction& direction, std::span<const HostCopy> copies, bool encode) {
+    const EncodedLayer layer = shape_.encoded();
+    CodecArgs args = {.stage = direction.stage.get(),
+                      .stride_bytes = stage_stride_bytes_,
+                      .rows = static_cast<int32_t>(layer.rows),
+                      .head_dim = layer.head_dim,
+                      .code_bytes = layer.code_bytes(),
+                      .max_code = layer.max_code()};
+    for (size_t i = 0; i < copies.size(); ++i)
+      args.pieces[i] = shape_.UploadTarget(pool_, copies[i]);
+    RECKV_CUDA_TRY(LaunchCodec(args, static_cast<int>(copies.size()), shape_.layout.dtype, encode,
+                               direction.stream.get()));
+    return {};
   }
 
   // Between the host and the pool, or under a codec the stage.
@@ -126,7 +145,7 @@ class CudaDevice final : public Device {
       const MutexLock lock(shared_->mutex);
       for (size_t i = 0; i < copies.size(); ++i) {
         std::byte* const host = copies[i].host;
-        std::byte* const gpu = direction.stage ? direction.stage->Place(i)
+        std::byte* const gpu = direction.stage ? direction.stage.get() + i * stage_stride_bytes_
                                : direction.up  ? shape_.UploadTarget(pool_, copies[i])
                                                : shape_.DownloadSource(pool_, copies[i]);
         copies_.Add(direction.up ? gpu : host, direction.up ? host : gpu, shape_.host_layer_bytes(),
@@ -138,10 +157,10 @@ class CudaDevice final : public Device {
 
   Status QueueThroughStage(const Direction& direction, std::span<const HostCopy> copies) {
     while (!copies.empty()) {
-      const auto some = copies.first(std::min(copies.size(), direction.stage->capacity()));
-      if (!direction.up) RECKV_RETURN_IF_ERROR(direction.stage->Encode(some));
+      const auto some = copies.first(std::min(copies.size(), stage_layers_));
+      if (!direction.up) RECKV_RETURN_IF_ERROR(QueueCodec(direction, some, /*encode=*/true));
       RECKV_RETURN_IF_ERROR(QueueCopies(direction, some));
-      if (direction.up) RECKV_RETURN_IF_ERROR(direction.stage->Decode(some));
+      if (direction.up) RECKV_RETURN_IF_ERROR(QueueCodec(direction, some, /*encode=*/false));
       copies = copies.subspan(some.size());
     }
     return {};
@@ -162,6 +181,9 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const int rank_;
   const PoolShape shape_;
+  const size_t stage_stride_bytes_ = RoundUp<size_t>(shape_.host_layer_bytes(), 64);
+  const size_t stage_layers_ =
+      std::clamp<size_t>(kStageBytes / stage_stride_bytes_, 1, kMaxCodecPieces);
   const std::shared_ptr<Shared> shared_;
   DeviceMemory memory_;
   PagePool pool_;
@@ -182,7 +204,7 @@ Result<Devices> OpenGpus(std::span<const int> ordinals, const PoolShape& shape,
     RECKV_ASSIGN_OR_RETURN(const GpuTraits gpu, ReadTraits(ordinal));
     auto device =
         std::make_unique<CudaDevice>(gpu, static_cast<int>(devices.size()), shape, shared);
-    RECKV_RETURN_IF_ERROR(device->Open(shape));
+    RECKV_RETURN_IF_ERROR(device->Open());
     devices.push_back(std::move(device));
   }
   if (ordinals.size() > 1) {

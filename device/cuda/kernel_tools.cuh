@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "device/cuda/ptx.cuh"
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv::cuda {
 

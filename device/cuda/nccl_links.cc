@@ -186,19 +186,16 @@ Status NcclLinks::InitCommunicators(Clock::time_point deadline) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   const std::span<Rank> ranks = ranks_;
-  const auto init = [&](int rank) -> Status {
-    RECKV_ON_GPU(ranks[rank].ordinal);
-    return nccl_.Check(
-        nccl_.ncclCommInitRankConfig(&ranks[rank].communicator, static_cast<int>(ranks.size()), id,
-                                     rank, &config),
-        "ncclCommInitRankConfig");
+  const auto init_all = [&]() -> Status {
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      RECKV_ON_GPU(ranks[rank].ordinal);
+      const ncclResult_t result = nccl_.ncclCommInitRankConfig(
+          &ranks[rank].communicator, static_cast<int>(ranks.size()), id, rank, &config);
+      RECKV_RETURN_IF_ERROR(nccl_.Check(result, "ncclCommInitRankConfig"));
+    }
+    return {};
   };
-  return Group(
-      [&]() -> Status {
-        for (int rank = 0; rank < std::ssize(ranks); ++rank) RECKV_RETURN_IF_ERROR(init(rank));
-        return {};
-      },
-      deadline);
+  return Group(init_all, deadline);
 }
 
 Result<FencePtr> NcclLinks::Copy(int from_rank, int to_rank, std::span<const Piece> pieces) {
@@ -318,10 +315,7 @@ void NcclLinks::Abort() {
   }
   threads.clear();
   // The unpacking that was queued behind an aborted receive still runs.
-  for (const Rank& rank : ranks_) {
-    const GpuScope scope(rank.ordinal);
-    WarnIfFailed(cudaStreamSynchronize(rank.stream.get()), "cudaStreamSynchronize");
-  }
+  for (const Rank& rank : ranks_) Drain(rank.stream);
 }
 
 }  // namespace

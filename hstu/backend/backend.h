@@ -7,27 +7,26 @@
 #include <vector>
 
 #include "base/status.h"
-#include "reckv/kv_cache.h"
-#include "reckv/stack.h"
+#include "reckv/options.h"
+#include "reckv/status.h"
+#include "reckv/types.h"
 
 namespace reckv {
 
 // What one row of the pass starts from.
 struct RowInput {
-  int64_t table_row;     // -1 for an id that the table does not list: the zero vector.
-  int32_t table;         // Index into Weights::embeddings.
-  int32_t position_row;  // Row of Weights::positions, if the model has them.
-  int32_t age_row = 0;   // Likewise of Weights::ages.
-  // For a model with time biases: when the row asks, and the bucket of the time since its own
-  // event.
-  int32_t own_bucket = 0;
-  int64_t query_time = 0;
+  int64_t table_row;       // -1 for an id that the table does not list: the zero vector.
+  int32_t table;           // Index into Weights::embeddings.
+  int32_t position_row;    // Row of Weights::positions, if the model has them.
+  int32_t age_row = 0;     // Row of Weights::ages, if the model has them.
+  int32_t own_bucket = 0;  // Under time biases, the bucket of the time since the row's own event.
+  int64_t query_time = 0;  // Under time biases, the time at which the row attends.
   // For a stack: the caller's vector, in place of a table's row.
   const std::byte* vector = nullptr;
   DType vector_dtype = DType::kFp32;
   bool vector_on_gpu = false;
   float scaling_seqlen = 0;    // 0 is the model's.
-  float* gpu_state = nullptr;  // Where a candidate's state goes, besides to ReadLogits.
+  float* gpu_state = nullptr;  // Where a candidate's state goes, besides to ReadOutputs.
 };
 
 // Neighbouring rows of one history: a range of it, or its candidates.
@@ -103,18 +102,18 @@ class Pass {
   // for a plan that has some.
   virtual Status Restore(int layer) = 0;
 
-  // Waits for the stages and delivers [candidate rows][outputs], unless `logits` is empty.
-  virtual Status ReadLogits(std::span<float> logits) = 0;
+  // Waits for the stages and delivers [candidate rows][ModelConfig::pass_outputs], unless `outputs`
+  // is empty. They are logits if the model has a head, and hidden states otherwise.
+  virtual Status ReadOutputs(std::span<float> outputs) = 0;
 };
 
 // Segment i is the work between the wait for layer i - 1 and the wait for layer i, so a model has
 // one more than it has layers. Its stages are:
 //   Embed       The rows' first x.
-//   Project(l)  Input norm and the uvqk linear. Writes the history rows' K and V and any inputs,
-//   and
-//               reads no page.
+//   Project(l)  Input norm and the uvqk linear. Writes the history rows' K and V and any
+//               inputs, and reads no page.
 //   Mix(l)      Attention over the pages, output norm, gate, projection and residual.
-//   Head        The logits.
+//   Head        The outputs.
 template <typename Stages>
 Status RunStages(Stages& stages, int first, int end, int layers) {
   for (int segment = first; segment < end; ++segment) {

@@ -4,28 +4,19 @@
 #include <span>
 #include <vector>
 
-#include "hstu/input/request_rows.h"
-#include "reckv/hstu.h"
+#include "hstu/input/prepared_request.h"
 
 namespace reckv {
 
 struct HistoryGroup {
-  struct Member {
-    const Request* request;
-    Answer* answer;
-    const RequestVectors* vectors = nullptr;
-  };
-
-  // The one whose user owns the blocks that the group adds.
-  const Request& first() const { return *members.front().request; }
+  // The first member's user owns the blocks that the group adds.
+  PreparedRequest& first() const { return *members.front(); }
   size_t candidates() const;
 
-  std::vector<Member> members;  // In the batch's order; never empty.
+  std::vector<PreparedRequest*> members;  // They are in the batch's order, and never none.
 };
 
-// `vectors` is empty, or has an entry for each request. With `by_user`, no group has two users.
-std::vector<HistoryGroup> GroupByHistory(std::span<const Request> batch, std::span<Answer> answers,
-                                         std::span<const RequestVectors> vectors = {},
-                                         bool by_user = false);
+// If there is a `cache` that keeps each user's blocks private, no group has two users.
+std::vector<HistoryGroup> GroupByHistory(std::span<PreparedRequest> batch, const KvCache* cache);
 
 }  // namespace reckv

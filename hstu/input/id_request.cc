@@ -7,6 +7,11 @@
 namespace reckv {
 namespace {
 
+// A request to a retrieval model that wants no state only warms the cache.
+bool WantsState(const Request& request) {
+  return request.retrieve > 0 || request.user_vector || !request.candidates.empty();
+}
+
 Status CheckId(const IdTable& table, const char* field, size_t index, int64_t id) {
   if (table.Accepts(id)) return {};
   return InvalidArgument("%s[%d] is %d, out of range for table \"%s\"; use an id from 0 to %d",
@@ -20,7 +25,7 @@ Status CheckIds(const IdTable& table, const char* field, std::span<const int64_t
   return {};
 }
 
-Status CheckLengths(const ModelConfig& config, const HistoryCap& cap, const Request& request) {
+Status CheckLengths(const ModelConfig& config, const Request& request) {
   if (request.context.size() != config.context_tables.size()) {
     if (config.context_tables.empty()) {
       return InvalidArgument("context has %d ids, but the model has no context table; leave it out",
@@ -36,13 +41,6 @@ Status CheckLengths(const ModelConfig& config, const HistoryCap& cap, const Requ
   if (!config.action_table && !request.actions.empty()) {
     return InvalidArgument("actions has %d ids, but the model has no action table; leave it out",
                            request.actions.size());
-  }
-  const int64_t history = config.Tokens(std::ssize(request.items) - cap.DroppedEvents(request));
-  if (history > config.max_seq_len) {
-    return InvalidArgument(
-        "%d history tokens exceed the model's max_seq_len of %d; send fewer, or set "
-        "max_history_len",
-        history, config.max_seq_len);
   }
   if (request.candidates.size() > kMaxCandidates) {
     return InvalidArgument(
@@ -82,86 +80,79 @@ Status CheckListed(const IdTable& table, const char* field, std::span<const int6
   return {};
 }
 
-Status CheckUnknownItems(const Weights& weights, const HistoryCap& cap, const Request& request) {
-  const UnknownItems rule = weights.config.unknown_items;
-  if (rule == UnknownItems::kZero) return {};
-  const IdTable& items = weights.id_tables[ItemTable(request)];
-  if (rule == UnknownItems::kRefuse) {
-    RECKV_RETURN_IF_ERROR(CheckListed(items, "items", request.items));
-  } else if (WantsState(request) && cap.UnknownEvents(request) == request.items.size()) {
-    return InvalidArgument(
-        "the model knows none of the history's %d items; give at least one that it was trained on",
-        request.items.size());
+Status CheckRequest(const Weights& weights, const Request& request) {
+  const ModelConfig& config = weights.config;
+  RECKV_RETURN_IF_ERROR(CheckLengths(config, request));
+  if (config.uses_time() || (config.sort_by_time && !request.timestamps.empty()))
+    RECKV_RETURN_IF_ERROR(CheckTimes(request.items.size(), request.timestamps, request.time));
+  RECKV_RETURN_IF_ERROR(CheckRetrieval(config, request));
+  for (size_t i = 0; i < request.context.size(); ++i) {
+    RECKV_RETURN_IF_ERROR(CheckId(weights.id_tables[i], "context", i, request.context[i]));
   }
+  const IdTable& items = weights.item_ids();
+  RECKV_RETURN_IF_ERROR(CheckIds(items, "items", request.items));
+  RECKV_RETURN_IF_ERROR(CheckIds(weights.id_tables.back(), "actions", request.actions));
+  RECKV_RETURN_IF_ERROR(CheckIds(items, "candidates", request.candidates));
+  if (config.unknown_items == UnknownItems::kZero) return {};
+  if (config.unknown_items == UnknownItems::kRefuse)
+    RECKV_RETURN_IF_ERROR(CheckListed(items, "items", request.items));
   return CheckListed(items, "candidates", request.candidates);
 }
 
-std::vector<int64_t> Select(std::span<const int64_t> values, std::span<const size_t> indices) {
-  std::vector<int64_t> selected;
-  selected.reserve(indices.size());
-  for (const size_t index : indices) selected.push_back(values[index]);
-  return selected;
+// `events` is `request`, or what a cap has kept of it.
+PreparedRequest WithEvents(const ModelConfig& config, const Request& request,
+                           const Request& events) {
+  PreparedRequest prepared = {
+      .user = request.user,
+      .inputs = IdInputs{request.context, events.items, events.actions, request.candidates},
+      .history_tokens = static_cast<int32_t>(config.Tokens(std::ssize(events.items))),
+      .candidates = request.candidates.size(),
+      .given = &request};
+  SetTimes(config, events.timestamps, request.time, prepared);
+  return prepared;
 }
 
 }  // namespace
 
-HistoryCap::HistoryCap(const Options& options, const Weights& weights)
-    : HistoryCap(options, weights.config) {
+Result<PreparedRequest> PrepareIds(const Weights& weights, const HistoryCap& cap,
+                                   const Request& request) {
   const ModelConfig& config = weights.config;
-  if (config.unknown_items == UnknownItems::kDrop)
-    known_items_ = &weights.id_tables[config.context_tables.size()];
-  sort_by_time_ = config.sort_by_time;
-}
-
-size_t HistoryCap::UnknownEvents(const Request& request) const {
-  if (known_items_ == nullptr) return 0;
-  return std::ranges::count_if(request.items, [&](int64_t item) {
-    return known_items_->RowOfId(item) == IdTable::kUnlisted;
-  });
-}
-
-Request HistoryCap::Apply(const Request& request) const {
-  std::vector<size_t> events;
-  events.reserve(request.items.size());
-  for (size_t event = 0; event < request.items.size(); ++event) {
-    if (known_items_ == nullptr ||
-        known_items_->RowOfId(request.items[event]) != IdTable::kUnlisted)
-      events.push_back(event);
+  RECKV_RETURN_IF_ERROR(CheckRequest(weights, request));
+  auto [kept, unknown_events] = cap.Apply(request);
+  const Request& events = kept ? *kept : request;
+  if (const int64_t tokens = config.Tokens(std::ssize(events.items)); tokens > config.max_seq_len) {
+    return InvalidArgument(
+        "%d history tokens exceed the model's max_seq_len of %d; send fewer, or set "
+        "max_history_len",
+        tokens, config.max_seq_len);
   }
-  if (sort_by_time_ && !request.timestamps.empty())
-    std::ranges::stable_sort(events, {}, [&](size_t event) { return request.timestamps[event]; });
-  const auto kept = std::span(events).subspan(DroppedEvents(events.size()));
+  const bool retrieves = config.kind == ModelKind::kRetrieval;
+  if (retrieves && events.items.empty() && WantsState(request)) {
+    return InvalidArgument(
+        "the model knows none of the history's %d items; give at least one that it was trained on",
+        request.items.size());
+  }
 
-  Request capped = request;
-  capped.items = Select(request.items, kept);
-  if (!request.actions.empty()) capped.actions = Select(request.actions, kept);
-  if (request.timestamps.size() == request.items.size())
-    capped.timestamps = Select(request.timestamps, kept);
-  return capped;
+  PreparedRequest prepared = WithEvents(config, request, events);
+  prepared.kept_events = std::move(kept);
+  prepared.unknown_events = unknown_events;
+  if (retrieves) DetachLastItem(config, WantsState(request), prepared);
+  return prepared;
 }
 
-Status CheckRequest(const Weights& weights, const HistoryCap& cap, const Request& request) {
-  RECKV_RETURN_IF_ERROR(CheckLengths(weights.config, cap, request));
-  if (weights.config.uses_time() || (weights.config.sort_by_time && !request.timestamps.empty()))
-    RECKV_RETURN_IF_ERROR(CheckTimes(request));
-  RECKV_RETURN_IF_ERROR(CheckRetrieval(weights.config, request));
-  if (weights.config.kind == ModelKind::kStack) return {};
-  for (size_t i = 0; i < request.context.size(); ++i) {
-    RECKV_RETURN_IF_ERROR(CheckId(weights.id_tables[i], "context", i, request.context[i]));
-  }
-  const IdTable& items = weights.id_tables[ItemTable(request)];
-  RECKV_RETURN_IF_ERROR(CheckIds(items, "items", request.items));
-  RECKV_RETURN_IF_ERROR(CheckIds(weights.id_tables.back(), "actions", request.actions));
-  RECKV_RETURN_IF_ERROR(CheckIds(items, "candidates", request.candidates));
-  return CheckUnknownItems(weights, cap, request);
+PreparedRequest TrustIds(const ModelConfig& config, const Request& request) {
+  return WithEvents(config, request, request);
 }
 
-std::vector<uint64_t> CacheTokens(const Request& request) {
-  std::vector<uint64_t> tokens(HistoryTokens(request));
-  for (int32_t position = 0; position < std::ssize(tokens); ++position) {
-    tokens[position] = static_cast<uint64_t>(TokenAt(request, position).id);
-  }
-  return tokens;
+void DetachLastItem(const ModelConfig& config, bool wanted, PreparedRequest& request) {
+  auto& ids = std::get<IdInputs>(request.inputs);
+  if (ids.items.empty()) return;
+  ids.candidates = ids.items.last(wanted ? 1 : 0);
+  ids.items = ids.items.first(ids.items.size() - 1);
+  if (!ids.actions.empty()) ids.actions = ids.actions.first(ids.items.size());
+  request.history_tokens -= config.tokens_per_event();
+  request.candidates = ids.candidates.size();
+  request.last_token_is_candidate = wanted;
 }
 
 }  // namespace reckv

@@ -5,91 +5,112 @@
 #include <cstdlib>
 
 #include "base/hash.h"
-#include "hstu/input/id_request.h"
 
 namespace reckv {
+namespace {
 
-void MakeLastItemTheCandidate(Request& request) {
-  request.candidates = {request.items.back()};
-  request.items.pop_back();
-  if (!request.actions.empty()) request.actions.pop_back();
+struct Token {
+  int32_t table;  // The index into Weights::embeddings.
+  int64_t id;
+};
+
+Token TokenAt(const IdInputs& ids, int32_t position) {
+  const auto item_table = static_cast<int32_t>(ids.context.size());
+  if (position < item_table) return {position, ids.context[position]};
+  const int32_t index = position - item_table;
+  if (ids.actions.empty()) return {item_table, ids.items[index]};
+  if (index % 2 == 0) return {item_table, ids.items[index / 2]};
+  return {item_table + 1, ids.actions[index / 2]};
 }
-
-RequestRows::RequestRows(const Weights& weights, const Request& request,
-                         const RequestVectors* vectors)
-    : weights_(weights),
-      config_(weights.config),
-      request_(request),
-      vectors_(vectors),
-      now_(request.time.value_or(request.timestamps.empty() ? 0 : request.timestamps.back())) {}
 
 // Context counts as part of the first event.
-size_t RequestRows::EventAt(int32_t position) const {
-  return std::max(position - ItemTable(request_), 0) / config_.tokens_per_event();
+size_t EventAt(const ModelConfig& config, int32_t position) {
+  return std::max<int64_t>(position - config.Tokens(0), 0) / config.tokens_per_event();
 }
 
-int64_t RequestRows::EventTime(size_t event) const {
-  return event < request_.timestamps.size() ? request_.timestamps[event] : now_;
+int64_t EventTime(const PreparedRequest& request, size_t event) {
+  return event < request.timestamps.size() ? request.timestamps[event] : request.now;
 }
 
-RowInput RequestRows::Place(int32_t position, size_t event) const {
-  if (config_.positions_from_end) position = HistoryTokens(request_) - position;
+// Gives the row at `position`, without its id or vector.
+RowInput PlacedRow(const ModelConfig& config, const PreparedRequest& request, int32_t position) {
+  const int32_t distance = config.positions_from_end ? request.history_tokens - position : position;
   RowInput row = {.table_row = IdTable::kUnlisted,
                   .table = 0,
-                  .position_row = std::min(position, std::max(config_.position_buckets - 1, 0))};
-  if (!config_.uses_time()) return row;
-  const int64_t own = EventTime(event);
-  row.age_row = BucketOf(config_.age_buckets, std::max<int64_t>(now_ - own, 0));
-  if (config_.form.time_buckets.empty()) return row;
-  row.query_time = config_.form.next_time ? EventTime(event + 1) : own;
-  row.own_bucket = BucketOf(config_.form.time_buckets, std::abs(row.query_time - own));
+                  .position_row = std::min(distance, std::max(config.position_buckets - 1, 0))};
+  if (!config.uses_time()) return row;
+  const size_t event = EventAt(config, position);
+  const int64_t own = EventTime(request, event);
+  row.age_row = BucketOf(config.age_buckets, std::max<int64_t>(request.now - own, 0));
+  if (config.form.time_buckets.empty()) return row;
+  row.query_time = config.form.next_time ? EventTime(request, event + 1) : own;
+  row.own_bucket = BucketOf(config.form.time_buckets, std::abs(row.query_time - own));
   return row;
 }
 
-void RequestRows::SetVector(const Vectors& vectors, int64_t index, RowInput& row) const {
-  row.vector = static_cast<const std::byte*>(vectors.data) +
-               index * config_.hidden_size * ElementBytes(vectors.dtype);
-  row.vector_dtype = vectors.dtype;
-  row.vector_on_gpu = vectors_->on_gpu;
-  row.scaling_seqlen = vectors_->scaling_seqlen;
-}
-
-RowInput RequestRows::HistoryRow(int32_t position) const {
-  RowInput row = Place(position, EventAt(position));
-  if (vectors_ != nullptr) {
-    SetVector(vectors_->history, position, row);
-    return row;
-  }
-  const Token token = TokenAt(request_, position);
+void SetToken(const Weights& weights, Token token, RowInput& row) {
   row.table = token.table;
-  row.table_row = weights_.id_tables[token.table].RowOfId(token.id);
-  return row;
+  row.table_row = weights.id_tables[token.table].RowOfId(token.id);
 }
 
-RowInput RequestRows::CandidateRow(int64_t id) const {
-  RowInput row = Place(HistoryTokens(request_), request_.items.size());
-  if (vectors_ != nullptr) {
-    SetVector(vectors_->candidates, id, row);
-    if (vectors_->gpu_states != nullptr)
-      row.gpu_state = vectors_->gpu_states + id * config_.hidden_size;
+void SetVector(const VectorInputs& inputs, const std::byte* vector, DType dtype, RowInput& row) {
+  row.vector = vector;
+  row.vector_dtype = dtype;
+  row.vector_on_gpu = inputs.on_gpu;
+  row.scaling_seqlen = inputs.scaling_seqlen;
+}
+
+}  // namespace
+
+RowInput HistoryRow(const Weights& weights, const PreparedRequest& request, int32_t position) {
+  RowInput row = PlacedRow(weights.config, request, position);
+  if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
+    SetToken(weights, TokenAt(*ids, position), row);
     return row;
   }
-  row.table = ItemTable(request_);
-  row.table_row = weights_.id_tables[row.table].RowOfId(id);
+  const auto& inputs = std::get<VectorInputs>(request.inputs);
+  SetVector(inputs, RowOf(weights.config, inputs.history, position), inputs.history.dtype, row);
   return row;
 }
 
-std::vector<uint64_t> RequestRows::CacheTokens() const {
-  std::vector<uint64_t> tokens = reckv::CacheTokens(request_);
-  if (!config_.uses_time() && !config_.positions_from_end) return tokens;
-  for (int32_t position = 0; position < std::ssize(tokens); ++position) {
-    const RowInput row = Place(position, EventAt(position));
+RowInput CandidateRow(const Weights& weights, const PreparedRequest& request, size_t index) {
+  const ModelConfig& config = weights.config;
+  RowInput row = PlacedRow(config, request, request.history_tokens);
+  if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
+    SetToken(weights, {static_cast<int32_t>(ids->context.size()), ids->candidates[index]}, row);
+    return row;
+  }
+  const auto& inputs = std::get<VectorInputs>(request.inputs);
+  SetVector(inputs, RowOf(config, inputs.candidates, static_cast<int64_t>(index)),
+            inputs.candidates.dtype, row);
+  if (inputs.gpu_states != nullptr) row.gpu_state = inputs.gpu_states + index * config.hidden_size;
+  return row;
+}
+
+int64_t KeyTime(const ModelConfig& config, const PreparedRequest& request, int32_t position) {
+  return EventTime(request, EventAt(config, position));
+}
+
+void SetCacheTokens(const ModelConfig& config, std::vector<uint64_t> keys,
+                    PreparedRequest& request) {
+  std::vector<uint64_t>& tokens = request.cache_tokens = std::move(keys);
+  tokens.resize(request.history_tokens);
+  if (!config.uses_time() && !config.positions_from_end) return;
+  for (int32_t position = 0; position < request.history_tokens; ++position) {
+    const RowInput row = PlacedRow(config, request, position);
     const std::array<int64_t, 5> parts = {
         static_cast<int64_t>(tokens[position]), row.position_row, row.age_row, row.query_time,
-        config_.form.time_buckets.empty() ? 0 : KeyTime(position)};
+        config.form.time_buckets.empty() ? 0 : KeyTime(config, request, position)};
     tokens[position] = Hash64(std::as_bytes(std::span(parts)), 0);
   }
-  return tokens;
+}
+
+void SetCacheTokens(const ModelConfig& config, PreparedRequest& request) {
+  const auto& ids = std::get<IdInputs>(request.inputs);
+  std::vector<uint64_t> keys(request.history_tokens);
+  for (int32_t position = 0; position < std::ssize(keys); ++position)
+    keys[position] = static_cast<uint64_t>(TokenAt(ids, position).id);
+  SetCacheTokens(config, std::move(keys), request);
 }
 
 }  // namespace reckv

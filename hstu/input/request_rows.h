@@ -1,57 +1,30 @@
-// What each token of a request starts from, and the name by which the cache knows that.
+// What each token of a prepared request starts from, and the name by which the cache knows that.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
 #include "hstu/backend/backend.h"
+#include "hstu/input/prepared_request.h"
 #include "hstu/weights/weights.h"
-#include "reckv/hstu.h"
-#include "reckv/stack.h"
 
 namespace reckv {
 
-// A stack's request is a Request whose items are its keys and whose candidates are row numbers,
-// with these beside it.
-struct RequestVectors {
-  Vectors history;
-  Vectors candidates;
-  float scaling_seqlen = 0;  // 0 is the model's.
-  bool on_gpu = false;
-  // If set, the candidates' states are written here. Their Answer has them only `for_audit`.
-  float* gpu_states = nullptr;
-  bool for_audit = false;
-};
+RowInput HistoryRow(const Weights& weights, const PreparedRequest& request, int32_t position);
+RowInput CandidateRow(const Weights& weights, const PreparedRequest& request, size_t index);
+// Gives the time of the event that the token at `position` belongs to.
+int64_t KeyTime(const ModelConfig& config, const PreparedRequest& request, int32_t position);
 
-// Moves the last item to the candidates, so that a pass gives its state even if the rest is cached.
-// Its action goes. Its timestamp stays, as one more than there are items.
-void MakeLastItemTheCandidate(Request& request);
+// Sets `cache_tokens` from a key for each history token, into which it mixes whatever else the
+// token's row depends on: its times, and its distance from the end. Further keys are dropped.
+void SetCacheTokens(const ModelConfig& config, std::vector<uint64_t> keys,
+                    PreparedRequest& request);
+// Does the same for a request of ids. A position implies its table, so a bare id serves as a key.
+void SetCacheTokens(const ModelConfig& config, PreparedRequest& request);
 
-// Borrows its arguments. The request has passed CheckRequest.
-class RequestRows {
- public:
-  RequestRows(const Weights& weights, const Request& request,
-              const RequestVectors* vectors = nullptr);
-
-  RowInput HistoryRow(int32_t position) const;
-  RowInput CandidateRow(int64_t id) const;
-  int64_t KeyTime(int32_t position) const { return EventTime(EventAt(position)); }
-
-  // One for each history token. Everything that its K and V depend on is in it or those before it.
-  std::vector<uint64_t> CacheTokens() const;
-
- private:
-  size_t EventAt(int32_t position) const;
-  int64_t EventTime(size_t event) const;
-  // All but the table and its row.
-  RowInput Place(int32_t position, size_t event) const;
-  void SetVector(const Vectors& vectors, int64_t index, RowInput& row) const;
-
-  const Weights& weights_;
-  const ModelConfig& config_;
-  const Request& request_;
-  const RequestVectors* vectors_;
-  int64_t now_;
-};
+inline const std::byte* RowOf(const ModelConfig& config, const Vectors& vectors, int64_t index) {
+  return static_cast<const std::byte*>(vectors.data) +
+         index * config.hidden_size * ElementBytes(vectors.dtype);
+}
 
 }  // namespace reckv

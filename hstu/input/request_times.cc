@@ -72,26 +72,32 @@ Status CheckOrder(std::span<const int64_t> times) {
 
 }  // namespace
 
-Status CheckTimes(const Request& request) {
-  const std::span<const int64_t> times = request.timestamps;
-  if (times.size() != request.items.size()) {
+Status CheckTimes(size_t events, std::span<const int64_t> times, std::optional<int64_t> time) {
+  if (times.size() != events) {
     return InvalidArgument(
         "timestamps has %d values for %d events; this model uses time, so give one for each, in "
         "Unix seconds",
-        times.size(), request.items.size());
+        times.size(), events);
   }
   if (const auto found = std::ranges::find_if_not(times, IsSeconds); found != times.end())
     return WrongUnit(absl::StrFormat("timestamps[%d]", found - times.begin()), *found);
-  if (request.time && !IsSeconds(*request.time)) return WrongUnit("time", *request.time);
+  if (time && !IsSeconds(*time)) return WrongUnit("time", *time);
   if (times.empty()) return {};
   RECKV_RETURN_IF_ERROR(CheckOrder(times));
-  if (request.time && times.back() - *request.time > kSkewSeconds) {
+  if (time && times.back() - *time > kSkewSeconds) {
     return InvalidArgument(
         "time is %d, over a day before the last event at %d; give the request's own time in Unix "
         "seconds, or leave it out",
-        *request.time, times.back());
+        *time, times.back());
   }
   return {};
+}
+
+void SetTimes(const ModelConfig& config, std::span<const int64_t> times,
+              std::optional<int64_t> time, PreparedRequest& request) {
+  if (!config.uses_time()) return;
+  request.timestamps = times;
+  request.now = time.value_or(times.empty() ? 0 : times.back());
 }
 
 }  // namespace reckv

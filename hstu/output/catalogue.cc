@@ -68,8 +68,7 @@ class BestRows {
 }  // namespace
 
 Result<std::unique_ptr<Catalogue>> Catalogue::Open(const Weights& weights, int threads) {
-  std::unique_ptr<Catalogue> catalogue(
-      new Catalogue(weights.id_tables[weights.config.context_tables.size()]));
+  std::unique_ptr<Catalogue> catalogue(new Catalogue(weights.item_ids()));
   RECKV_ASSIGN_OR_RETURN(catalogue->pool_, cpu::ThreadPool::Start(threads));
   const cpu::LinearSource source = {weights.catalogue};
   RECKV_ASSIGN_OR_RETURN(catalogue->packed_,
@@ -77,29 +76,26 @@ Result<std::unique_ptr<Catalogue>> Catalogue::Open(const Weights& weights, int t
   return catalogue;
 }
 
-void Catalogue::Complete(std::span<const Request> batch, std::span<const RankingOptions> rankings,
-                         std::span<Answer> answers) const {
+void Catalogue::Complete(std::span<PreparedRequest> batch, std::span<Answer> answers) const {
   std::vector<size_t> scanning;
   for (size_t i = 0; i < batch.size(); ++i) {
+    const Request& request = *batch[i].given;
     Answer& answer = answers[i];
-    answer.user_vector = std::move(answer.logits);
-    answer.logits = Score(answer.user_vector, batch[i].candidates);
-    answer.ranked = Rank(batch[i], answer.logits, 1, rankings[i]);
-    if (batch[i].retrieve == 0) continue;
-    // One that keeps much of the catalogue goes alone, which bounds the memory.
-    if (rankings[i].top_p != 1 || batch[i].retrieve > kMaxSharedRetrieve) {
-      Scan({&i, 1}, batch, rankings, answers);
+    answer.logits = Score(batch[i].outputs, request.candidates);
+    answer.ranked = Rank(request, answer.logits, 1, batch[i].ranking);
+    if (request.user_vector) answer.user_vector = batch[i].outputs;
+    if (request.retrieve == 0) continue;
+    // A request that keeps much of the catalogue goes alone, which bounds the memory.
+    if (batch[i].ranking.top_p != 1 || request.retrieve > kMaxSharedRetrieve) {
+      Scan({&i, 1}, batch, answers);
     } else {
       scanning.push_back(i);
     }
   }
   for (std::span<const size_t> rest = scanning; !rest.empty();) {
     const size_t count = std::min(kMaxScanUsers, rest.size());
-    Scan(rest.first(count), batch, rankings, answers);
+    Scan(rest.first(count), batch, answers);
     rest = rest.subspan(count);
-  }
-  for (size_t i = 0; i < batch.size(); ++i) {
-    if (!batch[i].user_vector) answers[i].user_vector = {};
   }
 }
 
@@ -130,8 +126,8 @@ void Catalogue::ScorePanel(int64_t panel, cpu::Matrix states, int rows, cpu::Mat
 
 // Penalties move only the history's items, so those and the best of the others are all that can
 // come first. But probabilities are shares of the whole catalogue.
-void Catalogue::Scan(std::span<const size_t> chosen, std::span<const Request> batch,
-                     std::span<const RankingOptions> rankings, std::span<Answer> answers) const {
+void Catalogue::Scan(std::span<const size_t> chosen, std::span<PreparedRequest> batch,
+                     std::span<Answer> answers) const {
   const int64_t items = packed_.linears.front().outputs;
   const size_t width = packed_.linears.front().inputs;
   const size_t users = chosen.size();
@@ -139,23 +135,22 @@ void Catalogue::Scan(std::span<const size_t> chosen, std::span<const Request> ba
   std::vector<absl::flat_hash_set<int64_t>> seen(users);
   std::vector<BestRows> empty;
   for (size_t user = 0; user < users; ++user) {
-    const size_t index = chosen[user];
-    states.insert(states.end(), answers[index].user_vector.begin(),
-                  answers[index].user_vector.end());
-    for (const int64_t item : batch[index].items) seen[user].insert(ids_.RowOfId(item));
+    const PreparedRequest& request = batch[chosen[user]];
+    states.insert(states.end(), request.outputs.begin(), request.outputs.end());
+    for (const int64_t item : request.given->items) seen[user].insert(ids_.RowOfId(item));
     seen[user].erase(IdTable::kUnlisted);
-    empty.emplace_back(std::min(rankings[index].top_p == 1 ? batch[index].retrieve : items, items),
-                       seen[user]);
+    const int64_t kept = request.ranking.top_p == 1 ? request.given->retrieve : items;
+    empty.emplace_back(std::min(kept, items), seen[user]);
   }
-  std::vector best(pool_->threads(), empty);  // By seat, and then by user.
+  std::vector best(pool_->threads(), empty);  // Indexed by thread, and then by user.
   for (std::vector<BestRows>& own : best) {
     for (BestRows& rows : own) rows.Reserve();
   }
   constexpr size_t kStride = cpu::Matrix::StrideFor(kPieceItems);
   std::vector<float> scratch(best.size() * users * kStride);
   const double cost = 8.0 * static_cast<double>(items * width * users);
-  pool_->For(DivCeil<int64_t>(items, kPieceItems), cost, [&](int64_t piece, int seat) {
-    const cpu::Matrix scores = {&scratch[seat * users * kStride], kStride};
+  pool_->For(DivCeil<int64_t>(items, kPieceItems), cost, [&](int64_t piece, int thread_index) {
+    const cpu::Matrix scores = {&scratch[thread_index * users * kStride], kStride};
     const int64_t first = piece * kPieceItems;
     const size_t count = std::min<int64_t>(kPieceItems, items - first);
     const size_t panels = DivCeil<size_t>(count, kernels_.panel_columns);
@@ -168,19 +163,20 @@ void Catalogue::Scan(std::span<const size_t> chosen, std::span<const Request> ba
                  /*read_ahead=*/true);
     }
     for (size_t user = 0; user < users; ++user)
-      best[seat][user].Offer(first, {scores.row(user), count});
+      best[thread_index][user].Offer(first, {scores.row(user), count});
   });
 
   for (size_t user = 0; user < users; ++user) {
-    const Request& request = batch[chosen[user]];
+    PreparedRequest& prepared = batch[chosen[user]];
+    const Request& request = *prepared.given;
     Answer& answer = answers[chosen[user]];
-    for (size_t seat = 1; seat < best.size(); ++seat) {
-      for (const Scored& item : best[seat][user].rows()) best[0][user].Offer(item);
+    for (size_t thread_index = 1; thread_index < best.size(); ++thread_index) {
+      for (const Scored& item : best[thread_index][user].rows()) best[0][user].Offer(item);
     }
     std::vector<Scored> kept = std::move(best[0][user].rows());
     for (const int64_t row : seen[user]) {
       const int64_t id = ids_.IdOfRow(row);
-      if (!request.exclude_seen) kept.push_back({row, Score(answer.user_vector, {&id, 1})[0]});
+      if (!request.exclude_seen) kept.push_back({row, Score(prepared.outputs, {&id, 1})[0]});
     }
     std::ranges::sort(kept, {}, &Scored::row);
     Request shortlist = {.items = request.items};
@@ -189,7 +185,7 @@ void Catalogue::Scan(std::span<const size_t> chosen, std::span<const Request> ba
       shortlist.candidates.push_back(ids_.IdOfRow(row));
       logits.push_back(score);
     }
-    answer.ranked = Rank(shortlist, logits, 1, rankings[chosen[user]]);
+    answer.ranked = Rank(shortlist, logits, 1, prepared.ranking);
     answer.ranked.resize(std::min<size_t>(answer.ranked.size(), request.retrieve));
   }
 }

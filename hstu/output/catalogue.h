@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "hstu/backend/cpu/linear.h"
+#include "hstu/input/prepared_request.h"
 #include "hstu/weights/weights.h"
 #include "reckv/hstu.h"
 
@@ -16,20 +17,19 @@ class Catalogue {
   // Borrows the item table's ids.
   static Result<std::unique_ptr<Catalogue>> Open(const Weights& weights, int threads);
 
-  // Each answer comes with its user's state in `logits`, or with nothing there if it asks for
-  // nothing. Fills in what its request asks for. `rankings` are resolved.
-  void Complete(std::span<const Request> batch, std::span<const RankingOptions> rankings,
-                std::span<Answer> answers) const;
+  // Turns the users' states, which the runner has left in `outputs`, into what each request asks
+  // for. `answers` has one for each.
+  void Complete(std::span<PreparedRequest> batch, std::span<Answer> answers) const;
 
  private:
   explicit Catalogue(const IdTable& ids) : ids_(ids) {}
 
-  // The same bits as a scan gives. An id that is not listed scores 0.
+  // Gives the same bits as a scan does. An id that is not listed scores 0.
   std::vector<float> Score(std::vector<float>& state, std::span<const int64_t> items) const;
   // Reads the catalogue once, and fills in the `ranked` of these requests.
-  void Scan(std::span<const size_t> chosen, std::span<const Request> batch,
-            std::span<const RankingOptions> rankings, std::span<Answer> answers) const;
-  // The scores of one panel of items, for each row of `states`.
+  void Scan(std::span<const size_t> chosen, std::span<PreparedRequest> batch,
+            std::span<Answer> answers) const;
+  // Writes the scores of one panel of items, for each row of `states`.
   void ScorePanel(int64_t panel, cpu::Matrix states, int rows, cpu::Matrix scores,
                   bool read_ahead) const;
 

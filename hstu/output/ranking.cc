@@ -116,7 +116,7 @@ Status RankingOptions::Set(std::string_view name, std::string_view text) {
     return {};
   }));
   if (found) return {};
-  return InvalidArgument("unknown ranking option %s; %s", Quote(name), SuggestName(name, others));
+  return UnknownName("ranking option", name, others);
 }
 
 Result<RankingOptions> ResolveRanking(const RankingOptions& request, const RankingOptions& defaults,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <random>
 #include <string_view>
 
@@ -10,7 +11,9 @@
 #include "hstu/backend/backend_choice.h"
 #include "hstu/backend/cpu/backend.h"
 #include "hstu/backend/cpu/processor.h"
-#include "hstu/forward.h"
+#include "hstu/input/id_request.h"
+#include "hstu/input/vector_request.h"
+#include "hstu/run/runner.h"
 
 namespace reckv {
 namespace {
@@ -50,20 +53,21 @@ class Probe {
         time += int64_t{1} << random_() % 20;
         request.timestamps.push_back(time);
       }
-      for (int i = 0; i < kProbeCandidates; ++i)
-        request.candidates.push_back(is_stack() ? i : RandomId(items));
-      if (is_stack()) vectors_.push_back({RandomVectors(tokens), RandomVectors(kProbeCandidates)});
+      for (int i = 0; i < kProbeCandidates; ++i) request.candidates.push_back(RandomId(items));
+      prepared_.push_back(
+          is_stack() ? TrustVectors(weights.config, {.history = RandomVectors(tokens),
+                                                     .candidates = RandomVectors(kProbeCandidates),
+                                                     .timestamps = request.timestamps})
+                     : TrustIds(weights.config, request));
     }
   }
 
   // Gives [candidates][outputs].
-  Result<std::vector<float>> Run(Backend& backend) const {
-    std::vector<Answer> answers(requests_.size());
-    RECKV_RETURN_IF_ERROR(
-        ForwardUncached(weights_, backend, GroupByHistory(requests_, answers, vectors_)));
+  Result<std::vector<float>> Run(Backend& backend) {
+    RECKV_RETURN_IF_ERROR(Runner(weights_, {&backend}).RunUncached(prepared_));
     std::vector<float> outputs;
-    for (const Answer& answer : answers)
-      outputs.insert(outputs.end(), answer.logits.begin(), answer.logits.end());
+    for (const PreparedRequest& request : prepared_)
+      outputs.insert(outputs.end(), request.outputs.begin(), request.outputs.end());
     return outputs;
   }
 
@@ -86,9 +90,9 @@ class Probe {
 
   const Weights& weights_;
   std::mt19937_64 random_{1};
-  std::vector<Request> requests_;
+  std::deque<Request> requests_;
   std::vector<std::vector<float>> noise_;
-  std::vector<RequestVectors> vectors_;
+  std::vector<PreparedRequest> prepared_;  // They borrow from `requests_` and `noise_`.
 };
 
 // The largest, over the columns, of the root mean square of the error over the standard deviation
@@ -134,7 +138,7 @@ Result<Proof> ProveInt16(Weights weights, int threads) {
   ModelConfig& config = weights.config;
   // A divisor meant for long histories would sink the probe's sums below the norm's epsilon.
   config.scaling_seqlen = std::min<float>(config.scaling_seqlen, std::ranges::max(kProbeTokens));
-  const Probe probe(weights);
+  Probe probe(weights);
   const cpu::Kernels& int16 = ProofKernels();
   Proof proof;
   RECKV_ASSIGN_OR_RETURN(auto backend, cpu::CpuBackend::Create(weights, threads, int16));

@@ -1,14 +1,10 @@
-// Options::audit_share: which hits are checked, and what counts as a mismatch.
+// Options::audit_share: compares a share of the hits with an uncached pass.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <cstdint>
-#include <span>
 
-#include "device/codec.h"
-#include "reckv/kv_cache.h"
+#include "hstu/run/page_source.h"
 
 namespace reckv {
 
@@ -18,30 +14,14 @@ class Auditor {
 
   bool enabled() const { return share_ > 0; }
 
-  // Call it once for each hit. True for the first, and evenly from then on.
-  bool Picks() {
-    if (!enabled()) return false;
-    const auto earlier = static_cast<double>(hits_++);
-    return std::ceil((earlier + 1) * share_) > std::ceil(earlier * share_);
-  }
-
-  // Rounding is no mismatch: blocks may come from another device or arithmetic, or through a codec.
-  static bool Agree(std::span<const float> cached, std::span<const float> uncached, DType dtype,
-                    OffloadCodec codec) {
-    float tolerance = dtype == DType::kFp32 ? 0.002F : dtype == DType::kFp16 ? 0.01F : 0.05F;
-    if (RoundingOf(codec) != OffloadCodec::kNone)
-      tolerance += RoundingOf(codec) == OffloadCodec::kInt8 ? 0.02F : 0.3F;
-    float largest = 0;
-    for (const float value : uncached) largest = std::max(largest, std::abs(value));
-    // Small outputs may be small differences of large ones.
-    tolerance *= std::max(largest, 0.25F);
-    return std::ranges::equal(cached, uncached, [&](float one, float other) {
-      return one == other || std::abs(one - other) <= tolerance ||
-             (std::isnan(one) && std::isnan(other));
-    });
-  }
+  // Takes a batch that has been run. A wrong hit's blocks are dropped, and its requests get the
+  // uncached outputs, so that a mismatch costs the answer nothing.
+  void Check(const Batch& batch, ModelStats& counted);
 
  private:
+  // Call it once for each hit. It picks the first, and evenly from then on.
+  bool Picks();
+
   const double share_;
   std::atomic<uint64_t> hits_ = 0;
 };

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "hstu/input/id_request.h"
-
 namespace reckv {
 
 ComputeMeter::ComputeMeter(const ModelConfig& config) {
@@ -51,8 +49,8 @@ void ComputeMeter::Calibrate(absl::FunctionRef<std::optional<PassSample>(int eve
 
 void ComputeMeter::Record(const PassSample& sample) {
   constexpr double kWeight = 0.3;
-  constexpr double kMaxSurprise =
-      4;  // A thread that lost its core says little about the next pass.
+  // A thread that lost its core says little about the next pass.
+  constexpr double kMaxSurprise = 4;
   MutexLock lock(mutex_);
   if (seconds_per_flop_ == 0 || sample.flops == 0) return;
   // Each part takes the blame for the error by its share of the prediction.
@@ -61,14 +59,6 @@ void ComputeMeter::Record(const PassSample& sample) {
   const double error = std::clamp(sample.seconds / predicted, 1 / kMaxSurprise, kMaxSurprise);
   fixed_seconds_ *= std::pow(error, kWeight * fixed_share);
   seconds_per_flop_ *= std::pow(error, kWeight * (1 - fixed_share));
-}
-
-std::optional<ComputeCost> ComputeMeter::Cost(std::span<const HistoryGroup> batch) const {
-  double candidates = 0;
-  for (const HistoryGroup& group : batch) {
-    candidates += Flops({}, HistoryTokens(group.first()), group.candidates());
-  }
-  return Cost(candidates);
 }
 
 std::optional<ComputeCost> ComputeMeter::Cost(double candidate_flops) const {

@@ -6,9 +6,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/mutex.h"
-#include "hstu/input/history_group.h"
-#include "hstu/weights/weights.h"
-#include "reckv/hstu.h"
+#include "hstu/weights/model_config.h"
+#include "reckv/kv_cache.h"
 
 namespace reckv {
 
@@ -24,12 +23,12 @@ class ComputeMeter {
  public:
   explicit ComputeMeter(const ModelConfig& config);
 
-  // In operations, where a ComputeCost would have seconds.
+  // These two count operations, where a ComputeCost would have seconds.
   const ComputeCost& history_flops() const { return history_flops_; }
   const ComputeCost& candidate_flops() const { return candidate_flops_; }
-  // Of projecting one token's K and V in every layer.
+  // Counts the operations that project one token's K and V in every layer.
   double restore_flops() const { return history_flops_.restore_seconds_per_token; }
-  // Of computing these ranges of a history, and so many candidates after all of it.
+  // Counts the operations of these ranges of a history, and of so many candidates after all of it.
   double Flops(std::span<const TokenRange> compute, int32_t history_tokens = 0,
                size_t candidates = 0) const;
 
@@ -37,8 +36,8 @@ class ComputeMeter {
   void Calibrate(absl::FunctionRef<std::optional<PassSample>(int events)> run);
   void Record(const PassSample& sample);
 
-  // Nothing before a calibration has succeeded.
-  std::optional<ComputeCost> Cost(std::span<const HistoryGroup> batch) const;
+  // Gives the cost of a pass whose candidates take so many operations, or nothing before a
+  // calibration has succeeded.
   std::optional<ComputeCost> Cost(double candidate_flops) const;
 
  private:

@@ -9,7 +9,6 @@
 #include "hstu/backend/backend.h"
 #include "hstu/input/history_group.h"
 #include "hstu/weights/weights.h"
-#include "reckv/hstu.h"
 
 namespace reckv {
 
@@ -19,47 +18,51 @@ inline constexpr uint64_t kMaxPassBytes = uint64_t{512} << 20;
 // What a pass does for one request: it computes some of the history, and some of the candidates.
 // The rest of the history is in its pages, or is computed by an earlier work of this pass.
 struct RequestWork {
-  std::span<const int64_t> candidates() const {
-    const auto rest = std::span(request->candidates).subspan(first_candidate);
-    return rest.first(std::min(rest.size(), most_candidates));
+  size_t candidates() const {
+    return std::min(request->candidates - first_candidate, most_candidates);
   }
 
-  const Request* request;
+  PreparedRequest* request;
   std::span<const TokenRange> compute;
-  std::span<const int32_t> pages;  // Of the whole history.
-  Answer* answer;
+  std::span<const int32_t> pages;  // They hold the whole history.
   size_t first_candidate = 0;
   size_t most_candidates = SIZE_MAX;
-  std::span<const int32_t> input_slots =
-      {};  // InputPlan::slots for `pages`, in a history's first work.
-  const RequestVectors* vectors = nullptr;
+  // A history's first work has the InputPlan::slots of `pages`.
+  std::span<const int32_t> input_slots = {};
 };
 
-// A step's layer inputs, through all its passes and replans.
-struct InputsWork {
-  OffloadCodec codec;
-  const InputPlan* plan;
-  std::span<const RequestWork> restore;  // The works whose pages this pass restores.
-  int restored_layers = 0;               // Those before this already hold K and V.
+// Cuts a batch into passes, by about the workspace that each takes on any device.
+class PassBudget {
+ public:
+  explicit PassBudget(const ModelConfig& config, uint64_t max_bytes = kMaxPassBytes);
+
+  uint64_t max_bytes() const { return max_bytes_; }
+  uint64_t Bytes(uint64_t history_rows, uint64_t candidates) const {
+    return history_rows * row_bytes_ + candidates * candidate_bytes_;
+  }
+  // Gives the most that a batch of so many `rows`, in histories of at most `history_rows`, takes at
+  // once. That counts the scratch pages of an uncached pass.
+  uint64_t PeakBytes(uint64_t rows, uint64_t history_rows) const {
+    return std::min(rows, std::max(max_bytes_ / row_bytes_, history_rows)) * row_bytes_;
+  }
+
+  // Appends a work for each piece of each member's candidates. The first also has `compute`.
+  void AppendWorks(const HistoryGroup& group, std::span<const TokenRange> compute,
+                   std::span<const int32_t> pages, std::vector<RequestWork>& works) const;
+  // Gives the number of works that the next pass takes from the front: at least one.
+  size_t WorksInNextPass(std::span<const RequestWork> works) const;
+
+ private:
+  uint64_t max_bytes_;
+  uint64_t row_bytes_;
+  uint64_t candidate_bytes_;
 };
 
-// Appends a work for each piece of each member's candidates. The first also has `compute`.
-void AppendWorks(const ModelConfig& config, const HistoryGroup& group,
-                 std::span<const TokenRange> compute, std::span<const int32_t> pages,
-                 uint64_t max_pass_bytes, std::vector<RequestWork>& works);
+// The plan has no rows if there is nothing to compute, and is then not for a Pass.
+PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> works);
 
-// The plan has no rows if there is nothing to compute or restore, and is then not for a Pass.
-PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> batch,
-                      const InputsWork* inputs = nullptr);
-
-// About the workspace that a row takes, on any device.
-uint64_t RowBytes(const ModelConfig& config);
-
-// About the workspace that these works take in one pass.
-uint64_t PassBytes(const ModelConfig& config, std::span<const RequestWork> works);
-
-// How many works from the front of `batch` the next pass takes: at least one.
-size_t WorksInNextPass(const ModelConfig& config, std::span<const RequestWork> batch,
-                       uint64_t max_pass_bytes);
+// Adds a step's layer inputs to `plan`, and the pages of the works in `restored` to restore.
+void PlanInputs(const Weights& weights, OffloadCodec codec, const InputPlan& inputs,
+                std::span<const RequestWork> restored, PassPlan& plan);
 
 }  // namespace reckv

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

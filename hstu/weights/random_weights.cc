@@ -14,7 +14,7 @@ constexpr int64_t kItemRows = 10'000;
 constexpr int64_t kActionRows = 128;
 constexpr int64_t kContextRows = 100;
 // SiLU of a unit normal with this mean averages zero. Were V biased, attention would return much
-// the same mean for every history, and a wrong block would hardly move a logit.
+// the same mean for every history, and a wrong block would hardly move an output.
 constexpr float kValueBias = -0.5F;
 
 // Makes tensors of uniform noise, and owns them. After an error it gives absent tensors.

@@ -11,7 +11,8 @@
 #include "hstu/weights/files/weights_file.h"
 #include "hstu/weights/id_table.h"
 #include "hstu/weights/model_config.h"
-#include "reckv/kv_cache.h"
+#include "reckv/status.h"
+#include "reckv/types.h"
 
 namespace reckv {
 
@@ -29,6 +30,7 @@ struct Tensor {
   bool only_in_file() const { return present() && data == nullptr; }
   size_t row_bytes() const { return columns * ElementBytes(dtype); }
   size_t size_bytes() const { return rows * row_bytes(); }
+  FileRange file_range() const { return {file_offset, size_bytes()}; }
   // Gives `count` rows from `first` on. If they are only in the file, it reads them into `buffer`,
   // and `reader` fails unless they are finite.
   const std::byte* Rows(int64_t first, int64_t count, WeightsFile::Reader& reader,
@@ -43,6 +45,15 @@ struct Tensor {
   std::span<const std::byte> bytes() const { return {data, size_bytes()}; }
   float at(int64_t row_index, int64_t column) const {
     return LoadElement(dtype, row(row_index), column);
+  }
+  // Gives all elements, row after row. An absent tensor has none.
+  std::vector<float> Floats() const {
+    std::vector<float> values(rows * columns);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = LoadElement(dtype, data, i);
+    return values;
+  }
+  std::vector<float> FloatsOr(size_t count, float if_absent) const {
+    return present() ? Floats() : std::vector<float>(count, if_absent);
   }
 };
 
@@ -84,6 +95,8 @@ struct Weights {
   // These two are null unless the weights come from a file.
   std::shared_ptr<const void> linear_storage;  // Holds uvqk, proj and the catalogue's matrix.
   std::shared_ptr<WeightsFile> file;
+
+  const IdTable& item_ids() const { return id_tables[config.context_tables.size()]; }
 
   // Fails if the file no longer holds these weights.
   Status CheckFile() const { return file != nullptr ? file->Check() : Status(); }

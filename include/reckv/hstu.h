@@ -41,11 +41,10 @@ struct RankingOptions {
 
 struct Request {
   UserId user = 0;
-  std::vector<int64_t> context;     // One id for each context table of the model.
-  std::vector<int64_t> items;       // Oldest first.
-  std::vector<int64_t> actions;     // One for each item; empty if the model has no action table.
-  std::vector<int64_t> candidates;  // Up to 4,194,304. May be empty, to warm the cache.
-  RankingOptions ranking;
+  std::vector<int64_t> context = {};  // One id for each context table of the model.
+  std::vector<int64_t> items = {};    // Oldest first.
+  std::vector<int64_t> actions = {};  // One for each item; empty if the model has no action table.
+  std::vector<int64_t> candidates = {};  // Up to 4,194,304. May be empty, to warm the cache.
 
   // Unix seconds, one for each item. A model that uses time needs them, one with sort_by_time may
   // be given them, and others ignore them. The first two refuse a finer unit, and a history that is
@@ -57,6 +56,8 @@ struct Request {
   int64_t retrieve = 0;  // Ranks the whole catalogue in place of `candidates`, and keeps so many.
   bool exclude_seen = false;  // With `retrieve`: leaves out the history's items.
   bool user_vector = false;   // Fills in Answer::user_vector.
+
+  RankingOptions ranking = {};
 };
 
 struct RankedItem {
@@ -67,13 +68,24 @@ struct RankedItem {
 };
 
 struct Answer {
-  std::vector<float> logits;  // [candidates][Model::num_outputs()]
-  TokenCounts tokens;
-  std::vector<RankedItem> ranked;       // Best first; ties in the request's order, and NaN last.
+  std::vector<float> logits = {};  // [candidates][Model::num_outputs()]
+  TokenCounts tokens = {};
+  std::vector<RankedItem> ranked = {};  // Best first; ties in the request's order, and NaN last.
   std::vector<float> user_vector = {};  // Its product with an item's vector is that item's logit.
 };
 
-class Ranker;
+// What a caller must know of a model to build its requests and read its answers.
+struct ModelDescription {
+  bool retrieves = false;                   // It is a retrieval model, and not a ranking one.
+  std::vector<std::string> context_tables;  // Request::context has an id of each.
+  bool takes_actions = false;
+  bool uses_time = false;
+  int max_seq_len = 0;  // The most history tokens: the context, and each item and action.
+  int hidden_size = 0;  // The length of Answer::user_vector.
+  int num_outputs = 0;  // The logits of each candidate.
+};
+
+class ModelCore;
 
 // Any number of threads may share a model.
 class Model {
@@ -88,14 +100,20 @@ class Model {
   Model(Model&&) noexcept = default;
   Model& operator=(Model&&) noexcept = default;
 
-  // For KvCache::Open. The first call hashes the weights. If
-  // they can no longer be read, the version is one that matches no block, and requests fail.
+  // For KvCache::Open. The first call hashes the weights. If they can no longer be read, the
+  // version is one that matches no block, and requests fail.
   const KvLayout& kv_layout() const;
-  int num_outputs() const;
+  const ModelDescription& description() const;
+  int num_outputs() const { return description().num_outputs; }
   // Where the model runs: "cpu", or "cuda:" and the ordinals.
   const std::string& device() const;
   // The arithmetic that Options::cpu_math came to: "fp32" or "int16", or "none" on a GPU.
   std::string_view cpu_math() const;
+
+  // Fails with kUnavailable once the weights file has been overwritten. It computes nothing.
+  Status CheckHealth() const;
+  // Covers every call on this model, with any cache or none, and through any engine.
+  ModelStats Stats() const;
 
   // Both give one answer for each request, or refuse the whole batch if one request is invalid.
   // Whatever goes wrong in the cache costs only time: the tokens concerned are recomputed.
@@ -110,10 +128,10 @@ class Model {
   Status Prefetch(const Request& request, KvCache& cache) const;
 
  private:
-  friend class Ranker;
-  explicit Model(std::shared_ptr<Ranker> ranker) : ranker_(std::move(ranker)) {}
+  friend class ModelCore;
+  explicit Model(std::shared_ptr<ModelCore> core) : core_(std::move(core)) {}
 
-  std::shared_ptr<Ranker> ranker_;
+  std::shared_ptr<ModelCore> core_;
 };
 
 }  // namespace reckv

@@ -10,7 +10,6 @@
 //   step->Commit();
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -24,99 +23,11 @@
 #include "reckv/options.h"
 #include "reckv/stats.h"
 #include "reckv/status.h"
+#include "reckv/types.h"
 
 namespace reckv {
 
-using UserId = int64_t;
-// A cudaStream_t. The CPU device ignores it.
-using Stream = void*;
-
-enum class DType : uint8_t { kBf16, kFp16, kFp32 };
-constexpr size_t ElementBytes(DType dtype) { return dtype == DType::kFp32 ? 4 : 2; }
-
-// The row from which a layer projects one token's K and V. The `inputs` codecs store it in their
-// place. docs/embedding.md has the protocol, and docs/ssd-format.md the bytes.
-struct LayerInputs {
-  enum class Type : uint8_t { kLikeKv, kFp32, kInt16 };
-
-  int width = 0;  // 0 if the model cannot restore K and V from them.
-  Type type = Type::kLikeKv;
-
-  bool operator==(const LayerInputs&) const = default;
-};
-
-// What the cache must know of a model.
-struct KvLayout {
-  int num_layers = 0;
-  int num_heads = 0;
-  int head_dim = 0;
-  DType dtype = DType::kBf16;
-  // Names the weights. It and Options::model_version both go into every key, and one is required.
-  std::string model_version;
-  // Names the code that turns weights and tokens into K and V. Raise it with every correction that
-  // changes them, and blocks computed the old way miss.
-  uint32_t arithmetic_version = 0;
-  LayerInputs inputs = {};
-
-  // Whether they have the same K and V, whatever their `inputs`.
-  bool operator==(const KvLayout& other) const {
-    return num_layers == other.num_layers && num_heads == other.num_heads &&
-           head_dim == other.head_dim && dtype == other.dtype &&
-           model_version == other.model_version && arithmetic_version == other.arithmetic_version;
-  }
-};
-
-struct History {
-  UserId user = 0;                   // Owns the blocks that this history adds.
-  std::span<const uint64_t> tokens;  // Opaque. Read only during the call.
-  // For the statistics alone: further requests that will read this history's pages, as gpu hits.
-  uint32_t repeats = 0;
-  // A token attends to at most so many before it; 0 is all. Blocks that no computed token or
-  // candidate will read are then neither loaded nor computed, nor counted in Plan::tokens.
-  int32_t window = 0;
-};
-
 enum class Tier : uint8_t { kGpu, kCpu, kSsd };
-enum class Source : uint8_t {
-  kGpu,
-  kCpu,
-  kSsd,
-  kRemote,
-  kCompute,
-  kUnread,  // Under History::window. Its page number means nothing.
-};
-
-// Positions [begin, end) of a history.
-struct TokenRange {
-  int32_t begin = 0;
-  int32_t end = 0;
-
-  bool operator==(const TokenRange&) const = default;
-};
-
-// One device's pages: [layers][pages][K, V][page_size][heads][head_dim]. Fixed at open.
-struct PagePool {
-  std::byte* data = nullptr;
-  size_t layer_stride_bytes = 0;
-  int32_t pages = 0;
-  int32_t page_size = 0;
-  int cuda_device = -1;  // -1 on the CPU device.
-
-  std::byte* layer(int index) const { return data + index * layer_stride_bytes; }
-};
-
-// What a step does with layer inputs, under an `inputs` codec. Layer 0's are never stored.
-struct InputPlan {
-  static constexpr int32_t kNothing = -1;
-  // After WaitLayer(l), this page's layer l starts with its rows of inputs, or for layer 0 with
-  // nothing. Replace them with K and V. Do so once: a replan leaves such pages as they are.
-  static constexpr int32_t kRestore = -2;
-
-  // One for each of Plan::kv_indices: one of those two, or the slot to write a computed page's to.
-  std::vector<int32_t> slots;
-  PagePool pool;  // Of those slots: [layers - 1][slots][page_size][row_bytes].
-  size_t row_bytes = 0;
-};
 
 // Where every token of a batch lives, and which tokens the caller must compute.
 struct Plan {
@@ -125,15 +36,15 @@ struct Plan {
   std::vector<int32_t> kv_indices;
   std::vector<int32_t> kv_indptr;
   std::vector<int32_t> kv_last_page_len;
-  std::vector<Source> sources;                   // One for each of kv_indices.
-  std::vector<std::vector<TokenRange>> compute;  // For each history; ascending and disjoint.
-  std::vector<TokenCounts> tokens;               // For each history.
+  std::vector<Source> sources;                   // The source of each of kv_indices.
+  std::vector<std::vector<TokenRange>> compute;  // Each history's ranges, ascending and disjoint.
+  std::vector<TokenCounts> tokens;               // Each history's tokens, counted by source.
   // False if the step began with every cached page in place. WaitLayer is then optional, and takes
   // the layers in any order.
   bool loading = false;
-  InputPlan inputs = {};  // Empty under the other codecs.
   // How long the loads were expected to take, from Begin. It is 0 without BeginOptions::cost.
   double load_seconds = 0;
+  InputPlan inputs;  // The plan for layer inputs, which is empty unless the codec stores them.
 };
 
 struct LayerPages {
@@ -143,56 +54,35 @@ struct LayerPages {
   std::byte* pages = nullptr;
 };
 
-// What the caller's kernels take, through all layers. Restore::kAuto weighs loads against it.
-struct ComputeCost {
-  // The history token at position p takes seconds_per_token + p * seconds_per_token_pair.
-  double seconds_per_token = 0;
-  double seconds_per_token_pair = 0;
-  // The batch's work on anything but history tokens, such as its candidates.
-  double other_seconds = 0;
-  // Of projecting K and V from stored inputs.
-  double restore_seconds_per_token = 0;
-  // If above 0, no token pays for more pairs than this.
-  int32_t window = 0;
-
-  // Of the history tokens in `range`.
-  constexpr double Seconds(TokenRange range) const {
-    const int32_t full =
-        window > 0 ? std::max(range.begin, std::min(window, range.end)) : range.end;
-    const double mean_position = (static_cast<double>(range.begin) + full - 1) / 2;
-    return (full - range.begin) * (seconds_per_token + mean_position * seconds_per_token_pair) +
-           (range.end - full) * (seconds_per_token + window * seconds_per_token_pair);
-  }
-};
-
 struct BeginOptions {
-  // Without it, every cached block is loaded.
+  // What the caller's kernels take. Without a cost, every cached block is loaded.
   std::optional<ComputeCost> cost;
   // Uses only an unbroken run of cached blocks from position 0, for kernels that need a prefix.
   bool prefix_only = false;
-  // How long to wait for room in the pool. The default is Options::load_timeout_ms, or with a
-  // `cost` only as long as waiting pays: see "Waiting for room" in docs/architecture.md.
-  std::optional<std::chrono::milliseconds> max_wait;
-  // The stream that will write new pages, if it does so before the step's first WaitLayer.
-  std::optional<Stream> stream;
-  // When the request came in, if it has been queued or split since; by default, now. The step
-  // stores nothing of a user who has been forgotten after that.
-  std::optional<std::chrono::steady_clock::time_point> arrived;
   // The caller follows Plan::inputs. An `inputs` codec refuses a step without this.
   bool handles_inputs = false;
 
-  // These two are for a caller that begins steps ahead of their turn on the device.
-  // The work that the device will do first. Loads hide behind it, so fewer blocks are recomputed.
+  // How long to wait for room in the pool. The default is Options::load_timeout_ms, or with a
+  // `cost` only as long as waiting pays: see "Waiting for room" in docs/architecture.md.
+  std::optional<std::chrono::milliseconds> max_wait;
+  // When the request came in, if it has been queued or split since; by default, now. The step
+  // stores nothing of a user who has been forgotten after that.
+  std::optional<std::chrono::steady_clock::time_point> arrived;
+  // The stream that will write new pages, if it does so before the step's first WaitLayer.
+  std::optional<Stream> stream;
+
+  // The work that the device will do before this step, for a caller that begins steps ahead of
+  // their turn. Loads hide behind that work, so fewer blocks are recomputed.
   double queued_seconds = 0;
   // Called once if the plan is `loading`, when WaitLayer would no longer wait. It runs on any
   // thread and under the cache's lock, so it must be brief and must not call the cache.
-  std::function<void()> on_loaded = {};
+  std::function<void()> on_loaded;
 };
 
 // Where one whole block of a history is on this machine.
 struct BlockPresence {
   bool on_gpu = false;
-  bool below = false;  // In host memory or on an SSD.
+  bool below = false;  // The block is in host memory or on an SSD.
 };
 
 struct BlockNames;
@@ -242,7 +132,7 @@ class KvCache {
   // if it had opened the cache itself. Forget, Evict, Flush and Stats cover them all.
   Result<KvCache> Share(const KvLayout& layout) const;
 
-  // As given to Open. If it had no model_version, it has that of the options.
+  // The layout given to Open. If that had no model_version, this has that of the options.
   const KvLayout& layout() const;
   // Where the gpu tier is: "cpu", or "cuda:" and the ordinals.
   const std::string& device() const;
@@ -274,13 +164,16 @@ class KvCache {
   // is off. Fails if a folder or a remote node could not be reached. Other caches that share the
   // remote tier keep their own copies: call it on each.
   Status Forget(UserId user);
-  // The same for many users, at about the cost of one: it syncs each disk and walks the remote
-  // store as often as Forget does. `erased_blocks` is empty, or has an entry for each user, to
-  // which this adds how many of their blocks it erased. A block in several tiers counts once.
+  // Forgets many users at about the cost of one: it syncs each disk and walks the remote store as
+  // often as Forget does. `erased_blocks` is empty, or has an entry for each user, to which this
+  // adds how many of their blocks it erased. A block in several tiers counts once.
   Status ForgetUsers(std::span<const UserId> users, std::span<uint64_t> erased_blocks = {});
-  // The same on each of several caches. A block in a remote store that they share counts once.
+  // Forgets users in several caches. A block in a remote store that they share counts once.
   static Status ForgetUsers(std::span<KvCache* const> caches, std::span<const UserId> users,
                             std::span<uint64_t> erased_blocks = {});
+
+  // The remedy for a wrong hit: forgets the history's user and whoever wrote any of its blocks.
+  Status ForgetWriters(const History& history);
 
   // Writes every resident block to the tiers below it, as far as admission allows, and syncs them.
   // Also waits for prefetches. What the remote tier cannot take is counted, and is no failure.
@@ -289,11 +182,8 @@ class KvCache {
   CacheStats Stats() const;
   // Counts a request that had to run without the cache, so that the statistics still add up.
   void RecordUncached(uint64_t history_tokens, std::chrono::nanoseconds latency);
-  // Counts tokens whose ids no table lists, which were computed from the zero vector or dropped.
-  void RecordUnknownIds(uint64_t tokens);
-  // Counts a hit that was compared with an uncached pass. If they differed, it also forgets the
-  // history's user and whoever wrote any of its blocks.
-  Status RecordAudit(const History& history, bool matched);
+  // Adds what a model has counted to Stats, which so covers every model that has used the cache.
+  void RecordModelStats(const ModelStats& counted);
 
  private:
   friend class CacheCore;

@@ -1,6 +1,7 @@
 // The one table of options behind the C++ API, the command-line flags and config files.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -19,6 +20,13 @@ enum class OffloadCodec : uint8_t { kNone, kInt8, kInt4, kInputs, kInputsInt8, k
 enum class SsdAdmission : uint8_t { kAll, kReturning };
 enum class CpuMath : uint8_t { kAuto, kFp32, kInt16 };
 
+// Indexed by OffloadCodec. Files and keys contain these names, so they never change.
+inline constexpr std::array kOffloadCodecNames = {"none",   "int8",        "int4",
+                                                  "inputs", "inputs_int8", "inputs_int4"};
+constexpr const char* NameOf(OffloadCodec codec) {
+  return kOffloadCodecNames[static_cast<size_t>(codec)];
+}
+
 // Pass the same Options to Model::Load and KvCache::Open. Load checks only what a model uses:
 // device, threads, cuda_graphs, cuda_passes, cpu_math, audit_share, model_version, max_history_len
 // and history_stride. Open checks every field, and Validate does so before any long work.
@@ -27,8 +35,14 @@ struct Options {
   std::string device = "auto";
   // CPU compute threads. 0 takes the cores that this process may use.
   int threads = 0;
+  // The arithmetic of the CPU's matrix products. kAuto takes kInt16 for bf16 models, on processors
+  // where it is faster, if it agrees with kFp32 on a probe at load. No effect on a GPU.
+  CpuMath cpu_math = CpuMath::kAuto;
   // Replays recorded CUDA graphs in place of single launches. No effect on the CPU.
   bool cuda_graphs = true;
+  // On each GPU, Model::Load sets aside memory and records graphs for so many passes at once, of up
+  // to max_batch_tokens each. Further or larger passes allocate as they go, and use no graphs.
+  int cuda_passes = 3;
 
   // Tier sizes in GiB, all reserved at open. gpu_cache_gb is per device, and a history that does
   // not fit in it runs uncached. With cpu_cache_gb 0 the host keeps only staging space for the SSD.
@@ -47,6 +61,9 @@ struct Options {
   // tables out of that hash, so the version must change when they do.
   std::string model_version;
   std::string cache_namespace;
+  // Lets users whose histories start alike share those blocks. A block then belongs to whoever
+  // wrote it first, for Evict and Forget, and token counts tell one user what another has done.
+  bool share_prefixes = false;
 
   // What the tiers below the gpu tier store. kInputs is each layer's input, from which K and V are
   // projected again: under half the bytes, and still exact. The others round K and V, or those
@@ -57,8 +74,14 @@ struct Options {
   // keeps its blocks. 0 is no cap; a stride of 0 is an eighth of the cap.
   int max_history_len = 0;
   int history_stride = 0;
+  // The share of hits that the model also computes without the cache, and compares. Each costs an
+  // uncached pass.
+  double audit_share = 0;
 
+  // How the SSD tier is driven. kAuto takes io_uring where it is allowed.
   IoEngineKind io_engine = IoEngineKind::kAuto;
+  // Threads that verify, seal, copy and encode blocks. 0 chooses from the cores and the tiers.
+  int transfer_threads = 0;
   // A load that the disk or the server leaves unanswered for this long is recomputed. Waiting
   // behind other loads does not count.
   int load_timeout_ms = 2000;
@@ -81,32 +104,13 @@ struct Options {
   // Seconds from its writing until the store drops a block. 0 leaves that to the store's eviction.
   int remote_ttl_s = 0;
 
-  // Threads that verify, seal, copy and encode blocks. 0 chooses from the cores and the tiers.
-  int transfer_threads = 0;
-
-  // The arithmetic of the CPU's matrix products. kAuto takes kInt16 for bf16 models, on processors
-  // where it is faster, if it agrees with kFp32 on a probe at load. No effect on a GPU.
-  CpuMath cpu_math = CpuMath::kAuto;
-
-  // The share of hits that the model also computes without the cache, and compares. Each costs an
-  // uncached pass.
-  double audit_share = 0;
-
-  // These three are for an Engine. A batch computes at most so many tokens, candidates included,
-  // unless one request has more. 0 is 512 on the CPU and 8,192 on a GPU.
+  // An Engine's batch computes at most so many tokens, candidates included, unless one request has
+  // more. 0 is 512 on the CPU and 8,192 on a GPU.
   int max_batch_tokens = 0;
-  // A request is shed if so many are unanswered already,
+  // An Engine sheds a request if so many are unanswered already.
   int max_queued_requests = 4096;
-  // or if it would wait longer than this for its batch to start. 0 is no limit.
+  // An Engine sheds a request that would wait longer for its batch to start. 0 is no limit.
   int max_queue_ms = 0;
-
-  // On each GPU, Model::Load sets aside memory and records graphs for so many passes at once, of up
-  // to max_batch_tokens each. Further or larger passes allocate as they go, and use no graphs.
-  int cuda_passes = 3;
-
-  // Lets users whose histories start alike share those blocks. A block then belongs to whoever
-  // wrote it first, for Evict and Forget, and token counts tell one user what another has done.
-  bool share_prefixes = false;
 
   // Sets the field called `name` from text, as a flag or a config file spells it.
   Status Set(std::string_view name, std::string_view text);

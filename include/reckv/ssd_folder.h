@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "reckv/kv_cache.h"
+#include "reckv/options.h"
 #include "reckv/status.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

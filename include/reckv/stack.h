@@ -18,13 +18,6 @@
 
 namespace reckv {
 
-// Borrowed rows of Stack::hidden_size() elements, one after another.
-struct Vectors {
-  const void* data = nullptr;
-  int64_t rows = 0;
-  DType dtype = DType::kFp32;
-};
-
 struct StackRequest {
   UserId user = 0;
   Vectors history = {};
@@ -49,7 +42,8 @@ struct StackAnswer {
   TokenCounts tokens;
 };
 
-class Ranker;
+class LoadedModel;
+struct Weights;
 
 // Any number of threads may share a stack.
 class Stack {
@@ -64,6 +58,7 @@ class Stack {
   int hidden_size() const;
   // Where it runs: "cpu", or "cuda:" and the ordinals.
   const std::string& device() const;
+  ModelStats Stats() const;
 
   // One answer for each request, or an error for the whole batch. A null `cache` computes it all.
   // Memory on a GPU is used after the work that `stream` has been given, and is done with on
@@ -72,10 +67,10 @@ class Stack {
                                            Stream stream = nullptr) const;
 
  private:
-  friend class Ranker;
-  explicit Stack(std::shared_ptr<Ranker> ranker) : ranker_(std::move(ranker)) {}
+  friend Result<Stack> MakeStack(Weights weights, const Options& options);
+  explicit Stack(std::shared_ptr<LoadedModel> loaded) : loaded_(std::move(loaded)) {}
 
-  std::shared_ptr<Ranker> ranker_;
+  std::shared_ptr<LoadedModel> loaded_;
 };
 
 }  // namespace reckv

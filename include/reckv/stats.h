@@ -47,8 +47,23 @@ struct LatencyHistogram {
   void Add(std::chrono::nanoseconds latency, uint64_t times = 1);
 };
 
-// docs/operations.md explains each counter, and what to do when it rises.
-struct CacheStats {
+// What a model has counted since it was loaded.
+struct ModelStats {
+  uint64_t audits = 0;            // Hits that were compared with an uncached pass.
+  uint64_t audit_mismatches = 0;  // Audited hits that differed.
+  uint64_t unknown_ids = 0;       // Tokens whose ids no table lists.
+
+  ModelStats& operator+=(const ModelStats& other) {
+    audits += other.audits;
+    audit_mismatches += other.audit_mismatches;
+    unknown_ids += other.unknown_ids;
+    return *this;
+  }
+};
+
+// docs/operations.md explains each counter, and what to do when it rises. The ModelStats in it are
+// the sum over the calls that models have made with this cache.
+struct CacheStats : ModelStats {
   std::string device;     // "cpu", or "cuda:" and the ordinals.
   std::string io_engine;  // "io_uring", "threads", or "none" without an SSD tier.
   bool direct_io = false;
@@ -93,9 +108,6 @@ struct CacheStats {
   uint64_t remote_errors = 0;
   uint64_t remote_servers_down = 0;
   uint64_t blocks_without_inputs = 0;
-  uint64_t audits = 0;
-  uint64_t audit_mismatches = 0;
-  uint64_t unknown_ids = 0;
   uint64_t misses_changed_start = 0;
   uint64_t forgotten_users = 0;
   uint64_t erased_blocks = 0;

@@ -72,8 +72,8 @@ class KvCache:
             )
         base = _native.Options() if isinstance(model, KvLayout) else model._options
         self._options = _arguments.options(base, config, options)
-        self._layout = _layout.to_native(layout)
-        self._cache = _native.KvCache(self._options, self._layout)
+        self._num_layers = layout.num_layers
+        self._cache = _native.KvCache(self._options, _layout.to_native(layout))
 
     @property
     def options(self) -> dict[str, bool | int | float | str]:
@@ -107,15 +107,9 @@ class KvCache:
             max_wait_ms = _arguments.whole("max_wait_ms", max_wait_ms, range(2**31))
         if cost is not None and not all(0 <= seconds < math.inf for seconds in cost):
             raise InvalidArgumentError(f"cost is {cost}; give finite times of 0 or more")
-        step = _native.begin(
-            self._cache,
-            histories,
-            bool(prefix_only),
-            max_wait_ms,
-            cost,
-            now if arrived is None else arrived,
-        )
-        return Step(step, self._layout, stream)
+        arrived = now if arrived is None else arrived
+        step = _native.begin(self._cache, histories, bool(prefix_only), max_wait_ms, cost, arrived)
+        return Step(step, self._num_layers, stream)
 
     def prefetch(self, user: int, tokens: ArrayLike) -> None:
         """Starts bringing a history's blocks to host memory. For a Model, use Model.prefetch."""

@@ -19,10 +19,6 @@ from reckv.errors import InvalidArgumentError, UnavailableError
 _Futures = dict[int, Future[Answer]]
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real)
-
-
 def _settle(future: Future[Answer], result: Any) -> None:
     if not future.set_running_or_notify_cancel():
         return
@@ -74,8 +70,7 @@ class Engine:
         were given to the model.
         """
         _arguments.check_keys(options, ["max_batch_tokens", "max_queued_requests", "max_queue_ms"])
-        given: tuple[object, object] = model, cache
-        if not isinstance(given[0], Model) or not isinstance(given[1], KvCache | None):
+        if not isinstance(model, Model) or not isinstance(cache, KvCache | None):
             raise InvalidArgumentError("an Engine takes a Model, and then a KvCache or None")
         native = _native.Engine(
             model._model,
@@ -105,7 +100,7 @@ class Engine:
         """
         future: Future[Answer] = Future()
         try:
-            if timeout is not None and not (_is_real(timeout) and timeout > -1e9):
+            if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > -1e9):
                 raise InvalidArgumentError(f"timeout is {timeout!r}; give seconds, or None")
             converted = to_native(_arguments.request(request, Request))
         except InvalidArgumentError as error:
@@ -128,7 +123,7 @@ class Engine:
         return future
 
     async def submit_async(self, request: RequestLike, timeout: float | None = None) -> Answer:
-        """The same for asyncio. Cancelling the task cancels the request."""
+        """Awaits the answer to submit. Cancelling the task cancels the request."""
         return await asyncio.wrap_future(self.submit(request, timeout))
 
     def stats(self) -> dict[str, int]:

@@ -135,6 +135,11 @@ class Model:
         """The arithmetic that the option came to: "fp32" or "int16", or "none" on a GPU."""
         return self._model.cpu_math()
 
+    def stats(self) -> dict[str, int]:
+        """What this model has counted, with any cache or none."""
+        unknown_ids, audits, mismatches = self._model.stats()
+        return {"unknown_ids": unknown_ids, "audits": audits, "audit_mismatches": mismatches}
+
     def forward_with_kvcache(self, batch: Iterable[RequestLike], cache: KvCache) -> list[Answer]:
         """One answer for each request. Whatever goes wrong in the cache costs only time."""
         return self._forward(batch, cache._cache)

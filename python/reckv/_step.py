@@ -110,9 +110,9 @@ class Step:
     Wherever a stream is left out, it is begin's, or PyTorch's current one, or CUDA's default.
     """
 
-    def __init__(self, step: _native.Step, layout: _native.KvLayout, stream: Stream | None) -> None:
+    def __init__(self, step: _native.Step, num_layers: int, stream: Stream | None) -> None:
         self._step = step
-        self._layout = layout
+        self._num_layers = num_layers
         self._lock = threading.Lock()
         self._device = step.device()
         self._given_stream = stream
@@ -143,7 +143,7 @@ class Step:
         Write the positions of plan.compute at once. Read the others only after wait_layer.
         """
         with self._lock:
-            return Tensor(self._step.pool(self._layout, None), self._step)
+            return Tensor(self._step.pool(None), self._step)
 
     @property
     def page_tables(self) -> PageTables:
@@ -163,12 +163,12 @@ class Step:
         most twice in a step. While the plan is `loading`, skipping a layer or not restarting raises
         InvalidArgumentError, and the step can then only be cancelled.
         """
-        layer = _arguments.whole("layer", layer, range(self._layout.fields()[0]))
+        layer = _arguments.whole("layer", layer, range(self._num_layers))
         with self._lock:
             self._step.join(self._resolve(stream))
             if self._step.wait_layer(layer):
                 self._read_plan()
-                return Tensor(self._step.pool(self._layout, layer), self._step)
+                return Tensor(self._step.pool(layer), self._step)
             # Not read here: the cache takes the reading as proof that the caller has restarted.
             self._plan = self._tables = None
             self._holds_old_plan = self._plan_was_read

@@ -1,5 +1,3 @@
-#include <nanobind/stl/optional.h>
-
 #include <numeric>
 
 #include "python/src/calls.h"
@@ -42,77 +40,69 @@ nb::dict ToDict(const CacheStats& stats) {
   return dict;
 }
 
-template <typename Call>
-auto With(const Cache& handle, const Call& call) {
-  const std::shared_ptr<KvCache> cache = handle.Get();
-  return Unlocked([&] { return call(*cache); });
+KvLayout ToLayout(const LayoutFields& fields) {
+  const auto [layers, heads, head_dim, dtype, version, arithmetic, width, input_type] = fields;
+  const LayerInputs inputs = {width, LayerInputs::Type{input_type}};
+  return {layers, heads, head_dim, DType{dtype}, std::string(version), arithmetic, inputs};
 }
 
-// bool [blocks][2]: whether each block is on the gpu, and whether it is below.
-nb::object Peek(const Cache& self, UserId user, nb::handle array) {
-  const auto tokens = ToVector<uint64_t>(array);
-  const auto blocks = Take(With(self, [&](const KvCache& cache) {
-    return cache.Peek({user, {tokens.data(), tokens.size()}});
-  }));
+void Open(Cache* self, const Options& options, const LayoutFields& layout) {
+  new (self) Cache(Take(Unlocked([&] { return KvCache::Open(options, ToLayout(layout)); })));
+}
+
+// Gives two flags for each block: whether it is on the gpu, and whether it is below.
+nb::object Peek(const Cache& self, UserId user, nb::handle tokens) {
+  const History history = {user, SpanOf<uint64_t>(tokens)};
   std::vector<uint8_t> flags;
-  for (const BlockPresence& block : blocks) {
+  for (const BlockPresence& block : Take(self.Call(&KvCache::Peek, history))) {
     flags.insert(flags.end(), {block.on_gpu, block.below});
   }
-  return ToNumpy(std::move(flags), {blocks.size(), 2});
+  return ToNumpy(std::move(flags), 2);
+}
+
+uint64_t Forget(const Cache& self, nb::handle array) {
+  const std::span<const UserId> users = SpanOf<UserId>(array);
+  std::vector<uint64_t> erased(users.size());
+  Check(self.Call([&](KvCache& cache) { return cache.ForgetUsers(users, erased); }));
+  return std::reduce(erased.begin(), erased.end());
 }
 
 }  // namespace
 
+nb::tuple FieldsOf(const KvLayout& layout) {
+  RequireHeadroom();
+  return nb::make_tuple(layout.num_layers, layout.num_heads, layout.head_dim,
+                        static_cast<int>(layout.dtype), Text(layout.model_version),
+                        layout.arithmetic_version, layout.inputs.width,
+                        static_cast<int>(layout.inputs.type));
+}
+
 void BindCache(nb::module_& module) {
   nb::class_<Cache>(module, "KvCache")
-      .def("__init__",
-           [](Cache* self, const Options& options, const KvLayout& layout) {
-             new (self) Cache(Take(Unlocked([&] { return KvCache::Open(options, layout); })));
-           })
+      .def("__init__", Open)
       .def("close",
            [](Cache& self) {
              self.Close();
              DeliverLogs();
            })
       .def("share",
-           [](const Cache& self, const KvLayout& layout) {
-             return Cache(Take(With(self, [&](KvCache& cache) { return cache.Share(layout); })));
+           [](const Cache& self, const LayoutFields& layout) {
+             return Cache(Take(self.Call(&KvCache::Share, ToLayout(layout))));
            })
       .def("peek", Peek)
       .def("prefetch",
-           [](const Cache& self, UserId user, nb::handle array) {
-             const auto tokens = ToVector<uint64_t>(array);
-             With(self, [&](KvCache& cache) {
-               cache.Prefetch({user, {tokens.data(), tokens.size()}});
-             });
+           [](const Cache& self, UserId user, nb::handle tokens) {
+             self.Call(&KvCache::Prefetch, History{user, SpanOf<uint64_t>(tokens)});
            })
-      .def(
-          "evict",
-          [](const Cache& self, uint8_t tier, std::optional<UserId> user) {
-            Check(With(self,
-                       [&](KvCache& cache) { return cache.Evict(static_cast<Tier>(tier), user); }));
-          },
-          nb::arg("tier"), nb::arg("user").none())
-      .def("forget",
-           [](const Cache& self, nb::handle array) {
-             const auto users = ToVector<UserId>(array);
-             std::vector<uint64_t> erased(users.size());
-             Check(With(self, [&](KvCache& cache) {
-               return cache.ForgetUsers({users.data(), users.size()}, erased);
-             }));
-             return std::reduce(erased.begin(), erased.end());
+      .def("evict",
+           [](const Cache& self, uint8_t tier, std::optional<UserId> user) {
+             Check(self.Call(&KvCache::Evict, Tier{tier}, user));
            })
-      .def("flush",
-           [](const Cache& self) {
-             Check(With(self, [](KvCache& cache) { return cache.Flush(); }));
-           })
-      .def("stats",
-           [](const Cache& self) {
-             return ToDict(With(self, [](KvCache& cache) { return cache.Stats(); }));
-           })
-      .def("metrics", [](const Cache& self) {
-        return Text(With(self, [](KvCache& cache) { return PrometheusText(cache.Stats()); }));
-      });
+      .def("forget", Forget)
+      .def("flush", [](const Cache& self) { Check(self.Call(&KvCache::Flush)); })
+      .def("stats", [](const Cache& self) { return ToDict(self.Call(&KvCache::Stats)); })
+      .def("metrics",
+           [](const Cache& self) { return Text(PrometheusText(self.Call(&KvCache::Stats))); });
 }
 
 }  // namespace reckv::python

@@ -3,15 +3,21 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <unistd.h>
 
+#include <functional>
 #include <memory>
 #include <new>
+#include <span>
 #include <string_view>
-#include <type_traits>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "base/status.h"
 #include "reckv/hstu.h"
 #include "reckv/kv_cache.h"
 
@@ -28,13 +34,19 @@ void RequireHeadroom();
 // the process if that fails. This allocates it now. RequireHeadroom does so too.
 void PrepareToThrow();
 
+// The span is valid for as long as the caller holds `array`, which is never converted.
 template <typename T>
-using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-template <typename T>
-Vector<T> ToVector(nb::handle array) {
+std::span<const T> SpanOf(nb::handle array) {
   RequireHeadroom();
-  return nb::cast<Vector<T>>(array);
+  using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  const auto values = nb::cast<Vector>(array, /*convert=*/false);
+  return {values.data(), values.size()};
+}
+
+constexpr nb::dlpack::dtype DlpackType(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  return {static_cast<uint8_t>(dtype == DType::kBf16 ? Code::Bfloat : Code::Float),
+          static_cast<uint8_t>(8 * ElementBytes(dtype)), 1};
 }
 
 // For a destructor's or a logger's work, where a lack of memory can be reported to nobody.
@@ -108,12 +120,19 @@ class Handle {
   // The copy keeps the object alive through a call, even if another thread closes it meanwhile.
   std::shared_ptr<T> Get() const {
     if (pid_ != getpid()) {
-      Check({StatusCode::kInvalidArgument,
-             "this object was made before a fork, and its threads stayed behind; make it in the "
-             "child process"});
+      Check(InvalidArgument(
+          "this object was made before a fork, and its threads stayed behind; make it in the "
+          "child process"));
     }
-    if (!value_) Check({StatusCode::kInvalidArgument, "the cache is closed; open a new one"});
+    if (!value_) Check(InvalidArgument("the cache is closed; open a new one"));
     return value_;
+  }
+
+  // Calls a method of the object, or a function that takes the object first, without the GIL.
+  template <typename Method, typename... Arguments>
+  auto Call(const Method& method, Arguments&&... arguments) const {
+    const std::shared_ptr<T> value = Get();
+    return Unlocked([&] { return std::invoke(method, *value, arguments...); });
   }
 
   void Close() {
@@ -135,18 +154,19 @@ class Handle {
 
 // Moves `value` to the heap, for as long as an array that names the capsule as its owner.
 template <typename T>
-nb::capsule Owner(T value, const char* name = nullptr) {
+nb::capsule Owner(T value, const char* name = nullptr) {  // NOLINT(*-value-param): most T move.
   RequireHeadroom();
   return nb::capsule(new T(std::move(value)), name,
                      [](void* held) noexcept { delete static_cast<T*>(held); });
 }
 
-// A NumPy array that takes over `values`.
+// Makes a NumPy array that takes over `values`. It is flat unless `columns` is given.
 template <typename T>
-nb::object ToNumpy(std::vector<T> values, std::initializer_list<size_t> shape) {
+nb::object ToNumpy(std::vector<T> values, std::optional<size_t> columns = std::nullopt) {
   values.reserve(1);  // Even an empty array needs an address.
   T* const data = values.data();
-  return nb::ndarray<nb::numpy, T>(data, shape, Owner(std::move(values))).cast();
+  const size_t shape[] = {values.size() / columns.value_or(1), columns.value_or(1)};
+  return nb::ndarray<nb::numpy, T>(data, columns ? 2 : 1, shape, Owner(std::move(values))).cast();
 }
 
 template <typename Counts>
@@ -161,10 +181,14 @@ nb::dict ByTier(const Counts& counts) {
   return dict;
 }
 
-// In a capsule of _native.Request.
+// Python holds a layout as a tuple of its fields, in order, which ends with those of its inputs.
+using LayoutFields = std::tuple<int, int, int, uint8_t, std::string_view, uint32_t, int, uint8_t>;
+nb::tuple FieldsOf(const KvLayout& layout);
+
+// Gives the request that a capsule from _native.Request holds.
 const Request& RequestIn(nb::handle capsule);
-// (logits, tokens, ranked, user_vector)
-nb::tuple AnswerFields(Answer answer, size_t outputs);
+// Gives the fields of the Python class Answer, in order.
+nb::tuple FieldsOf(Answer answer, size_t outputs);
 
 void BindCache(nb::module_& module);
 void BindEngine(nb::module_& module);

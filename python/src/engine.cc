@@ -2,8 +2,6 @@
 // them.
 #include "reckv/engine.h"
 
-#include <nanobind/stl/optional.h>
-
 #include <list>
 #include <map>
 #include <numeric>
@@ -87,20 +85,16 @@ void SubmitRequest(const EngineHandle& self, uint64_t number, nb::handle capsule
                    std::optional<double> seconds) {
   const Deadline deadline =
       seconds ? std::chrono::steady_clock::now() + FromSeconds(*seconds) : kNoDeadline;
-  const Request& request = RequestIn(capsule);
-  const std::shared_ptr<CollectedEngine> engine = self.Get();
-  Unlocked([&] { engine->Submit(number, request, deadline); });
+  self.Call(&CollectedEngine::Submit, number, RequestIn(capsule), deadline);
 }
 
-// A pair for each: its number, and the fields of its answer or else its error.
+// Gives a pair for each request that has ended: its number, and its answer's fields or its error.
 nb::list TakeResults(const EngineHandle& self) {
-  const std::shared_ptr<CollectedEngine> engine = self.Get();
-  CollectedEngine::Results results = Unlocked([&] { return engine->Take(); });
+  const size_t outputs = self.Get()->outputs();
   nb::list list;
-  for (auto& [number, answer] : results) {
-    list.append(nb::make_tuple(number, answer.ok()
-                                           ? AnswerFields(*std::move(answer), engine->outputs())
-                                           : ErrorOf(answer.status())));
+  for (auto& [number, answer] : self.Call(&CollectedEngine::Take)) {
+    list.append(nb::make_tuple(
+        number, answer.ok() ? FieldsOf(*std::move(answer), outputs) : ErrorOf(answer.status())));
   }
   return list;
 }
@@ -125,14 +119,11 @@ nb::dict EngineCounters(const EngineHandle& self) {
 void BindEngine(nb::module_& module) {
   nb::class_<EngineHandle>(module, "Engine")
       .def("__init__", StartEngine, nb::arg("model"), nb::arg("cache").none(), nb::arg("options"))
-      .def("submit", SubmitRequest, nb::arg(), nb::arg(), nb::arg().none())
+      .def("submit", SubmitRequest)
       .def("cancel", [](const EngineHandle& self, uint64_t number) { self.Get()->Cancel(number); })
       .def("take", TakeResults)
       .def("stats", EngineCounters)
-      .def("close", [](const EngineHandle& self) {
-        const std::shared_ptr<CollectedEngine> engine = self.Get();
-        Unlocked([&] { engine->Close(); });
-      });
+      .def("close", [](const EngineHandle& self) { self.Call(&CollectedEngine::Close); });
 }
 
 }  // namespace reckv::python

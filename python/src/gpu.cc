@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <map>
-#include <string>
 
 #include "base/mutex.h"
 #include "device/cuda/api.h"
@@ -14,84 +13,70 @@ namespace {
 
 cudaStream_t Cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
+// Runs `call` on the device, and adds `what` it was for and a remedy to its error.
 template <typename Call>
 Status OnDevice(int device, const char* what, const Call& call) {
-  const cuda::GpuScope scope(device);
-  RECKV_RETURN_IF_ERROR(scope.status());
-  const cudaError_t error = call();
-  if (error == cudaSuccess) return {};
-  cudaGetLastError();  // Or the next kernel launch would report it as its own.
-  return {StatusCode::kUnavailable,
-          std::string("could not ") + what + " on cuda:" + std::to_string(device) + ": " +
-              cudaGetErrorString(error) + "; check that the stream belongs to that device"};
+  RECKV_ON_GPU(device);
+  const Status status = call();
+  if (status.ok()) return {};
+  return Unavailable("could not %s on cuda:%d: %s; check that the stream belongs to that device",
+                     what, device, status.message());
 }
 
 // The device's default pool is the application's, and gives its memory back at every
 // synchronisation. These keep theirs, for as long as the process lives.
-cudaError_t FindPool(int device, cudaMemPool_t& pool) {
+Result<cudaMemPool_t> FindPool(int device) {
   static Mutex mutex;
   static auto* const pools = new std::map<int, cudaMemPool_t>;
   const MutexLock lock(mutex);
   cudaMemPool_t& kept = (*pools)[device];
-  if (kept == nullptr) {
-    cudaMemPoolProps properties = {};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    properties.location.id = device;
-    cudaMemPool_t made = nullptr;
-    cudaError_t error = cudaMemPoolCreate(&made, &properties);
-    if (error != cudaSuccess) return error;
-    uint64_t keep_bytes = UINT64_MAX;
-    error = cudaMemPoolSetAttribute(made, cudaMemPoolAttrReleaseThreshold, &keep_bytes);
-    if (error != cudaSuccess) {
-      cudaMemPoolDestroy(made);
-      return error;
-    }
-    kept = made;
-  }
-  pool = kept;
-  return cudaSuccess;
+  if (kept != nullptr) return kept;
+  cudaMemPoolProps properties = {};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = device;
+  cudaMemPool_t made = nullptr;
+  RECKV_CUDA_TRY(cudaMemPoolCreate(&made, &properties));
+  cuda::Owned<cudaMemPool_t, cudaMemPoolDestroy> pool(made, {device});
+  uint64_t keep_bytes = UINT64_MAX;
+  RECKV_CUDA_TRY(cudaMemPoolSetAttribute(made, cudaMemPoolAttrReleaseThreshold, &keep_bytes));
+  return kept = pool.release();
 }
 
 }  // namespace
 
 Status Order(int device, Stream first, Stream then) {
-  return OnDevice(device, "order two streams", [&] {
-    cudaEvent_t event = nullptr;
-    cudaError_t error = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
-    if (error != cudaSuccess) return error;
-    error = cudaEventRecord(event, Cuda(first));
-    if (error == cudaSuccess) error = cudaStreamWaitEvent(Cuda(then), event, 0);
-    cudaEventDestroy(event);  // The driver keeps it until the wait is over.
-    return error;
+  return OnDevice(device, "order two streams", [&]() -> Status {
+    // The driver keeps a destroyed event until the wait is over.
+    RECKV_ASSIGN_OR_RETURN(const cuda::OwnedEvent event, cuda::MakeEvent(device));
+    RECKV_CUDA_TRY(cudaEventRecord(event.get(), Cuda(first)));
+    return cuda::Check(cudaStreamWaitEvent(Cuda(then), event.get(), 0), "cudaStreamWaitEvent");
   });
 }
 
 Status Synchronize(int device, Stream stream) {
-  return OnDevice(device, "wait for a stream", [&] { return cudaStreamSynchronize(Cuda(stream)); });
+  RECKV_ON_GPU(device);
+  return cuda::Check(cudaStreamSynchronize(Cuda(stream)), "cudaStreamSynchronize");
 }
 
 Result<int32_t*> Upload(int device, std::span<const int32_t> values, Stream stream) {
   void* copy = nullptr;
-  Status status = OnDevice(device, "copy the page tables", [&] {
-    cudaMemPool_t pool = nullptr;
-    cudaError_t error = FindPool(device, pool);
-    if (error == cudaSuccess)
-      error = cudaMallocFromPoolAsync(&copy, values.size_bytes(), pool, Cuda(stream));
-    if (error != cudaSuccess) return error;
+  const Status status = OnDevice(device, "copy the page tables", [&]() -> Status {
+    RECKV_ASSIGN_OR_RETURN(cudaMemPool_t pool, FindPool(device));
+    RECKV_CUDA_TRY(cudaMallocFromPoolAsync(&copy, values.size_bytes(), pool, Cuda(stream)));
     // From pageable memory, the call returns only when the source has been read.
-    error = cudaMemcpyAsync(copy, values.data(), values.size_bytes(), cudaMemcpyHostToDevice,
-                            Cuda(stream));
+    const cudaError_t error = cudaMemcpyAsync(copy, values.data(), values.size_bytes(),
+                                              cudaMemcpyHostToDevice, Cuda(stream));
     if (error != cudaSuccess) cudaFreeAsync(copy, Cuda(stream));
-    return error;
+    return cuda::Check(error, "cudaMemcpyAsync");
   });
   if (!status.ok()) return status;
   return static_cast<int32_t*>(copy);
 }
 
 void Free(int device, int32_t* values, Stream stream) {
-  static_cast<void>(OnDevice(device, "free the page tables",
-                             [&] { return cudaFreeAsync(values, Cuda(stream)); }));
+  const cuda::GpuScope scope(device);
+  cuda::WarnIfFailed(cudaFreeAsync(values, Cuda(stream)), "cudaFreeAsync");
 }
 
 }  // namespace reckv::python::gpu

@@ -1,9 +1,4 @@
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-
-#include "base/status.h"
 #include "python/src/calls.h"
-#include "reckv/hstu.h"
 
 namespace reckv::python {
 namespace {
@@ -13,8 +8,8 @@ namespace {
 constexpr const char* kRequestName = "reckv.Request";
 
 std::vector<int64_t> CopyIds(nb::handle array) {
-  const auto ids = ToVector<int64_t>(array);
-  return {ids.data(), ids.data() + ids.size()};
+  const std::span<const int64_t> ids = SpanOf<int64_t>(array);
+  return {ids.begin(), ids.end()};
 }
 
 nb::capsule MakeRequest(UserId user, nb::handle context, nb::handle items, nb::handle actions,
@@ -26,12 +21,12 @@ nb::capsule MakeRequest(UserId user, nb::handle context, nb::handle items, nb::h
                        .items = CopyIds(items),
                        .actions = CopyIds(actions),
                        .candidates = CopyIds(candidates),
-                       .ranking = ranking,
                        .timestamps = CopyIds(timestamps),
                        .time = time,
                        .retrieve = retrieve,
                        .exclude_seen = exclude_seen,
-                       .user_vector = user_vector},
+                       .user_vector = user_vector,
+                       .ranking = ranking},
                kRequestName);
 }
 
@@ -58,15 +53,18 @@ nb::list Forward(const Handle<Model>& self, const nb::list& requests,
   }));
   RequireHeadroom();
   nb::list list;
-  for (Answer& answer : answers) list.append(AnswerFields(std::move(answer), model->num_outputs()));
+  for (Answer& answer : answers) list.append(FieldsOf(std::move(answer), model->num_outputs()));
   return list;
 }
 
-void Prefetch(const Handle<Model>& self, nb::handle capsule, const Handle<KvCache>& handle) {
-  const Request& request = RequestIn(capsule);
-  const std::shared_ptr<Model> model = self.Get();
-  const std::shared_ptr<KvCache> cache = handle.Get();
-  Check(Unlocked([&] { return model->Prefetch(request, *cache); }));
+void Prefetch(const Handle<Model>& self, nb::handle request, const Handle<KvCache>& cache) {
+  Check(self.Call(&Model::Prefetch, RequestIn(request), *cache.Get()));
+}
+
+nb::tuple LayoutOf(const Handle<Model>& self) {
+  const KvLayout layout = self.Call(&Model::kv_layout);
+  Check(self.Call(&Model::CheckHealth));  // The weights may have changed while they were hashed.
+  return FieldsOf(layout);
 }
 
 }  // namespace
@@ -77,16 +75,14 @@ const Request& RequestIn(nb::handle capsule) {
   return *static_cast<const Request*>(request);
 }
 
-nb::tuple AnswerFields(Answer answer, size_t outputs) {
-  const size_t candidates = answer.logits.size() / outputs;
+nb::tuple FieldsOf(Answer answer, size_t outputs) {
   RequireHeadroom();
   nb::list ranked;
   for (const RankedItem& item : answer.ranked) ranked.append(ToPair(item));
-  const size_t width = answer.user_vector.size();
   const nb::object user_vector =
-      width > 0 ? ToNumpy(std::move(answer.user_vector), {width}) : nb::none();
-  return nb::make_tuple(ToNumpy(std::move(answer.logits), {candidates, outputs}),
-                        ByTier(answer.tokens), ranked, user_vector);
+      answer.user_vector.empty() ? nb::none() : ToNumpy(std::move(answer.user_vector));
+  return nb::make_tuple(ToNumpy(std::move(answer.logits), outputs), ByTier(answer.tokens), ranked,
+                        user_vector);
 }
 
 void BindModel(nb::module_& module) {
@@ -96,8 +92,7 @@ void BindModel(nb::module_& module) {
         Check(options.Set(name, View(text)));
       });
 
-  module.def("Request", MakeRequest, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def("Request", MakeRequest);
 
   nb::class_<Handle<Model>>(module, "Model")
       .def("__init__",
@@ -107,19 +102,15 @@ void BindModel(nb::module_& module) {
              new (self) Handle<Model>(
                  Take(Unlocked([&] { return Model::Load(path, options, defaults); })));
            })
-      .def("kv_layout",
-           [](const Handle<Model>& self) {
-             const std::shared_ptr<Model> model = self.Get();
-             return Take(Unlocked([&]() -> Result<KvLayout> {
-               const KvLayout& layout = model->kv_layout();
-               // Even an empty batch fails if the weights changed while they were hashed.
-               RECKV_RETURN_IF_ERROR(model->forward_nokvcache({}).status());
-               return layout;
-             }));
-           })
+      .def("kv_layout", LayoutOf)
       .def("num_outputs", [](const Handle<Model>& self) { return self.Get()->num_outputs(); })
       .def("device", [](const Handle<Model>& self) { return Text(self.Get()->device()); })
       .def("cpu_math", [](const Handle<Model>& self) { return self.Get()->cpu_math(); })
+      .def("stats",
+           [](const Handle<Model>& self) {
+             const ModelStats stats = self.Get()->Stats();
+             return nb::make_tuple(stats.unknown_ids, stats.audits, stats.audit_mismatches);
+           })
       .def("forward", Forward, nb::arg("batch"), nb::arg("cache").none())
       .def("prefetch", Prefetch);
 }

@@ -1,6 +1,5 @@
 // reckv._native: the C++ API with plain arguments. The modules in python/reckv give it its face.
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 
 #include "python/src/calls.h"
@@ -33,28 +32,6 @@ void BindOptions(nb::module_& module) {
       });
 }
 
-void BindLayout(nb::module_& module) {
-  nb::class_<KvLayout>(module, "KvLayout")
-      .def("__init__",
-           [](KvLayout* self, int layers, int heads, int head_dim, uint8_t dtype,
-              std::string_view version, uint32_t arithmetic, int input_width, uint8_t input_type) {
-             new (self) KvLayout{layers,
-                                 heads,
-                                 head_dim,
-                                 static_cast<DType>(dtype),
-                                 std::string(version),
-                                 arithmetic,
-                                 {input_width, static_cast<LayerInputs::Type>(input_type)}};
-           })
-      .def("fields", [](const KvLayout& layout) {
-        RequireHeadroom();
-        return nb::make_tuple(layout.num_layers, layout.num_heads, layout.head_dim,
-                              static_cast<int>(layout.dtype), Text(layout.model_version),
-                              layout.arithmetic_version, layout.inputs.width,
-                              static_cast<int>(layout.inputs.type));
-      });
-}
-
 }  // namespace
 }  // namespace reckv::python
 
@@ -67,7 +44,6 @@ NB_MODULE(_native, module) {
   PrepareToThrow();
   QueueLogs();
   BindOptions(module);
-  BindLayout(module);
   BindCache(module);
   BindStep(module);
   BindModel(module);

@@ -1,9 +1,5 @@
 #include "reckv/stack.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
-
-#include "base/status.h"
 #include "python/src/calls.h"
 
 namespace reckv::python {
@@ -94,13 +90,9 @@ class Borrower {
   }
 
   static std::optional<DType> TypeOf(const Rows& rows) {
-    using Code = nb::dlpack::dtype_code;
-    const auto is = [&](Code code, uint8_t bits) {
-      return rows.dtype() == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
-    };
-    if (is(Code::Float, 32)) return DType::kFp32;
-    if (is(Code::Float, 16)) return DType::kFp16;
-    if (is(Code::Bfloat, 16)) return DType::kBf16;
+    for (const DType dtype : {DType::kFp32, DType::kFp16, DType::kBf16}) {
+      if (rows.dtype() == DlpackType(dtype)) return dtype;
+    }
     return std::nullopt;
   }
 
@@ -110,19 +102,11 @@ class Borrower {
   std::vector<States> states_;
 };
 
-// The caller's tuple keeps the array alive.
-template <typename T>
-std::span<const T> SpanOf(nb::handle array) {
-  const auto values = ToVector<T>(array);
-  return {values.data(), values.size()};
-}
-
 // Takes tuples of StackRequest's fields, and gives a tuple (states, tokens) for each.
 nb::list ForwardStack(const Handle<Stack>& self, const nb::list& requests,
                       const Handle<KvCache>* cache_handle, uintptr_t stream, nb::handle packed) {
-  const std::shared_ptr<Stack> stack = self.Get();
+  const size_t width = self.Get()->hidden_size();
   const std::shared_ptr<KvCache> cache = cache_handle ? cache_handle->Get() : nullptr;
-  const size_t width = stack->hidden_size();
   Borrower borrower(width);
   std::vector<StackRequest> batch;
   for (const nb::handle fields : requests) {
@@ -135,13 +119,11 @@ nb::list ForwardStack(const Handle<Stack>& self, const nb::list& requests,
   }
   if (!packed.is_none()) borrower.BorrowPacked(packed, batch);
   std::vector<StackAnswer> answers =
-      Take(Unlocked([&] { return stack->Forward(batch, cache.get(), ToStream(stream)); }));
+      Take(self.Call(&Stack::Forward, batch, cache.get(), ToStream(stream)));
   RequireHeadroom();
   nb::list list;
   for (StackAnswer& answer : answers) {
-    const size_t rows = answer.states.size() / width;
-    list.append(
-        nb::make_tuple(ToNumpy(std::move(answer.states), {rows, width}), ByTier(answer.tokens)));
+    list.append(nb::make_tuple(ToNumpy(std::move(answer.states), width), ByTier(answer.tokens)));
   }
   return list;
 }
@@ -156,14 +138,11 @@ void BindStack(nb::module_& module) {
              new (self) Handle<Stack>(Take(Unlocked([&] { return Stack::Load(path, options); })));
            })
       .def("kv_layout",
-           [](const Handle<Stack>& self) {
-             const std::shared_ptr<Stack> stack = self.Get();
-             return Unlocked([&] { return stack->kv_layout(); });
-           })
+           [](const Handle<Stack>& self) { return FieldsOf(self.Call(&Stack::kv_layout)); })
       .def("device", [](const Handle<Stack>& self) { return Text(self.Get()->device()); })
       .def("hidden_size", [](const Handle<Stack>& self) { return self.Get()->hidden_size(); })
       .def("forward", ForwardStack, nb::arg("batch"), nb::arg("cache").none(), nb::arg("stream"),
-           nb::arg("packed").none() = nb::none());
+           nb::arg("packed").none());
 }
 
 }  // namespace reckv::python

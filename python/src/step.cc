@@ -1,6 +1,4 @@
 // A step, and its pool and page tables as DLPack tensors.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <array>
@@ -75,11 +73,8 @@ class PyStep {
   void Join(uintptr_t stream) { Check(streams_->Join(ToStream(stream))); }
 
   // Its owner is the cache, not the step: a tensor keeps memory alive, but holds no page.
-  Tensor Pool(const KvLayout& layout, std::optional<int> layer) const {
-    using Code = nb::dlpack::dtype_code;
-    const nb::dlpack::dtype dtype = {
-        static_cast<uint8_t>(layout.dtype == DType::kBf16 ? Code::Bfloat : Code::Float),
-        static_cast<uint8_t>(8 * ElementBytes(layout.dtype)), 1};
+  Tensor Pool(std::optional<int> layer) const {
+    const KvLayout& layout = Current().cache.Get()->layout();
     const std::array<size_t, 6> shape = {static_cast<size_t>(layout.num_layers),
                                          static_cast<size_t>(pool_.pages),
                                          2,
@@ -87,7 +82,7 @@ class PyStep {
                                          static_cast<size_t>(layout.num_heads),
                                          static_cast<size_t>(layout.head_dim)};
     return MakeTensor(pool_.layer(layer.value_or(0)), std::span(shape).subspan(layer ? 1 : 0),
-                      dtype, device(), Owner(Current().cache));
+                      DlpackType(layout.dtype), device(), Owner(Current().cache));
   }
 
   nb::list PageTables() const {
@@ -109,7 +104,6 @@ class PyStep {
   nb::tuple PlanFields() const {
     const std::shared_ptr<Step> step = Current().step.Get();
     const Plan& plan = step->plan();
-    const auto array = [](const auto& values) { return ToNumpy(values, {values.size()}); };
     std::vector<uint8_t> sources(plan.sources.size());
     std::ranges::transform(plan.sources, sources.begin(),
                            [](Source source) { return static_cast<uint8_t>(source); });
@@ -125,9 +119,9 @@ class PyStep {
       compute.append(ranges);
       tokens.append(ByTier(plan.tokens[history]));
     }
-    return nb::make_tuple(array(plan.kv_indices), array(plan.kv_indptr),
-                          array(plan.kv_last_page_len), array(sources), compute, tokens,
-                          plan.loading);
+    return nb::make_tuple(ToNumpy(plan.kv_indices), ToNumpy(plan.kv_indptr),
+                          ToNumpy(plan.kv_last_page_len), ToNumpy(std::move(sources)), compute,
+                          tokens, plan.loading);
   }
 
   // False for a replan.
@@ -166,9 +160,7 @@ class PyStep {
   };
 
   const Open& Current() const {
-    if (!open_) {
-      Check({StatusCode::kInvalidArgument, "the step has ended; call begin for a new one"});
-    }
+    if (!open_) Check(InvalidArgument("the step has ended; call begin for a new one"));
     return open_.value();
   }
 
@@ -179,22 +171,18 @@ class PyStep {
 
 std::unique_ptr<PyStep> Begin(const Handle<KvCache>& handle, const nb::list& histories,
                               bool prefix_only, std::optional<int64_t> max_wait_ms,
-                              std::optional<Cost> cost, std::optional<double> arrived) {
-  std::vector<Vector<uint64_t>> arrays;
+                              std::optional<Cost> cost, double arrived_seconds) {
   std::vector<History> batch;
   batch.reserve(histories.size());
   for (const nb::handle history : histories) {
-    const auto [user, array] = nb::cast<std::tuple<UserId, nb::handle>>(history);
-    const auto& tokens = arrays.emplace_back(ToVector<uint64_t>(array));
-    batch.push_back({user, {tokens.data(), tokens.size()}});
+    batch.push_back({nb::cast<UserId>(history[0]), SpanOf<uint64_t>(history[1])});
   }
   BeginOptions options = {.prefix_only = prefix_only};
   if (max_wait_ms) options.max_wait = std::chrono::milliseconds(*max_wait_ms);
   if (cost) options.cost = {std::get<0>(*cost), std::get<1>(*cost), std::get<2>(*cost)};
-  if (arrived) {  // time.monotonic and steady_clock both read CLOCK_MONOTONIC.
-    options.arrived.emplace(std::chrono::floor<std::chrono::steady_clock::duration>(
-        std::chrono::duration<double>(*arrived)));
-  }
+  // time.monotonic and steady_clock both read CLOCK_MONOTONIC.
+  options.arrived.emplace(std::chrono::floor<std::chrono::steady_clock::duration>(
+      std::chrono::duration<double>(arrived_seconds)));
   const std::shared_ptr<KvCache> cache = handle.Get();
   Step step = Take(Unlocked([&] { return cache->Begin(batch, options); }));
   RequireHeadroom();
@@ -208,14 +196,13 @@ void BindStep(nb::module_& module) {
       .def("device", &PyStep::device)
       .def("set_stream", &PyStep::SetStream)
       .def("join", &PyStep::Join)
-      .def("pool", &PyStep::Pool, nb::arg("layout"), nb::arg("layer").none())
+      .def("pool", &PyStep::Pool)
       .def("page_tables", &PyStep::PageTables)
       .def("plan", &PyStep::PlanFields)
       .def("wait_layer", &PyStep::WaitLayer)
       .def("commit", &PyStep::Commit)
       .def("cancel", &PyStep::Cancel);
-  module.def("begin", Begin, nb::arg("cache"), nb::arg("histories"), nb::arg("prefix_only"),
-             nb::arg("max_wait_ms").none(), nb::arg("cost").none(), nb::arg("arrived").none());
+  module.def("begin", Begin);
 }
 
 }  // namespace reckv::python

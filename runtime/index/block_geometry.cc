@@ -44,11 +44,6 @@ PoolShape ShapeWithPages(const Options& options, const KvLayout& layout, int32_t
   return {layout, options.page_size, pages, inputs_fit ? wanted : RoundingOf(wanted)};
 }
 
-const char* NameOf(OffloadCodec codec) {
-  constexpr std::array kNames = {"none", "int8", "int4", "inputs", "inputs_int8", "inputs_int4"};
-  return kNames[static_cast<size_t>(codec)];
-}
-
 Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout) {
   if (layout.num_layers <= 0 || layout.num_layers > int{kMaxLayers} || layout.num_heads <= 0 ||
       layout.head_dim <= 0 || layout.dtype > DType::kFp32) {
@@ -84,12 +79,10 @@ Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout) {
 
 // The label is stored in SSD folders and hashed into keys: its spelling must never change.
 Geometry GeometryOf(const PoolShape& shape) {
-  constexpr std::array kDTypeNames = {"bf16", "fp16", "fp32"};
   constexpr std::array kInputTypeNames = {"", " input_type=fp32", " input_type=int16"};
   const KvLayout& layout = shape.layout;
   std::string label = absl::StrFormat("heads=%d head_dim=%d dtype=%s page_size=%d offload_codec=%s",
-                                      layout.num_heads, layout.head_dim,
-                                      kDTypeNames[static_cast<size_t>(layout.dtype)],
+                                      layout.num_heads, layout.head_dim, NameOf(layout.dtype),
                                       shape.page_size, NameOf(shape.codec));
   if (shape.stores_inputs()) absl::StrAppendFormat(&label, " input_width=%d", layout.inputs.width);
   if (shape.codec == OffloadCodec::kInputs)

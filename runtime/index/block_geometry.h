@@ -2,7 +2,9 @@
 #pragma once
 
 #include "device/device.h"
-#include "reckv/kv_cache.h"
+#include "reckv/options.h"
+#include "reckv/status.h"
+#include "reckv/types.h"
 #include "storage/ssd/ssd_format.h"
 
 namespace reckv {
@@ -21,7 +23,6 @@ Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout);
 // A pool of `pages`, with nothing checked. Its codec is the option's, or that one's form for K and
 // V if this model's inputs would be no smaller than those.
 PoolShape ShapeWithPages(const Options& options, const KvLayout& layout, int32_t pages);
-const char* NameOf(OffloadCodec codec);
 
 // The same blocks as the lower tiers see them.
 Geometry GeometryOf(const PoolShape& shape);

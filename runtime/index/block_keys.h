@@ -2,12 +2,11 @@
 // they are made is part of the SSD format.
 #pragma once
 
-#include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 
-#include "reckv/kv_cache.h"
+#include "reckv/options.h"
+#include "reckv/types.h"
 #include "storage/block_image.h"
 
 namespace reckv {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 #include "storage/block_image.h"
 
 namespace reckv {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <utility>
 
 #include "base/time.h"
 #include "runtime/index/owners.h"
@@ -16,14 +17,28 @@ class ForgetLog {
   explicit ForgetLog(size_t capacity = size_t{1} << 16) : capacity_(capacity) {}
 
   // From Begin until End, every request of these users counts as forgotten. Gives the log's copy.
-  const Owners& Begin(Owners users);
-  void End(Time now);
+  const Owners& Begin(Owners users) {
+    for (; users_ > capacity_; forgets_.pop_front()) {
+      users_ -= forgets_.front().users.size();
+      horizon_ = forgets_.front().ended;
+    }
+    users_ += users.size();
+    return forgets_.emplace_back(Forget{std::move(users)}).users;
+  }
+  void End(Time now) { forgets_.back().ended = now; }
   bool InProgress(UserId user) const {
     return !forgets_.empty() && forgets_.back().ended == Time::max() &&
            forgets_.back().users.Contains(user);
   }
 
-  bool ForgottenSince(UserId user, Time arrived) const;
+  // Few Forgets end during one request, so this looks at few.
+  bool ForgottenSince(UserId user, Time arrived) const {
+    for (auto forget = forgets_.rbegin(); forget != forgets_.rend(); ++forget) {
+      if (forget->ended < arrived) return false;
+      if (forget->users.Contains(user)) return true;
+    }
+    return arrived <= horizon_;
+  }
 
  private:
   struct Forget {
@@ -32,9 +47,9 @@ class ForgetLog {
   };
 
   size_t capacity_;
-  std::deque<Forget> forgets_;  // Oldest first.
-  size_t users_ = 0;            // In all of those.
-  Time horizon_ = Time::min();  // Of the newest one that has gone.
+  std::deque<Forget> forgets_;  // The oldest Forget comes first.
+  size_t users_ = 0;            // The number of users in all of `forgets_`.
+  Time horizon_ = Time::min();  // When the newest Forget that has left the log ended.
 };
 
 }  // namespace reckv

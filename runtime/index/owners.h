@@ -3,7 +3,7 @@
 #include <span>
 
 #include "absl/container/flat_hash_set.h"
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

@@ -9,9 +9,9 @@ namespace reckv {
 
 // Whether the block in a gpu page has been seen below, which decides if it is written back.
 enum class PageOrigin : uint8_t {
-  kComputed,  // Not yet.
-  kCopied,    // It has been written back, or it was loaded.
-  kDecoded,   // It cannot be: it came through a codec, or its inputs are gone.
+  kComputed,  // The block has not been below yet.
+  kCopied,    // The block has been written back, or was loaded.
+  kDecoded,   // The block cannot be written back: it came through a codec, or its inputs are gone.
 };
 
 constexpr PageOrigin OriginOfLoad(OffloadCodec codec) {

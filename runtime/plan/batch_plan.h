@@ -6,7 +6,8 @@
 #include <span>
 
 #include "base/units.h"
-#include "reckv/kv_cache.h"
+#include "reckv/options.h"
+#include "reckv/types.h"
 #include "runtime/plan/restore_planner.h"
 
 namespace reckv {

@@ -14,7 +14,7 @@ namespace reckv {
 // and so stops measuring it: bad news must be believed late, and doubted soon.
 class Estimate {
  public:
-  explicit Estimate(double guess) : value_(guess), settled_value_(guess) {}
+  explicit Estimate(double guess) : value_(guess), baseline_(guess) {}
 
   double value() const { return value_; }
   bool measured() const { return sampled_at_.has_value(); }
@@ -45,8 +45,8 @@ class Estimate {
 
   void Set(double value, Time now) {
     value_ = value;
-    if (!sampled_at_ || value > 2 * settled_value_) changed_at_ = now;
-    settled_value_ = changed_at_ == now ? value : std::min(settled_value_, value);
+    if (!sampled_at_ || value > 2 * baseline_) changed_at_ = now;
+    baseline_ = changed_at_ == now ? value : std::min(baseline_, value);
     sampled_at_ = now;
   }
 
@@ -55,7 +55,7 @@ class Estimate {
   std::optional<Time> sampled_at_;
   // When it last doubled, and the least that it has been since.
   Time changed_at_;
-  double settled_value_;
+  double baseline_;
 };
 
 }  // namespace reckv

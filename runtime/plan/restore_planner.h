@@ -30,7 +30,7 @@ struct LinkCost {
 
 struct RestoreCosts {
   LinkCost bus;
-  absl::InlinedVector<LinkCost, 4> tiers;  // By TierOf(route).
+  absl::InlinedVector<LinkCost, 4> tiers;  // Each lower tier's cost, indexed by TierOf(route).
   int layers = 1;
   double fixed_compute_seconds = 0;  // What the batch computes whatever is loaded.
   double queued_seconds = 0;  // The device does this much for others first, while the loads run.
@@ -38,16 +38,16 @@ struct RestoreCosts {
 
 // A cached block that could be recomputed instead.
 struct RestoreItem {
-  size_t id = 0;  // The caller's.
+  size_t id = 0;  // The caller's own name for the item.
   double compute_seconds = 0;
   Route route = Route::kBus;
 };
 
 struct RestoreSplit {
-  size_t recompute = 0;      // So many of the first items.
-  double seconds = 0;        // For the whole batch, from its turn on the device.
-  double stall_seconds = 0;  // The part of that spent waiting for layers.
-  double load_seconds = 0;   // From now until the last layer has arrived.
+  size_t recompute = 0;      // How many of the first items to recompute.
+  double seconds = 0;        // The whole batch's time, from its turn on the device.
+  double stall_seconds = 0;  // The part of `seconds` that is spent waiting for layers.
+  double load_seconds = 0;   // The time from now until the last layer has arrived.
 };
 
 // Puts first the items that spare the most loading for the least computing: the front of a

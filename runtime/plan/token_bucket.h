@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <optional>
 
 #include "base/time.h"
 
@@ -16,8 +15,7 @@ class TokenBucket {
   double capacity() const { return capacity_; }
 
   double Level(Time now) const {
-    if (!updated_) return level_;
-    return std::min(capacity_, level_ + per_second_ * ToSeconds(now - *updated_));
+    return std::min(capacity_, level_ + per_second_ * ToSeconds(now - updated_));
   }
 
   // Takes `amount`, on credit if need be, and says when it will have been paid for.
@@ -31,7 +29,7 @@ class TokenBucket {
   double per_second_;
   double capacity_;
   double level_;
-  std::optional<Time> updated_;
+  Time updated_;
 };
 
 }  // namespace reckv

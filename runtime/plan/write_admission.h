@@ -4,7 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "reckv/kv_cache.h"
+#include "reckv/options.h"
+#include "reckv/types.h"
 #include "runtime/plan/token_bucket.h"
 
 namespace reckv {

@@ -15,12 +15,13 @@ constexpr size_t kLookAhead = 64;
 
 size_t Lookup::ChooseGpu(const Reservation& batch, std::span<const int> open_steps) const {
   if (tiers_.gpus.size() == 1) return 0;
-  const auto merit = [&](size_t gpu) {
+  const auto merit = [&](size_t gpu) RECKV_MAY_YIELD {
     const TierIndex& index = tiers_.gpus[gpu].index;
-    const size_t held = std::ranges::count_if(batch.blocks, [&](const BlockInfo& block) {
+    size_t held = 0;
+    for (const BlockInfo& block : batch.blocks) {
       context_.lock.Checkpoint();
-      return index.Find(block.key).has_value();
-    });
+      if (index.Find(block.key)) ++held;
+    }
     // The last term sends new users to the device that has taken in the fewest blocks.
     return std::tuple(held + index.available() >= batch.pages.size(),
                       open_steps[gpu] < std::ranges::min(open_steps) + kOverloadSteps, held,
@@ -34,11 +35,12 @@ size_t Lookup::ChooseGpu(const Reservation& batch, std::span<const int> open_ste
 
 std::vector<BlockInfo> Lookup::Missing(const Reservation& batch) const {
   std::vector<BlockInfo> missing;
-  std::ranges::copy_if(batch.blocks, std::back_inserter(missing), [&](const BlockInfo& block) {
+  for (const BlockInfo& block : batch.blocks) {
     context_.lock.Checkpoint();
-    return !tiers_.gpus[batch.gpu].index.Find(block.key) &&
-           uploader_.Locate(batch.gpu, block.key, /*asked=*/false).route == Route::kCompute;
-  });
+    if (tiers_.gpus[batch.gpu].index.Find(block.key)) continue;
+    if (!IsLoad(uploader_.Locate(batch.gpu, block.key, /*asked=*/false).route))
+      missing.push_back(block);
+  }
   return missing;
 }
 

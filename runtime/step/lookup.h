@@ -10,27 +10,26 @@
 namespace reckv {
 
 struct Matches {
-  std::vector<Route> routes;  // One for each block of the batch.
-  size_t unread = 0;          // Their routes say kCompute.
+  std::vector<Route> routes;  // The route of each block of the batch.
+  size_t unread = 0;          // The blocks before every window, whose routes say kCompute.
   size_t shared_uploads = 0;  // Loads that are under way already, and so need no page.
   uint64_t recomputed_by_choice = 0;
 };
 
-// Each call may let other threads have the lock.
 class Lookup {
  public:
   Lookup(Context& context, Tiers& tiers, const Reader& reader, const Uploader& uploader)
       : context_(context), tiers_(tiers), reader_(reader), uploader_(uploader) {}
 
   // The device that holds most of the batch, unless that one is overloaded or full.
-  size_t ChooseGpu(const Reservation& batch, std::span<const int> open_steps) const;
+  size_t ChooseGpu(const Reservation& batch, std::span<const int> open_steps) const RECKV_MAY_YIELD;
 
   // The blocks of the batch that are nowhere on this machine, as seen from its device.
-  std::vector<BlockInfo> Missing(const Reservation& batch) const;
+  std::vector<BlockInfo> Missing(const Reservation& batch) const RECKV_MAY_YIELD;
 
   // Finds the blocks, applies the reuse floor, and lets the planner give some up. Leases the
   // resident pages that it keeps, so that no member of the batch evicts another's.
-  Matches Match(Reservation& batch, const BeginOptions& begin) const;
+  Matches Match(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
 
  private:
   Context& context_;

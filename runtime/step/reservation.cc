@@ -1,26 +1,14 @@
 #include "runtime/step/reservation.h"
 
 #include <algorithm>
+#include <array>
 
 namespace reckv {
 namespace {
 
-uint64_t& CountOf(TokenCounts& counts, Source source) {
-  switch (source) {
-    case Source::kGpu:
-      return counts.gpu;
-    case Source::kCpu:
-      return counts.cpu;
-    case Source::kSsd:
-      return counts.ssd;
-    case Source::kRemote:
-      return counts.remote;
-    case Source::kCompute:
-    case Source::kUnread:
-      break;
-  }
-  return counts.computed;
-}
+// The count that a page adds to, indexed by its Source. An unread page adds to none.
+constexpr std::array kCountOfSource = {&TokenCounts::gpu, &TokenCounts::cpu, &TokenCounts::ssd,
+                                       &TokenCounts::remote, &TokenCounts::computed};
 
 }  // namespace
 
@@ -72,7 +60,7 @@ Plan Reservation::ToPlan(const PoolShape& shape, const PagePool& pool) const {
       plan.sources.push_back(page.source);
       plan.loading |= page.upload != nullptr;
       if (page.source == Source::kUnread) continue;
-      CountOf(counts, page.source) += range.end - range.begin;
+      counts.*kCountOfSource[static_cast<size_t>(page.source)] += range.end - range.begin;
       if (page.source != Source::kCompute) continue;
       if (!compute.empty() && compute.back().end == range.begin) {
         compute.back().end = range.end;

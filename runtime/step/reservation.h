@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "reckv/kv_cache.h"
 #include "runtime/index/block_keys.h"
 #include "runtime/plan/batch_plan.h"
 #include "runtime/transfer/upload.h"
@@ -18,7 +19,7 @@ struct Reservation {
     Lease lease;
     Source source = Source::kCompute;
     UploadPtr upload;
-    Lease inputs;  // Where a computed block's go, if they are stored and there is room.
+    Lease inputs;  // The slot for a computed block's inputs, if they are stored and there is room.
   };
 
   // Hashes the batch; touches no cache.
@@ -31,15 +32,15 @@ struct Reservation {
   std::vector<Page> pages;
   Time arrived;
   size_t gpu = 0;
-  bool overtakes = false;  // It got its pages while others were waiting for theirs.
-  bool asked = false;      // The shared tiers have just said which of the missing blocks they have,
-  Duration ask_time{};     // which took this long.
+  bool overtakes = false;  // The batch got its pages while others were waiting for theirs.
+  bool asked = false;      // The shared tiers have just said which missing blocks they have.
+  Duration ask_time{};     // How long the batch waited for the shared tiers' answers.
   double planned_stall_seconds = 0;
   double load_seconds = 0;
-  std::unique_ptr<Arrivals> arrivals;  // Null unless it has loaded something.
+  std::unique_ptr<LoadProgress> loads;  // A batch that loads nothing has no progress to track.
 
-  // Set when the step ends.
-  std::optional<uint64_t> commit;  // Its number among the commits, if it is one.
+  // The remaining fields are set when the step ends.
+  std::optional<uint64_t> commit;  // The step's number among the commits, if it committed.
   std::vector<FencePtr> fences;
 };
 

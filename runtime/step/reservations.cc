@@ -24,7 +24,7 @@ std::vector<BlockInfo> Reservations::Missing(Reservation& batch) const {
   return lookup_.Missing(batch);
 }
 
-double Reservations::Appraise(Reservation& batch, const BeginOptions& begin) const {
+double Reservations::EstimateSavedSeconds(Reservation& batch, const BeginOptions& begin) const {
   batch.gpu = lookup_.ChooseGpu(batch, open_steps_);
   const Matches matches = lookup_.Match(batch, begin);
   ReleasePages(batch);
@@ -44,14 +44,14 @@ bool Reservations::TryGrant(Reservation& batch, const BeginOptions& begin) {
   const Matches matches = lookup_.Match(batch, begin);
   const size_t needed = batch.pages.size() - matches.shared_uploads - matches.unread -
                         std::ranges::count(matches.routes, Route::kResident);
+  bool fits = needed <= tiers_.gpus[batch.gpu].index.available();
   // Filling fails only if other threads have taken the room meanwhile.
-  if (needed > tiers_.gpus[batch.gpu].index.available() ||
-      !std::ranges::all_of(batch.sequences, [&](const Sequence& sequence) {
-        return Fill(batch, sequence, sequence.BlocksOf(matches.routes), begin.prefix_only);
-      })) {
+  for (const Sequence& sequence : batch.sequences)
+    fits = fits && Fill(batch, sequence, sequence.BlocksOf(matches.routes), begin.prefix_only);
+  if (!fits) {
     LeaveUploads(batch);
     ReleasePages(batch);
-    batch.arrivals = nullptr;
+    batch.loads = nullptr;
     AnnounceRoom();
     return false;
   }
@@ -117,12 +117,12 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
       if (const Origin origin = uploader_.Locate(batch.gpu, key, batch.asked);
           IsLoad(origin.route)) {
         if (origin.under_way == nullptr && pool.available() == 0) return false;
-        if (!batch.arrivals) {
-          batch.arrivals = std::make_unique<Arrivals>(++last_step_, context_.image().layers());
-          batch.arrivals->asked = batch.ask_time;
+        if (!batch.loads) {
+          batch.loads = std::make_unique<LoadProgress>(++last_step_, context_.image().layers());
+          batch.loads->asked = batch.ask_time;
         }
         page.source = origin.source;
-        page.upload = uploader_.Join(batch.gpu, key, origin, *batch.arrivals);
+        page.upload = uploader_.Join(batch.gpu, key, origin, *batch.loads);
         page.lease = page.upload->page.Share();
         continue;
       }
@@ -152,9 +152,9 @@ size_t Reservations::StepsOpenOrWaiting() const {
 }
 
 void Reservations::LeaveUploads(Reservation& batch) {
-  if (!batch.arrivals) return;
+  if (!batch.loads) return;
   for (const Reservation::Page& page : batch.pages) {
-    if (page.upload) uploader_.Leave(*page.upload, *batch.arrivals);
+    if (page.upload) uploader_.Leave(*page.upload, *batch.loads);
     context_.lock.Checkpoint();
   }
 }
@@ -173,12 +173,12 @@ void Reservations::GiveUp(Reservation& batch, std::span<const size_t> pages,
   for (const size_t index : pages) {
     const Reservation::Page& page =
         given_up->pages.emplace_back(std::exchange(batch.pages[index], {}));
-    if (page.upload) uploader_.Leave(*page.upload, *batch.arrivals);
+    if (page.upload) uploader_.Leave(*page.upload, *batch.loads);
     context_.lock.Checkpoint();
   }
   leased_pages_ += pages.size();
   ending_.push_back(std::move(given_up));
-  Settle();
+  ReapCompleted();
   if (!ending_.empty()) context_.lock.WakeControl();
 }
 
@@ -201,15 +201,15 @@ void Reservations::End(std::unique_ptr<Reservation> batch, bool committed,
   if (batch->overtakes) {
     overtaking_pages_ -= batch->pages.size();
   } else if (!batch->pages.empty()) {
-    line_moved_at_ = context_.Now();
+    queue_moved_at_ = context_.Now();
   }
   ending_.push_back(std::move(batch));
-  Settle();
+  ReapCompleted();
   if (!ending_.empty()) context_.lock.WakeControl();
 }
 
-void Reservations::Settle() {
-  FenceMemo fences;
+void Reservations::ReapCompleted() {
+  FencePoller fences;
   const auto is_over = [&](const FencePtr& fence) { return fences.Over(fence); };
   decltype(ending_) over;
   for (auto batch = ending_.begin(); batch != ending_.end();) {
@@ -217,10 +217,10 @@ void Reservations::Settle() {
     if (std::ranges::all_of((*current)->fences, is_over)) over.splice(over.end(), ending_, current);
   }
   // After the batches' fences were polled, so that the uploads that they waited for show as done.
-  uploader_.Settle();
+  uploader_.ReapCompleted();
 
   for (std::unique_ptr<Reservation>& batch : over) {
-    Finish(*batch, std::ranges::any_of(batch->fences, [&](const FencePtr& fence) {
+    Finish(*batch, std::ranges::any_of(batch->fences, [&](const FencePtr& fence) RECKV_NEEDS_LOCK {
       const Result<bool>& reached = fences.Reached(fence);
       if (!reached.ok()) context_.NoteDeviceError(reached.status());
       return !reached.ok();
@@ -234,11 +234,11 @@ void Reservations::Settle() {
 
 void Reservations::Finish(Reservation& batch, bool device_failed) {
   if (batch.commit) {
-    const bool load_failed =
-        batch.arrivals && std::ranges::any_of(batch.pages, [&](const Reservation::Page& page) {
-          context_.lock.Checkpoint();
-          return page.upload && page.upload->failed;
-        });
+    bool load_failed = false;
+    for (size_t i = 0; batch.loads && !load_failed && i < batch.pages.size(); ++i) {
+      context_.lock.Checkpoint();
+      load_failed = batch.pages[i].upload && batch.pages[i].upload->failed();
+    }
     for (const Sequence& sequence : batch.sequences) {
       if (!device_failed && !load_failed) Publish(batch, sequence);
     }
@@ -255,7 +255,7 @@ void Reservations::Finish(Reservation& batch, bool device_failed) {
 }
 
 void Reservations::Publish(Reservation& batch, const Sequence& sequence) {
-  const auto forgotten = [&] {
+  const auto forgotten = [&]() RECKV_NEEDS_LOCK {
     return context_.forgotten.ForgottenSince(sequence.user, batch.arrived);
   };
   if (sequence.blocks == 0 || forgotten()) return;
@@ -264,7 +264,8 @@ void Reservations::Publish(Reservation& batch, const Sequence& sequence) {
   for (int32_t i = sequence.blocks - 1; i >= sequence.unread; --i) {
     Reservation::Page& page = pages[i];
     const BlockInfo& block = batch.blocks[sequence.first_block + i];
-    if (page.inputs) gpu.outbox().Commit(page.inputs, block, /*computed=*/true, sequence.returning);
+    if (page.inputs)
+      gpu.write_back_source().Commit(page.inputs, block, /*computed=*/true, sequence.returning);
     if (const std::optional<BlockInfo> restored =
             page.upload ? page.upload->restores : std::nullopt;
         restored && !context_.forgotten.ForgottenSince(restored->owner, batch.arrived)) {
@@ -287,6 +288,6 @@ void Reservations::AnnounceRoom() {
   if (std::exchange(announced_room_, room) != room) waiters_.WakeFirst();
 }
 
-Duration Reservations::Rest() const { return ending_.empty() ? kIdle : kFencePoll; }
+Duration Reservations::NextWakeup() const { return ending_.empty() ? kIdle : kFencePoll; }
 
 }  // namespace reckv

@@ -13,54 +13,55 @@
 
 namespace reckv {
 
-// With a large batch, each call may let other threads have the lock.
 class Reservations {
  public:
   Reservations(Context& context, Tiers& tiers, Reader& reader, Uploader& uploader,
                Downloader& downloader);
 
-  std::vector<BlockInfo> Missing(Reservation& batch) const;
+  std::vector<BlockInfo> Missing(Reservation& batch) const RECKV_MAY_YIELD;
   // The seconds that the cache would save the batch at `begin.cost`.
-  double Appraise(Reservation& batch, const BeginOptions& begin) const;
-  // Leases all the pages of `batch` and starts its loads. Or, if the pool has no room, holds none.
-  bool TryGrant(Reservation& batch, const BeginOptions& begin);
+  double EstimateSavedSeconds(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
+  // Leases all the pages of `batch` and starts its loads, or holds none if the pool has no room.
+  bool TryGrant(Reservation& batch, const BeginOptions& begin) RECKV_MAY_YIELD;
 
-  RoomQueue& waiters() { return waiters_; }
+  RoomQueue& waiters() RECKV_NEEDS_LOCK { return waiters_; }
   // Whether a newcomer may go ahead of the steps that wait for room. It may if each of them will
   // still fit, beside it and all that went ahead before it, once the older steps have ended.
-  bool MayOvertake(const Reservation& batch) const;
+  bool MayOvertake(const Reservation& batch) const RECKV_NEEDS_LOCK;
   // Whether the batch would fit beside the open steps and the waiting ones, so that only transfers
   // which are about to end can be in its way.
-  bool FitsBesideSteps(const Reservation& batch) const;
-  size_t StepsOpenOrWaiting() const;
+  bool FitsBesideSteps(const Reservation& batch) const RECKV_NEEDS_LOCK;
+  size_t StepsOpenOrWaiting() const RECKV_NEEDS_LOCK;
   // When a step that had not gone ahead of others last ended.
-  Time line_moved_at() const { return line_moved_at_; }
+  Time queue_moved_at() const RECKV_NEEDS_LOCK { return queue_moved_at_; }
 
   // Lets go of some cached pages, which `fences` may still be reading, to compute them instead.
-  void GiveUp(Reservation& batch, std::span<const size_t> pages, std::vector<FencePtr> fences);
-  // Leases fresh pages in their place, all or none.
-  bool TryReplace(Reservation& batch, std::span<const size_t> pages);
+  void GiveUp(Reservation& batch, std::span<const size_t> pages,
+              std::vector<FencePtr> fences) RECKV_MAY_YIELD;
+  // Leases fresh pages in place of those that were given up, all or none.
+  bool TryReplace(Reservation& batch, std::span<const size_t> pages) RECKV_MAY_YIELD;
 
-  // The pages are released, and if `committed` published, once the fences are reached.
-  void End(std::unique_ptr<Reservation> batch, bool committed, std::vector<FencePtr> fences);
-  // Does that for the batches whose time has come, and for the uploads.
-  void Settle();
+  // Ends a step. Its pages are released, and if `committed` published, once `fences` are reached.
+  void End(std::unique_ptr<Reservation> batch, bool committed,
+           std::vector<FencePtr> fences) RECKV_MAY_YIELD;
+  // Publishes and releases the pages of the ended steps and uploads whose fences are reached.
+  void ReapCompleted() RECKV_MAY_YIELD;
   // Tells the first waiter if the room in the pools has changed.
-  void AnnounceRoom();
-  Duration Rest() const;
+  void AnnounceRoom() RECKV_NEEDS_LOCK;
+  Duration NextWakeup() const RECKV_NEEDS_LOCK;
 
-  uint64_t leased_pages() const { return leased_pages_; }
-  // Commits stay open here until their blocks are published.
-  const PendingJobs& commits() const { return commits_; }
+  uint64_t leased_pages() const RECKV_NEEDS_LOCK { return leased_pages_; }
+  // The commits whose blocks are not published yet.
+  const PendingOperations& commits() const RECKV_NEEDS_LOCK { return commits_; }
 
  private:
   bool Fill(Reservation& batch, const Sequence& sequence, std::span<const Route> routes,
-            bool prefix_only);
-  void LeaveUploads(Reservation& batch);
-  void ReleasePages(Reservation& batch) const;
-  void LeaseInputSlots(Reservation& batch);
-  void Finish(Reservation& batch, bool device_failed);
-  void Publish(Reservation& batch, const Sequence& sequence);
+            bool prefix_only) RECKV_MAY_YIELD;
+  void LeaveUploads(Reservation& batch) RECKV_MAY_YIELD;
+  void ReleasePages(Reservation& batch) const RECKV_MAY_YIELD;
+  void LeaseInputSlots(Reservation& batch) RECKV_MAY_YIELD;
+  void Finish(Reservation& batch, bool device_failed) RECKV_MAY_YIELD;
+  void Publish(Reservation& batch, const Sequence& sequence) RECKV_MAY_YIELD;
 
   Context& context_;
   Tiers& tiers_;
@@ -69,16 +70,16 @@ class Reservations {
   Downloader& downloader_;
   const Lookup lookup_;
   HistoryStarts starts_;
-  std::vector<int> open_steps_;  // By device, as is the next.
-  std::vector<size_t> open_pages_;
-  size_t overtaking_pages_ = 0;  // Of open steps.
-  uint64_t leased_pages_ = 0;    // Of open and ending ones.
+  std::vector<int> open_steps_;     // The number of open steps on each device.
+  std::vector<size_t> open_pages_;  // The pages that open steps hold on each device.
+  size_t overtaking_pages_ = 0;     // The pages of the open steps that went ahead of a waiter.
+  uint64_t leased_pages_ = 0;       // The pages of all open and ending steps.
   uint64_t last_step_ = 0;
   std::list<std::unique_ptr<Reservation>> ending_;
-  PendingJobs commits_;
+  PendingOperations commits_;
   RoomQueue waiters_;
   uint64_t announced_room_ = 0;
-  Time line_moved_at_;
+  Time queue_moved_at_;
 };
 
 }  // namespace reckv

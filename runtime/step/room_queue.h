@@ -30,7 +30,7 @@ class RoomQueue {
     bool is_first() const { return place_ == queue_.waiters_.begin(); }
     Signal& turn() { return turn_; }
     // Whether `turn` has been notified since the last call.
-    bool TakeCall() { return std::exchange(called_, false); }
+    bool TakeNotification() { return std::exchange(notified_, false); }
 
    private:
     friend class RoomQueue;
@@ -38,7 +38,7 @@ class RoomQueue {
     const size_t pages_;
     const std::list<Waiter*>::iterator place_;
     Signal turn_;
-    bool called_ = false;
+    bool notified_ = false;
   };
 
   bool empty() const { return waiters_.empty(); }
@@ -55,7 +55,7 @@ class RoomQueue {
   }
   void WakeFirst() {
     if (waiters_.empty()) return;
-    waiters_.front()->called_ = true;
+    waiters_.front()->notified_ = true;
     waiters_.front()->turn_.notify_one();
   }
 

@@ -7,8 +7,6 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "runtime/index/block_geometry.h"
-#include "runtime/tiers/remote/remote_tier.h"
-#include "runtime/tiers/ssd/ssd_tier.h"
 
 namespace reckv {
 namespace {
@@ -59,7 +57,7 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
   const KvLayout& layout = context.shape.layout;
   const EvictionPolicy policy(options.eviction, int64_t{layout.num_heads} * layout.head_dim);
   std::unique_ptr<Tiers> tiers(
-      new Tiers(*std::move(memory), context.image(), policy, host_retains));
+      new Tiers{.host = {*std::move(memory), context.image(), policy, host_retains}});
 
   RECKV_ASSIGN_OR_RETURN(const std::string folders, ExpandFolders(options.ssd_cache_dir));
   for (const std::string& folder : SplitFolders(folders)) {
@@ -93,8 +91,8 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
 }
 
 bool Tiers::IsOnAnyGpu(const BlockKey& key) const {
-  return std::ranges::any_of(gpus,
-                             [&](const GpuTier& gpu) { return gpu.index.Find(key).has_value(); });
+  return std::ranges::any_of(
+      gpus, [&](const GpuTier& gpu) RECKV_NEEDS_LOCK { return gpu.index.Find(key).has_value(); });
 }
 
 std::optional<Location> Tiers::FindBelow(const BlockKey& key, bool asked) const {

@@ -10,7 +10,6 @@
 
 #include "runtime/context.h"
 #include "runtime/index/pool_index.h"
-#include "runtime/platform.h"
 #include "runtime/tiers/lower_tier.h"
 #include "storage/arena.h"
 
@@ -23,12 +22,13 @@ struct GpuTier {
       inputs.emplace(shape.input_slots(), EvictionPolicy(Eviction::kLru, 1));
   }
 
-  // What write-backs copy from.
-  PoolIndex& outbox() { return inputs ? *inputs : index; }
+  // The index of the slots that write-backs copy from.
+  PoolIndex& write_back_source() RECKV_NEEDS_LOCK { return inputs ? *inputs : index; }
 
   std::unique_ptr<Device> device;
-  PoolIndex index;
-  std::optional<PoolIndex> inputs;  // Under an inputs codec: those of the newest computed blocks.
+  PoolIndex index ABSL_GUARDED_BY(cache_lock);
+  // Under an inputs codec, the slots that hold the inputs of the newest computed blocks.
+  std::optional<PoolIndex> inputs ABSL_GUARDED_BY(cache_lock);
 };
 
 // Each slot holds the same image as a lower tier does, so a read lands where the device copies
@@ -50,21 +50,21 @@ class HostTier {
   HostCopy LayerCopy(const Lease& gpu_page, const Lease& page, int layer) const {
     return {PageOf(gpu_page), layer, ImageOf(page) + image_.LayerOffset(layer)};
   }
-  Seal& SealOf(const Lease& page) { return seals_[Index(page.slot())]; }
+  Seal& SealOf(const Lease& page) RECKV_NEEDS_LOCK { return seals_[Index(page.slot())]; }
   // Neither CUDA nor io_uring takes a large pool in one piece, or a transfer that spans two.
   std::vector<std::span<std::byte>> Pieces() const;
 
   // Staging space is never a source.
-  std::optional<SlotId> Find(const BlockKey& key) const {
+  std::optional<SlotId> Find(const BlockKey& key) const RECKV_NEEDS_LOCK {
     return index.retains() ? index.Find(key) : std::nullopt;
   }
   // Lists a page that has just been filled.
-  bool Publish(const Lease& page, const BlockInfo& info, bool reused) {
+  bool Publish(const Lease& page, const BlockInfo& info, bool reused) RECKV_NEEDS_LOCK {
     SealOf(page) = Seal::kNone;
     return index.Publish(page, info, reused);
   }
 
-  TierIndex index;
+  TierIndex index ABSL_GUARDED_BY(cache_lock);
 
  private:
   Arena memory_;
@@ -72,33 +72,29 @@ class HostTier {
   std::vector<Seal> seals_;
 };
 
-class Tiers {
- public:
+struct Tiers {
   // Reserves all memory and disk space, and recovers what the lower tiers hold.
-  static Result<std::unique_ptr<Tiers>> Open(Context& context, const Platform& platform);
+  static Result<std::unique_ptr<Tiers>> Open(Context& context,
+                                             const Platform& platform) RECKV_NEEDS_LOCK;
 
-  bool IsOnAnyGpu(const BlockKey& key) const;
+  bool IsOnAnyGpu(const BlockKey& key) const RECKV_NEEDS_LOCK;
   // The first lower tier that has the block. Shared ones count only if they have just been asked.
-  std::optional<Location> FindBelow(const BlockKey& key, bool asked) const;
+  std::optional<Location> FindBelow(const BlockKey& key, bool asked) const RECKV_NEEDS_LOCK;
   // The place of a link's tier in `lower`.
   size_t RankOf(const Link& link) const;
   bool HasSharedTier() const;
   bool HasPendingIo() const;
   // Changes whenever a slot that a transfer could use comes free.
-  uint64_t Releases() const;
+  uint64_t Releases() const RECKV_NEEDS_LOCK;
   // Fills in the tiers' occupancy and health.
-  void AddStats(CacheStats& stats) const;
+  void AddStats(CacheStats& stats) const RECKV_NEEDS_LOCK;
 
   // Devices and lower tiers have the host's memory registered, so it is declared before them.
   HostTier host;
   std::deque<GpuTier> gpus;
-  std::vector<std::unique_ptr<LowerTier>> lower;  // Nearest first.
-  // Those of ssd_cache_dir, even if the SSD tier is off, and wherever the process moves later.
+  std::vector<std::unique_ptr<LowerTier>> lower;  // The nearest tier comes first.
+  // The folders of ssd_cache_dir as absolute paths, even if the SSD tier is off.
   std::vector<std::filesystem::path> named_folders;
-
- private:
-  Tiers(Arena memory, const ImageLayout& image, EvictionPolicy policy, bool retains)
-      : host(std::move(memory), image, policy, retains) {}
 };
 
 }  // namespace reckv

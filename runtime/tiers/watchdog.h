@@ -14,7 +14,7 @@ namespace reckv {
 class Watchdog {
   struct Request {
     uint64_t serial;
-    Duration heard_at;  // When it started, or when its predecessor ended.
+    Duration heard_at;  // When the request started, or when its predecessor ended.
   };
 
  public:
@@ -22,7 +22,7 @@ class Watchdog {
 
   explicit Watchdog(const AwakeClock& clock) : clock_(clock) {}
 
-  // Each is matched by one Ended.
+  // Each call of Started is matched by one of Ended.
   Ticket Started() { return open_.insert(open_.end(), {++last_started_, clock_.elapsed()}); }
   void Ended(Ticket ticket) {
     last_ended_ = std::max(last_ended_, ticket->serial);
@@ -40,7 +40,7 @@ class Watchdog {
 
  private:
   const AwakeClock& clock_;
-  std::list<Request> open_;  // In the order sent.
+  std::list<Request> open_;  // The open requests, in the order sent.
   uint64_t last_started_ = 0;
   uint64_t last_ended_ = 0;
   Duration heard_at_{};

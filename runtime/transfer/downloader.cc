@@ -9,11 +9,11 @@
 namespace reckv {
 namespace {
 
-// A load may have to wait while a worker copies a batch, but not while a copy engine does.
-constexpr uint64_t kWorkerBatchBytes = kMiB;
-constexpr uint64_t kEngineBatchBytes = 4 * kMiB;
-constexpr size_t kMaxBatchBlocks = 128;
-constexpr size_t kMinBatchesInFlight = 4;
+// A load may have to wait while a worker makes a call, but not while a copy engine does.
+constexpr uint64_t kWorkerCallBytes = kMiB;
+constexpr uint64_t kEngineCallBytes = 4 * kMiB;
+constexpr size_t kMaxCallBlocks = 128;
+constexpr size_t kMinCallsInFlight = 4;
 constexpr Duration kLongestWithoutPage = std::chrono::milliseconds(2);
 
 }  // namespace
@@ -25,8 +25,8 @@ Downloader::Downloader(Context& context, Tiers& tiers, Writer& writer)
       placement_(tiers.host.index.retains() ? tiers.host.index.capacity() : 0,
                  tiers.gpus.size() * context.shape.pages) {
   for (GpuTier& gpu : tiers.gpus) {
-    lanes_.push_back({{gpu.outbox(), context.stats.skipped_write_backs,
-                       gpu.inputs ? PoolShape::kInputSlotsPerWriteBack : 2}});
+    by_gpu_.push_back({{gpu.write_back_source(), context.stats.skipped_write_backs,
+                        gpu.inputs ? PoolShape::kInputSlotsPerWriteBack : 2}});
   }
 }
 
@@ -50,9 +50,10 @@ void Downloader::Offer(size_t gpu, SlotId page, bool fill_vacancy, Time now) {
   const BlockInfo& info = tier.index.info(page);
   const bool wanted_below = writer_.AnyWants(info, now);
   if (const std::optional<SlotId> source = tier.inputs ? tier.inputs->Find(info.key) : page) {
-    if (!placement_.ShouldDownload(tier.outbox().origin(*source), wanted_below, fill_vacancy))
+    if (!placement_.ShouldDownload(tier.write_back_source().origin(*source), wanted_below,
+                                   fill_vacancy))
       return;
-    lanes_[gpu].queue.Offer(*source);
+    by_gpu_[gpu].queue.Offer(*source);
     context_.lock.WakeControl();
   } else if (placement_.ShouldDownload(tier.index.origin(page), wanted_below) &&
              !tiers_.FindBelow(info.key, /*asked=*/true)) {
@@ -64,14 +65,14 @@ void Downloader::Offer(size_t gpu, SlotId page, bool fill_vacancy, Time now) {
 
 void Downloader::OfferAll(Time now) {
   const TierIndex& host = tiers_.host.index;
-  context_.ForEachSlot(host, [&](SlotId slot) {
+  context_.ForEachSlot(host, [&](SlotId slot) RECKV_MAY_YIELD {
     if (!host.listed(slot)) return;
     writer_.Offer(slot, /*counts_refusals=*/true, now);
     context_.lock.Checkpoint();
   });
-  for (size_t gpu = 0; gpu < lanes_.size(); ++gpu) {
+  for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) {
     const PoolIndex& pool = tiers_.gpus[gpu].index;
-    context_.ForEachSlot(pool, [&](SlotId page) {
+    context_.ForEachSlot(pool, [&](SlotId page) RECKV_MAY_YIELD {
       if (!pool.listed(page)) return;
       if (!host.Find(pool.info(page).key)) {
         Offer(gpu, page, /*fill_vacancy=*/host.blocks() < host.capacity(), now);
@@ -82,38 +83,38 @@ void Downloader::OfferAll(Time now) {
 }
 
 void Downloader::Advance(Time now) {
-  const size_t most_batches = std::max<size_t>(kMinBatchesInFlight, size_t{2} * context_.workers);
+  const size_t most_calls = std::max<size_t>(kMinCallsInFlight, size_t{2} * context_.workers);
   bool wants_page = false;
-  for (size_t gpu = 0; gpu < lanes_.size(); ++gpu) {
-    Settle(gpu, now);
-    Lane& lane = lanes_[gpu];
-    while (lane.queue.has_waiting() && lane.batches.size() < most_batches && StartBatch(gpu)) {
+  for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) {
+    ReapCompleted(gpu, now);
+    GpuDownloads& downloads = by_gpu_[gpu];
+    while (downloads.queue.has_waiting() && downloads.calls.size() < most_calls && StartCall(gpu)) {
       without_page_since_.reset();
     }
-    wants_page |= lane.queue.has_waiting() && tiers_.host.index.available() == 0;
+    wants_page |= downloads.queue.has_waiting() && tiers_.host.index.available() == 0;
   }
   without_page_since_ =
       wants_page ? std::optional(without_page_since_.value_or(now)) : std::nullopt;
 }
 
-bool Downloader::StartBatch(size_t gpu) {
-  Lane& lane = lanes_[gpu];
+bool Downloader::StartCall(size_t gpu) {
+  GpuDownloads& downloads = by_gpu_[gpu];
   Device& device = *tiers_.gpus[gpu].device;
   TierIndex& host = tiers_.host.index;
-  const uint64_t batch_bytes = device.copies_with_cpu() ? kWorkerBatchBytes : kEngineBatchBytes;
+  const uint64_t call_bytes = device.copies_with_cpu() ? kWorkerCallBytes : kEngineCallBytes;
   // Outside a Flush, a slow tier misses some blocks rather than keep them from a large host tier.
   const bool waits_for_writer = writer_.flushing() || !placement_.host_adds_room();
-  Batch filled;
-  while (lane.queue.has_waiting() && filled.downloads.size() < kMaxBatchBlocks &&
-         filled.downloads.size() * context_.image().image_bytes() < batch_bytes) {
+  DownloadCall filled;
+  while (downloads.queue.has_waiting() && filled.downloads.size() < kMaxCallBlocks &&
+         filled.downloads.size() * context_.image().image_bytes() < call_bytes) {
     if (host.available() == 0 || (waits_for_writer && !writer_.HasRoomFor(downloads_ + 1))) {
-      lane.queue.Stall();
+      downloads.queue.Stall();
       break;
     }
-    std::optional<WriteQueue::Entry> entry = lane.queue.Take();
+    std::optional<WriteQueue::Entry> entry = downloads.queue.Take();
     if (!entry) break;
     if (!entry->source.listed() || host.Find(entry->source.info().key)) {
-      lane.queue.Done(*std::move(entry));
+      downloads.queue.Done(*std::move(entry));
       continue;
     }
     Lease host_page = host.Allocate();
@@ -125,39 +126,38 @@ bool Downloader::StartBatch(size_t gpu) {
   }
   if (filled.downloads.empty()) return false;
 
-  Batch& batch = lane.batches.emplace_back(std::move(filled));
+  DownloadCall& call = downloads.calls.emplace_back(std::move(filled));
   context_.scheduler.Post({device.copies_with_cpu() ? Job::Kind::kWriteBack : Job::Kind::kInline,
-                           [&batch, &device] { batch.outcome = device.Download(batch.copies); },
-                           [&batch] { batch.returned = true; }});
+                           [&call, &device] { call.outcome = device.Download(call.copies); },
+                           [&call] { call.returned = true; }});
   return true;
 }
 
-void Downloader::Settle(size_t gpu, Time now) {
-  Lane& lane = lanes_[gpu];
-  for (FenceMemo fences; !lane.batches.empty() && lane.batches.front().returned;
-       lane.batches.pop_front()) {
-    Batch& batch = lane.batches.front();
-    if (batch.outcome.ok() && !fences.Over(*batch.outcome)) return;
-    const Status status =
-        batch.outcome.ok() ? fences.Reached(*batch.outcome).status() : batch.outcome.status();
-    if (!status.ok()) context_.NoteDeviceError(status);
-    for (auto& [entry, host_page] : batch.downloads) {
-      if (status.ok() && context_.MayCopy(entry.source)) {
-        tiers_.gpus[gpu].outbox().NoteDownload(entry.source);
+void Downloader::ReapCompleted(size_t gpu, Time now) {
+  GpuDownloads& downloads = by_gpu_[gpu];
+  for (FencePoller fences; !downloads.calls.empty() && downloads.calls.front().returned;
+       downloads.calls.pop_front()) {
+    DownloadCall& call = downloads.calls.front();
+    const std::optional<Status> status = fences.OutcomeOf(call.outcome);
+    if (!status) return;
+    if (!status->ok()) context_.NoteDeviceError(*status);
+    for (auto& [entry, host_page] : call.downloads) {
+      if (status->ok() && context_.MayCopy(entry.source)) {
+        tiers_.gpus[gpu].write_back_source().NoteDownload(entry.source);
         if (tiers_.host.Publish(host_page, entry.source.info(), entry.source.reused())) {
           writer_.Offer(host_page.slot(), /*counts_refusals=*/true, now);
         }
       }
-      lane.queue.Done(std::move(entry));
+      downloads.queue.Done(std::move(entry));
     }
-    downloads_ -= batch.downloads.size();
+    downloads_ -= call.downloads.size();
     context_.NoteProgress();
   }
 }
 
-Duration Downloader::Rest() const {
-  const bool polling = std::ranges::any_of(lanes_, [](const Lane& lane) {
-    return !lane.batches.empty() && lane.batches.front().returned;
+Duration Downloader::NextWakeup() const {
+  const bool polling = std::ranges::any_of(by_gpu_, [](const GpuDownloads& downloads) {
+    return !downloads.calls.empty() && downloads.calls.front().returned;
   });
   return polling ? kFencePoll : kIdle;
 }

@@ -15,20 +15,22 @@ class Downloader {
  public:
   Downloader(Context& context, Tiers& tiers, Writer& writer);
 
-  const PendingJobs& pending(size_t gpu) const { return lanes_[gpu].queue.pending(); }
-  bool has_copies_in_flight() const { return downloads_ > 0; }
-  // Whether loads have been taking every host page for so long that it should go before them.
-  bool IsStarved(Time now) const;
+  const PendingOperations& pending(size_t gpu) const RECKV_NEEDS_LOCK {
+    return by_gpu_[gpu].queue.pending();
+  }
+  bool has_copies_in_flight() const RECKV_NEEDS_LOCK { return downloads_ > 0; }
+  // Whether loads have been taking every host page for so long that downloads should go first.
+  bool IsStarved(Time now) const RECKV_NEEDS_LOCK;
 
-  // A step has used this listed page. Renews the block's copies below, and queues those it lacks.
-  void NoteUse(size_t gpu, SlotId page, Time now);
+  // For a listed page that a step has used, renews the copies below and queues the missing ones.
+  void NoteUse(size_t gpu, SlotId page, Time now) RECKV_NEEDS_LOCK;
 
   // Queues every missing copy of every block in memory. While the writer is flushing it sets the
   // pace, so that none is skipped.
-  void OfferAll(Time now);
+  void OfferAll(Time now) RECKV_MAY_YIELD;
 
-  void Advance(Time now);
-  Duration Rest() const;
+  void Advance(Time now) RECKV_NEEDS_LOCK;
+  Duration NextWakeup() const RECKV_NEEDS_LOCK;
 
  private:
   struct Download {
@@ -36,28 +38,28 @@ class Downloader {
     Lease host_page;
   };
   // One call to a device.
-  struct Batch {
+  struct DownloadCall {
     std::vector<Download> downloads;
     std::vector<HostCopy> copies;
     Result<FencePtr> outcome = FencePtr();
     bool returned = false;
   };
-  struct Lane {
+  struct GpuDownloads {
     WriteQueue queue;
-    std::list<Batch> batches = {};  // They are published in order.
+    std::list<DownloadCall> calls = {};  // The calls under way, which are published in order.
   };
 
-  // For a listed page whose block the host lacks.
-  void Offer(size_t gpu, SlotId page, bool fill_vacancy, Time now);
-  bool StartBatch(size_t gpu);
-  void Settle(size_t gpu, Time now);
+  // Queues a listed page whose block the host lacks, if its placement calls for a download.
+  void Offer(size_t gpu, SlotId page, bool fill_vacancy, Time now) RECKV_NEEDS_LOCK;
+  bool StartCall(size_t gpu) RECKV_NEEDS_LOCK;
+  void ReapCompleted(size_t gpu, Time now) RECKV_NEEDS_LOCK;
 
   Context& context_;
   Tiers& tiers_;
   Writer& writer_;
   const Placement placement_;
-  std::deque<Lane> lanes_;  // By gpu.
-  size_t downloads_ = 0;    // In their batches.
+  std::deque<GpuDownloads> by_gpu_;
+  size_t downloads_ = 0;  // The number of blocks in all the calls under way.
   std::optional<Time> without_page_since_;
 };
 

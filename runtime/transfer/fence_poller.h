@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 
 #include "base/time.h"
 #include "device/device.h"
@@ -11,7 +12,7 @@ namespace reckv {
 inline constexpr Duration kFencePoll = std::chrono::microseconds(30);
 
 // Polls fences during one sweep. Neighbours share a fence, and each poll is a call to the driver.
-class FenceMemo {
+class FencePoller {
  public:
   const Result<bool>& Reached(const FencePtr& fence) {
     if (fence != last_) {
@@ -20,8 +21,13 @@ class FenceMemo {
     }
     return reached_;
   }
-  // Reached or failed: either way its work has stopped touching memory.
+  // Whether the fence is reached or has failed. Either way its work has stopped touching memory.
   bool Over(const FencePtr& fence) { return !Reached(fence).ok() || *reached_; }
+  // How a call to a device has ended, or nothing while its copies are still running.
+  std::optional<Status> OutcomeOf(const Result<FencePtr>& call) {
+    if (!call.ok()) return call.status();
+    return Over(*call) ? std::optional(reached_.status()) : std::nullopt;
+  }
 
  private:
   FencePtr last_;

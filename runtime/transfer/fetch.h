@@ -16,6 +16,9 @@ struct Fetch;
 struct Upload;
 using FetchPtr = std::shared_ptr<Fetch>;
 
+// Why a fetch or an upload has failed, if it has.
+enum class LoadError : uint8_t { kNone, kFailed, kTimedOut };
+
 // Fetches that wait to start a read. One that has ended is passed over, and holds nothing here.
 using FetchQueue = std::deque<std::weak_ptr<Fetch>>;
 
@@ -23,10 +26,10 @@ using FetchQueue = std::deque<std::weak_ptr<Fetch>>;
 // before layer 1 of any.
 struct StepReads {
   uint64_t step = 0;
-  FetchQueue fresh;  // These need a host page first.
-  FetchQueue started;
+  FetchQueue fresh;    // The fetches that need a host page before they can read.
+  FetchQueue started;  // The fetches that have a host page and more to read.
   int in_flight = 0;
-  // For how long, up to `counted_at`, the link has had some of them. Both are by Context::awake.
+  // How long the link has spent on the step's reads up to `counted_at`, by Context::awake.
   Duration served{};
   Duration counted_at{};
 };
@@ -34,27 +37,30 @@ struct StepReads {
 // One block on its way from a lower tier to the host. Each read and each job shares it, so an
 // abandoned fetch keeps its host page out of use until nothing can write there any more.
 struct Fetch {
+  enum class State : uint8_t {
+    kProbing,    // The block is read only to time the link, and is never verified.
+    kReading,    // Every layer that has arrived is verified, or the uploader has yet to hear of it.
+    kVerifying,  // Some layers are in a job or in line for one. Reads go on meanwhile.
+    kEnded,      // No read or job will start, but those under way may still use the page.
+  };
+
+  bool ended() const { return state == State::kEnded; }
+
+  State state = State::kReading;
+  LoadError error = LoadError::kNone;
   Link* link = nullptr;
   Lease slot;
-  Lease page;  // On the host. Empty until the first read.
+  Lease page;  // The host page that the block lands in. The first read allocates it.
   int layers_per_read = 1;
-  int layers_arrived = 0;  // With none missing before them.
+  int layers_arrived = 0;  // The length of the unbroken run of layers that have been read.
   int layers_verified = 0;
-  bool ended = false;
-  bool failed = false;
-  bool timed_out = false;  // Why it failed.
+  absl::InlinedVector<Upload*, 1> uploads;  // The uploads that this fetch feeds.
 
-  // The uploader's.
-  absl::InlinedVector<Upload*, 1> uploads;
-  bool verifying = false;  // It is in a job, or in line for one.
-
-  // The reader's.
-  std::list<FetchPtr>::iterator place;  // Among the open fetches, until it ends.
-  size_t lane = 0;
-  std::shared_ptr<StepReads> step;   // Set once a step has asked for it.
-  std::optional<uint64_t> prefetch;  // Its number, while a prefetch wants it.
-  bool probe = false;                // Read only to time the link.
-  bool changed = false;              // It is in the reader's list of those.
+  // Only the reader writes the remaining fields.
+  std::list<FetchPtr>::iterator place;  // The fetch's place among the open ones, until it ends.
+  size_t link_index = 0;                // The link's place among those of all tiers.
+  std::shared_ptr<StepReads> step;      // The queues of the first step that asked for the block.
+  std::optional<uint64_t> prefetch;     // The number of the prefetch that wants the block.
   int layers_requested = 0;
   int reads_in_flight = 0;
   absl::InlinedVector<std::pair<int, int>, 1> early;  // Ranges of layers that came out of turn.

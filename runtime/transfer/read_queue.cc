@@ -21,7 +21,7 @@ const std::shared_ptr<StepReads>& ReadQueue::QueuesOf(uint64_t step, Duration wa
 FetchPtr ReadQueue::Front(FetchQueue& queue, bool background) {
   for (; !queue.empty(); queue.pop_front()) {
     FetchPtr fetch = queue.front().lock();
-    if (fetch && !fetch->ended && !(background && fetch->step)) return fetch;
+    if (fetch && !fetch->ended() && !(background && fetch->step)) return fetch;
   }
   return nullptr;
 }
@@ -65,7 +65,8 @@ std::vector<FetchPtr> ReadQueue::Waiting(bool with_background) const {
   std::vector<FetchPtr> waiting;
   const auto add = [&](const FetchQueue& queue) {
     for (const std::weak_ptr<Fetch>& turn : queue) {
-      if (FetchPtr fetch = turn.lock(); fetch && !fetch->ended) waiting.push_back(std::move(fetch));
+      if (FetchPtr fetch = turn.lock(); fetch && !fetch->ended())
+        waiting.push_back(std::move(fetch));
     }
   };
   for (const std::shared_ptr<StepReads>& step : steps_) {

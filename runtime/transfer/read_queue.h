@@ -16,7 +16,7 @@ class ReadQueue {
  public:
   struct Limits {
     bool has_page;           // A host page is available.
-    bool steps_are_waiting;  // For this link, even if their reads are all in flight.
+    bool steps_are_waiting;  // Steps wait for this link, even if their reads are all in flight.
     bool may_read_ahead;
   };
   struct Turn {
@@ -26,12 +26,12 @@ class ReadQueue {
 
   // The queues of `step`, which has lost `waited` to this link's tier already.
   const std::shared_ptr<StepReads>& QueuesOf(uint64_t step, Duration waited);
-  // Each of these is one read.
+  // Queues a prefetch or a probe, which is read in one piece.
   void AddBackground(const FetchPtr& fetch) { background_.push_back(fetch); }
   bool HasBackground() { return Front(background_, /*background=*/true) != nullptr; }
 
   std::optional<Turn> Next(const Limits& limits, Time now);
-  // The turn's fetch has started a read of so many bytes.
+  // Records that the turn's fetch has started a read of `bytes`.
   void Take(const Turn& turn, uint64_t bytes, const Limits& limits, Time now);
 
   // Every fetch that waits for a turn, or only those of steps.

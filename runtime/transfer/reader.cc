@@ -16,7 +16,7 @@ constexpr double kBackgroundQueueSeconds = 2e-3;
 
 constexpr uint64_t kProbeBytes = 4 * kMiB;
 
-double SecondsInFlight(const Link& link) {
+double SecondsInFlight(const Link& link) RECKV_NEEDS_LOCK {
   return static_cast<double>(link.meter.bytes_in_flight()) * link.meter.seconds_per_byte();
 }
 
@@ -26,9 +26,9 @@ Reader::Reader(Context& context, Tiers& tiers)
     : context_(context), tiers_(tiers), timeout_(LinkTimeout(context.options)) {
   for (const std::unique_ptr<LowerTier>& tier : tiers.lower) {
     const int layers = LayersPerRead(tier->traits().min_read_bytes, context.image().layer_bytes());
-    first_lanes_.push_back(lanes_.size());
+    first_links_.push_back(by_link_.size());
     for (Link& link : tier->links()) {
-      lanes_.push_back({&link, limits_.size(), std::max(layers, 1)});
+      by_link_.push_back({&link, limits_.size(), std::max(layers, 1)});
     }
     limits_.emplace_back(tier->traits().max_read_bytes_per_second);
   }
@@ -38,8 +38,8 @@ FetchPtr Reader::NewFetch(Location from) {
   auto fetch = std::make_shared<Fetch>();
   fetch->link = from.link;
   fetch->slot = from.link->index.Acquire(from.slot);
-  fetch->lane = first_lanes_[tiers_.RankOf(*from.link)] + from.link->number;
-  fetch->layers_per_read = lanes_[fetch->lane].layers_per_read;
+  fetch->link_index = first_links_[tiers_.RankOf(*from.link)] + from.link->number;
+  fetch->layers_per_read = by_link_[fetch->link_index].layers_per_read;
   fetch->place = open_.insert(open_.end(), fetch);
   return fetch;
 }
@@ -57,91 +57,84 @@ uint64_t Reader::UnrequestedBytes(const Fetch& fetch) const {
 FetchPtr Reader::Demand(Location from, uint64_t step, Duration waited) {
   FetchPtr fetch = FindOrStart(from);
   if (fetch->step) return fetch;
-  Lane& lane = lanes_[fetch->lane];
-  fetch->step = lane.queue.QueuesOf(step, waited);
-  ++lane.link->urgent_fetches;
-  lane.unrequested_bytes += UnrequestedBytes(*fetch);
+  LinkReads& reads = by_link_[fetch->link_index];
+  fetch->step = reads.queue.QueuesOf(step, waited);
+  ++reads.link->urgent_fetches;
+  reads.unrequested_bytes += UnrequestedBytes(*fetch);
   // A prefetch is one read, so one that has its page needs no more turns.
   if (!fetch->page) fetch->step->fresh.push_back(fetch);
   return fetch;
 }
 
 void Reader::Leave(Fetch& fetch) {
-  if (fetch.ended) return;
+  if (fetch.ended()) return;
   if (fetch.prefetch && fetch.layers_requested == context_.image().layers()) return;
   // A prefetch that a step had taken over starts again, behind the steps that are still waiting.
   const std::optional<uint64_t> prefetch = std::exchange(fetch.prefetch, std::nullopt);
   const bool resumes = prefetch && context_.MayCopy(fetch.slot);
   const Location from = {fetch.link, fetch.slot.slot()};
-  End(fetch, /*failed=*/true);
+  End(fetch, LoadError::kFailed);
   if (resumes) {
     const FetchPtr resumed = FindOrStart(from);
     resumed->prefetch = prefetch;
-    lanes_[resumed->lane].queue.AddBackground(resumed);
+    by_link_[resumed->link_index].queue.AddBackground(resumed);
   } else if (prefetch) {
     prefetches_.Close(*prefetch);
   }
 }
 
-void Reader::GiveUpIfHung(Fetch& fetch) {
-  if (fetch.ended || fetch.reads_in_flight == 0) return;
+void Reader::GiveUpIfHung(Fetch& fetch, LoadError error) {
+  if (fetch.ended() || fetch.reads_in_flight == 0) return;
   fetch.link->tier.ReportTimeout(fetch.link->tier.NameOf(fetch.slot));
-  End(fetch, /*failed=*/true);
+  End(fetch, error);
 }
 
 bool Reader::Prefetch(Location from) {
-  if (prefetches_.open_jobs() >= tiers_.host.index.capacity()) return false;
+  if (prefetches_.size() >= tiers_.host.index.capacity()) return false;
   const FetchPtr fetch = FindOrStart(from);
   if (fetch->prefetch) return true;
   fetch->prefetch = prefetches_.Open();
-  if (!fetch->step) lanes_[fetch->lane].queue.AddBackground(fetch);
+  if (!fetch->step) by_link_[fetch->link_index].queue.AddBackground(fetch);
   context_.lock.WakeControl();
   return true;
 }
 
 void Reader::CancelPrefetches(const Owners& owners) {
-  for (const Lane& lane : lanes_) {
-    for (const FetchPtr& fetch : lane.queue.Waiting(/*with_background=*/true)) {
-      if (!fetch->step && owners.Contains(fetch->slot.info().owner)) End(*fetch, /*failed=*/true);
+  for (const LinkReads& reads : by_link_) {
+    for (const FetchPtr& fetch : reads.queue.Waiting(/*with_background=*/true)) {
+      if (!fetch->step && owners.Contains(fetch->slot.info().owner))
+        End(*fetch, LoadError::kFailed);
       context_.lock.Checkpoint();
     }
   }
 }
 
-void Reader::FailLane(Lane& lane) {
-  for (const FetchPtr& fetch : lane.queue.Waiting(/*with_background=*/true))
-    End(*fetch, /*failed=*/true);
-  for (const PendingRead& read : lane.reads) End(*read.fetch, /*failed=*/true);
-  lane.queue = {};
+void Reader::FailLink(LinkReads& reads) {
+  for (const FetchPtr& fetch : reads.queue.Waiting(/*with_background=*/true))
+    End(*fetch, LoadError::kFailed);
+  for (const PendingRead& read : reads.in_flight) End(*read.fetch, LoadError::kFailed);
+  reads.queue = {};
 }
 
 void Reader::Abandon() {
-  while (!open_.empty()) End(*open_.front(), /*failed=*/true);
+  while (!open_.empty()) End(*open_.front(), LoadError::kFailed);
 }
 
-void Reader::NoteChange(const FetchPtr& fetch) {
-  if (!std::exchange(fetch->changed, true)) changed_.push_back(fetch);
-}
-
-std::vector<FetchPtr> Reader::TakeChanged() {
-  for (const FetchPtr& fetch : changed_) fetch->changed = false;
-  return std::exchange(changed_, {});
-}
-
-void Reader::End(Fetch& fetch, bool failed) {
-  if (std::exchange(fetch.ended, true)) return;
+void Reader::End(Fetch& fetch, LoadError error) {
+  if (fetch.ended()) return;
+  fetch.state = Fetch::State::kEnded;
   const FetchPtr self = std::move(*fetch.place);
   open_.erase(fetch.place);
-  fetch.failed = failed;
+  fetch.error = error;
   if (fetch.step) {
     --fetch.link->urgent_fetches;
-    lanes_[fetch.lane].unrequested_bytes -= UnrequestedBytes(fetch);
+    by_link_[fetch.link_index].unrequested_bytes -= UnrequestedBytes(fetch);
   }
   if (fetch.prefetch) prefetches_.Close(*fetch.prefetch);
   const auto entry = fetches_.find(fetch.slot.info().key);
   if (entry != fetches_.end() && entry->second == &fetch) fetches_.erase(entry);
-  if (!failed) return;
-  if (!fetch.uploads.empty()) NoteChange(self);
+  if (error == LoadError::kNone) return;
+  if (!fetch.uploads.empty()) changed_.push_back(self);
   context_.lock.WakeControl();
 }
 
@@ -151,45 +144,45 @@ void Reader::NoteVerified(Fetch& fetch, int layers, bool corrupt) {
     ++context_.stats.corrupt_blocks;
     fetch.link->index.Drop(fetch.slot.slot());
     fetch.link->tier.ReportCorrupt(fetch.link->tier.NameOf(fetch.slot));
-    End(fetch, /*failed=*/true);
-  } else if (layers == context_.image().layers() && !fetch.ended) {
+    End(fetch, LoadError::kFailed);
+  } else if (layers == context_.image().layers() && !fetch.ended()) {
     if (context_.MayCopy(fetch.slot))
       tiers_.host.Publish(fetch.page, fetch.slot.info(), /*reused=*/true);
     if (fetch.prefetch) ++context_.stats.prefetched_blocks;
-    End(fetch, /*failed=*/false);
+    End(fetch, LoadError::kNone);
   }
 }
 
 void Reader::Probe(Time now) {
   const uint64_t blocks = std::min<uint64_t>(DivCeil(kProbeBytes, context_.image().image_bytes()),
                                              DivCeil(tiers_.host.index.capacity(), 8U));
-  for (Lane& lane : lanes_) {
-    Link& link = *lane.link;
-    if (!link.in_service || !lane.reads.empty() || lane.queue.HasBackground() ||
+  for (LinkReads& reads : by_link_) {
+    Link& link = *reads.link;
+    if (!link.in_service || !reads.in_flight.empty() || reads.queue.HasBackground() ||
         !link.meter.IsStale(now) ||
-        limits_[lane.tier].seconds_per_byte() > link.meter.seconds_per_byte()) {
+        limits_[reads.tier].seconds_per_byte() > link.meter.seconds_per_byte()) {
       continue;
     }
     // Only slots that have been written: reading the others would never reach the link.
     for (const SlotId slot : link.index.SomeListed(blocks)) {
       const FetchPtr fetch = NewFetch({&link, slot});
-      fetch->probe = true;
-      lane.queue.AddBackground(fetch);
+      fetch->state = Fetch::State::kProbing;
+      reads.queue.AddBackground(fetch);
       context_.lock.WakeControl();
     }
   }
 }
 
 // How long a new read would wait for its first byte.
-double Reader::DelaySeconds(const Lane& lane, Time now) const {
-  const LinkMeter& meter = lane.link->meter;
-  const double queued = SecondsInFlight(*lane.link) +
-                        meter.seconds_per_byte() * static_cast<double>(lane.unrequested_bytes);
+double Reader::DelaySeconds(const LinkReads& reads, Time now) const {
+  const LinkMeter& meter = reads.link->meter;
+  const double queued = SecondsInFlight(*reads.link) +
+                        meter.seconds_per_byte() * static_cast<double>(reads.unrequested_bytes);
   // A link that has just slowed down shows it here before the meter believes it.
   Duration overdue{};
-  if (!lane.reads.empty()) {
-    const Duration silent_since = std::max(lane.heard_at, lane.reads.front().started_at);
-    overdue = context_.awake.At(now) - std::min(silent_since, lane.reads.back().started_at);
+  if (!reads.in_flight.empty()) {
+    const Duration silent_since = std::max(reads.heard_at, reads.in_flight.front().started_at);
+    overdue = context_.awake.At(now) - std::min(silent_since, reads.in_flight.back().started_at);
   }
   return meter.latency_seconds() + std::max(queued, ToSeconds(overdue));
 }
@@ -200,12 +193,12 @@ LinkCost Reader::Cost(size_t tier, Time now) const {
   double seconds_per_byte = 0;
   double links = 0;
   double unrequested_bytes = 0;
-  for (const Lane& lane : lanes_) {
-    if (lane.tier != tier || !lane.link->in_service) continue;
-    seconds_per_byte = std::max(seconds_per_byte, lane.link->meter.seconds_per_byte());
-    cost.delay_seconds = std::max(cost.delay_seconds, DelaySeconds(lane, now));
-    cost.layers_per_transfer = lane.layers_per_read;
-    unrequested_bytes += static_cast<double>(lane.unrequested_bytes);
+  for (const LinkReads& reads : by_link_) {
+    if (reads.tier != tier || !reads.link->in_service) continue;
+    seconds_per_byte = std::max(seconds_per_byte, reads.link->meter.seconds_per_byte());
+    cost.delay_seconds = std::max(cost.delay_seconds, DelaySeconds(reads, now));
+    cost.layers_per_transfer = reads.layers_per_read;
+    unrequested_bytes += static_cast<double>(reads.unrequested_bytes);
     ++links;
   }
   if (links == 0) return {};
@@ -218,65 +211,65 @@ LinkCost Reader::Cost(size_t tier, Time now) const {
 
 void Reader::Advance(Time now) {
   paced_until_.reset();
-  for (Lane& lane : lanes_) {
-    if (!lane.link->in_service) FailLane(lane);
-    lane.link->meter.Sample();
+  for (LinkReads& reads : by_link_) {
+    if (!reads.link->in_service) FailLink(reads);
+    reads.link->meter.Sample();
   }
-  for (size_t refused = 0, i = next_lane_; refused < lanes_.size(); ++i) {
-    refused = StartRead(lanes_[i % lanes_.size()], now) ? 0 : refused + 1;
+  for (size_t refused = 0, i = next_link_; refused < by_link_.size(); ++i) {
+    refused = StartRead(by_link_[i % by_link_.size()], now) ? 0 : refused + 1;
   }
-  for (Lane& lane : lanes_) WatchLane(lane);
+  for (LinkReads& reads : by_link_) WatchLink(reads);
   WatchHostPages();
 }
 
 // Under a limit, reading ahead of a step on another link would spend that step's share.
-bool Reader::MayReadAhead(const Lane& lane) const {
-  return limits_[lane.tier].unlimited() ||
-         std::ranges::none_of(lane.link->tier.links(), &Link::urgent_fetches);
+bool Reader::MayReadAhead(const LinkReads& reads) const {
+  return limits_[reads.tier].unlimited() ||
+         std::ranges::none_of(reads.link->tier.links(), &Link::urgent_fetches);
 }
 
-bool Reader::StartRead(Lane& lane, Time now) {
-  Link& link = *lane.link;
+bool Reader::StartRead(LinkReads& reads, Time now) {
+  Link& link = *reads.link;
   const bool urgent = link.urgent_fetches > 0;
-  if (lane.reads.size() >= kMinReadsInFlight &&
+  if (reads.in_flight.size() >= kMinReadsInFlight &&
       SecondsInFlight(link) >= (urgent ? kUrgentQueueSeconds : kBackgroundQueueSeconds)) {
     return false;
   }
-  if (std::ssize(lane.reads) >= link.tier.traits().max_reads_in_flight) return false;
+  if (std::ssize(reads.in_flight) >= link.tier.traits().max_reads_in_flight) return false;
   const ReadQueue::Limits limits = {tiers_.host.index.available() > 0, urgent,
-                                    !urgent && MayReadAhead(lane)};
-  const std::optional<ReadQueue::Turn> turn = lane.queue.Next(limits, now);
+                                    !urgent && MayReadAhead(reads)};
+  const std::optional<ReadQueue::Turn> turn = reads.queue.Next(limits, now);
   if (!turn) return false;
 
   Fetch& fetch = *turn->fetch;
   const ImageLayout& image = context_.image();
   const int first = fetch.layers_requested;
-  int end = fetch.step ? std::min(first + lane.layers_per_read, image.layers()) : image.layers();
+  int end = fetch.step ? std::min(first + reads.layers_per_read, image.layers()) : image.layers();
   while (end < image.layers() && image.ReadEnd(end + 1) == image.ReadEnd(end)) ++end;
   const uint64_t bytes = image.ReadEnd(end) - image.ReadEnd(first);
   context_.NoteProgress();
-  if (const std::optional<Time> until = limits_[lane.tier].Delay(bytes, now)) {
+  if (const std::optional<Time> until = limits_[reads.tier].Delay(bytes, now)) {
     paced_until_ = std::min(*until, paced_until_.value_or(*until));
     return false;
   }
 
-  lane.queue.Take(*turn, bytes, limits, now);
-  next_lane_ = fetch.lane + 1;
+  reads.queue.Take(*turn, bytes, limits, now);
+  next_link_ = fetch.link_index + 1;
   if (!fetch.page) fetch.page = tiers_.host.index.Allocate();
   const Duration awake = context_.awake.elapsed();
   if (fetch.step) {
     if (end < image.layers()) fetch.step->started.push_back(turn->fetch);
     if (fetch.step->in_flight++ == 0) fetch.step->counted_at = awake;
-    lane.unrequested_bytes -= bytes;
+    reads.unrequested_bytes -= bytes;
   }
   fetch.layers_requested = end;
   ++fetch.reads_in_flight;
-  const auto read = lane.reads.insert(
-      lane.reads.end(), {turn->fetch, fetch.step, first, end, link.watchdog.Started(), awake});
+  const auto read = reads.in_flight.insert(
+      reads.in_flight.end(), {turn->fetch, fetch.step, first, end, link.watchdog.Started(), awake});
   link.meter.Started(bytes, now);
   link.tier.Read({link, fetch.slot, tiers_.host.ImageOf(fetch.page), image.ReadEnd(first),
                   image.ReadEnd(end), fetch.step != nullptr},
-                 [this, read](bool whole) { ReadEnded(read, whole); });
+                 [this, read](bool whole) RECKV_NEEDS_LOCK { ReadEnded(read, whole); });
   return true;
 }
 
@@ -284,60 +277,59 @@ void Reader::ReadEnded(std::list<PendingRead>::iterator pending, bool whole) {
   const PendingRead read = std::move(*pending);
   Fetch& fetch = *read.fetch;
   Link& link = *fetch.link;
-  Lane& lane = lanes_[fetch.lane];
-  lane.reads.erase(pending);
-  pages_moved_at_ = lane.heard_at = context_.awake.elapsed();
+  LinkReads& reads = by_link_[fetch.link_index];
+  reads.in_flight.erase(pending);
+  pages_moved_at_ = reads.heard_at = context_.awake.elapsed();
   link.watchdog.Ended(read.ticket);
   const uint64_t bytes =
       context_.image().ReadEnd(read.end_layer) - context_.image().ReadEnd(read.first_layer);
-  link.meter.Ended(bytes, context_.awake.last_look());
+  link.meter.Ended(bytes, context_.awake.last_check());
   context_.NoteProgress();
   --fetch.reads_in_flight;
   if (read.step) {
-    read.step->served += lane.heard_at - std::exchange(read.step->counted_at, lane.heard_at);
+    read.step->served += reads.heard_at - std::exchange(read.step->counted_at, reads.heard_at);
     --read.step->in_flight;
   }
   if (!whole) {
     link.index.Drop(fetch.slot.slot());
-    return End(fetch, /*failed=*/true);
+    return End(fetch, LoadError::kFailed);
   }
   CacheStats& stats = context_.stats;
   (link.tier.traits().source == Source::kSsd ? stats.ssd_bytes_read : stats.remote_bytes_read) +=
       bytes;
-  if (fetch.probe) End(fetch, /*failed=*/false);
-  if (fetch.ended) return;
+  if (fetch.state == Fetch::State::kProbing) End(fetch, LoadError::kNone);
+  if (fetch.ended()) return;
 
   fetch.early.emplace_back(read.first_layer, read.end_layer);
   std::ranges::sort(fetch.early, std::greater());
   for (; !fetch.early.empty() && fetch.early.back().first == fetch.layers_arrived;
        fetch.early.pop_back()) {
     fetch.layers_arrived = fetch.early.back().second;
-    NoteChange(read.fetch);
+    changed_.push_back(read.fetch);
   }
 }
 
 // A fetch times out when its own read goes unanswered, or when the reads that keep it from starting
 // one do. Waiting in line at a link that answers takes as long as it takes.
-void Reader::WatchLane(Lane& lane) {
-  if (lane.reads.empty()) return;
-  Link& link = *lane.link;
+void Reader::WatchLink(LinkReads& reads) {
+  if (reads.in_flight.empty()) return;
+  Link& link = *reads.link;
   const Duration now = context_.awake.elapsed();
-  const auto time_out = [&](Fetch& fetch) {
-    fetch.timed_out |= !fetch.ended;
-    GiveUpIfHung(fetch);
-    End(fetch, /*failed=*/true);
+  const auto time_out = [&](Fetch& fetch) RECKV_NEEDS_LOCK {
+    GiveUpIfHung(fetch, LoadError::kTimedOut);
+    End(fetch, LoadError::kTimedOut);
   };
   // A slow server keeps answering, so it gets one timeout for all of a step's own reads.
   if (link.tier.traits().shared) {
-    for (const PendingRead& read : lane.reads) {
+    for (const PendingRead& read : reads.in_flight) {
       if (read.step && read.step->served + (now - read.step->counted_at) >= timeout_)
         time_out(*read.fetch);
     }
   }
-  if (!link.watchdog.Overdue(lane.reads.front().ticket, timeout_)) return;
+  if (!link.watchdog.Overdue(reads.in_flight.front().ticket, timeout_)) return;
 
   bool all_overdue = true;
-  for (const PendingRead& read : lane.reads) {
+  for (const PendingRead& read : reads.in_flight) {
     const bool urgent = read.fetch->step != nullptr;
     all_overdue &= link.watchdog.Overdue(read.ticket, timeout_);
     if (link.watchdog.Overdue(read.ticket,
@@ -345,12 +337,12 @@ void Reader::WatchLane(Lane& lane) {
       time_out(*read.fetch);
     }
   }
-  if (now - lane.heard_at < timeout_) return;
+  if (now - reads.heard_at < timeout_) return;
   if (all_overdue) {
-    for (const FetchPtr& fetch : lane.queue.Waiting(/*with_background=*/false)) time_out(*fetch);
+    for (const FetchPtr& fetch : reads.queue.Waiting(/*with_background=*/false)) time_out(*fetch);
   }
-  if (now - lane.reported_at >= timeout_) {
-    lane.reported_at = now;
+  if (now - reads.reported_at >= timeout_) {
+    reads.reported_at = now;
     link.tier.ReportSilence(link, IoOp::kRead);
   }
 }
@@ -363,23 +355,23 @@ void Reader::WatchHostPages() {
       paced_until_) {
     pages_moved_at_ = now;
   }
-  const auto hangs = [&](const Lane& lane) { return lane.link->watchdog.AnyOverdue(timeout_); };
-  host_is_jammed_ = now - pages_moved_at_ >= timeout_ && std::ranges::any_of(lanes_, hangs);
-  if (!host_is_jammed_) return;
-  for (const Lane& lane : lanes_) {
-    for (const FetchPtr& fetch : lane.queue.Waiting(/*with_background=*/true)) {
-      if (fetch->page) continue;
-      fetch->timed_out = true;
-      End(*fetch, /*failed=*/true);
+  const auto hangs = [&](const LinkReads& reads) {
+    return reads.link->watchdog.AnyOverdue(timeout_);
+  };
+  host_is_stuck_ = now - pages_moved_at_ >= timeout_ && std::ranges::any_of(by_link_, hangs);
+  if (!host_is_stuck_) return;
+  for (const LinkReads& reads : by_link_) {
+    for (const FetchPtr& fetch : reads.queue.Waiting(/*with_background=*/true)) {
+      if (!fetch->page) End(*fetch, LoadError::kTimedOut);
     }
   }
 }
 
-Duration Reader::Rest(Time now) const {
+Duration Reader::NextWakeup(Time now) const {
   // Time has passed since Advance, so this may be overdue.
   if (paced_until_) return std::min(*paced_until_ - now, context_.awake.tick());
-  const bool reading =
-      std::ranges::any_of(lanes_, [](const Lane& lane) { return !lane.reads.empty(); });
+  const bool reading = std::ranges::any_of(
+      by_link_, [](const LinkReads& reads) { return !reads.in_flight.empty(); });
   return reading ? context_.awake.tick() : kIdle;
 }
 

@@ -19,86 +19,86 @@ class Reader {
   Reader(Context& context, Tiers& tiers);
 
   // Starts or joins the fetch of a block for `step`, which has already `waited` for shared tiers.
-  FetchPtr Demand(Location from, uint64_t step, Duration waited);
-  // No upload wants the fetch any more.
-  void Leave(Fetch& fetch);
-  // A step has timed out. Fails the fetch if it waits for its link, so that no later step joins it.
-  void GiveUpIfHung(Fetch& fetch);
-  // False if too many prefetches are under way already.
-  bool Prefetch(Location from);
-  const PendingJobs& prefetches() const { return prefetches_; }
+  FetchPtr Demand(Location from, uint64_t step, Duration waited) RECKV_NEEDS_LOCK;
+  // Ends a fetch that no upload wants any more, or leaves it to its prefetch.
+  void Leave(Fetch& fetch) RECKV_NEEDS_LOCK;
+  // Fails a fetch that is waiting for its link after a timeout, so that no later step joins it.
+  void GiveUpIfHung(Fetch& fetch, LoadError error) RECKV_NEEDS_LOCK;
+  // Starts or joins a fetch in the background. Returns false if too many are under way already.
+  bool Prefetch(Location from) RECKV_NEEDS_LOCK;
+  const PendingOperations& prefetches() const RECKV_NEEDS_LOCK { return prefetches_; }
   // Ends the prefetches of blocks that `owners` wrote, which frees their slots.
-  void CancelPrefetches(const Owners& owners);
+  void CancelPrefetches(const Owners& owners) RECKV_MAY_YIELD;
   // Fails every fetch.
-  void Abandon();
+  void Abandon() RECKV_NEEDS_LOCK;
 
-  // The fetches that have failed, or of which more has arrived, since the last call.
-  std::vector<FetchPtr> TakeChanged();
-  // The first `layers` have passed their checksums. With `corrupt`, the next one has not.
-  void NoteVerified(Fetch& fetch, int layers, bool corrupt);
+  // The fetches that have failed, or of which more has arrived, since the last call. A fetch may
+  // be listed twice.
+  std::vector<FetchPtr> TakeChanged() RECKV_NEEDS_LOCK { return std::exchange(changed_, {}); }
+  // Notes that the first `layers` passed their checksums, and with `corrupt` that the next failed.
+  void NoteVerified(Fetch& fetch, int layers, bool corrupt) RECKV_NEEDS_LOCK;
 
   // Reads a little from each link whose estimate is missing or old.
-  void Probe(Time now);
-  LinkCost Cost(size_t tier, Time now) const;
+  void Probe(Time now) RECKV_NEEDS_LOCK;
+  LinkCost Cost(size_t tier, Time now) const RECKV_NEEDS_LOCK;
   // Whether reads are being held back by a limit, which is no sign of trouble.
-  bool IsPacing(Time now) const { return paced_until_ && now <= *paced_until_; }
+  bool IsPacing(Time now) const RECKV_NEEDS_LOCK { return paced_until_ && now <= *paced_until_; }
 
   // Starts the reads that may start, and fails the fetches that have timed out.
-  void Advance(Time now);
-  Duration Rest(Time now) const;
+  void Advance(Time now) RECKV_NEEDS_LOCK;
+  Duration NextWakeup(Time now) const RECKV_NEEDS_LOCK;
 
-  // Requests that hang are keeping every host page from coming free.
-  bool host_is_jammed() const { return host_is_jammed_; }
+  // Whether requests that hang are keeping every host page from coming free.
+  bool host_is_stuck() const RECKV_NEEDS_LOCK { return host_is_stuck_; }
 
  private:
   struct PendingRead {
     FetchPtr fetch;
-    std::shared_ptr<StepReads> step;  // Null for a prefetch or a probe.
+    std::shared_ptr<StepReads> step;  // A prefetch or a probe has no step.
     int first_layer;
     int end_layer;
     Watchdog::Ticket ticket;
-    Duration started_at;  // By Context::awake, as are a lane's times.
+    Duration started_at;  // When the read started, by Context::awake.
   };
-  // The reading side of one link.
-  struct Lane {
+  // The reading side of one link. Its times are by Context::awake.
+  struct LinkReads {
     Link* link;
     size_t tier;
     int layers_per_read;
     ReadQueue queue = {};
-    std::list<PendingRead> reads = {};  // In flight, oldest first.
-    uint64_t unrequested_bytes = 0;     // That steps are waiting for.
-    Duration heard_at{};                // When a read last ended.
-    Duration reported_at{};             // When its silence was last reported.
+    std::list<PendingRead> in_flight = {};  // The oldest read comes first.
+    uint64_t unrequested_bytes = 0;         // The bytes that steps want and no read covers yet.
+    Duration heard_at{};                    // When a read last ended.
+    Duration reported_at{};                 // When the link's silence was last reported.
   };
 
-  FetchPtr NewFetch(Location from);
-  FetchPtr FindOrStart(Location from);
+  FetchPtr NewFetch(Location from) RECKV_NEEDS_LOCK;
+  FetchPtr FindOrStart(Location from) RECKV_NEEDS_LOCK;
   uint64_t UnrequestedBytes(const Fetch& fetch) const;
-  void NoteChange(const FetchPtr& fetch);
-  void End(Fetch& fetch, bool failed);
-  void FailLane(Lane& lane);
-  bool MayReadAhead(const Lane& lane) const;
-  bool StartRead(Lane& lane, Time now);
-  void ReadEnded(std::list<PendingRead>::iterator read, bool whole);
-  void WatchLane(Lane& lane);
-  void WatchHostPages();
-  double DelaySeconds(const Lane& lane, Time now) const;
+  void End(Fetch& fetch, LoadError error) RECKV_NEEDS_LOCK;
+  void FailLink(LinkReads& reads) RECKV_NEEDS_LOCK;
+  bool MayReadAhead(const LinkReads& reads) const RECKV_NEEDS_LOCK;
+  bool StartRead(LinkReads& reads, Time now) RECKV_NEEDS_LOCK;
+  void ReadEnded(std::list<PendingRead>::iterator read, bool whole) RECKV_NEEDS_LOCK;
+  void WatchLink(LinkReads& reads) RECKV_NEEDS_LOCK;
+  void WatchHostPages() RECKV_NEEDS_LOCK;
+  double DelaySeconds(const LinkReads& reads, Time now) const RECKV_NEEDS_LOCK;
 
   Context& context_;
   Tiers& tiers_;
   const Duration timeout_;
-  std::vector<ReadLimit> limits_;  // By tier, as is the next.
-  std::vector<size_t> first_lanes_;
-  std::deque<Lane> lanes_;
-  size_t next_lane_ = 0;  // The lanes take turns at a free host page, and at a read limit.
-  std::optional<Time> paced_until_;  // In this round a read has had to wait until then.
-  bool host_is_jammed_ = false;
+  std::vector<ReadLimit> limits_;    // The limit on reads of each tier, indexed by tier.
+  std::vector<size_t> first_links_;  // Where each tier's links begin in `by_link_`.
+  std::deque<LinkReads> by_link_;
+  size_t next_link_ = 0;  // The links take turns at a free host page, and at a read limit.
+  std::optional<Time> paced_until_;  // When a read that a limit has held back may start.
+  bool host_is_stuck_ = false;
   uint64_t host_releases_ = 0;
   Duration pages_moved_at_{};  // When a host page was last free, or released, or read into.
   std::list<FetchPtr> open_;
-  absl::flat_hash_map<BlockKey, Fetch*, BlockKeyHash> fetches_;  // That may be joined.
+  absl::flat_hash_map<BlockKey, Fetch*, BlockKeyHash> fetches_;  // The fetches that may be joined.
   std::vector<FetchPtr> changed_;
-  PendingJobs prefetches_;
+  PendingOperations prefetches_;
 };
 
 }  // namespace reckv

@@ -5,21 +5,18 @@
 namespace reckv {
 namespace {
 
-constexpr size_t kMaxOpenInquiries = 1024;  // Beyond it, prefetches are dropped.
+constexpr size_t kMaxOpenQueries = 1024;
 constexpr size_t kKeysAtOnce = 128;
 
 }  // namespace
 
-void Inquirer::AskAndPrefetch(std::span<const BlockInfo> blocks) {
-  if (inquiries_.open_jobs() < kMaxOpenInquiries) Inquire(blocks, /*prefetch=*/true);
-}
-
-std::shared_ptr<Inquiry> Inquirer::Inquire(std::span<const BlockInfo> blocks, bool prefetch) {
-  auto inquiry = std::make_shared<Inquiry>();
-  inquiry->unanswered.resize(tiers_.lower.size());
-  const auto close_one = [this, inquiry, serial = inquiries_.Open(),
+std::shared_ptr<RemoteQuery> RemoteLookup::Ask(std::span<const BlockInfo> blocks, bool prefetch) {
+  if (prefetch && queries_.size() >= kMaxOpenQueries) return nullptr;
+  auto query = std::make_shared<RemoteQuery>();
+  query->unanswered.resize(tiers_.lower.size());
+  const auto close_one = [this, query, serial = queries_.Open(),
                           asked_at = asked_at_.insert(context_.Now())](bool measured) {
-    if (--inquiry->open_questions > 0) return;
+    if (--query->open_questions > 0) return;
     if (measured) {
       const Time now = context_.Now();
       const double took = ToSeconds(now - *asked_at);
@@ -27,40 +24,40 @@ std::shared_ptr<Inquiry> Inquirer::Inquire(std::span<const BlockInfo> blocks, bo
       round_trip_seconds_.AtMost(took, now);
     }
     asked_at_.erase(asked_at);
-    inquiries_.Close(serial);
-    inquiry->answered.notify_one();
+    queries_.Close(serial);
+    query->answered.notify_one();
   };
 
   for (size_t rank = 0; rank < tiers_.lower.size(); ++rank) {
     LowerTier& tier = *tiers_.lower[rank];
     if (!tier.traits().shared) continue;
     const LowerTier::AskDone answered = [=, this, &tier](const BlockKey& name,
-                                                         const BlockKey& key) {
+                                                         const BlockKey& key) RECKV_NEEDS_LOCK {
       if (prefetch && !tiers_.host.Find(key)) {
         if (const std::optional<Location> found = tier.Find(key)) reader_.Prefetch(*found);
       }
-      inquiry->unanswered[rank].erase(name);
+      query->unanswered[rank].erase(name);
       close_one(/*measured=*/true);
     };
     for (size_t first = 0; first < blocks.size(); first += kKeysAtOnce) {
       if (first > 0) context_.lock.Yield();
       const std::vector<BlockKey> asked =
           tier.Ask(blocks.subspan(first, std::min(kKeysAtOnce, blocks.size() - first)), answered);
-      inquiry->unanswered[rank].insert(asked.begin(), asked.end());
-      inquiry->open_questions += asked.size();
+      query->unanswered[rank].insert(asked.begin(), asked.end());
+      query->open_questions += asked.size();
     }
   }
   close_one(/*measured=*/false);
-  return inquiry;
+  return query;
 }
 
-void Inquirer::ReportTimeout(const Inquiry& inquiry) {
+void RemoteLookup::ReportTimeout(const RemoteQuery& query) {
   for (size_t rank = 0; rank < tiers_.lower.size(); ++rank) {
-    for (const BlockKey& name : inquiry.unanswered[rank]) tiers_.lower[rank]->ReportTimeout(name);
+    for (const BlockKey& name : query.unanswered[rank]) tiers_.lower[rank]->ReportTimeout(name);
   }
 }
 
-bool Inquirer::MayAnswerWithin(Duration time, Time now) const {
+bool RemoteLookup::MayAnswerWithin(Duration time, Time now) const {
   const Duration round_trip = FromSeconds(round_trip_seconds_.value());
   if (asked_at_.empty()) return round_trip <= time || round_trip_seconds_.IsStale(now);
   return std::max(round_trip, now - *asked_at_.begin()) <= time;

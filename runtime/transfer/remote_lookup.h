@@ -13,39 +13,37 @@
 namespace reckv {
 
 // One round trip to each server concerned.
-struct Inquiry {
-  std::vector<absl::flat_hash_set<BlockKey, BlockKeyHash>> unanswered;  // Names, by tier.
-  size_t open_questions = 1;  // One more while they are still being asked.
+struct RemoteQuery {
+  // The names that each tier has yet to answer for.
+  std::vector<absl::flat_hash_set<BlockKey, BlockKeyHash>> unanswered;
+  size_t open_questions = 1;  // The count is one higher until every question has been sent.
   Signal answered;
 
   bool done() const { return open_questions == 0; }
 };
 
-class Inquirer {
+class RemoteLookup {
  public:
-  Inquirer(Context& context, Tiers& tiers, Reader& reader)
+  RemoteLookup(Context& context, Tiers& tiers, Reader& reader)
       : context_(context), tiers_(tiers), reader_(reader) {}
 
-  std::shared_ptr<Inquiry> Ask(std::span<const BlockInfo> blocks) {
-    return Inquire(blocks, /*prefetch=*/false);
-  }
-  // Also fetches what is found, behind the steps' loads.
-  void AskAndPrefetch(std::span<const BlockInfo> blocks);
-  // A step has given up on the inquiry.
-  void ReportTimeout(const Inquiry& inquiry);
+  // With `prefetch`, it also fetches what is found, behind the steps' loads. Such a query is
+  // dropped, and the result is null, if too many are open already.
+  std::shared_ptr<RemoteQuery> Ask(std::span<const BlockInfo> blocks,
+                                   bool prefetch) RECKV_MAY_YIELD;
+  // Tells the tiers which of their answers a step has given up waiting for.
+  void ReportTimeout(const RemoteQuery& query) RECKV_NEEDS_LOCK;
 
-  const PendingJobs& inquiries() const { return inquiries_; }
-  // By the last inquiries and the open ones. Now and then true regardless, to measure again.
-  bool MayAnswerWithin(Duration time, Time now) const;
+  const PendingOperations& queries() const RECKV_NEEDS_LOCK { return queries_; }
+  // Predicts from the last queries and the open ones. Now and then it says yes, to measure again.
+  bool MayAnswerWithin(Duration time, Time now) const RECKV_NEEDS_LOCK;
 
  private:
-  std::shared_ptr<Inquiry> Inquire(std::span<const BlockInfo> blocks, bool prefetch);
-
   Context& context_;
   Tiers& tiers_;
   Reader& reader_;
-  PendingJobs inquiries_;
-  std::multiset<Time> asked_at_;  // Of the open inquiries.
+  PendingOperations queries_;
+  std::multiset<Time> asked_at_;  // When each open query was asked.
   Estimate round_trip_seconds_{/*guess=*/20e-6};
 };
 

@@ -30,12 +30,12 @@ Uploader::Uploader(Context& context, Tiers& tiers, Reader& reader)
       reader_(reader),
       layers_(context.image().layers()),
       layers_per_piece_(static_cast<int>(DivCeil(kMinPieceBytes, context.image().layer_bytes()))),
-      lanes_(tiers.gpus.size()) {}
+      by_gpu_(tiers.gpus.size()) {}
 
 Origin Uploader::Locate(size_t gpu, const BlockKey& key, bool asked) const {
-  if (const auto entry = lanes_[gpu].uploads.find(key); entry != lanes_[gpu].uploads.end()) {
+  if (const auto entry = by_gpu_[gpu].joinable.find(key); entry != by_gpu_[gpu].joinable.end()) {
     Upload& upload = *entry->second;
-    if (SourceOf(upload).listed() && !(upload.fetch && upload.fetch->failed)) {
+    if (SourceOf(upload).listed() && (!upload.fetch || upload.fetch->error == LoadError::kNone)) {
       return {
           .route = upload.fetch ? RouteFromTier(tiers_.RankOf(*upload.fetch->link)) : Route::kBus,
           .source = upload.source,
@@ -73,26 +73,27 @@ UploadPtr Uploader::Start(size_t gpu) {
   auto upload = std::make_shared<Upload>();
   upload->gpu = gpu;
   upload->page = tiers_.gpus[gpu].index.Allocate();
-  lanes_[gpu].unsent_layers += layers_;
+  by_gpu_[gpu].unsent_layers += layers_;
   context_.lock.WakeControl();
   return upload;
 }
 
-UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin, Arrivals& step) {
+UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin,
+                         LoadProgress& step) {
   UploadPtr upload =
       origin.under_way != nullptr ? origin.under_way->shared_from_this() : Start(gpu);
   upload->waiters.push_back(&step);
   ++step.blocks;
   for (int layer = upload->layers_sent; layer < layers_; ++layer) ++step.missing[layer];
   if (upload->last_fence)
-    std::fill_n(step.fences.begin(), upload->layers_sent, lanes_[gpu].newest_fence);
+    std::fill_n(step.fences.begin(), upload->layers_sent, by_gpu_[gpu].newest_fence);
   if (origin.under_way == nullptr) {
     upload->key = key;
     Connect(*upload, origin);
     if (context_.shape.stores_inputs() && origin.source != Source::kGpu) {
       upload->restores = SourceOf(*upload).info();
     } else {
-      lanes_[gpu].uploads[key] = upload.get();
+      by_gpu_[gpu].joinable[key] = upload.get();
     }
   }
   step.from_peers |= upload->source == Source::kGpu;
@@ -102,7 +103,7 @@ UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin, 
 void Uploader::Connect(Upload& upload, const Origin& origin) {
   upload.source = origin.source;
   if (origin.at.link != nullptr) {
-    const Arrivals& step = *upload.waiters.front();
+    const LoadProgress& step = *upload.waiters.front();
     upload.fetch = reader_.Demand(origin.at, step.step, step.asked);
     upload.fetch->uploads.push_back(&upload);
   } else if (origin.source == Source::kGpu) {
@@ -111,16 +112,16 @@ void Uploader::Connect(Upload& upload, const Origin& origin) {
   } else {
     upload.from = tiers_.host.index.Acquire(origin.at.slot);
   }
-  Review(upload);
+  Reschedule(upload);
 }
 
-void Uploader::Leave(Upload& upload, Arrivals& step) {
+void Uploader::Leave(Upload& upload, LoadProgress& step) {
   upload.waiters.erase(std::ranges::find(upload.waiters, &step));
   for (int layer = upload.layers_sent; layer < layers_; ++layer) --step.missing[layer];
-  step.failed -= upload.failed ? 1 : 0;
-  step.timed_out -= upload.timed_out ? 1 : 0;
-  if (upload.retired || !upload.waiters.empty()) return;
-  Review(upload);
+  step.failed -= upload.failed() ? 1 : 0;
+  step.timed_out -= upload.error == LoadError::kTimedOut ? 1 : 0;
+  if (upload.state == Upload::State::kRetired || !upload.waiters.empty()) return;
+  Reschedule(upload);
   context_.lock.WakeControl();
 }
 
@@ -132,73 +133,74 @@ void Uploader::FallBackFromPeer(Upload& upload, const Status& error) {
     return Fail(upload);
   }
   upload.from = {};
-  for (Arrivals* step : upload.waiters) step->rerouted = true;
+  for (LoadProgress* step : upload.waiters) step->rerouted = true;
   Connect(upload, origin);
 }
 
 void Uploader::NoteSent(Upload& upload, int layers, const FencePtr& fence) {
-  lanes_[upload.gpu].unsent_layers -= layers - upload.layers_sent;
+  by_gpu_[upload.gpu].unsent_layers -= layers - upload.layers_sent;
   CountLoad(upload.source, (layers - upload.layers_sent) * context_.image().layer_bytes(),
             context_.stats);
   if (fence) upload.last_fence = fence;
   for (; upload.layers_sent < layers; ++upload.layers_sent) {
     const int layer = upload.layers_sent;
-    for (Arrivals* step : upload.waiters) {
+    for (LoadProgress* step : upload.waiters) {
       if (fence && step->fences[layer] != fence) step->fences[layer] = fence;
       --step->missing[layer];
-      if (layer == step->awaited_layer && step->Settled(layer)) step->changed.notify_one();
+      if (layer == step->awaited_layer && step->HasOutcome(layer)) step->changed.notify_one();
       step->AnnounceIfLoaded();
     }
   }
 }
 
-void Uploader::Fail(Upload& upload, bool timed_out) {
-  if (!std::exchange(upload.failed, true)) {
-    upload.timed_out = timed_out;
+void Uploader::Fail(Upload& upload, LoadError error) {
+  if (!upload.failed()) {
+    upload.error = error;
     Unlist(upload);
-    for (Arrivals* step : upload.waiters) {
-      step->timed_out += timed_out ? 1 : 0;
+    for (LoadProgress* step : upload.waiters) {
+      step->timed_out += error == LoadError::kTimedOut ? 1 : 0;
       ++step->failed;
-      if (step->awaited_layer >= 0 && step->Settled(step->awaited_layer))
+      if (step->awaited_layer >= 0 && step->HasOutcome(step->awaited_layer))
         step->changed.notify_one();
       step->AnnounceIfLoaded();
     }
   }
-  Review(upload);
+  Reschedule(upload);
 }
 
 void Uploader::Unlist(const Upload& upload) {
-  auto& uploads = lanes_[upload.gpu].uploads;
-  if (const auto entry = uploads.find(upload.key);
-      entry != uploads.end() && entry->second == &upload) {
-    uploads.erase(entry);
+  auto& joinable = by_gpu_[upload.gpu].joinable;
+  if (const auto entry = joinable.find(upload.key);
+      entry != joinable.end() && entry->second == &upload) {
+    joinable.erase(entry);
   }
 }
 
-void Uploader::Review(Upload& upload) {
-  if (upload.busy || upload.retired) return;
-  Lane& lane = lanes_[upload.gpu];
-  if (upload.layers_sent < layers_ && !upload.failed) {
+void Uploader::Reschedule(Upload& upload) {
+  if (upload.state == Upload::State::kCopying || upload.state == Upload::State::kRetired) return;
+  GpuUploads& uploads = by_gpu_[upload.gpu];
+  if (upload.layers_sent < layers_ && !upload.failed()) {
     if (!IsWanted(upload)) return Fail(upload);
-    if (upload.layers_sent < LayersAvailable(upload) && !std::exchange(upload.queued, true)) {
-      lane.ready.push_back(upload.shared_from_this());
+    if (upload.layers_sent < LayersAvailable(upload) && upload.state == Upload::State::kWaiting) {
+      upload.state = Upload::State::kQueued;
+      uploads.ready.push_back(upload.shared_from_this());
     }
     return;
   }
-  upload.retired = true;
-  upload.last_fence ? lane.landing.push_back(upload.shared_from_this()) : Finish(upload);
+  upload.state = Upload::State::kRetired;
+  upload.last_fence ? uploads.awaiting_fence.push_back(upload.shared_from_this()) : Finish(upload);
 }
 
 void Uploader::Finish(Upload& upload) {
-  Lane& lane = lanes_[upload.gpu];
+  GpuUploads& uploads = by_gpu_[upload.gpu];
   if (const Lease& source = SourceOf(upload);
-      !upload.failed && !upload.restores && context_.MayCopy(source)) {
+      !upload.failed() && !upload.restores && context_.MayCopy(source)) {
     const PageOrigin origin = upload.source == Source::kGpu
                                   ? tiers_.gpus[upload.peer].index.origin(source.slot())
                                   : OriginOfLoad(context_.shape.codec);
     tiers_.gpus[upload.gpu].index.PublishLoaded(upload.page, source.info(), origin);
   }
-  lane.unsent_layers -= layers_ - upload.layers_sent;
+  uploads.unsent_layers -= layers_ - upload.layers_sent;
   Unlist(upload);
   if (const FetchPtr fetch = std::exchange(upload.fetch, nullptr)) {
     fetch->uploads.erase(std::ranges::find(fetch->uploads, &upload));
@@ -209,12 +211,13 @@ void Uploader::Finish(Upload& upload) {
   upload.last_fence = nullptr;
 }
 
-void Uploader::Settle() {
-  FenceMemo fences;
-  for (Lane& lane : lanes_) {
-    while (!lane.landing.empty() && fences.Over(lane.landing.front()->last_fence)) {
-      const UploadPtr upload = std::move(lane.landing.front());
-      lane.landing.pop_front();
+void Uploader::ReapCompleted() {
+  FencePoller fences;
+  for (GpuUploads& uploads : by_gpu_) {
+    while (!uploads.awaiting_fence.empty() &&
+           fences.Over(uploads.awaiting_fence.front()->last_fence)) {
+      const UploadPtr upload = std::move(uploads.awaiting_fence.front());
+      uploads.awaiting_fence.pop_front();
       if (const Result<bool>& arrived = fences.Reached(upload->last_fence); !arrived.ok()) {
         context_.NoteDeviceError(arrived.status());
         Fail(*upload);
@@ -227,7 +230,7 @@ void Uploader::Settle() {
 }
 
 void Uploader::Probe(size_t gpu, Time now) {
-  if (lanes_[gpu].unsent_layers > 0 || !lanes_[gpu].meter.IsStale(now)) return;
+  if (by_gpu_[gpu].unsent_layers > 0 || !by_gpu_[gpu].meter.IsStale(now)) return;
   const uint64_t blocks = std::min<uint64_t>(
       {DivCeil(kBusProbeBytes, context_.image().image_bytes()),
        tiers_.gpus[gpu].index.available() / 8, tiers_.host.index.available() / 8, 256});
@@ -235,19 +238,19 @@ void Uploader::Probe(size_t gpu, Time now) {
     const UploadPtr upload = Start(gpu);
     upload->source = Source::kCompute;
     upload->from = tiers_.host.index.Allocate();
-    Review(*upload);
+    Reschedule(*upload);
   }
 }
 
 LinkCost Uploader::Cost(size_t gpu) const {
-  const Lane& lane = lanes_[gpu];
+  const GpuUploads& uploads = by_gpu_[gpu];
   const double seconds_per_layer =
-      lane.meter.seconds_per_byte() * static_cast<double>(context_.image().layer_bytes());
+      uploads.meter.seconds_per_byte() * static_cast<double>(context_.image().layer_bytes());
   // What workers have in hand is among the unsent layers.
-  const uint64_t bytes_in_flight = CopiesWithCpu(gpu) ? 0 : lane.meter.bytes_in_flight();
-  return {.delay_seconds = kHandOffSeconds + lane.meter.latency_seconds() +
-                           seconds_per_layer * static_cast<double>(lane.unsent_layers) +
-                           lane.meter.seconds_per_byte() * static_cast<double>(bytes_in_flight),
+  const uint64_t bytes_in_flight = CopiesWithCpu(gpu) ? 0 : uploads.meter.bytes_in_flight();
+  return {.delay_seconds = kHandOffSeconds + uploads.meter.latency_seconds() +
+                           seconds_per_layer * static_cast<double>(uploads.unsent_layers) +
+                           uploads.meter.seconds_per_byte() * static_cast<double>(bytes_in_flight),
           .seconds_per_block = seconds_per_layer * layers_,
           .layers_per_transfer = CopiesWithCpu(gpu) ? layers_per_piece_ : 1};
 }

@@ -45,7 +45,7 @@ void WriteQueue::Done(Entry entry) {
 
 void WriteQueue::LeaseHead(size_t blocks) {
   while (!unleased_.empty() && leased_.size() < blocks &&
-         pending_.open_jobs() - unleased_.size() < lease_limit_) {
+         pending_.size() - unleased_.size() < lease_limit_) {
     const auto [slot, serial] = unleased_.front();
     unleased_.pop_front();
     if (tier_.listed(slot) && tier_.info(slot).key.low == offered_[Index(slot)]) {

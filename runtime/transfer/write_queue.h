@@ -23,10 +23,10 @@ class WriteQueue {
   // Adds the blocks that it skips to `skipped`. Leases up to one slot in `one_in`.
   WriteQueue(TierIndex& tier, uint64_t& skipped, uint32_t one_in = 2);
 
-  const PendingJobs& pending() const { return pending_; }
+  const PendingOperations& pending() const { return pending_; }
   bool has_waiting() const { return !leased_.empty() || !unleased_.empty(); }
   // Whether so many more blocks would all be leased, and so certain of their turn.
-  bool HasRoomFor(size_t blocks) const { return pending_.open_jobs() + blocks <= lease_limit_; }
+  bool HasRoomFor(size_t blocks) const { return pending_.size() + blocks <= lease_limit_; }
 
   // Queues a listed block, unless it is queued or being written already.
   void Offer(SlotId slot);
@@ -52,8 +52,8 @@ class WriteQueue {
   const size_t lease_limit_;
   std::deque<Entry> leased_;
   std::deque<Waiting> unleased_;
-  std::vector<uint64_t> offered_;  // By slot: key.low of the block offered, or 0.
-  PendingJobs pending_;
+  std::vector<uint64_t> offered_;  // For each slot, key.low of the block offered, or 0.
+  PendingOperations pending_;
   bool stalled_ = false;
 };
 

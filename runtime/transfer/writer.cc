@@ -27,7 +27,7 @@ void Writer::Renew(const BlockKey& key) {
 }
 
 bool Writer::AnyWants(const BlockInfo& block, Time now) const {
-  return std::ranges::any_of(destinations_, [&](const Destination& to) {
+  return std::ranges::any_of(destinations_, [&](const Destination& to) RECKV_NEEDS_LOCK {
     return to.tier.InterestIn(block, now) == Interest::kWanted;
   });
 }
@@ -43,7 +43,7 @@ void Writer::Offer(SlotId page, bool counts_refusals, Time now) {
 }
 
 bool Writer::HasRoomFor(size_t blocks) const {
-  return std::ranges::all_of(destinations_, [&](const Destination& to) {
+  return std::ranges::all_of(destinations_, [&](const Destination& to) RECKV_NEEDS_LOCK {
     return !to.tier.in_service() || to.queue.HasRoomFor(blocks);
   });
 }
@@ -66,12 +66,12 @@ void Writer::Advance() {
       to.queue.Stall();
       continue;
     }
-    const size_t pending = to.queue.pending().open_jobs();
+    const size_t pending = to.queue.pending().size();
     do {
       Stage(to, unsealed);
-    } while (StartWrites(to) && !context_.lock.IsLong(pending - to.queue.pending().open_jobs()));
+    } while (StartWrites(to) && !context_.lock.IsLong(pending - to.queue.pending().size()));
     // The downloader may have been waiting for room in the queue.
-    if (to.queue.pending().open_jobs() < pending) context_.lock.WakeControl();
+    if (to.queue.pending().size() < pending) context_.lock.WakeControl();
   }
   PostSealing(std::move(unsealed));
 }
@@ -125,9 +125,8 @@ bool Writer::StartWrites(Destination& to) {
 
     const auto write = to.writes.insert(
         to.writes.end(), {std::nullopt, entry.source.Share(), link, {}, context_.awake.elapsed()});
-    const auto ended = [this, &to, write](LowerTier::WriteOutcome outcome) {
-      WriteEnded(to, write, outcome);
-    };
+    const auto ended = [this, &to, write](LowerTier::WriteOutcome outcome)
+                           RECKV_NEEDS_LOCK { WriteEnded(to, write, outcome); };
     if (link->tier.Write(*link, write->page, tiers_.host.ImageOf(write->page), ended)) {
       write->entry = std::move(entry);
       write->ticket = link->watchdog.Started();
@@ -152,7 +151,7 @@ void Writer::PostSealing(std::vector<Unsealed> pages) {
       for (const Unsealed& page : *job)
         context_.image().Seal(context_.ToStored(page.info), page.image);
     };
-    const auto done = [this, job] {
+    const auto done = [this, job]() RECKV_NEEDS_LOCK {
       for (const Unsealed& page : *job) tiers_.host.SealOf(page.page) = Seal::kDone;
       seal_jobs_.erase(job);
     };
@@ -197,7 +196,7 @@ void Writer::CountFailure(const Destination& to) {
   ++(to.tier.traits().shared ? context_.stats.skipped_write_backs : failed_writes_);
 }
 
-Duration Writer::Rest() const {
+Duration Writer::NextWakeup() const {
   const bool writing =
       std::ranges::any_of(destinations_, [](const Destination& to) { return !to.writes.empty(); });
   return writing ? context_.awake.tick() : kIdle;

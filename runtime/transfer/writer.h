@@ -16,37 +16,39 @@ class Writer {
  public:
   Writer(Context& context, Tiers& tiers);
 
-  // A step has used the block: renews its copies below.
-  void Renew(const BlockKey& key);
-  bool AnyWants(const BlockInfo& block, Time now) const;
+  // Renews the copy in a lower tier of a block that a step has used.
+  void Renew(const BlockKey& key) RECKV_NEEDS_LOCK;
+  bool AnyWants(const BlockInfo& block, Time now) const RECKV_NEEDS_LOCK;
   // Queues a listed host page for the tiers that want it. With `counts_refusals`, a tier that lacks
   // the block and has no budget for it counts that.
-  void Offer(SlotId page, bool counts_refusals, Time now);
+  void Offer(SlotId page, bool counts_refusals, Time now) RECKV_NEEDS_LOCK;
   // Whether so many more blocks would be certain of their turn in every tier that is in service.
-  bool HasRoomFor(size_t blocks) const;
+  bool HasRoomFor(size_t blocks) const RECKV_NEEDS_LOCK;
 
-  const PendingJobs& pending(size_t tier) const { return destinations_[tier].queue.pending(); }
+  const PendingOperations& pending(size_t tier) const RECKV_NEEDS_LOCK {
+    return destinations_[tier].queue.pending();
+  }
   // Writes that a tier which is not shared has failed, or left unanswered.
-  uint64_t failed_writes() const { return failed_writes_; }
+  uint64_t failed_writes() const RECKV_NEEDS_LOCK { return failed_writes_; }
   // While a Flush waits, the tiers are given more writes at once. Flushes may overlap.
-  void BeginFlush() { ++flushes_; }
-  void EndFlush() { --flushes_; }
-  bool flushing() const { return flushes_ > 0; }
-  // No write starts after this.
-  void Close() { closed_ = true; }
-  // Whether one has started, and has neither ended nor been given up.
-  bool HasWritesUnderWay() const;
+  void BeginFlush() RECKV_NEEDS_LOCK { ++flushes_; }
+  void EndFlush() RECKV_NEEDS_LOCK { --flushes_; }
+  bool flushing() const RECKV_NEEDS_LOCK { return flushes_ > 0; }
+  // Keeps any further write from starting.
+  void Close() RECKV_NEEDS_LOCK { closed_ = true; }
+  // Whether any write has started, and has neither ended nor been given up.
+  bool HasWritesUnderWay() const RECKV_NEEDS_LOCK;
 
-  void Advance();
-  Duration Rest() const;
+  void Advance() RECKV_NEEDS_LOCK;
+  Duration NextWakeup() const RECKV_NEEDS_LOCK;
 
  private:
   struct PendingWrite {
-    std::optional<WriteQueue::Entry> entry;  // Gone once the write is given up,
-    Lease page;                              // but the tier may still read this.
+    std::optional<WriteQueue::Entry> entry;  // The entry goes once the write is given up.
+    Lease page;  // The page stays leased for as long as the tier may read it.
     Link* link;
     Watchdog::Ticket ticket;
-    Duration reported_at;  // By Context::awake.
+    Duration reported_at;  // When the write began or was last reported silent, by Context::awake.
   };
   struct Destination {
     Destination(LowerTier& its_tier, TierIndex& host, uint64_t& skipped)
@@ -56,7 +58,8 @@ class Writer {
 
     LowerTier& tier;
     WriteQueue queue;
-    std::deque<WriteQueue::Entry> staged;  // Sealed or being sealed, in the queue's order.
+    // The pages sealed or being sealed, in the queue's order.
+    std::deque<WriteQueue::Entry> staged;
     std::list<PendingWrite> writes;
     std::vector<int> writes_by_link;
     size_t next_link = 0;
@@ -68,20 +71,20 @@ class Writer {
   };
   using SealJobs = std::list<std::vector<Unsealed>>;
 
-  int DepthOf(const LowerTier& tier) const;
-  bool IsStuck(Destination& to) const;
-  Link* NextLink(Destination& to) const;
-  void Stage(Destination& to, std::vector<Unsealed>& unsealed);
-  bool StartWrites(Destination& to);
-  void PostSealing(std::vector<Unsealed> pages);
+  int DepthOf(const LowerTier& tier) const RECKV_NEEDS_LOCK;
+  bool IsStuck(Destination& to) const RECKV_NEEDS_LOCK;
+  Link* NextLink(Destination& to) const RECKV_NEEDS_LOCK;
+  void Stage(Destination& to, std::vector<Unsealed>& unsealed) RECKV_NEEDS_LOCK;
+  bool StartWrites(Destination& to) RECKV_NEEDS_LOCK;
+  void PostSealing(std::vector<Unsealed> pages) RECKV_NEEDS_LOCK;
   void WriteEnded(Destination& to, std::list<PendingWrite>::iterator write,
-                  LowerTier::WriteOutcome outcome);
-  void GiveUpOnHungWrites(Destination& to);
-  void CountFailure(const Destination& to);
+                  LowerTier::WriteOutcome outcome) RECKV_NEEDS_LOCK;
+  void GiveUpOnHungWrites(Destination& to) RECKV_NEEDS_LOCK;
+  void CountFailure(const Destination& to) RECKV_NEEDS_LOCK;
 
   Context& context_;
   Tiers& tiers_;
-  std::deque<Destination> destinations_;  // By tier.
+  std::deque<Destination> destinations_;  // One destination for each lower tier.
   SealJobs seal_jobs_;
   uint64_t failed_writes_ = 0;
   int flushes_ = 0;

@@ -11,7 +11,7 @@ reckv_library(server
           http_json.cc http_routes.cc http_server.cc listener.cc protocol.cc repository.cc
           server_metrics.cc service.cc shape_folders.cc ${generated}
   LINK reckv::engine reckv::storage reckv::base reckv_server_libraries absl::cleanup
-       absl::function_ref absl::str_format absl::strings absl::synchronization
+       absl::function_ref absl::str_format absl::strings
        nlohmann_json::nlohmann_json Threads::Threads)
 target_include_directories(reckv_server SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(reckv_server PRIVATE RECKV_VERSION="${PROJECT_VERSION}"

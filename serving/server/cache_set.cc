@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -19,11 +18,10 @@ namespace reckv::serving {
 namespace {
 
 std::string ShapeName(const KvLayout& layout, OffloadCodec codec) {
-  constexpr std::array kTypes = {"bf16", "fp16", "fp32"};
   constexpr std::array kInputTypes = {"", "-fp32", "-int16"};
   std::string name =
       absl::StrCat(std::string(kShapeFolderPrefix), layout.num_layers, "x", layout.num_heads, "x",
-                   layout.head_dim, "-", kTypes[static_cast<size_t>(layout.dtype)]);
+                   layout.head_dim, "-", NameOf(layout.dtype));
   if (StoresInputs(codec)) {
     absl::StrAppend(&name, "-", layout.inputs.width,
                     kInputTypes[static_cast<size_t>(layout.inputs.type)]);
@@ -78,7 +76,8 @@ Result<std::vector<CacheSet::Folders>> CacheSet::Arrange(const Options& part,
   const auto may_remove = [&] { return tried ? *tried : tried.emplace(TryOpening(part, shapes)); };
   const std::vector<std::string> roots =
       SplitFolders(part.ssd_cache_gb > 0 ? part.ssd_cache_dir : "");
-  std::vector<Folders> folders(shapes.size());
+  std::vector<Folders> folders;
+  for (const Shape& shape : shapes) folders.push_back({&shape});
   for (const std::string& root : roots) {
     const Result<std::vector<ShapeFolder>> arranged = ArrangeShapeFolders(
         root, FromGiB(options_.ssd_cache_gb) / roots.size(), shapes, may_remove);
@@ -102,20 +101,18 @@ Result<std::vector<CacheSet::Folders>> CacheSet::Arrange(const Options& part,
   return folders;
 }
 
-Result<std::list<CacheSet::Entry>> CacheSet::Open(std::span<const Shape> shapes) {
+Result<std::vector<CacheSet::Entry>> CacheSet::Open(std::span<const Shape> shapes) {
   Options part = PartOf(options_, shapes.size());
   for (const Shape& shape : shapes) RECKV_RETURN_IF_ERROR(SsdGeometry(part, shape.layout).status());
-  RECKV_ASSIGN_OR_RETURN(const std::vector<Folders> folders, Arrange(part, shapes));
+  RECKV_ASSIGN_OR_RETURN(std::vector<Folders> folders, Arrange(part, shapes));
 
   // The folders that must shrink do so before the others grow.
-  std::vector<size_t> order(shapes.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return folders[i].held_bytes; });
-  std::list<Entry> entries;
-  for (const size_t i : order) {
-    if (part.ssd_cache_gb > 0) part.ssd_cache_dir = absl::StrJoin(folders[i].paths, ";");
-    RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(part, shapes[i].layout));
-    entries.push_back({shapes[i], std::move(cache)});
+  std::ranges::stable_sort(folders, std::greater(), &Folders::held_bytes);
+  std::vector<Entry> entries;
+  for (const Folders& own : folders) {
+    if (part.ssd_cache_gb > 0) part.ssd_cache_dir = absl::StrJoin(own.paths, ";");
+    RECKV_ASSIGN_OR_RETURN(KvCache cache, KvCache::Open(part, own.shape->layout));
+    entries.push_back({*own.shape, std::move(cache)});
   }
   return entries;
 }
@@ -123,7 +120,7 @@ Result<std::list<CacheSet::Entry>> CacheSet::Open(std::span<const Shape> shapes)
 Status CacheSet::Divide(std::span<const KvLayout> layouts) {
   RECKV_ASSIGN_OR_RETURN(const std::vector<Shape> shapes, ShapesOf(layouts));
   const MutexLock changing(change_mutex_);
-  const auto replace = [this](std::list<Entry> entries) {
+  const auto replace = [this](std::vector<Entry> entries) {
     const MutexLock lock(mutex_);
     entries_.swap(entries);
     return entries;  // They close once the lock is free.
@@ -131,7 +128,7 @@ Status CacheSet::Divide(std::span<const KvLayout> layouts) {
   replace({});
   roots_.clear();
   unreached_ = {};
-  Result<std::list<Entry>> opened = Open(shapes);
+  Result<std::vector<Entry>> opened = Open(shapes);
   if (opened.ok()) {
     replace(*std::move(opened));
     return {};

@@ -2,7 +2,6 @@
 // shape.
 #pragma once
 
-#include <list>
 #include <optional>
 #include <span>
 #include <string>
@@ -40,8 +39,9 @@ class CacheSet {
     Shape shape;
     KvCache cache;
   };
-  // Those of one shape: one on each disk.
+  // The folders of one shape, of which each disk has one.
   struct Folders {
+    const Shape* shape;
     std::vector<std::string> paths;
     uint64_t held_bytes = 0;
   };
@@ -49,7 +49,7 @@ class CacheSet {
   Result<std::vector<Shape>> ShapesOf(std::span<const KvLayout> layouts) const;
   Result<std::vector<Folders>> Arrange(const Options& part, std::span<const Shape> shapes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
-  Result<std::list<Entry>> Open(std::span<const Shape> shapes)
+  Result<std::vector<Entry>> Open(std::span<const Shape> shapes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
   std::vector<KvCache*> Caches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
 
@@ -59,7 +59,7 @@ class CacheSet {
   std::vector<FolderLock> roots_ ABSL_GUARDED_BY(change_mutex_);
   Status unreached_ ABSL_GUARDED_BY(change_mutex_);  // Why a folder may hold blocks of no cache.
   mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(change_mutex_);
-  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace reckv::serving

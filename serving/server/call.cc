@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/bad_alloc.h"
-#include "hstu/input/id_request.h"
+#include "base/status.h"
 
 namespace reckv::serving {
 
@@ -42,9 +42,10 @@ void Call::Deliver(size_t index, Result<Answer> answer, BadRequests bad_requests
                       bad_requests == BadRequests::kFailAlone)) {
     answers_[index] = std::move(answer);
   } else {
+    const Status failure = AtRequest(answer.status(), index, answers_.size());
     {
       const MutexLock lock(mutex_);
-      if (failure_.ok()) failure_ = AtRequest(answer.status(), index, answers_.size());
+      if (failure_.ok()) failure_ = failure;
     }
     CancelTickets();
   }

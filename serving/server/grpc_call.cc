@@ -3,7 +3,6 @@
 #include <deque>
 #include <optional>
 
-#include "absl/functional/function_ref.h"
 #include "serving/server/grpc_methods.h"
 
 namespace reckv::serving {
@@ -39,14 +38,8 @@ grpc::StatusCode CodeOf(Fault fault) {
 // it some time after Finish, so that comes only when no read, write or answer is outstanding.
 class GrpcCall final : public grpc::ServerGenericBidiReactor {
  public:
-  GrpcCall(Service& service, Readers& readers, Writers& writers,
-           grpc::GenericCallbackServerContext& context, Duration client_timeout)
-      : service_(service),
-        readers_(readers),
-        writers_(writers),
-        context_(context),
-        client_timeout_(client_timeout),
-        streams_(IsGrpcStream(context.method())) {
+  GrpcCall(GrpcCalls& calls, grpc::GenericCallbackServerContext& context)
+      : calls_(calls), context_(context), streams_(IsGrpcStream(context.method())) {
     Update([&] {
       if (IsGrpcMethod(context.method())) return;
       End({Fault::kWrongMethod,
@@ -63,6 +56,8 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
     });
   }
 
+  void TryCancel() { context_.TryCancel(); }
+
  private:
   struct Exchange {
     Cancel cancel;
@@ -76,19 +71,19 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
     {
       const MutexLock lock(mutex_);
       change();
-      const Time until = std::chrono::steady_clock::now() + client_timeout_;
+      const Time until = std::chrono::steady_clock::now() + calls_.client_timeout_;
       while (!writing_ && !open_.empty() && open_.front().answer) {
         const grpc::Slice slice(open_.front().answer.value());
         open_.pop_front();
         if (broken_) continue;
         response_ = grpc::ByteBuffer(&slice, 1);
-        writers_.Add(&context_, until);
+        calls_.writers_.Add(this, until);
         writing_ = streams_;
         if (streams_) StartWrite(&response_);
       }
       if (!reading_ && !status_ && open_.size() < kOpenOnAStream) {
         reading_ = true;
-        readers_.Add(this, streams_ ? Time::max() : until);
+        calls_.readers_.Add(this, streams_ ? Time::max() : until);
         StartRead(&request_);
       }
       if (reading_ || writing_ || !open_.empty() || std::exchange(finished_, true)) return;
@@ -101,12 +96,12 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
   // Within an Update.
   void End(const Error& error) {
     mutex_.AssumeHeld();
-    service_.metrics().CountError("grpc", error.fault);
+    calls_.service_.metrics().CountError("grpc", error.fault);
     status_.emplace(CodeOf(error.fault), error.message);
   }
 
   void OnReadDone(bool ok) override {
-    if (!readers_.Take(this)) return;
+    if (!calls_.readers_.Take(this)) return;
     if (!ok && !streams_)
       return GiveUpReading(
           {Fault::kBadRequest, "no message arrived; send one, within --max-body-mb"});
@@ -140,7 +135,7 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
       const MutexLock lock(mutex_);
       exchange = &open_.emplace_back();
     }
-    return CallGrpcMethod(service_, context_.method(), message, deadline,
+    return CallGrpcMethod(calls_.service_, context_.method(), message, deadline,
                           [this, exchange](std::variant<std::string, Error> outcome) {
                             Update([&] { Answer(*exchange, std::move(outcome)); });
                           });
@@ -168,7 +163,7 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
   }
 
   void OnWriteDone(bool ok) override {
-    writers_.Remove(&context_);
+    calls_.writers_.Take(this);
     Update([&] {
       if (!ok) Abandon();
       mutex_.AssumeHeld();
@@ -179,15 +174,12 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
     Update([&] { Abandon(); });
   }
   void OnDone() override {
-    writers_.Remove(&context_);
+    calls_.writers_.Take(this);
     delete this;
   }
 
-  Service& service_;
-  Readers& readers_;
-  Writers& writers_;
+  GrpcCalls& calls_;
   grpc::GenericCallbackServerContext& context_;
-  const Duration client_timeout_;
   const bool streams_;
   grpc::ByteBuffer request_;
   grpc::ByteBuffer response_;
@@ -201,14 +193,24 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-grpc::ServerGenericBidiReactor* StartGrpcCall(Service& service, Readers& readers, Writers& writers,
-                                              grpc::GenericCallbackServerContext& context,
-                                              Duration client_timeout) {
-  return new GrpcCall(service, readers, writers, context, client_timeout);
+grpc::ServerGenericBidiReactor* GrpcCalls::CreateReactor(
+    grpc::GenericCallbackServerContext* context) {
+  return new GrpcCall(*this, *context);
 }
 
-void EndOverdueReads(Readers& readers, Time now, const Error& error) {
-  for (GrpcCall* const call : readers.TakeOverdue(now)) call->GiveUpReading(error);
+void GrpcCalls::EndOverdueReads(Time now, const Error& error) {
+  // A call takes the list's lock while it holds its own, so it gives up outside the list's lock.
+  std::vector<GrpcCall*> overdue;
+  readers_.TakeOverdue(now, [&](GrpcCall* call) { overdue.push_back(call); });
+  for (GrpcCall* const call : overdue) call->GiveUpReading(error);
+}
+
+void GrpcCalls::CancelOverdueWrites(Time now) {
+  // The list's lock keeps a call from being deleted meanwhile.
+  writers_.TakeOverdue(now, [&](GrpcCall* call) {
+    service_.metrics().CountError("grpc", Fault::kTimedOut);
+    call->TryCancel();
+  });
 }
 
 }  // namespace reckv::serving

@@ -1,11 +1,11 @@
-// One gRPC call from its start to its end, and the lists by which slow clients are found.
+// Runs each gRPC call from its start to its end, and ends those whose clients are too slow.
 #pragma once
 
 #include <grpcpp/generic/async_generic_service.h>
 
 #include <map>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "base/mutex.h"
 #include "serving/server/service.h"
 
@@ -13,24 +13,25 @@ namespace reckv::serving {
 
 class GrpcCall;
 
-// The calls that wait for a message. Whoever takes one off this list goes on with it.
-class Readers {
+// Calls that wait for their clients, each until a time of its own.
+class WaitingCalls {
  public:
   void Add(GrpcCall* call, Time until) {
     const MutexLock lock(mutex_);
     calls_[call] = until;
   }
+  // Gives false if the call was not on the list.
   bool Take(GrpcCall* call) {
     const MutexLock lock(mutex_);
     return calls_.erase(call) > 0;
   }
-  std::vector<GrpcCall*> TakeOverdue(Time now) {
+  // `taken` runs under the list's lock.
+  void TakeOverdue(Time now, absl::FunctionRef<void(GrpcCall*)> taken) {
     const MutexLock lock(mutex_);
-    std::vector<GrpcCall*> overdue;
     std::erase_if(calls_, [&](const auto& entry) {
-      return entry.second <= now && overdue.emplace_back(entry.first);
+      if (entry.second <= now) taken(entry.first);
+      return entry.second <= now;
     });
-    return overdue;
   }
 
  private:
@@ -38,35 +39,24 @@ class Readers {
   std::map<GrpcCall*, Time> calls_ ABSL_GUARDED_BY(mutex_);
 };
 
-// The calls whose client is taking a response.
-class Writers {
+class GrpcCalls final : public grpc::CallbackGenericService {
  public:
-  void Add(grpc::GenericCallbackServerContext* call, Time until) {
-    const MutexLock lock(mutex_);
-    calls_[call] = until;
-  }
-  void Remove(grpc::GenericCallbackServerContext* call) {
-    const MutexLock lock(mutex_);
-    calls_.erase(call);
-  }
-  size_t CancelOverdue(Time now) {
-    const MutexLock lock(mutex_);
-    return std::erase_if(calls_, [&](const auto& entry) {
-      if (entry.second <= now) entry.first->TryCancel();
-      return entry.second <= now;
-    });
-  }
+  GrpcCalls(Service& service, Duration client_timeout)
+      : service_(service), client_timeout_(client_timeout) {}
+
+  // Ends the calls that have waited for a message past their time, once their answers are written.
+  void EndOverdueReads(Time now, const Error& error);
+  void CancelOverdueWrites(Time now);
 
  private:
-  Mutex mutex_;
-  std::map<grpc::GenericCallbackServerContext*, Time> calls_ ABSL_GUARDED_BY(mutex_);
-};
+  friend class GrpcCall;
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* context) override;
 
-// It deletes itself.
-grpc::ServerGenericBidiReactor* StartGrpcCall(Service& service, Readers& readers, Writers& writers,
-                                              grpc::GenericCallbackServerContext& context,
-                                              Duration client_timeout);
-// Ends the calls that have waited for a message past their time, once their answers are written.
-void EndOverdueReads(Readers& readers, Time now, const Error& error);
+  Service& service_;
+  const Duration client_timeout_;
+  WaitingCalls readers_;  // These wait for a message. Whoever takes one off goes on with it.
+  WaitingCalls writers_;  // The clients of these calls are taking a response.
+};
 
 }  // namespace reckv::serving

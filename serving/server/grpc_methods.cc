@@ -212,7 +212,7 @@ struct Query {
 const Query* FindQuery(std::string_view method) {
   static constexpr auto kQueries = std::to_array<Query>({
       {"ServerLive",
-       [](Service& service, const std::string&) { return Verdict(service.IsLive()); }},
+       [](Service& service, const std::string&) { return Verdict(service.CheckLive().ok()); }},
       {"ServerReady",
        [](Service& service, const std::string&) { return Verdict(service.CheckReady().ok()); }},
       {"ModelReady",

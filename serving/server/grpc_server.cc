@@ -1,6 +1,3 @@
-#include "serving/server/grpc_server.h"
-
-#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -13,6 +10,7 @@
 
 #include "base/status.h"
 #include "serving/server/grpc_call.h"
+#include "serving/server/transport.h"
 
 namespace reckv::serving {
 namespace {
@@ -26,17 +24,19 @@ ino_t InodeOf(int socket) {
   return fstat(socket, &facts) == 0 ? facts.st_ino : 0;
 }
 
-class GrpcServer final : public Transport, public grpc::CallbackGenericService {
+class GrpcServer final : public Transport {
  public:
   GrpcServer(Service& service, TransportSettings settings)
-      : service_(service), settings_(std::move(settings)) {}
+      : service_(service),
+        settings_(std::move(settings)),
+        calls_(service, settings_.client_timeout) {}
 
   ~GrpcServer() override {
     stop_.set_value();
     if (!server_) return;
     sweeper_.join();
-    EndOverdueReads(readers_, Time::max(),
-                    {Fault::kUnavailable, "the server is shutting down; try another one"});
+    calls_.EndOverdueReads(Time::max(),
+                           {Fault::kUnavailable, "the server is shutting down; try another one"});
     // It would wait out its deadline for clients that keep an idle connection open.
     server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
   }
@@ -44,7 +44,7 @@ class GrpcServer final : public Transport, public grpc::CallbackGenericService {
   Status Start() {
     const auto ms = [](Duration time) { return static_cast<int>(1000 * ToSeconds(time)); };
     grpc::ServerBuilder builder;
-    builder.RegisterCallbackGenericService(this);
+    builder.RegisterCallbackGenericService(&calls_);
     builder.SetMaxReceiveMessageSize(static_cast<int>(settings_.max_body_bytes));
     builder.SetResourceQuota(
         grpc::ResourceQuota().Resize(kMessagesAtOnce * settings_.max_body_bytes));
@@ -64,11 +64,10 @@ class GrpcServer final : public Transport, public grpc::CallbackGenericService {
     sweeper_ = std::thread([this, stopped = stop_.get_future()] {
       while (stopped.wait_for(settings_.client_timeout / 4) == std::future_status::timeout) {
         const Time now = std::chrono::steady_clock::now();
-        for (size_t slow = writers_.CancelOverdue(now); slow > 0; --slow)
-          service_.metrics().CountError("grpc", Fault::kTimedOut);
-        EndOverdueReads(readers_, now,
-                        {Fault::kTimedOut,
-                         "the message came too slowly (--client-timeout-ms); send it at once"});
+        calls_.CancelOverdueWrites(now);
+        calls_.EndOverdueReads(
+            now, {Fault::kTimedOut,
+                  "the message came too slowly (--client-timeout-ms); send it at once"});
       }
     });
     return {};
@@ -90,15 +89,9 @@ class GrpcServer final : public Transport, public grpc::CallbackGenericService {
   }
 
  private:
-  grpc::ServerGenericBidiReactor* CreateReactor(
-      grpc::GenericCallbackServerContext* context) override {
-    return StartGrpcCall(service_, readers_, writers_, *context, settings_.client_timeout);
-  }
-
   Service& service_;
   const TransportSettings settings_;
-  Readers readers_;
-  Writers writers_;
+  GrpcCalls calls_;
   std::map<int, ino_t> inodes_;  // Of the sockets that may still be open.
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;

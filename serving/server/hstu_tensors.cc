@@ -1,6 +1,7 @@
 #include "serving/server/hstu_tensors.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/numbers.h"
 #include "base/config/option_table.h"
@@ -40,10 +41,10 @@ Result<Ids> Sized(const InferRequest& request, const char* name, size_t count, c
 }
 
 // Hands out TOKENS, feature by feature and user by user.
-Status SplitTokens(const ModelConfig& config, std::span<const int64_t> lengths,
+Status SplitTokens(const ModelDescription& model, std::span<const int64_t> lengths,
                    std::span<const int64_t> tokens, std::span<const int64_t> candidates,
                    std::span<Request> requests) {
-  const size_t item_feature = config.context_tables.size();
+  const size_t item_feature = model.context_tables.size();
   for (size_t i = 0; i < lengths.size(); ++i) {
     const size_t feature = i / requests.size();
     const size_t user = i % requests.size();
@@ -57,7 +58,7 @@ Status SplitTokens(const ModelConfig& config, std::span<const int64_t> lengths,
     if (feature < item_feature) {
       if (own.size() != 1) {
         return InvalidArgument("TOKEN_LENGTHS[%d] is %d; give each user one id of the table %s", i,
-                               own.size(), Quote(config.context_tables[feature]));
+                               own.size(), Quote(model.context_tables[feature]));
       }
       request.context.push_back(own[0]);
     } else if (feature == item_feature) {
@@ -97,71 +98,9 @@ Status SplitTimes(const InferRequest& request, std::span<Request> requests) {
   return {};
 }
 
-// The values that `append` gives for each answer, end to end. A `width` above 0 makes them rows.
-template <typename Element, typename Append>
-Tensor Gather(const std::string& name, std::span<const Answer> answers, int64_t width,
-              const Append& append) {
-  std::vector<Element> values;
-  for (const Answer& answer : answers) append(answer, values);
-  const int64_t count = std::ssize(values);
-  return Tensor::Of(name, std::is_same_v<Element, float> ? "FP32" : "INT64",
-                    width > 0 ? Ids{count / width, width} : Ids{count}, values);
-}
-
-Tensor Encode(const std::string& name, std::span<const Answer> answers, int logits_per_candidate) {
-  if (name == "OUTPUT" || name == "USER_VECTOR") {
-    const auto field = name == "OUTPUT" ? &Answer::logits : &Answer::user_vector;
-    const int64_t width = name == "OUTPUT" ? logits_per_candidate : std::ssize(answers[0].*field);
-    return Gather<float>(name, answers, width, [&](const Answer& answer, auto& values) {
-      values.insert(values.end(), (answer.*field).begin(), (answer.*field).end());
-    });
-  }
-  if (name == "RANKED_ITEMS") {
-    return Gather<int64_t>(name, answers, 0, [](const Answer& answer, auto& values) {
-      for (const RankedItem& ranked : answer.ranked) values.push_back(ranked.item);
-    });
-  }
-  if (name == "RANKED_SCORES") {
-    return Gather<float>(name, answers, 0, [](const Answer& answer, auto& values) {
-      for (const RankedItem& ranked : answer.ranked)
-        values.push_back(static_cast<float>(ranked.score));
-    });
-  }
-  if (name == "RANKED_LENGTHS") {
-    return Gather<int64_t>(name, answers, 0, [](const Answer& answer, auto& values) {
-      values.push_back(std::ssize(answer.ranked));
-    });
-  }
-  return Gather<int64_t>(name, answers, 5, [](const Answer& answer, auto& values) {
-    const auto& [gpu, cpu, ssd, remote, computed] = answer.tokens;
-    for (const uint64_t count : {gpu, cpu, ssd, remote, computed})
-      values.push_back(static_cast<int64_t>(count));
-  });
-}
-
-}  // namespace
-
-ModelInfo DescribeTensors(std::string name, std::string version, const ModelConfig& config,
-                          int outputs) {
-  ModelInfo info = {std::move(name), std::move(version)};
-  info.inputs = {{"USER_IDS", "INT64", {-1}},
-                 {"TOKEN_LENGTHS", "INT64", {-1}},
-                 {"TOKENS", "INT64", {-1}},
-                 {"NUM_CANDIDATES", "INT64", {-1}, config.kind == ModelKind::kRetrieval},
-                 {"TIMESTAMPS", "INT64", {-1}, !config.uses_time()},
-                 {"TIME", "INT64", {-1}, true}};
-  info.outputs = {{"OUTPUT", "FP32", {-1, outputs}},
-                  {"RANKED_ITEMS", "INT64", {-1}},
-                  {"RANKED_SCORES", "FP32", {-1}},
-                  {"RANKED_LENGTHS", "INT64", {-1}},
-                  {"TOKEN_COUNTS", "INT64", {-1, 5}}};
-  if (config.kind == ModelKind::kRetrieval)
-    info.outputs.push_back({"USER_VECTOR", "FP32", {-1, config.hidden_size}});
-  return info;
-}
-
-Result<TensorBatch> DecodeTensors(const InferRequest& request, const ModelConfig& config,
-                                  size_t max_users) {
+// Gives one request for each user.
+Result<std::vector<Request>> ReadRequests(const InferRequest& request,
+                                          const ModelDescription& model, size_t max_users) {
   RECKV_ASSIGN_OR_RETURN(const Ids users, request.Input("USER_IDS")->Integers());
   if (users.empty() || users.size() > max_users) {
     return InvalidArgument("USER_IDS has %d values; give from 1 to %d (max_queued_requests)",
@@ -169,32 +108,87 @@ Result<TensorBatch> DecodeTensors(const InferRequest& request, const ModelConfig
   }
   RECKV_ASSIGN_OR_RETURN(Request common, ReadParameters(request.parameters));
   common.user_vector = std::ranges::count(request.outputs, "USER_VECTOR") > 0;
-  TensorBatch batch = {std::vector(users.size(), common), request.outputs};
-  if (batch.outputs.empty() && request.parameters.empty()) batch.outputs = {"OUTPUT"};
-  if (batch.outputs.empty())
-    batch.outputs = {"OUTPUT", "RANKED_ITEMS", "RANKED_SCORES", "RANKED_LENGTHS"};
-  for (size_t i = 0; i < users.size(); ++i) batch.requests[i].user = users[i];
+  std::vector requests(users.size(), common);
+  for (size_t i = 0; i < users.size(); ++i) requests[i].user = users[i];
 
   RECKV_ASSIGN_OR_RETURN(Ids candidates,
                          Sized(request, "NUM_CANDIDATES", users.size(), "one for each user"));
   candidates.resize(users.size());
+  const size_t features = model.context_tables.size() + (model.takes_actions ? 2 : 1);
   RECKV_ASSIGN_OR_RETURN(
       const Ids lengths,
-      Sized(request, "TOKEN_LENGTHS", users.size() * config.Tokens(1),
+      Sized(request, "TOKEN_LENGTHS", users.size() * features,
             "one for each user and feature: every context table, then items, then any actions"));
   RECKV_ASSIGN_OR_RETURN(const Ids tokens, request.Input("TOKENS")->Integers());
-  RECKV_RETURN_IF_ERROR(SplitTokens(config, lengths, tokens, candidates, batch.requests));
-  if (config.uses_time()) RECKV_RETURN_IF_ERROR(SplitTimes(request, batch.requests));
-  return batch;
+  RECKV_RETURN_IF_ERROR(SplitTokens(model, lengths, tokens, candidates, requests));
+  if (model.uses_time) RECKV_RETURN_IF_ERROR(SplitTimes(request, requests));
+  return requests;
 }
 
-std::vector<Tensor> EncodeTensors(std::span<const std::string> outputs,
-                                  std::span<const Answer> answers, int logits_per_candidate) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(outputs.size());
-  for (const std::string& name : outputs)
-    tensors.push_back(Encode(name, answers, logits_per_candidate));
-  return tensors;
+// Appends one user's part of an output.
+void AppendAnswer(const Answer& answer, Tensor& output) {
+  if (output.name == "OUTPUT") {
+    output.AppendFloats(answer.logits);
+  } else if (output.name == "USER_VECTOR") {
+    output.AppendFloats(answer.user_vector);
+  } else if (output.name == "RANKED_ITEMS") {
+    for (const RankedItem& ranked : answer.ranked) output.AppendInteger(ranked.item);
+  } else if (output.name == "RANKED_SCORES") {
+    for (const RankedItem& ranked : answer.ranked)
+      output.AppendFloats(std::array{static_cast<float>(ranked.score)});
+  } else if (output.name == "RANKED_LENGTHS") {
+    output.AppendInteger(std::ssize(answer.ranked));
+  } else {
+    const auto& [gpu, cpu, ssd, remote, computed] = answer.tokens;
+    for (const uint64_t count : {gpu, cpu, ssd, remote, computed})
+      output.AppendInteger(static_cast<int64_t>(count));
+  }
+}
+
+std::vector<Tensor> WriteOutputs(std::span<const TensorInfo> wanted,
+                                 std::span<const Result<Answer>> answers) {
+  std::vector<Tensor> outputs;
+  for (const TensorInfo& info : wanted) {
+    Tensor& output = outputs.emplace_back(Tensor{info.name, info.datatype, info.shape});
+    for (const Result<Answer>& answer : answers) AppendAnswer(*answer, output);
+    const int64_t element_bytes = info.datatype == "FP32" ? sizeof(float) : sizeof(int64_t);
+    const int64_t columns = info.shape.size() > 1 ? info.shape[1] : 1;
+    output.shape[0] = std::ssize(output.bytes) / element_bytes / columns;
+  }
+  return outputs;
+}
+
+}  // namespace
+
+ModelInfo DescribeTensors(std::string name, std::string version, const ModelDescription& model) {
+  ModelInfo info = {std::move(name), std::move(version)};
+  info.inputs = {{"USER_IDS", "INT64", {-1}},
+                 {"TOKEN_LENGTHS", "INT64", {-1}},
+                 {"TOKENS", "INT64", {-1}},
+                 {"NUM_CANDIDATES", "INT64", {-1}, model.retrieves},
+                 {"TIMESTAMPS", "INT64", {-1}, !model.uses_time},
+                 {"TIME", "INT64", {-1}, true}};
+  info.outputs = {{"OUTPUT", "FP32", {-1, model.num_outputs}},
+                  {"RANKED_ITEMS", "INT64", {-1}},
+                  {"RANKED_SCORES", "FP32", {-1}},
+                  {"RANKED_LENGTHS", "INT64", {-1}},
+                  {"TOKEN_COUNTS", "INT64", {-1, 5}}};
+  if (model.retrieves) info.outputs.push_back({"USER_VECTOR", "FP32", {-1, model.hidden_size}});
+  return info;
+}
+
+Status RankTensors(const InferRequest& request, size_t max_users, ServedModel& served, Call& call) {
+  RECKV_ASSIGN_OR_RETURN(std::vector<Request> requests,
+                         ReadRequests(request, served.model->description(), max_users));
+  std::vector<std::string> names = request.outputs;
+  if (names.empty() && request.parameters.empty()) names = {"OUTPUT"};
+  if (names.empty()) names = {"OUTPUT", "RANKED_ITEMS", "RANKED_SCORES", "RANKED_LENGTHS"};
+  std::vector<TensorInfo> wanted;
+  for (const std::string& name : names)
+    wanted.push_back(*std::ranges::find(served.info.outputs, name, &TensorInfo::name));
+  call.Rank(served.engine, std::move(requests), Call::BadRequests::kFailTheCall,
+            std::bind_front(WriteOutputs, std::move(wanted)));
+  return {};
 }
 
 }  // namespace reckv::serving

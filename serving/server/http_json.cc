@@ -1,13 +1,11 @@
 #include "serving/server/http_json.h"
 
-#include <algorithm>
-#include <array>
-#include <charconv>
-#include <cmath>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/json.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "serving/server/transport.h"
@@ -15,100 +13,69 @@
 namespace reckv::serving {
 namespace {
 
+// What a description or an error is written from.
 using Json = nlohmann::json;
 
-constexpr int kMaxDepth = 16;
-// Of lists, objects and strings. A tree of them takes dozens of times the bytes of their text.
-constexpr size_t kMaxNodes = size_t{1} << 18;
-
-Status CheckSize(std::string_view json) {
-  int depth = 0;
-  size_t nodes = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < json.size(); ++i) {
-    const char letter = json[i];
-    if (in_string) {
-      i += letter == '\\' ? 1 : 0;
-      in_string = letter != '"';
-    } else if (letter == '"' || letter == '[' || letter == '{') {
-      in_string = letter == '"';
-      if ((!in_string && ++depth > kMaxDepth) || ++nodes > kMaxNodes) {
-        return InvalidArgument(
-            "the JSON is over the limit of %d levels or of %d lists, objects and strings; give "
-            "flat "
-            "data, or split the request",
-            kMaxDepth, kMaxNodes);
-      }
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    }
-  }
-  return {};
-}
-
-// Null if it is absent, or if `object` is none.
-const Json& Field(const Json& object, const char* key) {
-  static const Json* const null = new Json;
-  const auto found = object.find(key);
-  return found == object.end() ? *null : *found;
-}
-
-Result<std::string> TextOf(const Json& object, const char* key, const char* place) {
-  const Json& value = Field(object, key);
-  if (value.is_string()) return value.get<std::string>();
+Result<std::string> TextOf(JsonValue object, const char* key, const char* place) {
+  if (const JsonValue value = object[key]; value.string()) return value.Text();
   return InvalidArgument("%s has no string \"%s\"; add it", place, key);
 }
 
-Status CheckParts(const Json& value, Json::value_t type, const char* key) {
-  if (value.is_null() || (value.type() == type && value.size() <= kMaxParts)) return {};
-  return InvalidArgument("\"%s\" is no %s of at most %d entries; make it one", key,
-                         type == Json::value_t::array ? "list" : "object", kMaxParts);
+Status CheckParts(JsonValue value, bool is_list) {
+  const bool fits = (is_list ? value.is_list() : value.is_object()) && value.size() <= kMaxParts;
+  if (fits || value.is_null_or_absent()) return {};
+  return InvalidArgument("\"%s\" is no %s of at most %d entries; make it one", value.key(),
+                         is_list ? "list" : "object", kMaxParts);
 }
 
-Status AppendData(const Json& data, bool strings, Tensor& tensor) {
-  if (data.is_array()) {
-    for (const Json& element : data) RECKV_RETURN_IF_ERROR(AppendData(element, strings, tensor));
-  } else if (strings && data.is_string()) {
-    tensor.AppendString(data.get_ref<const std::string&>());
-  } else if (!strings && data.is_number_integer()) {
-    tensor.AppendInteger(data.get<int64_t>());
-  } else {
-    return InvalidArgument("the data of %s has a %s in it; give only %s", Quote(tensor.name),
-                           data.is_number_float() ? "fraction" : data.type_name(),
-                           strings ? "strings" : "integers of at most 64 bits");
+Status AppendData(JsonValue list, Tensor& tensor) {
+  const bool strings = tensor.datatype == "BYTES";
+  for (const JsonValue value : list) {
+    if (const std::optional<int64_t> integer = value.integer(); integer && !strings) {
+      tensor.AppendInteger(*integer);
+    } else if (const std::optional<std::string_view> text = value.string(); text && strings) {
+      tensor.AppendString(*text);
+    } else if (value.is_list()) {
+      RECKV_RETURN_IF_ERROR(AppendData(value, tensor));
+    } else {
+      return InvalidArgument("the data of %s has %s in it; give only %s", Quote(tensor.name),
+                             value.Excerpt(), strings ? "strings" : "integers of at most 64 bits");
+    }
   }
   return {};
 }
 
 // Takes the tensor's bytes off the front of `binary`, if that is where they are.
-Result<Tensor> ParseInput(const Json& input, std::string_view& binary) {
+Result<Tensor> ParseInput(JsonValue input, std::string_view& binary) {
   Tensor tensor;
   RECKV_ASSIGN_OR_RETURN(tensor.name, TextOf(input, "name", "an input"));
   RECKV_ASSIGN_OR_RETURN(tensor.datatype, TextOf(input, "datatype", "an input"));
-  const Json& shape = Field(input, "shape");
-  if (!shape.is_array() || shape.size() > kMaxParts ||
-      !std::all_of(shape.begin(), shape.end(), std::mem_fn(&Json::is_number_integer))) {
-    return InvalidArgument("%s has no \"shape\" of whole numbers; add it", Quote(tensor.name));
+  const JsonValue shape = input["shape"];
+  for (const JsonValue value : shape) {
+    if (const std::optional<int64_t> length = value.integer()) tensor.shape.push_back(*length);
   }
-  for (const Json& length : shape) tensor.shape.push_back(length.get<int64_t>());
+  if (!shape.is_list() || shape.size() > kMaxParts || shape.size() != tensor.shape.size())
+    return InvalidArgument("%s has no \"shape\" of whole numbers; add it", Quote(tensor.name));
 
-  const Json& size = Field(Field(input, "parameters"), "binary_data_size");
-  if (size.is_null()) {
-    if (!Field(input, "data").is_array()) {
+  const JsonValue binary_size = input["parameters"]["binary_data_size"];
+  if (binary_size.is_null_or_absent()) {
+    if (!input["data"].is_list()) {
       return InvalidArgument(
           "%s has no list \"data\"; add it, since shared memory is not supported",
           Quote(tensor.name));
     }
-    RECKV_RETURN_IF_ERROR(AppendData(Field(input, "data"), tensor.datatype == "BYTES", tensor));
+    tensor.bytes.reserve(input["data"].size() * sizeof(int64_t));
+    RECKV_RETURN_IF_ERROR(AppendData(input["data"], tensor));
     return tensor;
   }
-  if (!size.is_number_unsigned() || size.get<uint64_t>() > binary.size()) {
+  const std::optional<int64_t> size_bytes = binary_size.natural();
+  if (!size_bytes || *size_bytes > std::ssize(binary)) {
     return InvalidArgument(
         "the binary_data_size of %s is not within the %d bytes that are left; correct it or "
         "Inference-Header-Content-Length",
         Quote(tensor.name), binary.size());
   }
-  tensor.bytes = binary.substr(0, size.get<uint64_t>());
+  tensor.bytes = binary.substr(0, *size_bytes);
   binary.remove_prefix(tensor.bytes.size());
   return tensor;
 }
@@ -119,16 +86,11 @@ std::string Dump(const Json& json) {
 
 template <typename Number>
 void AppendNumbers(std::string_view bytes, std::string& json) {
-  std::array<char, 32> digits;
   for (size_t offset = 0; offset < bytes.size(); offset += sizeof(Number)) {
     Number value = 0;
     std::memcpy(&value, &bytes[offset], sizeof(value));
     if (offset > 0) json += ',';
-    if (std::isfinite(static_cast<double>(value))) {
-      json.append(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
-    } else {
-      json += "null";
-    }
+    AppendJsonNumber(value, json);
   }
 }
 
@@ -160,69 +122,59 @@ Json ConfigTensorsJson(std::span<const TensorInfo> tensors) {
 
 }  // namespace
 
-bool BinaryOutputs::Has(const std::string& name) const {
-  const auto found = std::ranges::find(named, name, &std::pair<std::string, bool>::first);
-  return found == named.end() ? all : found->second;
-}
-
 Result<InferRequest> ParseInferJson(std::string_view json, std::string_view binary,
                                     BinaryOutputs& outputs) {
-  RECKV_RETURN_IF_ERROR(CheckSize(json));
-  const Json body = Json::parse(json, nullptr, /*allow_exceptions=*/false);
-  if (!body.is_object()) {
-    return InvalidArgument(
-        "the body is no JSON object; send {\"inputs\": [...]}, with "
-        "Inference-Header-Content-Length if "
-        "binary data follows");
-  }
-  RECKV_RETURN_IF_ERROR(CheckParts(Field(body, "inputs"), Json::value_t::array, "inputs"));
-  RECKV_RETURN_IF_ERROR(CheckParts(Field(body, "outputs"), Json::value_t::array, "outputs"));
-  RECKV_RETURN_IF_ERROR(CheckParts(Field(body, "parameters"), Json::value_t::object, "parameters"));
+  constexpr const char* kRemedy =
+      R"(send {"inputs": [...]}, with Inference-Header-Content-Length if binary data follows)";
+  RECKV_ASSIGN_OR_RETURN(const JsonDocument document, JsonDocument::Parse(json, {kRemedy}));
+  const JsonValue body = document.root();
+  if (!body.is_object()) return InvalidArgument("the body is %s; %s", body.Excerpt(), kRemedy);
+  RECKV_RETURN_IF_ERROR(CheckParts(body["inputs"], /*is_list=*/true));
+  RECKV_RETURN_IF_ERROR(CheckParts(body["outputs"], /*is_list=*/true));
+  RECKV_RETURN_IF_ERROR(CheckParts(body["parameters"], /*is_list=*/false));
 
   InferRequest request;
-  if (!Field(body, "id").is_null()) {
+  if (!body["id"].is_null_or_absent()) {
     RECKV_ASSIGN_OR_RETURN(request.id, TextOf(body, "id", "the request"));
   }
-  for (const Json& input : Field(body, "inputs")) {
+  for (const JsonValue input : body["inputs"]) {
     RECKV_ASSIGN_OR_RETURN(request.inputs.emplace_back(), ParseInput(input, binary));
   }
   if (!binary.empty()) {
     return InvalidArgument("%d bytes follow the last input; correct each binary_data_size",
                            binary.size());
   }
-  for (const Json& output : Field(body, "outputs")) {
+  for (const JsonValue output : body["outputs"]) {
     RECKV_ASSIGN_OR_RETURN(request.outputs.emplace_back(), TextOf(output, "name", "an output"));
-    const Json& parameters = Field(output, "parameters");
-    if (parameters.contains("shared_memory_region") || parameters.contains("classification"))
+    const JsonValue wishes = output["parameters"];
+    if (!wishes["shared_memory_region"].is_absent() || !wishes["classification"].is_absent())
       return InvalidArgument(
           "an output asks for shared memory or classes; ask for the plain tensor");
-    if (const Json& wish = Field(parameters, "binary_data"); wish.is_boolean())
-      outputs.named.emplace_back(request.outputs.back(), wish.get<bool>());
+    if (const std::optional<bool> wish = wishes["binary_data"].boolean())
+      outputs.named.emplace(request.outputs.back(), *wish);
   }
-  const Json& parameters = Field(body, "parameters");
-  outputs.all = Field(parameters, "binary_data_output") == true;
-  for (auto entry = parameters.begin(); entry != parameters.end(); ++entry) {
-    if (entry->is_null()) continue;
-    request.parameters.push_back(
-        {entry.key(), entry->is_string() ? entry->get<std::string>() : Dump(*entry)});
+  outputs.all = body["parameters"]["binary_data_output"].boolean() == true;
+  for (const JsonValue value : body["parameters"]) {
+    const std::string name(value.key());
+    // Of a key that is given twice, the last value counts.
+    std::erase_if(request.parameters, [&](const Parameter& other) { return other.name == name; });
+    if (!value.is_null_or_absent()) request.parameters.push_back({name, value.Text()});
   }
   return request;
 }
 
-InferBody FormatInferBody(const InferResponse& response, const BinaryOutputs& outputs) {
+std::string InferJson(const InferResponse& response, const BinaryOutputs& outputs) {
   // Models' and tensors' names need no escapes.
   std::string json = absl::StrCat(R"({"model_name":")", response.model, R"(","model_version":")",
                                   response.version, "\"");
   if (!response.id.empty()) absl::StrAppend(&json, R"(,"id":)", Dump(response.id));
   json += R"(,"outputs":[)";
-  bool any_binary = false;
   for (const Tensor& tensor : response.outputs) {
     absl::StrAppend(&json, &tensor == response.outputs.data() ? "" : ",", R"({"name":")",
                     tensor.name, R"(","datatype":")", tensor.datatype, R"(","shape":[)",
                     absl::StrJoin(tensor.shape, ","), "],");
     if (outputs.Has(tensor.name)) {
       absl::StrAppend(&json, R"("parameters":{"binary_data_size":)", tensor.bytes.size(), "}}");
-      any_binary = true;
     } else {
       json += R"("data":[)";
       AppendValues(tensor, json);
@@ -230,11 +182,7 @@ InferBody FormatInferBody(const InferResponse& response, const BinaryOutputs& ou
     }
   }
   json += "]}";
-  const size_t json_bytes = any_binary ? json.size() : 0;
-  for (const Tensor& tensor : response.outputs) {
-    if (outputs.Has(tensor.name)) json += tensor.bytes;
-  }
-  return {std::move(json), json_bytes};
+  return json;
 }
 
 std::string ErrorJson(std::string_view message) { return Dump({{"error", message}}); }

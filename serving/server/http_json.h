@@ -1,10 +1,10 @@
 // The protocol's JSON, with Triton's extension for binary tensors. Pure functions.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "serving/server/protocol.h"
 
@@ -12,22 +12,18 @@ namespace reckv::serving {
 
 // Which outputs the client wants in binary.
 struct BinaryOutputs {
-  bool Has(const std::string& name) const;
+  bool Has(const std::string& name) const { return named.contains(name) ? named.at(name) : all; }
 
   bool all = false;
-  std::vector<std::pair<std::string, bool>> named = {};
+  std::map<std::string, bool> named;
 };
 
 // Takes any bytes. `binary` is what follows the JSON in the body.
 Result<InferRequest> ParseInferJson(std::string_view json, std::string_view binary,
                                     BinaryOutputs& outputs);
 
-struct InferBody {
-  std::string bytes;
-  size_t json_bytes = 0;  // 0 if it is all JSON.
-};
-InferBody FormatInferBody(const InferResponse& response, const BinaryOutputs& outputs);
-
+// It gives only the size of a binary output, whose bytes must follow the JSON.
+std::string InferJson(const InferResponse& response, const BinaryOutputs& outputs);
 std::string ErrorJson(std::string_view message);
 std::string ServerJson();
 std::string MetadataJson(const ModelInfo& model);

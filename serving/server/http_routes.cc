@@ -57,6 +57,18 @@ Result<InferRequest> ReadBody(HttpRequest& request, size_t max_bytes, BinaryOutp
   return ParseInferJson(body.substr(0, json_bytes), body.substr(json_bytes), outputs);
 }
 
+HttpResponse WriteBody(const InferResponse& answer, const BinaryOutputs& outputs) {
+  HttpResponse response = {.body = InferJson(answer, outputs)};
+  const size_t json_bytes = response.body.size();
+  for (const Tensor& tensor : answer.outputs) {
+    if (!outputs.Has(tensor.name)) continue;
+    response.body += tensor.bytes;
+    response.content_type = "application/octet-stream";
+    response.json_bytes = json_bytes;
+  }
+  return response;
+}
+
 // /v2/models/NAME[/versions/VERSION][/ACTION]
 struct ModelPath {
   std::string name;
@@ -94,9 +106,7 @@ std::optional<HttpResponse> GetOfModel(Service& service, const ModelPath& path) 
 
 std::optional<HttpResponse> Get(Service& service, const std::string& path) {
   if (path == "/v2" || path == "/v2/") return HttpResponse{.body = ServerJson()};
-  if (path == "/v2/health/live")
-    return YesOrNo(service.IsLive() ? Status()
-                                    : Unavailable("a device has hung; restart the server"));
+  if (path == "/v2/health/live") return YesOrNo(service.CheckLive());
   if (path == "/v2/health/ready") return YesOrNo(service.CheckReady());
   if (path == "/metrics")
     return HttpResponse{200, service.PrometheusText(), "text/plain; version=0.0.4"};
@@ -121,17 +131,13 @@ Cancel RouteHttp(Service& service, HttpRequest request, size_t max_body_bytes,
     BinaryOutputs outputs;
     Result<InferRequest> parsed =
         CatchingBadAlloc([&] { return ReadBody(request, max_body_bytes, outputs); });
-    return service.Infer(
-        model->name, model->version, std::move(parsed),
-        [&service, outputs,
-         respond = std::move(respond)](std::variant<InferResponse, Error> outcome) {
-          if (const Error* const error = std::get_if<Error>(&outcome))
-            return respond(HttpResponse::Of(*error, service));
-          InferBody body = FormatInferBody(std::get<InferResponse>(outcome), outputs);
-          respond({200, std::move(body.bytes),
-                   body.json_bytes > 0 ? "application/octet-stream" : "application/json",
-                   body.json_bytes});
-        });
+    return service.Infer(model->name, model->version, std::move(parsed),
+                         [&service, outputs, respond = std::move(respond)](
+                             std::variant<InferResponse, Error> outcome) {
+                           const Error* const error = std::get_if<Error>(&outcome);
+                           respond(error ? HttpResponse::Of(*error, service)
+                                         : WriteBody(std::get<InferResponse>(outcome), outputs));
+                         });
   }
   const bool lists = path == "/v2/repository/index";
   std::optional<HttpResponse> response =

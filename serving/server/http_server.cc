@@ -1,5 +1,3 @@
-#include "serving/server/http_server.h"
-
 #include <poll.h>
 #include <unistd.h>
 
@@ -22,6 +20,7 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "serving/server/http_routes.h"
+#include "serving/server/transport.h"
 
 namespace reckv::serving {
 namespace {
@@ -42,7 +41,7 @@ constexpr size_t kMaxRefusals = 64;
 class Connection;
 
 // A thread, and the connections that only it touches.
-struct Lane {
+struct EventLoop {
   asio::io_context context{1};
   KeepRunning running{context.get_executor()};
   std::set<Connection*> connections;
@@ -62,15 +61,15 @@ struct Shared {
 // alive.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Shared& shared, Lane& lane, int socket)
-      : shared_(shared), lane_(lane), socket_(lane.context.get_executor()), timer_(lane.context) {
+  Connection(Shared& shared, EventLoop& loop, int socket)
+      : shared_(shared), loop_(loop), socket_(loop.context.get_executor()), timer_(loop.context) {
     ErrorCode error;
     if (socket_.assign(asio::ip::tcp::v4(), socket, error)) close(socket);
     if (shared.tls) tls_.emplace(socket_, *shared.tls);
-    lane_.connections.insert(this);
+    loop_.connections.insert(this);
   }
   ~Connection() {
-    lane_.connections.erase(this);
+    loop_.connections.erase(this);
     shared_.body_bytes -= body_bytes_;
     --shared_.connections;
   }
@@ -202,12 +201,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
                            std::move(message.body()),
                            std::string(message["Inference-Header-Content-Length"]),
                            std::string(message[http::field::content_encoding])};
-    // Only this lane may let go of the connection, and it keeps running until then.
-    serving_.emplace(shared_from_this(), lane_.context.get_executor());
+    // Only this loop may let go of the connection, and it keeps running until then.
+    serving_.emplace(shared_from_this(), loop_.context.get_executor());
     const Cancel cancel =
         RouteHttp(shared_.service, std::move(request), shared_.settings.max_body_bytes,
                   [this](HttpResponse response) {
-                    asio::post(lane_.context, [this, response = std::move(response)]() mutable {
+                    asio::post(loop_.context, [this, response = std::move(response)]() mutable {
                       const std::shared_ptr<Connection> self = shared_from_this();
                       serving_.reset();
                       Respond(std::move(response));
@@ -223,7 +222,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Respond(HttpResponse response) {
     ErrorCode ignored;
     socket_.cancel(ignored);  // The wait for the client to leave.
-    keep_alive_ &= !lane_.stopping;
+    keep_alive_ &= !loop_.stopping;
     head_ = absl::StrCat("HTTP/1.1 ", response.status, " ",
                          std::string(http::obsolete_reason(http::int_to_status(response.status))),
                          "\r\nContent-Type: ", response.content_type,
@@ -241,7 +240,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void Written() {
     std::string().swap(body_);
-    if (lane_.stopping) return Close();
+    if (loop_.stopping) return Close();
     if (keep_alive_) {
       AwaitRequest(kIdleTimeout);
       return Parse();
@@ -257,7 +256,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   Shared& shared_;
-  Lane& lane_;
+  EventLoop& loop_;
   Socket socket_;
   std::optional<asio::ssl::stream<Socket&>> tls_;
   asio::steady_timer timer_;
@@ -279,25 +278,25 @@ class HttpServer final : public Transport {
   HttpServer(Service& service, const TransportSettings& settings) : shared_{service, settings} {}
 
   ~HttpServer() override {
-    for (Lane& lane : lanes_) {
-      asio::post(lane.context, [&lane] {
-        lane.stopping = true;
-        lane.running.reset();
-        for (Connection* const connection : lane.connections) connection->CloseUnlessAnswering();
+    for (EventLoop& loop : loops_) {
+      asio::post(loop.context, [&loop] {
+        loop.stopping = true;
+        loop.running.reset();
+        for (Connection* const connection : loop.connections) connection->CloseUnlessAnswering();
       });
     }
-    for (Lane& lane : lanes_) lane.thread.join();
+    for (EventLoop& loop : loops_) loop.thread.join();
   }
 
   Status Start() {
     if (!shared_.settings.certificate.empty()) RECKV_RETURN_IF_ERROR(UseCertificate());
-    while (std::ssize(lanes_) < std::clamp(UsableCores() / 4, 1, 8)) {
-      Lane& lane = lanes_.emplace_back();
-      lane.thread = std::thread([&lane] {
+    while (std::ssize(loops_) < std::clamp(UsableCores() / 4, 1, 8)) {
+      EventLoop& loop = loops_.emplace_back();
+      loop.thread = std::thread([&loop] {
         pthread_setname_np(pthread_self(), "reckv-http");
-        while (!lane.context.stopped()) {
+        while (!loop.context.stopped()) {
           try {
-            lane.context.run();
+            loop.context.run();
           } catch (const std::bad_alloc&) {  // It has cost one connection.
           }
         }
@@ -314,9 +313,9 @@ class HttpServer final : public Transport {
       return;
     }
     const bool over_limit = ++shared_.connections > limit;
-    Lane& lane = lanes_[next_lane_++ % lanes_.size()];
-    asio::post(lane.context, [this, &lane, socket, over_limit] {
-      std::make_shared<Connection>(shared_, lane, socket)->Start(over_limit);
+    EventLoop& loop = loops_[next_loop_++ % loops_.size()];
+    asio::post(loop.context, [this, &loop, socket, over_limit] {
+      std::make_shared<Connection>(shared_, loop, socket)->Start(over_limit);
     });
   }
 
@@ -339,8 +338,8 @@ class HttpServer final : public Transport {
   }
 
   Shared shared_;
-  std::deque<Lane> lanes_;
-  size_t next_lane_ = 0;
+  std::deque<EventLoop> loops_;
+  size_t next_loop_ = 0;
 };
 
 }  // namespace

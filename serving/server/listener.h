@@ -4,7 +4,6 @@
 #include <string>
 #include <thread>
 
-#include "reckv/status.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {

@@ -1,6 +1,7 @@
 #include "serving/server/protocol.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/strings/str_join.h"
 #include "base/config/nearest_name.h"
@@ -34,11 +35,8 @@ std::vector<int64_t> Widen(std::string_view bytes) {
 
 Status CheckNames(const char* kind, const std::vector<std::string>& given,
                   std::span<const TensorInfo> known) {
-  std::vector<std::string_view> names;
-  for (const TensorInfo& tensor : known) names.push_back(tensor.name);
   for (const std::string& name : given) {
-    if (std::ranges::find(names, name) == names.end())
-      return InvalidArgument("unknown %s %s; %s", kind, Quote(name), SuggestName(name, names));
+    RECKV_RETURN_IF_ERROR(FindByName(kind, name, known).status());
     if (std::ranges::count(given, name) > 1)
       return InvalidArgument("%s %s appears twice; keep one", kind, name);
   }
@@ -56,6 +54,10 @@ Error Error::Of(const Status& status) {
 void Tensor::AppendInteger(int64_t value) {
   if (datatype == "INT32") datatype = "INT64";
   bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+void Tensor::AppendFloats(std::span<const float> values) {
+  bytes.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
 }
 
 void Tensor::AppendString(std::string_view text) {

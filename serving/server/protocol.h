@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <span>
 #include <string>
@@ -35,16 +34,9 @@ struct Error {
 };
 
 struct Tensor {
-  template <typename Element>
-  static Tensor Of(std::string name, std::string datatype, std::vector<int64_t> shape,
-                   const std::vector<Element>& values) {
-    const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
-    return {std::move(name), std::move(datatype), std::move(shape),
-            std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size())};
-  }
-
-  // For a transport that lists the elements. An integer makes the tensor INT64.
+  // An integer makes an INT32 tensor INT64.
   void AppendInteger(int64_t value);
+  void AppendFloats(std::span<const float> values);
   void AppendString(std::string_view text);
 
   // Both check the type, and the size against the shape.

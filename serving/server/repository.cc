@@ -12,7 +12,6 @@
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
-#include "hstu/ranker.h"
 #include "reckv/ssd_folder.h"
 #include "serving/server/hstu_tensors.h"
 
@@ -60,51 +59,47 @@ bool IsVersion(const std::string& name) {
 
 }  // namespace
 
-Repository::Repository(RepositorySettings settings)
-    : settings_(std::move(settings)), caches_(settings_.options) {}
-
-Repository::~Repository() { Close(); }
-
 Result<Repository::Listing> Repository::List() const {
   if (!settings_.model_dir.empty())
     return Listing{
         {settings_.model_name, {{"1", settings_.model_dir, StampOf(settings_.model_dir)}}}};
+  const fs::path root = settings_.repository;
   Listing listing;
   std::error_code error;
-  for (const std::string& name : Subfolders(settings_.repository, error)) {
+  for (const std::string& name : Subfolders(root, error)) {
     std::error_code ignored;
-    std::vector<std::string> versions = Subfolders(settings_.repository / name, ignored);
+    std::vector<std::string> versions = Subfolders(root / name, ignored);
     std::erase_if(versions, [](const std::string& version) { return !IsVersion(version); });
     std::ranges::sort(versions, std::greater(), [](const std::string& version) {
       return std::pair(version.size(), version);
     });
     for (const std::string& version : versions) {
-      const fs::path path = settings_.repository / name / version;
+      const fs::path path = root / name / version;
       listing[name].push_back({version, path, StampOf(path)});
     }
   }
   if (!error) return listing;
   return InvalidArgument("cannot list %s: %s; name a folder that has NAME/VERSION/ in it",
-                         settings_.repository.native(), error.message());
+                         settings_.repository, error.message());
 }
 
 Status Repository::Open() {
   RECKV_ASSIGN_OR_RETURN(const Listing listing, List());
   Status failure = InvalidArgument(
       "%s has no model; put one in NAME/VERSION/, such as ranker/1/, or use --model-dir",
-      settings_.repository.native());
+      settings_.repository);
   for (const auto& [name, folders] : listing) {
     if (Status status = Refresh(name, folders, listing); !status.ok()) failure = std::move(status);
   }
   if (slots_.empty()) return failure;
   if (!settings_.model_name.empty() && !listing.contains(settings_.model_name)) {
     return InvalidArgument("--model-name is %s, which is not in %s; name one of its models",
-                           Quote(settings_.model_name), settings_.repository.native());
+                           Quote(settings_.model_name), settings_.repository);
   }
   caching_ = !settings_.no_cache;
   if (caching_) RECKV_RETURN_IF_ERROR(AttachCaches());
   ChooseDefault(listing);
-  watcher_ = std::thread(&Repository::Watch, this);
+  watcher_ = std::thread(&Repository::Watch, this, stop_.get_future());
   return {};
 }
 
@@ -125,32 +120,25 @@ void Repository::ChooseDefault(const Listing& listing) {
 }
 
 void Repository::Close() {
-  {
-    const MutexLock lock(mutex_);
-    stopping_ = true;
+  if (watcher_.joinable()) {
+    stop_.set_value();
+    watcher_.join();
   }
-  stop_.NotifyAll();
-  if (watcher_.joinable()) watcher_.join();
   for (auto& [name, slot] : slots_) slot.served->engine.Close();
 }
 
-void Repository::Watch() {
+void Repository::Watch(const std::future<void>& stopped) {
   Listing before;
-  const MutexLock lock(mutex_);
-  while (!stopping_) {
-    {
-      const MutexUnlock unlock(mutex_);
-      if (detached_) static_cast<void>(AttachCaches());
-      // A repository that has gone, as a mount may for a moment, takes no model out of service.
-      if (Result<Listing> listing = List(); listing.ok()) {
-        ChooseDefault(*listing);
-        for (const auto& [name, folders] : *listing)
-          static_cast<void>(Refresh(name, folders, before));
-        before = *std::move(listing);
-      }
+  do {
+    if (detached_) static_cast<void>(AttachCaches());
+    // A repository that has gone, as a mount may for a moment, takes no model out of service.
+    if (Result<Listing> listing = List(); listing.ok()) {
+      ChooseDefault(*listing);
+      for (const auto& [name, folders] : *listing)
+        static_cast<void>(Refresh(name, folders, before));
+      before = *std::move(listing);
     }
-    if (!stopping_) stop_.WaitUntil(mutex_, std::chrono::steady_clock::now() + kPollInterval);
-  }
+  } while (stopped.wait_for(kPollInterval) == std::future_status::timeout);
 }
 
 Status Repository::Refresh(const std::string& name, const std::vector<Folder>& folders,
@@ -175,7 +163,7 @@ Status Repository::Refresh(const std::string& name, const std::vector<Folder>& f
     }
     // Its files have been spoiled, but what was loaded from them is still better than an older one.
     if (slot != slots_.end() && slot->second.folder.path == folder.path &&
-        slot->second.served->Check().ok()) {
+        slot->second.served->model->CheckHealth().ok()) {
       break;
     }
   }
@@ -185,11 +173,11 @@ Status Repository::Refresh(const std::string& name, const std::vector<Folder>& f
 // Files that are wrong stay so until they change. But a writer closes its file, and a disk comes
 // back, without a change of stamp.
 void Repository::NoteFailure(const std::string& name, const Folder& folder, const Status& status,
-                             std::chrono::steady_clock::time_point started) {
+                             Time started) {
   const auto now = std::chrono::steady_clock::now();
   const auto retry_at = status.code() == StatusCode::kUnavailable
                             ? now + kRetryPauseFactor * (now - started)
-                            : std::chrono::steady_clock::time_point::max();
+                            : Time::max();
   const Failure last =
       std::exchange(failures_[folder.path], {folder.stamp, status.message(), retry_at});
   if (last.stamp == folder.stamp && last.message == status.message()) return;
@@ -215,7 +203,7 @@ Status Repository::Load(const std::string& name, const Folder& folder) {
     layouts = Layouts(/*except=*/name);
     layouts.push_back(model->kv_layout());
     // Hashing may have found a fault in the file.
-    RECKV_RETURN_IF_ERROR(model->forward_nokvcache({}).status());
+    RECKV_RETURN_IF_ERROR(model->CheckHealth());
     RECKV_RETURN_IF_ERROR(SsdGeometry(settings_.options, model->kv_layout()).status());
   }
 
@@ -245,8 +233,7 @@ Status Repository::Install(const std::string& name, const Folder& folder,
       cached && !settings_.no_cache ? caches_.Share(model->kv_layout()) : std::nullopt;
   RECKV_ASSIGN_OR_RETURN(Engine engine,
                          Engine::Start(*model, cache ? &*cache : nullptr, settings_.options));
-  ModelInfo info =
-      DescribeTensors(name, folder.version, Ranker::Of(*model).config(), model->num_outputs());
+  ModelInfo info = DescribeTensors(name, folder.version, model->description());
   auto served = std::make_unique<ServedModel>(
       ServedModel{std::move(info), std::move(model), std::move(cache), std::move(engine)});
 

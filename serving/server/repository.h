@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "base/time.h"
 #include "reckv/engine.h"
 #include "serving/server/cache_set.h"
 #include "serving/server/protocol.h"
@@ -20,8 +21,8 @@ namespace reckv::serving {
 
 struct RepositorySettings {
   // One of the two is set.
-  std::filesystem::path model_dir;
-  std::filesystem::path repository;
+  std::string model_dir;
+  std::string repository;
   // The name of `model_dir`, or the repository's default model. Without one, a repository has a
   // default only while it holds a single model.
   std::string model_name;
@@ -33,9 +34,6 @@ struct RepositorySettings {
 
 // One version of one model.
 struct ServedModel {
-  // Fails once the weights file has been overwritten.
-  Status Check() const { return model->forward_nokvcache({}).status(); }
-
   ModelInfo info;
   std::shared_ptr<const Model> model;
   std::optional<KvCache> cache;
@@ -47,8 +45,9 @@ using ModelLease = std::shared_ptr<ServedModel>;
 
 class Repository {
  public:
-  explicit Repository(RepositorySettings settings);
-  ~Repository();
+  explicit Repository(RepositorySettings settings)
+      : settings_(std::move(settings)), caches_(settings_.options) {}
+  ~Repository() { Close(); }
 
   // Loads the newest version that works of each model, and then keeps watch. Fails if none loads.
   Status Open();
@@ -87,17 +86,17 @@ class Repository {
   struct Failure {
     std::string stamp;
     std::string message;
-    std::chrono::steady_clock::time_point retry_at;  // Unless the stamp changes before.
+    Time retry_at;  // Unless the stamp changes before.
   };
 
   Result<Listing> List() const;
   void ChooseDefault(const Listing& listing);
-  void Watch();
+  void Watch(const std::future<void>& stopped);
   // Tries the folders that are newer than the one served, and have not changed since `before`.
   Status Refresh(const std::string& name, const std::vector<Folder>& folders,
                  const Listing& before);
   void NoteFailure(const std::string& name, const Folder& folder, const Status& status,
-                   std::chrono::steady_clock::time_point started);
+                   Time started);
   // Puts a version in service. If that fails, the one before it stays.
   Status Load(const std::string& name, const Folder& folder);
   // Gives a model a new engine, with its shape's cache if `cached` and there is one. It returns
@@ -121,11 +120,10 @@ class Repository {
   bool detached_ = false;  // AttachCaches has failed, and the watcher keeps trying.
 
   mutable Mutex mutex_;
-  CondVar stop_;
   std::map<std::string, ModelLease> leases_ ABSL_GUARDED_BY(mutex_);
   // The models that could be the default. There is a default only if this has one name.
   std::vector<std::string> default_names_ ABSL_GUARDED_BY(mutex_);
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::promise<void> stop_;
   std::thread watcher_;
 };
 

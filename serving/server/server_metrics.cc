@@ -1,14 +1,13 @@
 #include "serving/server/server_metrics.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "base/prometheus.h"
 
 namespace reckv::serving {
 namespace {
 
-constexpr size_t kRetiredVersionsShown = 16;
+constexpr int kRetiredVersionsShown = 16;
 
 std::string LabelsOf(const std::string& model, const std::string& version) {
   return Label("model", model) + "," + Label("version", version);
@@ -56,12 +55,9 @@ std::string ServerMetrics::PrometheusText(std::span<const ModelLease> served,
 
   const MutexLock lock(mutex_);
   for (const auto& [labels, stats] : engines) CallsOf(labels);
-  size_t surplus = calls_.size() - std::min(calls_.size(), engines.size() + kRetiredVersionsShown);
-  for (auto calls = calls_.begin(); surplus > 0;) {
-    const bool retired = !engines.contains(calls->labels);
-    calls = retired ? calls_.erase(calls) : std::next(calls);
-    surplus -= retired ? 1 : 0;
-  }
+  int64_t surplus = std::ssize(calls_) - std::ssize(engines) - kRetiredVersionsShown;
+  std::erase_if(
+      calls_, [&](const Calls& calls) { return !engines.contains(calls.labels) && surplus-- > 0; });
   // In the order of Outcome.
   constexpr std::array kOutcomes = {"answered", "shed", "failed", "cancelled"};
   for (size_t i = 0; i < kOutcomes.size(); ++i) {

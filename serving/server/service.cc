@@ -6,7 +6,6 @@
 #include "absl/strings/str_join.h"
 #include "base/quote.h"
 #include "base/status.h"
-#include "hstu/ranker.h"
 #include "serving/server/hstu_tensors.h"
 
 namespace reckv::serving {
@@ -54,10 +53,12 @@ Status Service::CheckPhase() const {
              : Unavailable("the server is shutting down; try another one");
 }
 
-bool Service::IsLive() const {
-  return std::ranges::all_of(repository_.All(), [](const ModelLease& model) {
-    return model->engine.Stats().overrun_seconds < kHungSeconds;
-  });
+Status Service::CheckLive() const {
+  for (const ModelLease& model : repository_.All()) {
+    if (model->engine.Stats().overrun_seconds >= kHungSeconds)
+      return Unavailable("a device has hung; restart the server");
+  }
+  return {};
 }
 
 Status Service::CheckReady() const {
@@ -65,8 +66,9 @@ Status Service::CheckReady() const {
   // A server that has no default model is ready for the calls that name one.
   if (Status found = repository_.FindDefault().status(); found.code() == StatusCode::kUnavailable)
     return found;
-  for (const ModelLease& model : repository_.All()) RECKV_RETURN_IF_ERROR(model->Check());
-  return IsLive() ? Status() : Unavailable("a device has hung; restart the server");
+  for (const ModelLease& served : repository_.All())
+    RECKV_RETURN_IF_ERROR(served->model->CheckHealth());
+  return CheckLive();
 }
 
 Result<ModelLease> Service::ModelOf(const Alias& alias) const {
@@ -106,12 +108,12 @@ std::variant<ModelInfo, Error> Service::Describe(const std::string& name,
                                                  const std::string& version) const {
   const std::variant<Target, Error> found = Find(name, version);
   if (const Error* const error = std::get_if<Error>(&found)) return *error;
-  const auto& [model, alias] = std::get<Target>(found);
-  for (const Status& status : {CheckPhase(), model->Check()}) {
+  const auto& [served, alias] = std::get<Target>(found);
+  for (const Status& status : {CheckPhase(), served->model->CheckHealth()}) {
     if (!status.ok()) return Error::Of(status);
   }
-  ModelInfo info = alias != nullptr ? alias->info : model->info;
-  info.version = model->info.version;
+  ModelInfo info = alias != nullptr ? alias->info : served->info;
+  info.version = served->info.version;
   return info;
 }
 
@@ -156,22 +158,11 @@ Cancel Service::Infer(const std::string& name, const std::string& version,
   };
 }
 
-Status Service::Start(const Target& target, InferRequest& request, Call& call) const {
+Status Service::Start(const Target& target, const InferRequest& request, Call& call) const {
   ServedModel& served = *target.model;
   RECKV_RETURN_IF_ERROR(CheckTensorNames(request, target.alias ? target.alias->info : served.info));
   if (target.alias != nullptr) return target.alias->run(request, served, call);
-  RECKV_ASSIGN_OR_RETURN(TensorBatch batch,
-                         DecodeTensors(request, Ranker::Of(*served.model).config(),
-                                       repository_.options().max_queued_requests));
-  call.Rank(served.engine, std::move(batch.requests), Call::BadRequests::kFailTheCall,
-            [outputs = std::move(batch.outputs),
-             width = served.model->num_outputs()](std::span<Result<Answer>> results) {
-              std::vector<Answer> answers;
-              answers.reserve(results.size());
-              for (Result<Answer>& result : results) answers.push_back(*std::move(result));
-              return EncodeTensors(outputs, answers, width);
-            });
-  return {};
+  return RankTensors(request, repository_.options().max_queued_requests, served, call);
 }
 
 std::string Service::PrometheusText() {

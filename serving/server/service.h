@@ -29,8 +29,8 @@ class Service {
   void StartAdmitting();
   void Drain();
 
-  // False if a device has hung.
-  bool IsLive() const;
+  // Fails if a device has hung.
+  Status CheckLive() const;
   // Why calls would fail now, if they would.
   Status CheckReady() const;
   // An empty `version` is the one that is served.
@@ -56,7 +56,7 @@ class Service {
   Status CheckPhase() const;
   Result<ModelLease> ModelOf(const Alias& alias) const;
   std::variant<Target, Error> Find(const std::string& name, const std::string& version) const;
-  Status Start(const Target& target, InferRequest& request, Call& call) const;
+  Status Start(const Target& target, const InferRequest& request, Call& call) const;
 
   Repository& repository_;
   const std::vector<Alias> aliases_;

@@ -1,10 +1,13 @@
-// What the HTTP and gRPC front ends have in common.
+// The HTTP and gRPC front ends.
 #pragma once
 
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <memory>
 #include <string>
+
+#include "serving/server/service.h"
 
 namespace reckv::serving {
 
@@ -30,5 +33,9 @@ class Transport {
   // Takes over a connected, non-blocking socket. One thread calls it.
   virtual void Adopt(int socket) = 0;
 };
+
+// HTTP/1.1, on Boost.Asio and with Beast's parser. Fails if the certificate or its key is unusable.
+Result<std::unique_ptr<Transport>> StartHttp(Service& service, const TransportSettings& settings);
+Result<std::unique_ptr<Transport>> StartGrpc(Service& service, const TransportSettings& settings);
 
 }  // namespace reckv::serving

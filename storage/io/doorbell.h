@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "reckv/status.h"
+#include "storage/io/file.h"
 
 namespace reckv {
 
@@ -12,18 +13,15 @@ class Doorbell {
  public:
   static Result<std::shared_ptr<Doorbell>> Create();
 
-  explicit Doorbell(int fd);
-  ~Doorbell();
-  Doorbell(const Doorbell&) = delete;
-  Doorbell& operator=(const Doorbell&) = delete;
+  explicit Doorbell(int fd) : file_(fd) {}
 
-  int fd() const { return fd_; }
+  int fd() const { return file_.fd(); }
   void Ring() const;
   // True once the bell has rung since the last return. False after `timeout`, or on a signal.
   bool Wait(std::chrono::nanoseconds timeout) const;
 
  private:
-  int fd_;
+  const File file_;
 };
 
 }  // namespace reckv

@@ -37,13 +37,14 @@ Status FileError(std::string_view action, const std::filesystem::path& path, int
 }
 
 Result<File> File::Open(const std::filesystem::path& path, int flags) {
-  File file;
-  file.fd_ = open(path.c_str(), flags | O_CLOEXEC, S_IRUSR | S_IWUSR);
-  if (file.fd_ < 0) return FileError("open", path, errno);
-  CloseOnFork(file.fd_);
+  const int fd = open(path.c_str(), flags | O_CLOEXEC, S_IRUSR | S_IWUSR);
+  if (fd < 0) return FileError("open", path, errno);
+  File file(fd);
   file.path_ = path;
   return file;
 }
+
+File::File(int fd) : fd_(fd) { CloseOnFork(fd_); }
 
 File::~File() {
   if (fd_ < 0) return;

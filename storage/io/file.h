@@ -26,6 +26,7 @@ class File {
   static Result<File> Open(const std::filesystem::path& path, int flags);
 
   File() = default;
+  explicit File(int fd);  // The file takes over this open descriptor.
   File(File&& other) noexcept : fd_(std::exchange(other.fd_, -1)), path_(std::move(other.path_)) {}
   File& operator=(File&& other) noexcept {
     std::swap(fd_, other.fd_);

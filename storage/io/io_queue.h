@@ -24,7 +24,6 @@ class IoQueue {
  public:
   explicit IoQueue(std::unique_ptr<IoEngine> engine) : engine_(std::move(engine)) {}
 
-  const IoEngine& engine() const { return *engine_; }
   // Requests whose callback has not run yet.
   size_t pending() const { return pending_.size(); }
 

@@ -7,8 +7,7 @@ namespace reckv {
 Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& /*setup*/) {
   return InvalidArgument(
       "remote_url is set, but this build has no remote tier; install libhiredis-dev and libssl-dev "
-      "and "
-      "build again, or leave remote_url unset");
+      "and build again, or leave remote_url unset");
 }
 
 }  // namespace reckv

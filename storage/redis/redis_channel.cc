@@ -21,7 +21,7 @@ constexpr auto kShortestIdleLife = std::chrono::milliseconds(100);
 
 // A pause of this process uses up at most one part in so many of a timeout.
 constexpr int kTurnsPerTimeout = 4;
-constexpr RedisChannel::Clock::duration kLongestSleep = std::chrono::milliseconds(200);
+constexpr Duration kLongestSleep = std::chrono::milliseconds(200);
 
 void Ignore(RedisAnswer /*answer*/) {}
 
@@ -65,7 +65,7 @@ Status RedisChannel::Connect() {
   const RedisAccess& access = *setup_.access;
   RECKV_RETURN_IF_ERROR(connection_.Open(setup_.endpoint, access.tls ? &*access.tls : nullptr,
                                          std::bind_front(&RedisChannel::Deliver, this)));
-  opened_at_ = heartbeat_at_ = Clock::now();
+  opened_at_ = heartbeat_at_ = RedisClock::now();
 
   const auto check = [this](bool to_auth) {
     return [this, to_auth](RedisAnswer answer) {
@@ -88,7 +88,7 @@ Status RedisChannel::Connect() {
 
 Status RedisChannel::Reconnect(Status loss) {
   const bool was_idle = greeted_ && connection_.idle();
-  if (was_idle && Clock::now() - opened_at_ > kShortestIdleLife) losses_in_a_row_ = 0;
+  if (was_idle && RedisClock::now() - opened_at_ > kShortestIdleLife) losses_in_a_row_ = 0;
   if (!ever_greeted_) return loss.message() == ClosedByPeer().message() ? WithTlsHint(loss) : loss;
   if (++losses_in_a_row_ > kMaxLossesInARow) return loss;
   after_loss_ = true;
@@ -136,7 +136,7 @@ void RedisChannel::Deliver(RedisCommand command, RedisAnswer answer) {
 
 Status RedisChannel::Prepare() {
   if (wants_new_connection_) return Connect();
-  if (const Clock::time_point now = Clock::now(); greeted_ && now - heartbeat_at_ > kHeartbeat) {
+  if (const Time now = RedisClock::now(); greeted_ && now - heartbeat_at_ > kHeartbeat) {
     heartbeat_at_ = now;
     Ask(server_.RoleQuestion(), [this](RedisAnswer answer) { server_.Learn(answer); });
   }
@@ -149,15 +149,15 @@ pollfd RedisChannel::watched() const {
   return entry;
 }
 
-RedisChannel::Clock::duration RedisChannel::Timeout() const {
-  return greeted_ ? setup_.timeout : std::max<Clock::duration>(setup_.timeout, kMinGreetingTimeout);
+Duration RedisChannel::Timeout() const {
+  return greeted_ ? setup_.timeout : std::max<Duration>(setup_.timeout, kMinGreetingTimeout);
 }
 
-RedisChannel::Clock::duration RedisChannel::LongestTurn() const {
+Duration RedisChannel::LongestTurn() const {
   return std::min(Timeout() / kTurnsPerTimeout, kLongestSleep);
 }
 
-RedisChannel::Clock::duration RedisChannel::sleep_limit() const {
+Duration RedisChannel::sleep_limit() const {
   if (connection_.holds_input()) return {};
   return connection_.idle() ? kLongestSleep : LongestTurn();
 }
@@ -202,7 +202,7 @@ Status RedisChannel::CountSilence(bool socket_was_ready) {
     silence_ = {};
     silence_counted_at_ = connection_.quiet_since();
   }
-  const Clock::time_point now = Clock::now();
+  const Time now = RedisClock::now();
   silence_ += std::min(now - std::exchange(silence_counted_at_, now), LongestTurn());
   if (socket_was_ready || silence_ < Timeout()) return {};
   const Status silent = Unavailable("no answer in %d ms", Timeout() / std::chrono::milliseconds(1));

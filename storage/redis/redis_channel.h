@@ -25,12 +25,10 @@ struct RedisAccess {
 // Used by one thread. After an error it can only be closed.
 class RedisChannel {
  public:
-  using Clock = RedisConnection::Clock;
-
   struct Setup {
     Endpoint endpoint;
     const RedisAccess* access = nullptr;  // Borrowed.
-    Clock::duration timeout{};            // For an answer.
+    Duration timeout{};                   // For an answer.
     bool no_touch = false;                // Whether its reads should not count as uses of a key.
     RedisConnection::Deliver deliver;
     // May refuse a server that has answered the greeting. `after_loss`: the peer had closed the
@@ -49,7 +47,7 @@ class RedisChannel {
   // The owner calls Prepare, polls `watched` for at most `sleep_limit`, and calls Move.
   Status Prepare();
   pollfd watched() const;
-  Clock::duration sleep_limit() const;
+  Duration sleep_limit() const;
   Status Move(int ready_events);
 
  private:
@@ -61,8 +59,8 @@ class RedisChannel {
   Status Verdict() const;
   Status EndGreeting();
   Status CountSilence(bool socket_was_ready);
-  Clock::duration Timeout() const;
-  Clock::duration LongestTurn() const;
+  Duration Timeout() const;
+  Duration LongestTurn() const;
 
   Setup setup_;
   RedisConnection connection_;
@@ -76,10 +74,10 @@ class RedisChannel {
   bool greeted_ = false;
   RedisIdentity server_;
   Status refusal_;  // The first answer that makes the server unusable.
-  Clock::time_point opened_at_;
-  Clock::time_point heartbeat_at_;
-  Clock::duration silence_{};
-  Clock::time_point silence_counted_at_;
+  Time opened_at_;
+  Time heartbeat_at_;
+  Duration silence_{};
+  Time silence_counted_at_;
 };
 
 }  // namespace reckv

@@ -17,7 +17,7 @@ using State = RedisNode::State;
 constexpr int kMaxRedirections = 5;
 constexpr auto kMapInterval = std::chrono::milliseconds(500);
 constexpr auto kMinMapWait = std::chrono::seconds(1);
-constexpr RedisNode::Clock::duration kMapWaitTurn = std::chrono::milliseconds(200);
+constexpr Duration kMapWaitTurn = std::chrono::milliseconds(200);
 
 void LogDown(const RedisNode& node) {
   LogWarning("remote node %s is out of service (%s); its blocks are recomputed until it answers",
@@ -42,7 +42,7 @@ uint16_t RedisCluster::SlotOf(absl::string_view key) {
   return crc % kRedisSlots;
 }
 
-RedisCluster::RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Clock::duration timeout)
+RedisCluster::RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Duration timeout)
     : seeds_(std::move(seeds)),
       access_(std::move(access)),
       timeout_(timeout),
@@ -85,7 +85,7 @@ Status RedisCluster::Connect() {
   return {};
 }
 
-Result<RedisCluster::Survey> RedisCluster::Resurvey() {
+Result<RedisCluster::Topology> RedisCluster::RefreshTopology() {
   std::vector<NodePtr> up;
   uint64_t maps = 0;
   {
@@ -98,7 +98,7 @@ Result<RedisCluster::Survey> RedisCluster::Resurvey() {
   }
   for (const NodePtr& node : up) AskForMap(*node);
   MutexLock lock(mutex_);
-  if (AwaitMap(maps)) return survey_;
+  if (AwaitMap(maps)) return topology_;
   RECKV_RETURN_IF_ERROR(unusable_);
   const RedisNode& seed = *nodes_.at(seeds_.front());
   return Unavailable("remote node %s is out of service (%s)", seed.endpoint().ToString(),
@@ -108,13 +108,13 @@ Result<RedisCluster::Survey> RedisCluster::Resurvey() {
 // Also waits for the nodes that are still connecting. It counts the wait in turns, so that a pause
 // of this process uses up only one.
 bool RedisCluster::AwaitMap(uint64_t newer_than) {
-  Clock::duration left = std::max<Clock::duration>(timeout_, kMinMapWait);
-  while (left > Clock::duration::zero() &&
+  Duration left = std::max<Duration>(timeout_, kMinMapWait);
+  while (left > Duration::zero() &&
          (CountNodes(State::kNew) > 0 ||
           (maps_ == newer_than && unusable_.ok() && CountNodes(State::kUp) > 0))) {
-    const Clock::time_point start = Clock::now();
+    const Time start = RedisClock::now();
     changed_.WaitUntil(mutex_, start + std::min(left, kMapWaitTurn));
-    left -= std::min(Clock::now() - start, kMapWaitTurn);
+    left -= std::min(RedisClock::now() - start, kMapWaitTurn);
   }
   return maps_ > newer_than;
 }
@@ -158,7 +158,7 @@ size_t RedisCluster::nodes_down() const {
   MutexLock lock(mutex_);
   if (maps_ == 0) return nodes_.size();
   return std::ranges::count_if(
-      survey_.masters, [](const auto& master) { return master.first->state() == State::kDown; });
+      topology_.masters, [](const auto& master) { return master.first->state() == State::kDown; });
 }
 
 void RedisCluster::Changed(RedisNode& node, State before, bool new_failure) {
@@ -185,9 +185,9 @@ void RedisCluster::Changed(RedisNode& node, State before, bool new_failure) {
 void RedisCluster::Tick(RedisNode& node) {
   {
     MutexLock lock(mutex_);
-    if (Clock::now() - last_asked_ < kMapInterval) return;
+    if (RedisClock::now() - last_asked_ < kMapInterval) return;
     size_t served = 0;
-    for (const auto& [master, slots] : survey_.masters) {
+    for (const auto& [master, slots] : topology_.masters) {
       if (master->state() != State::kDown) served += slots;
     }
     if (!map_is_stale_ && served == kRedisSlots) return;
@@ -198,13 +198,14 @@ void RedisCluster::Tick(RedisNode& node) {
 void RedisCluster::AskForMap(RedisNode& node) {
   {
     MutexLock lock(mutex_);
-    last_asked_ = Clock::now();
+    last_asked_ = RedisClock::now();
   }
-  node.Send(RedisCommand({"CLUSTER", "SLOTS"}, [this, &node](RedisAnswer answer) {
+  const auto take_map = [this, &node](RedisAnswer answer) {
     if (!answer.reply) return;
     TakeMap(node, answer);
     RetireUnusedNodes();
-  }));
+  };
+  node.Send({RedisCommand({"CLUSTER", "SLOTS"}, take_map)});
 }
 
 // Whether a node that answered CLUSTER SLOTS with `error` can be taken to have every slot.
@@ -217,8 +218,7 @@ Status RedisCluster::CheckSingleServer(const RedisNode& node, absl::string_view 
   if (node.in_cluster_mode()) {
     return InvalidArgument(
         "remote node %s is in cluster mode, but answered CLUSTER SLOTS with %s; allow CLUSTER "
-        "SLOTS "
-        "and CLUSTER NODES",
+        "SLOTS and CLUSTER NODES",
         address, Quote(std::string(error)));
   }
   if (seeds_.size() == 1) return {};
@@ -242,17 +242,17 @@ void RedisCluster::TakeMap(RedisNode& from, const RedisAnswer& answer) {
     ranges = {{0, kRedisSlots - 1, from.endpoint()}};
   }
 
-  Survey survey = {.clustered = clustered};
+  Topology topology = {.clustered = clustered};
   std::vector<NodePtr> slots(kRedisSlots);
   for (const SlotRange& range : ranges) {
     const Result<NodePtr> master = NodeAt(range.master);
     unusable_ = master.status();
     if (!master.ok()) return;
     std::fill(slots.begin() + range.first, slots.begin() + range.last + 1, *master);
-    survey.masters[*master] += range.last - range.first + 1;
+    topology.masters[*master] += range.last - range.first + 1;
   }
   slots_ = std::move(slots);
-  survey_ = std::move(survey);
+  topology_ = std::move(topology);
   map_is_stale_ = false;
   ++maps_;
 }
@@ -264,7 +264,7 @@ void RedisCluster::RetireUnusedNodes() {
     MutexLock lock(mutex_);
     if (closing_ || map_is_stale_) return;
     for (const auto& [endpoint, node] : nodes_) {
-      if (node->state() == State::kDown && !survey_.masters.contains(node) &&
+      if (node->state() == State::kDown && !topology_.masters.contains(node) &&
           std::ranges::count(seeds_, endpoint) == 0) {
         retired.push_back(node);
       }
@@ -288,7 +288,7 @@ bool RedisCluster::Redirect(const RedisNode& from, RedisCommand& command, absl::
     map_is_stale_ |= moved;
   }
   command.asking = !moved;
-  target->Send(std::move(command));
+  target->Send({std::move(command)});
   return true;
 }
 

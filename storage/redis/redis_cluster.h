@@ -14,23 +14,22 @@ namespace reckv {
 class RedisCluster final : private RedisNode::Listener {
  public:
   using NodePtr = std::shared_ptr<RedisNode>;
-  using Clock = RedisNode::Clock;
 
   // For a key without a {hash tag}.
   static uint16_t SlotOf(absl::string_view key);
 
-  struct Survey {
+  struct Topology {
     bool clustered = false;
     std::map<NodePtr, size_t> masters;  // With the number of slots that each has.
   };
 
-  RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Clock::duration timeout);
+  RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Duration timeout);
   ~RedisCluster() override;
 
   // Waits a moment for the nodes. Fails only if the URL or the credentials are wrong.
   Status Connect();
   // Tries the nodes that are down at once, and waits for a new slot map.
-  Result<Survey> Resurvey();
+  Result<Topology> RefreshTopology();
 
   // Each command has a slot. Those for one node go out together.
   void Send(std::vector<RedisCommand> commands);
@@ -55,18 +54,18 @@ class RedisCluster final : private RedisNode::Listener {
 
   const std::vector<Endpoint> seeds_;  // The nodes that the URL names.
   const RedisAccess access_;
-  const Clock::duration timeout_;
+  const Duration timeout_;
   std::atomic<uint64_t> outages_ = 0;
 
   mutable Mutex mutex_;
   CondVar changed_;
   std::map<Endpoint, NodePtr> nodes_ ABSL_GUARDED_BY(mutex_);
   std::vector<NodePtr> slots_ ABSL_GUARDED_BY(mutex_);
-  Survey survey_ ABSL_GUARDED_BY(mutex_);  // As of the last map.
+  Topology topology_ ABSL_GUARDED_BY(mutex_);  // As of the last map.
   uint64_t maps_ ABSL_GUARDED_BY(mutex_) = 0;
   Status unusable_ ABSL_GUARDED_BY(mutex_);  // Why a node gave no map.
   bool map_is_stale_ ABSL_GUARDED_BY(mutex_) = true;
-  Clock::time_point last_asked_ ABSL_GUARDED_BY(mutex_);
+  Time last_asked_ ABSL_GUARDED_BY(mutex_);
   bool connected_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 };

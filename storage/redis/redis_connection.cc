@@ -99,7 +99,7 @@ Status RedisConnection::Fail(Status error) {
 }
 
 void RedisConnection::Add(RedisCommand command) {
-  if (idle()) quiet_since_ = Clock::now();
+  if (idle()) quiet_since_ = RedisClock::now();
   commands_.push_back(std::move(command));
 }
 
@@ -204,7 +204,7 @@ Status RedisConnection::Answer(RedisAnswer answer) {
   commands_.pop_front();
   --sent_commands_;
   answer.connection = number_;
-  quiet_since_ = Clock::now();
+  quiet_since_ = RedisClock::now();
   deliver_(std::move(command), std::move(answer));
   return {};
 }

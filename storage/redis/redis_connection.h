@@ -17,9 +17,12 @@
 
 #include "absl/strings/string_view.h"
 #include "base/config/remote_url.h"
+#include "base/time.h"
 #include "storage/redis/tls.h"
 
 namespace reckv {
+
+using RedisClock = std::chrono::steady_clock;
 
 inline absl::string_view TextOf(const redisReply& reply) { return {reply.str, reply.len}; }
 
@@ -62,7 +65,6 @@ struct RedisCommand {
 // Used by one thread. After an error it must be closed, and may then be opened again.
 class RedisConnection {
  public:
-  using Clock = std::chrono::steady_clock;
   using Deliver = std::function<void(RedisCommand, RedisAnswer)>;
 
   // Waits for name resolution, but not for the peer. `tls` may be null.
@@ -78,7 +80,7 @@ class RedisConnection {
   bool wants_to_send() const { return has_unsent() && !stream_->awaits_peer(); }
   bool holds_input() const { return stream_->holds_input(); }
   // When the last answer came, or the wait for the next began if that is later.
-  Clock::time_point quiet_since() const { return quiet_since_; }
+  Time quiet_since() const { return quiet_since_; }
 
   void Add(RedisCommand command);
   // These move what the socket takes or has, without waiting.
@@ -103,7 +105,7 @@ class RedisConnection {
   std::deque<RedisCommand> commands_;
   size_t sent_commands_ = 0;
   size_t sent_bytes_ = 0;  // Of the command after those.
-  Clock::time_point quiet_since_;
+  Time quiet_since_;
 
   std::array<char, 8192> buffer_{};
   size_t buffered_ = 0;

@@ -16,21 +16,20 @@ namespace {
 
 using std::chrono::milliseconds;
 using std::chrono::seconds;
-using Duration = RedisNode::Clock::duration;
 
 constexpr Duration kTick = milliseconds(200);
 
 // A failed greeting costs no request anything, so it is soon tried again. A node that greets well
-// and then fails does cost one, so its rests grow long, until it has once served for kSteady.
-constexpr Duration kFirstRest = milliseconds(250);
-constexpr Duration kLongestGreetingRest = seconds(1);
-constexpr Duration kLongestRest = seconds(30);
+// and then fails does cost one, so its backoffs grow long, until it has once served for kSteady.
+constexpr Duration kFirstBackoff = milliseconds(250);
+constexpr Duration kLongestGreetingBackoff = seconds(1);
+constexpr Duration kLongestBackoff = seconds(30);
 constexpr Duration kSteady = seconds(30);
-constexpr Duration kRestWhenFull = seconds(1);
+constexpr Duration kBackoffWhenFull = seconds(1);
 
 }  // namespace
 
-RedisNode::RedisNode(Endpoint endpoint, const RedisAccess& access, Clock::duration timeout,
+RedisNode::RedisNode(Endpoint endpoint, const RedisAccess& access, Duration timeout,
                      Listener& listener)
     : endpoint_(std::move(endpoint)), access_(access), timeout_(timeout), listener_(listener) {}
 
@@ -71,14 +70,8 @@ void RedisNode::Send(std::vector<RedisCommand> commands) {
   for (const RedisCommand& command : commands) command.done({});
 }
 
-void RedisNode::Send(RedisCommand command) {
-  std::vector<RedisCommand> one;
-  one.push_back(std::move(command));
-  Send(std::move(one));
-}
-
-void RedisNode::Shun() {
-  if (state_ == State::kUp && !shunned_.exchange(true)) doorbell_->Ring();
+void RedisNode::ReportTimeout() {
+  if (state_ == State::kUp && !too_slow_.exchange(true)) doorbell_->Ring();
 }
 
 void RedisNode::RetryNow() {
@@ -107,31 +100,32 @@ void RedisNode::Run() {
   sigaddset(&broken_pipe, SIGPIPE);
   pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
 
-  Duration rest_after_service = kFirstRest;
-  Duration rest = kFirstRest;
+  Duration backoff_after_service = kFirstBackoff;
+  Duration backoff = kFirstBackoff;
   for (State before = State::kNew; !stopping_; before = State::kDown) {
     Channels channels;
     Status status = Greet(channels);
-    rest = std::min(2 * rest, kLongestGreetingRest);
+    backoff = std::min(2 * backoff, kLongestGreetingBackoff);
     if (status.ok()) {
-      shunned_ = false;
+      too_slow_ = false;
       {
         MutexLock lock(mutex_);
         state_ = State::kUp;
       }
       listener_.Changed(*this, std::exchange(before, State::kUp), /*new_failure=*/false);
-      const Clock::time_point start = Clock::now();
+      const Time start = RedisClock::now();
       status = Serve(channels);
-      if (Clock::now() - start > kSteady) rest_after_service = kFirstRest;
-      rest = std::exchange(rest_after_service, std::min(2 * rest_after_service, kLongestRest));
+      if (RedisClock::now() - start > kSteady) backoff_after_service = kFirstBackoff;
+      backoff = std::exchange(backoff_after_service,
+                              std::min(2 * backoff_after_service, kLongestBackoff));
     }
     const bool new_failure = status.message() != failure().message();
     GoDown(std::move(status));
     if (!stopping_) listener_.Changed(*this, before, new_failure);
     for (RedisChannel& channel : channels) channel.Close();
 
-    for (const Clock::time_point end = Clock::now() + rest; !stopping_ && state_ == State::kDown;) {
-      const Duration left = end - Clock::now();
+    for (const Time end = RedisClock::now() + backoff; !stopping_ && state_ == State::kDown;) {
+      const Duration left = end - RedisClock::now();
       if (left <= Duration::zero()) break;
       doorbell_->Wait(left);
     }
@@ -170,8 +164,8 @@ Status RedisNode::Admit(const RedisIdentity& server, bool after_loss) {
 
 Status RedisNode::Serve(Channels& channels) {
   std::vector<RedisCommand> commands;
-  for (Clock::time_point next_tick; !shunned_; commands.clear()) {
-    if (const Clock::time_point now = Clock::now(); now >= next_tick) {
+  for (Time next_tick; !too_slow_; commands.clear()) {
+    if (const Time now = RedisClock::now(); now >= next_tick) {
       next_tick = now + kTick;
       listener_.Tick(*this);
     }
@@ -210,7 +204,7 @@ Status RedisNode::Exchange(Channels& channels) {
 }
 
 void RedisNode::Deliver(RedisCommand command, RedisAnswer answer) {
-  if (absl::StartsWith(answer.error(), "OOM")) full_until_ = Clock::now() + kRestWhenFull;
+  if (absl::StartsWith(answer.error(), "OOM")) full_until_ = RedisClock::now() + kBackoffWhenFull;
   if (command.slot && listener_.Redirect(*this, command, answer.error())) return;
   command.done(std::move(answer));
 }

@@ -18,8 +18,6 @@ namespace reckv {
 
 class RedisNode {
  public:
-  using Clock = RedisConnection::Clock;
-
   // A channel for each RemoteRequest::Queue, and the last for sweeps.
   static constexpr size_t kChannels = 4;
   static constexpr size_t kSweepChannel = kChannels - 1;
@@ -44,8 +42,7 @@ class RedisNode {
   };
 
   // Borrows `access` and `listener`.
-  RedisNode(Endpoint endpoint, const RedisAccess& access, Clock::duration timeout,
-            Listener& listener);
+  RedisNode(Endpoint endpoint, const RedisAccess& access, Duration timeout, Listener& listener);
   ~RedisNode() { Stop(); }
 
   Status Start();
@@ -55,7 +52,7 @@ class RedisNode {
   const Endpoint& endpoint() const { return endpoint_; }
   State state() const { return state_; }
   // Whether it has lately refused a write for want of memory.
-  bool full() const { return Clock::now() < full_until_.load(); }
+  bool full() const { return RedisClock::now() < full_until_.load(); }
   // Whether its server said, when last greeted, that it runs in cluster mode.
   bool in_cluster_mode() const { return in_cluster_mode_; }
   // Why it last went down. kInvalidArgument if either side refused the other's credentials, or if
@@ -64,10 +61,9 @@ class RedisNode {
 
   // Each command's `done` runs once: on the node's thread, or here if the node is down.
   void Send(std::vector<RedisCommand> commands);
-  void Send(RedisCommand command);
   // Takes the node down for being slow.
-  void Shun();
-  // Ends the rest of a node that is down, which counts as new until that attempt has ended.
+  void ReportTimeout();
+  // Ends the backoff of a node that is down, which counts as new until that attempt has ended.
   void RetryNow();
 
  private:
@@ -83,12 +79,12 @@ class RedisNode {
 
   const Endpoint endpoint_;
   const RedisAccess& access_;
-  const Clock::duration timeout_;
+  const Duration timeout_;
   Listener& listener_;
   std::shared_ptr<Doorbell> doorbell_;
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> shunned_ = false;
-  std::atomic<Clock::time_point> full_until_{};
+  std::atomic<bool> too_slow_ = false;
+  std::atomic<Time> full_until_{};
   std::atomic<bool> in_cluster_mode_ = false;
   // Of the server that all channels must reach. Only the node's thread uses it.
   std::optional<std::string> run_id_;

@@ -55,15 +55,15 @@ class RedisStore final : public RemoteStore {
     const RedisCluster::NodePtr node = NodeOf(key);
     return node && node->state() == RedisNode::State::kUp && !node->full();
   }
-  void Shun(const BlockKey& key) override {
-    if (const RedisCluster::NodePtr node = NodeOf(key)) node->Shun();
+  void ReportTimeout(const BlockKey& key) override {
+    if (const RedisCluster::NodePtr node = NodeOf(key)) node->ReportTimeout();
   }
   size_t nodes_down() const override { return cluster_.nodes_down(); }
   uint64_t outages() const override { return cluster_.outages(); }
 
-  Status EraseIf(size_t head_bytes, const HeadTest& doomed) override {
+  Status EraseIf(size_t head_bytes, const HeadTest& matches) override {
     MutexLock one_at_a_time(sweep_mutex_);
-    return SweepRedis(cluster_, absl::StrCat("reckv:", kFormatVersion, ":"), head_bytes, doomed);
+    return SweepRedis(cluster_, {absl::StrCat("reckv:", kFormatVersion, ":"), head_bytes, matches});
   }
 
  private:

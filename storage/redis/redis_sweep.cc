@@ -32,8 +32,9 @@ Status SlotsMoved() {
 // name may have moved on from a server that still takes itself for the primary.
 class MasterSweep {
  public:
-  MasterSweep(RedisNode& node, size_t mapped_slots, bool clustered)
-      : node_(node),
+  MasterSweep(const SweepTarget& target, RedisNode& node, size_t mapped_slots, bool clustered)
+      : target_(target),
+        node_(node),
         mapped_slots_(mapped_slots),
         clustered_(clustered),
         was_up_(node.state() == RedisNode::State::kUp) {}
@@ -48,10 +49,10 @@ class MasterSweep {
     return *std::move(view);
   }
 
-  Status Erase(const std::string& prefix, size_t head_bytes, const RemoteStore::HeadTest& doomed) {
+  Status Erase() {
     RECKV_ASSIGN_OR_RETURN(const RedisIdentity before, Identify());
     // Whatever is unproven, the values that this server has are erased.
-    RECKV_RETURN_IF_ERROR(Walk(prefix, head_bytes, doomed));
+    RECKV_RETURN_IF_ERROR(Walk());
     RECKV_ASSIGN_OR_RETURN(RedisIdentity after, Identify());
     // A replica that lacks the erasures would bring the values back if it were promoted.
     const uint64_t erased_offset = after.written_offset;
@@ -129,23 +130,23 @@ class MasterSweep {
   }
 
   // SCAN returns every key that is on the node from its first call to its last.
-  Status Walk(const std::string& prefix, size_t head_bytes, const RemoteStore::HeadTest& doomed) {
+  Status Walk() {
     std::string cursor = "0";
     do {
       RECKV_ASSIGN_OR_RETURN(
           const RedisAnswer page,
-          Call({"SCAN", cursor, "MATCH", prefix + "*", "COUNT", kKeysPerScan}, REDIS_REPLY_ARRAY));
+          Call({"SCAN", cursor, "MATCH", target_.prefix + "*", "COUNT", kKeysPerScan},
+               REDIS_REPLY_ARRAY));
       if (page.reply->elements != 2) return Failure("gave no cursor for SCAN");
       cursor = std::string(TextOf(*page.reply->element[0]));
       const redisReply& keys = *page.reply->element[1];
-      RECKV_RETURN_IF_ERROR(ErasePage({keys.element, keys.elements}, head_bytes, doomed));
+      RECKV_RETURN_IF_ERROR(ErasePage({keys.element, keys.elements}));
     } while (cursor != "0");
     return {};
   }
 
-  Status ErasePage(std::span<redisReply*> keys, size_t head_bytes,
-                   const RemoteStore::HeadTest& doomed) {
-    const std::string last_byte = absl::StrCat(head_bytes - 1);
+  Status ErasePage(std::span<redisReply*> keys) {
+    const std::string last_byte = absl::StrCat(target_.head_bytes - 1);
     std::vector<RedisCommand> reads;
     for (const redisReply* key : keys) {
       reads.push_back({{"GETRANGE", TextOf(*key), "0", last_byte}, nullptr});
@@ -155,7 +156,8 @@ class MasterSweep {
     for (size_t i = 0; i < keys.size(); ++i) {
       if (!absl::StartsWith(heads[i].error(), "WRONGTYPE")) {
         RECKV_RETURN_IF_ERROR(Expect(REDIS_REPLY_STRING, heads[i]));
-        if (!doomed(std::as_bytes(std::span(heads[i].reply->str, heads[i].reply->len)))) continue;
+        if (!target_.matches(std::as_bytes(std::span(heads[i].reply->str, heads[i].reply->len))))
+          continue;
       }
       erasures.push_back({{"UNLINK", TextOf(*keys[i])}, nullptr});
     }
@@ -165,6 +167,7 @@ class MasterSweep {
     return {};
   }
 
+  const SweepTarget& target_;
   RedisNode& node_;
   const size_t mapped_slots_;
   const bool clustered_;
@@ -183,13 +186,11 @@ Result<std::vector<SlotView>> AgreedViews(std::span<MasterSweep> masters) {
   return views;
 }
 
-using EraseOnMaster = std::function<Status(MasterSweep&)>;
-
 // Whatever fails, the masters that do answer are swept.
-Status EraseOnAll(std::span<MasterSweep> masters, const EraseOnMaster& erase) {
+Status EraseOnAll(std::span<MasterSweep> masters) {
   std::vector<std::future<Status>> erasures;
   erasures.reserve(masters.size());
-  for (MasterSweep& master : masters) erasures.push_back(std::async(erase, std::ref(master)));
+  for (MasterSweep& master : masters) erasures.push_back(std::async(&MasterSweep::Erase, &master));
   Status outcome;
   for (std::future<Status>& erasure : erasures) {
     if (const Status erased = erasure.get(); outcome.ok()) outcome = erased;
@@ -199,9 +200,9 @@ Status EraseOnAll(std::span<MasterSweep> masters, const EraseOnMaster& erase) {
 
 // A key that moved from a node not yet swept to one already swept would be missed. So all masters
 // must hold the same slots after the whole sweep as before it.
-Status EraseOnCluster(std::span<MasterSweep> masters, const EraseOnMaster& erase) {
+Status EraseOnCluster(std::span<MasterSweep> masters) {
   const Result<std::vector<SlotView>> before = AgreedViews(masters);
-  const Status erased = EraseOnAll(masters, erase);
+  const Status erased = EraseOnAll(masters);
   RECKV_RETURN_IF_ERROR(before.status());
   RECKV_RETURN_IF_ERROR(erased);
   RECKV_ASSIGN_OR_RETURN(const std::vector<SlotView> after, AgreedViews(masters));
@@ -210,20 +211,16 @@ Status EraseOnCluster(std::span<MasterSweep> masters, const EraseOnMaster& erase
 
 }  // namespace
 
-Status SweepRedis(RedisCluster& cluster, const std::string& prefix, size_t head_bytes,
-                  const RemoteStore::HeadTest& doomed) {
-  const EraseOnMaster erase = [&](MasterSweep& master) {
-    return master.Erase(prefix, head_bytes, doomed);
-  };
+Status SweepRedis(RedisCluster& cluster, const SweepTarget& target) {
   for (int attempt = 1;; ++attempt) {
-    RECKV_ASSIGN_OR_RETURN(const RedisCluster::Survey survey, cluster.Resurvey());
-    if (survey.masters.empty()) return Unavailable("no node of the remote cluster has a slot");
+    RECKV_ASSIGN_OR_RETURN(const RedisCluster::Topology topology, cluster.RefreshTopology());
+    if (topology.masters.empty()) return Unavailable("no node of the remote cluster has a slot");
     std::vector<MasterSweep> masters;
-    masters.reserve(survey.masters.size());
-    for (const auto& [node, slots] : survey.masters) {
-      masters.emplace_back(*node, slots, survey.clustered);
+    masters.reserve(topology.masters.size());
+    for (const auto& [node, slots] : topology.masters) {
+      masters.emplace_back(target, *node, slots, topology.clustered);
     }
-    Status swept = survey.clustered ? EraseOnCluster(masters, erase) : EraseOnAll(masters, erase);
+    Status swept = topology.clustered ? EraseOnCluster(masters) : EraseOnAll(masters);
     if (attempt == kMaxSweepAttempts || std::ranges::none_of(masters, &MasterSweep::interrupted)) {
       return swept;
     }

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <utility>
 #include <vector>
 
@@ -24,13 +23,15 @@ namespace fs = std::filesystem;
 constexpr uint32_t kRecordsPerChunk = 4096;
 
 // The first intact header of the two. It has a closing stamp only if both have the same.
-Result<std::optional<FileHeader>> StoredHeaderOf(const File& index, const File& data) {
+Result<std::optional<FileHeader>> StoredHeaderOf(const fs::path& folder, const File& index,
+                                                 const File& data) {
   std::vector<FileHeader> intact;
   for (const File* file : {&index, &data}) {
     std::array<std::byte, kFileHeaderBytes> bytes{};
     if (!file->Read(0, bytes).ok()) continue;
-    RECKV_ASSIGN_OR_RETURN(std::optional<FileHeader> header, DecodeFileHeader(bytes));
-    if (header) intact.push_back(*std::move(header));
+    const Result<std::optional<FileHeader>> header = DecodeFileHeader(bytes);
+    if (!header.ok()) return header.status().At(FolderName(folder));
+    if (*header) intact.push_back(**header);
   }
   if (intact.empty()) return std::optional<FileHeader>();
   if (intact.size() < 2 || intact[0].closing_stamp != intact[1].closing_stamp)
@@ -74,9 +75,7 @@ Result<SsdFiles> SsdFiles::Lock(const fs::path& folder, const Geometry* geometry
   RECKV_ASSIGN_OR_RETURN(File index, OpenPrivate(folder / kIndexFileName));
   RECKV_ASSIGN_OR_RETURN(File data, OpenPrivate(folder / kDataFileName));
 
-  const Result<std::optional<FileHeader>> read = StoredHeaderOf(index, data);
-  if (!read.ok()) return read.status().At(FolderName(folder));
-  const std::optional<FileHeader>& stored = *read;
+  RECKV_ASSIGN_OR_RETURN(const auto stored, StoredHeaderOf(folder, index, data));
   if (!stored && geometry == nullptr) {
     return Unavailable("%s has no intact header; empty it with 'reckv clear'", FolderName(folder));
   }
@@ -113,9 +112,7 @@ Result<SsdFiles> SsdFiles::OpenToInspect(const fs::path& folder) {
     return InvalidArgument("'%s' has no %s or %s; name a folder that was an ssd_cache_dir",
                            folder.string(), kIndexFileName, kDataFileName);
   }
-  const Result<std::optional<FileHeader>> read = StoredHeaderOf(index, data);
-  if (!read.ok()) return read.status().At(FolderName(folder));
-  const std::optional<FileHeader>& stored = *read;
+  RECKV_ASSIGN_OR_RETURN(const auto stored, StoredHeaderOf(folder, index, data));
   if (!stored) {
     return Unavailable("%s has no intact header; opening it as a cache repairs it",
                        FolderName(folder));
@@ -123,7 +120,7 @@ Result<SsdFiles> SsdFiles::OpenToInspect(const fs::path& folder) {
   return SsdFiles(*stored, FolderLock(), std::move(index), std::move(data));
 }
 
-Status SsdFiles::Erase(const fs::path& folder, BlockTest doomed) {
+Status SsdFiles::Erase(const fs::path& folder, BlockTest matches) {
   std::error_code error;
   const uint64_t data_bytes = fs::file_size(folder / kDataFileName, error);
   // A cache that has the folder open may be about to fill it.
@@ -148,7 +145,7 @@ Status SsdFiles::Erase(const fs::path& folder, BlockTest doomed) {
                                                             : SlotRecord{SlotState::kMixed};
     }
     if (record.state == SlotState::kEmpty) return;
-    if (doomed(record.info) || record.state == SlotState::kMixed) slots.push_back(slot);
+    if (matches(record.info) || record.state == SlotState::kMixed) slots.push_back(slot);
   }));
 
   // A record keeps its owner until the zeros are safe, or a power cut could lose only those.

@@ -22,10 +22,10 @@ class SsdFiles {
                                uint32_t slots);
   // Takes no lock and changes nothing; the geometry is the folder's own.
   static Result<SsdFiles> OpenToInspect(const std::filesystem::path& folder);
-  // In a folder of any geometry that no cache has open, overwrites the slots whose blocks pass
-  // `doomed`, and those whose owner is not certain.
+  // In a folder of any geometry that no cache has open, overwrites the slots whose blocks satisfy
+  // `matches`, and those whose owner is not certain.
   using BlockTest = absl::FunctionRef<bool(const BlockInfo&)>;
-  static Status Erase(const std::filesystem::path& folder, BlockTest doomed);
+  static Status Erase(const std::filesystem::path& folder, BlockTest matches);
 
   const std::filesystem::path& folder() const { return lock_.folder(); }
   const SlotFormat& format() const { return format_; }

@@ -22,8 +22,6 @@ inline constexpr const char* kDataFileName = "reckv.data";
 // Both files start with the same header, so either can vouch for the other.
 inline constexpr size_t kFileHeaderBytes = kSectorBytes;
 inline constexpr size_t kRecordBytes = 64;
-inline constexpr uint32_t kMaxLayers = 4096;
-inline constexpr uint64_t kMaxImageBytes = uint64_t{1} << 30;
 
 enum class SlotId : uint32_t {};
 inline constexpr uint32_t kMaxSlots = (uint32_t{1} << 31) - 1;

@@ -1,4 +1,4 @@
-// Control groups in a made-up /proc and /sys, as the library and the scripts read them.
+// Control groups in a made-up /proc and /sys, as the library reads them.
 #include "base/machine.h"
 
 #include <gtest/gtest.h>
@@ -11,12 +11,7 @@ namespace {
 
 class ControlGroupTest : public testing::Test {
  protected:
-  static constexpr uint64_t kMachineCores = 64;
-
-  ControlGroupTest() {
-    Append("proc/meminfo", "MemAvailable: 268435456 kB");
-    Append("proc/self/mountinfo", "20 1 8:1 / / rw - ext4 /dev/sda1 rw");
-  }
+  ControlGroupTest() { Append("proc/self/mountinfo", "20 1 8:1 / / rw - ext4 /dev/sda1 rw"); }
 
   void Append(const std::string& file, const std::string& line) {
     std::filesystem::create_directories((root.path() / file).parent_path());
@@ -35,21 +30,7 @@ class ControlGroupTest : public testing::Test {
     Append(group + "/cpu.cfs_period_us", "100000");
   }
 
-  uint64_t JobCount() {
-    const std::filesystem::path script =
-        root.Write("jobs.sh", "set -euo pipefail; source \"" RECKV_SCRIPTS_DIR
-                              "/common.sh\"\n"
-                              "nproc() { echo " +
-                                  std::to_string(kMachineCores) +
-                                  "; }\n"
-                                  "job_count_under \"${0%/*}\" >\"$0.out\" 2>&1");
-    EXPECT_EQ(std::system(("bash '" + script.string() + "'").c_str()), 0);
-    return std::stoul(ReadWholeFile(script.string() + ".out"));
-  }
-  void ExpectCores(std::optional<uint64_t> cores) {
-    EXPECT_EQ(GroupCores(root.path()), cores);
-    EXPECT_EQ(JobCount(), cores.value_or(kMachineCores));
-  }
+  void ExpectCores(std::optional<uint64_t> cores) { EXPECT_EQ(GroupCores(root.path()), cores); }
 
   TempFolder root;
 };
@@ -101,13 +82,11 @@ TEST_F(ControlGroupTest, MemoryLimitsOfNestedGroupsCountInBothVersions) {
   Append("sys/fs/cgroup/memory/pods/memory.limit_in_bytes", std::to_string(8 * kGiB));
   Append("sys/fs/cgroup/memory/pods/memory.stat", "rss 0\ntotal_rss " + std::to_string(kGiB));
   EXPECT_EQ(GroupFreeBytes(root.path()), 7 * kGiB);
-  EXPECT_EQ(JobCount(), 8);
 
   Join("", "/box", "/", "/sys/fs/cgroup/unified");
   Append("sys/fs/cgroup/unified/box/memory.max", std::to_string(3 * kGiB));
   Append("sys/fs/cgroup/unified/box/memory.stat", "anon " + std::to_string(kGiB));
   EXPECT_EQ(GroupFreeBytes(root.path()), 2 * kGiB);
-  EXPECT_EQ(JobCount(), 3);
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ Status MeasureBus(int page_size) {
     copies.push_back(
         {i * 7 % shape.pages, i / shape.pages, host.data() + i * shape.page_layer_bytes()});
   }
-  for (const auto direction : {&Device::Upload, &Device::Download}) {
+  for (const bool up : {true, false}) {
+    const auto direction = up ? &Device::Upload : &Device::Download;
     double queueing_seconds = 0;
     const auto move_all = [&]() -> Status {
       const auto start = std::chrono::steady_clock::now();
@@ -62,8 +63,7 @@ Status MeasureBus(int page_size) {
     };
     RECKV_ASSIGN_OR_RETURN(const double seconds, Time(move_all));
     std::printf("%-8s 64 MiB in pieces of %4zu KiB: %7.3f ms, %5.1f GB/s, %5.2f us to queue each\n",
-                direction == &Device::Upload ? "upload" : "download",
-                shape.page_layer_bytes() / kKiB, seconds * 1e3,
+                up ? "upload" : "download", shape.page_layer_bytes() / kKiB, seconds * 1e3,
                 static_cast<double>(shape.pool_bytes()) / seconds * 1e-9,
                 queueing_seconds * 1e6 / static_cast<double>(copies.size()));
   }

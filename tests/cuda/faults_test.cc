@@ -4,13 +4,13 @@
 #include "device/cuda/api.h"
 #include "device/device_choice.h"
 #include "hstu/backend/cuda/cuda_backend.h"
-#include "hstu/forward.h"
 #include "hstu/weights/files/model_files.h"
 #include "runtime/transfer/fence_poller.h"
 #include "tests/cuda/devices.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/sim/simulator.h"
 #include "tests/cuda/targets.h"
+#include "tests/support/bare_forward.h"
 #include "tests/support/temp_folder.h"
 
 namespace reckv {
@@ -92,7 +92,7 @@ TEST_F(SimulatedGpu, AFailedQueryEndsAFenceOnlyIfTheContextIsLost) {
   ASSERT_OK(Await(bench.device().Upload(bench.Whole(bench.source()))));
   const FencePtr fence = Must(bench.device().Download(bench.Whole(bench.sink())));
   sim::FailCall(0);
-  EXPECT_FALSE(FenceMemo().Over(fence));
+  EXPECT_FALSE(FencePoller().Over(fence));
   EXPECT_THAT(TakeWarnings(), HasSubstr("cudaEventQuery"));
   ASSERT_OK(Await(fence));
   EXPECT_TRUE(bench.SinkEqualsSource());
@@ -125,8 +125,8 @@ TEST_F(SimulatedGpu, TablesInTheFileAreUploadedOrGatheredUntilItIsCut) {
       Must(cuda::OpenBackend(weights, 0, {.table_budget_bytes = 0}))};
   Answer answer;
   for (const auto& backend : backends) {
-    ASSERT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
-    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(in_memory, request), 0.01));
+    ASSERT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
+    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceOutputs(in_memory, request), 0.01));
   }
 
   folder.Write("model.safetensors", "");
@@ -134,8 +134,7 @@ TEST_F(SimulatedGpu, TablesInTheFileAreUploadedOrGatheredUntilItIsCut) {
     return Fails(outcome, StatusCode::kUnavailable, "model.safetensors: was overwritten");
   };
   for (const auto& backend : backends) {
-    EXPECT_TRUE(
-        refused(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1}))));
+    EXPECT_TRUE(refused(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1})));
   }
   EXPECT_TRUE(refused(cuda::OpenBackend(weights, 0, {})));
 }
@@ -148,7 +147,7 @@ TEST_F(SimulatedGpu, NoFailedCallGoesUnnoticed) {
   const Weights weights = Must(RandomWeights(config, 1));
   std::mt19937_64 random;
   const Request request = RandomRequest(weights, 2, 1, random);
-  const std::vector<double> expected = ReferenceLogits(weights, request);
+  const std::vector<double> expected = ReferenceOutputs(weights, request);
   const auto serve = [&]() -> Status {
     const Result<std::unique_ptr<Backend>> backend =
         cuda::OpenBackend(weights, 0, {.reserved_passes = 1, .reserved_rows = 16});
@@ -156,8 +155,7 @@ TEST_F(SimulatedGpu, NoFailedCallGoesUnnoticed) {
     Status first_failure;
     for (int pass = 0; pass < 3; ++pass) {
       Answer answer;
-      const Status status =
-          ForwardUncached(weights, **backend, GroupByHistory({&request, 1}, {&answer, 1}));
+      const Status status = ForwardUncached(weights, **backend, {&request, 1}, {&answer, 1});
       EXPECT_TRUE(status.ok() ? LogitsNear(answer.logits, expected, 2e-4) : IsOk(first_failure));
       if (!status.ok()) first_failure = status;
     }

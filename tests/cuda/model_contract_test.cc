@@ -3,11 +3,11 @@
 #include <thread>
 
 #include "hstu/backend/cuda/cuda_backend.h"
-#include "hstu/forward.h"
 #include "reckv/engine.h"
 #include "tests/cuda/bare_pass.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/targets.h"
+#include "tests/support/bare_forward.h"
 #include "tests/support/hstu_goldens.h"
 #include "tests/support/hstu_variants.h"
 #include "tests/support/temp_folder.h"
@@ -112,7 +112,7 @@ TEST_P(ModelContract, EachFormOfInputsIsRestored) {
     ASSERT_OK(cache.Flush());
     const Answer answer = Must(model->forward_with_kvcache({&request, 1}, cache))[0];
     EXPECT_EQ(answer.tokens, TokenCounts{.gpu = 32});
-    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(model.weights(), request), tolerance));
+    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceOutputs(model.weights(), request), tolerance));
   }
 }
 
@@ -155,7 +155,7 @@ TEST_P(ModelContract, AnEngineServesFromEveryDevice) {
       for (const Request& user : users) submissions.push_back(engine.Submit(user));
       for (size_t i = 0; i < users.size(); ++i) {
         EXPECT_TRUE(LogitsNear(Must(submissions[i].answer.get()).logits,
-                               ReferenceLogits(model.weights(), users[i]),
+                               ReferenceOutputs(model.weights(), users[i]),
                                GpuTolerance(DType::kFp16)));
       }
       ASSERT_OK(cache.Flush());
@@ -191,7 +191,8 @@ TEST_P(ModelContract, RequestsMayLackAHistoryOrCandidates) {
 
 TEST_P(ModelContract, RequestsShareAHistoryAndCandidatesComeInPieces) {
   const Options options = TinyOptions(target().device);
-  CheckedModel model(TinyConfig(), options, /*max_pass_bytes=*/100 * RowBytes(TinyConfig()));
+  CheckedModel model(TinyConfig(), options,
+                     /*max_pass_bytes=*/100 * PassBudget(TinyConfig()).Bytes(1, 0));
   KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
   std::vector<Request> batch(2, model.MakeRequest(17, 2));
   batch[1].candidates = model.MakeRequest(0, 50).candidates;
@@ -306,14 +307,13 @@ TEST_F(GpuModel, AStackGivesTheCpusStates) {
       {.history = {vectors.data(), 20}},
       {.history = {vectors.data(), 9}, .candidates = {vectors.data(), 3}}};
   const auto run = [&](const char* device) {
-    const Stack stack =
-        Must(Ranker::MakeStack(Must(RandomWeights(config, 1)), TinyOptions(device)));
+    const Stack stack = Must(MakeStack(Must(RandomWeights(config, 1)), TinyOptions(device)));
     return Must(stack.Forward(batch, nullptr));
   };
   const std::vector<StackAnswer> gpu = run("cuda");
   const std::vector<StackAnswer> cpu = run("cpu");
   for (size_t i = 0; i < batch.size(); ++i)
-    EXPECT_TRUE(LogitsNear(gpu[i].states, cpu[i].states, 0.02));
+    EXPECT_TRUE(StatesNear(gpu[i].states, cpu[i].states, 0.02));
 }
 
 TEST_F(GpuModel, TablesOnTheHostGiveTheSameLogits) {
@@ -325,7 +325,7 @@ TEST_F(GpuModel, TablesOnTheHostGiveTheSameLogits) {
   const auto logits = [&](std::optional<size_t> budget) {
     const auto backend = Must(cuda::OpenBackend(weights, 0, {.table_budget_bytes = budget}));
     Answer answer;
-    EXPECT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
+    EXPECT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
     return answer.logits;
   };
   const std::vector<float> resident = logits(std::nullopt);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/units.h"
-#include "hstu/ranker.h"
+#include "hstu/model.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/hstu_reference.h"
 #include "tests/support/status.h"
@@ -50,11 +50,11 @@ class CheckedModel {
  public:
   CheckedModel(const ModelConfig& config, const Options& options,
                uint64_t max_pass_bytes = kMaxPassBytes)
-      : model_(Must(Ranker::MakeModel(Must(RandomWeights(config, 1)), options, max_pass_bytes))) {}
+      : model_(Must(MakeModel(Must(RandomWeights(config, 1)), options, max_pass_bytes))) {}
 
   const Model& operator*() const { return model_; }
   const Model* operator->() const { return &model_; }
-  const Weights& weights() const { return Ranker::Of(model_).weights(); }
+  const Weights& weights() const { return WeightsOf(model_); }
 
   Request MakeRequest(int events, int candidates) {
     return RandomRequest(weights(), events, candidates, random_);
@@ -67,7 +67,7 @@ class CheckedModel {
                               : model_.forward_nokvcache(batch));
     TokenCounts tokens;
     for (size_t i = 0; i < batch.size(); ++i) {
-      EXPECT_TRUE(LogitsNear(answers[i].logits, ReferenceLogits(weights(), batch[i]),
+      EXPECT_TRUE(LogitsNear(answers[i].logits, ReferenceOutputs(weights(), batch[i]),
                              GpuTolerance(weights().config.dtype)))
           << "request " << i;
       tokens += answers[i].tokens;

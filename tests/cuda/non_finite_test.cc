@@ -30,7 +30,7 @@ class NonFinite : public EachTargetTest {
     options_ = TinyOptions(target().device);
     options_.offload_codec = codec;
     options_.cuda_passes = 1;
-    stack_ = Must(Ranker::MakeStack(Must(RandomWeights(config, 1)), options_));
+    stack_ = Must(MakeStack(Must(RandomWeights(config, 1)), options_));
   }
   void TearDown() override {
     stack_.reset();
@@ -70,7 +70,7 @@ TEST_P(NonFinite, EarlierBlocksAreStoredCleanAndLaterOnesSpoiled) {
 
     const StackAnswer hit = Ask(clean_, &cache);
     EXPECT_EQ(hit.tokens.cpu, 32);
-    EXPECT_TRUE(LogitsNear(hit.states, Ask(clean_).states, 0.02));
+    EXPECT_TRUE(StatesNear(hit.states, Ask(clean_).states, 0.02));
     const StackAnswer again = Ask(spoiled, &cache);
     EXPECT_EQ(again.tokens.cpu, 16);
     EXPECT_THAT(again.states, Each(IsNan()));
@@ -81,7 +81,7 @@ TEST_P(NonFinite, EarlierBlocksAreStoredCleanAndLaterOnesSpoiled) {
 TEST_P(NonFinite, TokensPastTheWindowAreClean) {
   for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
     Open(dtype, /*window=*/8);
-    EXPECT_TRUE(LogitsIdentical(Ask(Spoiled(31, NAN)).states, Ask(clean_).states));
+    EXPECT_TRUE(StatesIdentical(Ask(Spoiled(31, NAN)).states, Ask(clean_).states));
     EXPECT_THAT(Ask(Spoiled(32, NAN)).states, Each(IsNan()));
   }
 }
@@ -94,7 +94,7 @@ TEST_P(NonFinite, OtherRequestsAndCandidatesAreClean) {
   const std::vector<float> states = Must(stack_->Forward(batch, nullptr))[1].states;
   const std::vector<float> alone = Ask(clean_).states;
   EXPECT_THAT(std::span(states).first(kHidden), Each(IsNan()));
-  EXPECT_TRUE(LogitsNear({states.begin() + kHidden, states.end()},
+  EXPECT_TRUE(StatesNear({states.begin() + kHidden, states.end()},
                          std::vector(alone.begin() + kHidden, alone.end()), 0.02));
 }
 

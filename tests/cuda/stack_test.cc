@@ -17,7 +17,7 @@ TEST_F(GpuStack, UsesTheCallersGpuMemoryInStreamOrder) {
   for (const double audit_share : {0, 1}) {
     Options options = TinyOptions("cuda");
     options.audit_share = audit_share;
-    const Stack stack = Must(Ranker::MakeStack(Must(RandomWeights(config, 1)), options));
+    const Stack stack = Must(MakeStack(Must(RandomWeights(config, 1)), options));
     KvCache cache = Must(KvCache::Open(options, stack.kv_layout()));
     const cuda::OwnedStream stream = Must(cuda::MakeStream(0));
     const cuda::PinnedMemory host = Must(cuda::AllocatePinned(0, bytes));
@@ -42,7 +42,7 @@ TEST_F(GpuStack, UsesTheCallersGpuMemoryInStreamOrder) {
                                 cudaMemcpyDefault, stream.get()),
                 cudaSuccess);
       const StackRequest on_host = {.history = {host.get(), kTokens}, .scaling_seqlen = 3};
-      EXPECT_TRUE(LogitsNear(states, Must(stack.Forward({&on_host, 1}, nullptr))[0].states, 0.01));
+      EXPECT_TRUE(StatesNear(states, Must(stack.Forward({&on_host, 1}, nullptr))[0].states, 0.01));
       ASSERT_OK(cache.Flush());
     };
     check(0);

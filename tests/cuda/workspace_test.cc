@@ -7,11 +7,11 @@
 
 #include "device/cuda/api.h"
 #include "hstu/backend/cuda/cuda_backend.h"
-#include "hstu/forward.h"
 #include "tests/cuda/bare_pass.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/sim/simulator.h"
 #include "tests/cuda/targets.h"
+#include "tests/support/bare_forward.h"
 
 namespace reckv {
 namespace {
@@ -129,8 +129,8 @@ TEST_F(Workspaces, EachTakesTheAlgorithmThatWasFastestAtLoad) {
   for (int workspace = 0; workspace < 2; ++workspace) {
     const float before_ms = sim::ReadCounters().product_ms;
     Answer answer;
-    ASSERT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
-    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, request), 0.01));
+    ASSERT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
+    EXPECT_TRUE(LogitsNear(answer.logits, ReferenceOutputs(weights, request), 0.01));
     EXPECT_EQ(sim::ReadCounters().product_ms - before_ms, 5 * 2);
     taken.push_back(Must(backend->StartPass()));
   }
@@ -194,9 +194,9 @@ TEST_F(Workspaces, LayersWithAndWithoutBiasesBothGetTheirKernel) {
     weights.layers[plain_layer].position_bias = {};
     std::mt19937_64 random;
     const Request request = RandomRequest(weights, 8, 2, random);
-    const Model model = Must(Ranker::MakeModel(weights, TinyOptions("cuda")));
+    const Model model = Must(MakeModel(weights, TinyOptions("cuda")));
     EXPECT_TRUE(LogitsNear(Must(model.forward_nokvcache({&request, 1}))[0].logits,
-                           ReferenceLogits(weights, request), 0.01));
+                           ReferenceOutputs(weights, request), 0.01));
   }
 }
 
@@ -254,13 +254,10 @@ TEST_F(Workspaces, AnIdleWorkspaceGivesBackItsMemoryAndStillWorks) {
       PassPlan plan;
       const std::unique_ptr<Pass> pass = Must(backend->StartPass());
       const PagePool pool = Must(pass->ScratchPool(1, 16, 1));
-      Answer answer;
-      const TokenRange all = {0, 16};
       const int32_t page = 0;
-      const RequestWork work = {
-          .request = &request, .compute = {&all, 1}, .pages = {&page, 1}, .answer = &answer};
-      ASSERT_OK(RunPass(weights, {&work, 1}, pool, nullptr, *pass, plan));
-      EXPECT_TRUE(LogitsNear(answer.logits, ReferenceLogits(weights, request), 0.01));
+      EXPECT_TRUE(
+          LogitsNear(Must(ForwardInPages(weights, request, {0, 16}, {&page, 1}, pool, *pass, plan)),
+                     ReferenceOutputs(weights, request), 0.01));
       resources = sim::ReadCounters().live_resources;
     }
     constexpr int kBuffers = 5;

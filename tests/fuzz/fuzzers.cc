@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/config/remote_url.h"
+#include "base/quote.h"
 #include "cli/commands/scorer.h"
 #include "reckv/hstu.h"
 #include "reckv/ssd_folder.h"
@@ -123,7 +124,7 @@ bool AnswerRequests(std::string_view input) {
   static tools::Scorer scorer = [] {
     Model model = Must(Model::Load(kModel, kOptions));
     KvCache cache = Must(KvCache::Open(kOptions, model.kv_layout()));
-    return tools::Scorer({}, std::move(model), std::move(cache));
+    return tools::Scorer{{}, std::move(model), std::move(cache)};
   }();
   bool accepted = true;
   while (!input.empty()) {

@@ -30,7 +30,9 @@ serving::Service& TheService() {
 }
 
 std::string IdBytes(const std::vector<int64_t>& ids) {
-  return serving::Tensor::Of("", "", {}, ids).bytes;
+  serving::Tensor tensor;
+  for (const int64_t id : ids) tensor.AppendInteger(id);
+  return tensor.bytes;
 }
 
 // A line each for the target, Inference-Header-Content-Length and Content-Encoding; then the body.

@@ -1,10 +1,12 @@
 // Models with outlier channels: int16 balances them or gives way, and their blocks stay apart.
+#include "hstu/run/arithmetic.h"
+
 #include <gtest/gtest.h>
 
 #include "hstu/backend/cpu/backend.h"
 #include "hstu/backend/cpu/processor.h"
-#include "hstu/forward.h"
 #include "tests/hstu/model_test.h"
+#include "tests/support/bare_forward.h"
 
 namespace reckv {
 namespace {
@@ -111,7 +113,7 @@ std::vector<float> LogitsIn(const cpu::Kernels& kernels, const Weights& weights,
                             const Request& request) {
   Answer answer;
   const auto backend = Must(cpu::CpuBackend::Create(weights, 2, kernels));
-  EXPECT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
+  EXPECT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
   return answer.logits;
 }
 
@@ -147,7 +149,7 @@ TEST_P(BalancedTest, TheCacheChangesNoBit) {
   const Weights weights = WeightsWith(GetParam(), 0);
   Options options = WithMath(CpuMath::kInt16);
   options.offload_codec = OffloadCodec::kInputs;
-  const Model model = Must(Ranker::MakeModel(weights, options));
+  const Model model = Must(MakeModel(weights, options));
   KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
   Request request = RandomRequest(weights, 20, 3, random);
   ASSERT_OK(model.forward_with_kvcache({&request, 1}, cache));
@@ -216,7 +218,7 @@ TEST(ArithmeticTest, BlocksOfAnInt16ThatFailedServeOnlyItself) {
     options.ssd_cache_gb = 0.004;
     options.ssd_cache_dir = folder.path();
     options.ssd_admission = SsdAdmission::kAll;
-    const Model model = Must(Ranker::MakeModel(weights, options));
+    const Model model = Must(MakeModel(weights, options));
     EXPECT_EQ(model.cpu_math(), math == CpuMath::kInt16 ? "int16" : "fp32");
     KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
     const Answer answer = Must(model.forward_with_kvcache({&request, 1}, cache))[0];

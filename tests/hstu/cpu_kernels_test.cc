@@ -6,9 +6,8 @@
 #include <thread>
 
 #include "hstu/backend/cpu/backend.h"
-#include "hstu/forward.h"
-#include "hstu/input/id_request.h"
 #include "hstu/weights/files/model_files.h"
+#include "tests/support/bare_forward.h"
 #include "tests/support/hstu_goldens.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/hstu_reference.h"
@@ -35,7 +34,7 @@ std::vector<Answer> Score(const Weights& weights, const Kernels& kernels, int th
                           std::span<const Request> batch) {
   std::vector<Answer> answers(batch.size());
   const auto backend = Must(CpuBackend::Create(weights, threads, kernels));
-  EXPECT_OK(ForwardUncached(weights, *backend, GroupByHistory(batch, answers)));
+  EXPECT_OK(ForwardUncached(weights, *backend, batch, answers));
   return answers;
 }
 
@@ -96,8 +95,8 @@ TEST(CpuKernelsTest, OddShapesMatchTheReference) {
 
       const Request batch[] = {RandomRequest(weights, shape.events, shape.candidates, random),
                                RandomRequest(weights, 0, 2, random)};
-      const std::vector<double> expected[] = {ReferenceLogits(weights, batch[0]),
-                                              ReferenceLogits(weights, batch[1])};
+      const std::vector<double> expected[] = {ReferenceOutputs(weights, batch[0]),
+                                              ReferenceOutputs(weights, batch[1])};
       for (const Kernels* kernels : AllKernels()) {
         const std::vector<Answer> answers = Score(weights, *kernels, 2, batch);
         for (size_t i = 0; i < answers.size(); ++i) {
@@ -126,15 +125,15 @@ std::vector<float> ScoreInPieces(const Weights& weights, Backend& backend, const
 
   Request warming = request;
   warming.candidates.clear();
-  Answer answer;
+  std::vector<float> logits;
   PassPlan plan;
   const auto pass = Must(backend.StartPass());
   for (TokenRange range; range.end < history;) {
     range = {range.end, std::min(history, range.end + 1 + static_cast<int>(random() % 200))};
-    const RequestWork work{range.end < history ? &warming : &request, {&range, 1}, pages, &answer};
-    EXPECT_OK(RunPass(weights, {&work, 1}, pool, nullptr, *pass, plan));
+    logits = Must(ForwardInPages(weights, range.end < history ? warming : request, range, pages,
+                                 pool, *pass, plan));
   }
-  return answer.logits;
+  return logits;
 }
 
 TEST(CpuKernelsTest, LogitsDoNotDependOnPiecesPagesThreadsOrNeighbours) {
@@ -199,7 +198,7 @@ TEST_P(GoldenKernelsTest, EveryTargetAndTheReferenceMatch) {
   for (size_t i = 0; i < goldens.requests.size(); ++i) {
     const Request& request = goldens.requests[i];
     if (HistoryTokens(request) > 300) continue;  // The best target takes these in another test.
-    const std::vector<double> exact = ReferenceLogits(weights, request);
+    const std::vector<double> exact = ReferenceOutputs(weights, request);
     EXPECT_TRUE(LogitsNear({exact.begin(), exact.end()}, goldens.logits[i], tolerance)) << i;
     for (const Kernels* kernels : AllKernels()) {
       EXPECT_TRUE(LogitsNear(Score(weights, *kernels, 2, {&request, 1})[0].logits,
@@ -217,11 +216,11 @@ TEST(ThreadPoolTest, ConcurrentLoopsRunEachTaskOnceAndShareNoSeat) {
     for (int tasks = 0; tasks < 100; ++tasks) {
       std::vector<int> runs(tasks);
       std::vector<std::atomic<bool>> taken(pool->threads());
-      pool->For(tasks, 1e9, [&](int64_t task, int seat) {
-        EXPECT_FALSE(taken.at(seat).exchange(true));
+      pool->For(tasks, 1e9, [&](int64_t task, int thread_index) {
+        EXPECT_FALSE(taken.at(thread_index).exchange(true));
         ++runs[task];
         if (task % 32 == 0) std::this_thread::yield();
-        taken[seat] = false;
+        taken[thread_index] = false;
       });
       ASSERT_EQ(runs, std::vector<int>(tasks, 1));
     }

@@ -18,7 +18,7 @@ class InputsCodecTest : public ModelTest, public testing::WithParamInterface<Cpu
   InputsCodecTest() {
     Options options = CpuOptions(3);
     options.cpu_math = GetParam();
-    model_ = Must(Ranker::MakeModel(weights_, options, 100 * RowBytes(TestConfig())));
+    model_ = Must(MakeModel(weights_, options, 100 * PassBudget(TestConfig()).Bytes(1, 0)));
     options.threads = 1;
     twin_ = MakeModel(1, options);
   }
@@ -81,7 +81,7 @@ TEST_P(InputsCodecTest, ADamagedLastLayerCostsAReplan) {
   options.cpu_math = GetParam();
   const Model model = MakeModel(1, options, config);
   KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
-  const Request request = RandomRequest(Ranker::Of(model).weights(), 4096, 2, random_);
+  const Request request = RandomRequest(WeightsOf(model), 4096, 2, random_);
   const std::vector<float> cold = Must(model.forward_with_kvcache({&request, 1}, cache))[0].logits;
   PushToSsd(cache);
   const ImageLayout image = GeometryOf(Must(ShapeOf(options, model.kv_layout()))).image;
@@ -152,7 +152,7 @@ TEST(InputsFallbackTest, AModelWhoseInputsAreNoSmallerStoresKAndVAndSaysSo) {
     EXPECT_THAT(log, HasSubstr(words));
     EXPECT_EQ(cache.Stats().offload_codec, "none");
     std::mt19937_64 random(1);
-    const Request request = RandomRequest(Ranker::Of(model).weights(), 20, 2, random);
+    const Request request = RandomRequest(WeightsOf(model), 20, 2, random);
     const Answer cold = Must(model.forward_with_kvcache({&request, 1}, cache))[0];
     ASSERT_OK(cache.Evict(Tier::kGpu));
     const Answer warm = Must(model.forward_with_kvcache({&request, 1}, cache))[0];

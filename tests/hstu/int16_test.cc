@@ -7,7 +7,7 @@
 
 #include "hstu/backend/cpu/backend.h"
 #include "hstu/backend/cpu/processor.h"
-#include "hstu/forward.h"
+#include "tests/support/bare_forward.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/hstu_reference.h"
 #include "tests/support/status.h"
@@ -134,7 +134,7 @@ TEST(Int16Test, APoisonedEmbeddingStaysInItsOwnRequest) {
     const auto score_with = [&](float value) {
       StoreElement(items.dtype, value, table.data(), item * items.columns);
       std::vector<Answer> answers(batch.size());
-      EXPECT_OK(ForwardUncached(weights, *backend, GroupByHistory(batch, answers)));
+      EXPECT_OK(ForwardUncached(weights, *backend, batch, answers));
       return answers;
     };
     const std::vector<Answer> clean = score_with(0);
@@ -151,7 +151,7 @@ TEST(Int16Test, ChannelsWithHugeGainsAndTinyWeightsCostNoPrecision) {
   std::mt19937_64 random(3);
   Weights weights = Must(RandomWeights(SmallModelConfig(DType::kFp32, 64, 2, 32), 1));
   const Request request = RandomRequest(weights, 30, 8, random);
-  const std::vector<double> expected = ReferenceLogits(weights, request);
+  const std::vector<double> expected = ReferenceOutputs(weights, request);
   std::list<std::vector<float>> copies;
   const auto stretch = [&](Tensor& tensor, float factor) {
     std::vector<float>& values = copies.emplace_back(tensor.rows * tensor.columns);
@@ -170,7 +170,7 @@ TEST(Int16Test, ChannelsWithHugeGainsAndTinyWeightsCostNoPrecision) {
   const auto backend =
       Must(CpuBackend::Create(weights, 1, *SupportedKernels(CpuMath::kInt16).front()));
   Answer answer;
-  ASSERT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
+  ASSERT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
   EXPECT_TRUE(LogitsNear(answer.logits, expected, CpuTolerance(DType::kFp32, CpuMath::kInt16)));
 }
 

@@ -103,7 +103,7 @@ TEST_F(ModelFilesTest, RefusesBadConfigs) {
            {"\"fp32\"", "\"int8\"", "dtype is \"int8\""},
            {": 48", ": 0", "hidden_size is 0"},
            {": 48", ": 48.5", "hidden_size is 48.5"},
-           {": 48", ": 18446744073709551664", "hidden_size is 1.8"},
+           {": 48", ": 18446744073709551664", "hidden_size is 18446744073709551664"},
            {": 48", ": 1e999", "not valid JSON"},
            {"\"head_dim\": 32", "\"head_dim\": 65536", "head_dim is 65536"},
            {"\"scaling_seqlen\": 4096", "\"scaling_seqlen\": -1", "scaling_seqlen is -1"},
@@ -114,7 +114,8 @@ TEST_F(ModelFilesTest, RefusesBadConfigs) {
            {"{", R"({"use_time_encoding": true,)", "time encoding"},
            {"{", R"({"action_values": [1, 1],)", "different numbers"},
            {"{", R"({"action_values": [1, 2],)", "has 8 rows"},
-           {"}", "", "line"},
+           {"}", "", "cut short"},
+           {"true,", "true", "not valid JSON at line"},
            // These contradict the tensors.
            {": 48", ": 32", "is [3, 48], but the model needs [rows, 32]"},
            {"\"num_layers\": 2", "\"num_layers\": 3", "layers.2.uvqk.weight [256, 48] is missing"},
@@ -145,7 +146,7 @@ TEST_F(ModelFilesTest, RefusesBadTensors) {
            {"layers.0.input_norm.bias", "other", "layers.0.input_norm.bias [48] is missing"},
            {"head.1.bias", "timestamps.weight", "time encoding"},
            {"head.1.bias", "head.0.bias", "twice"},
-           {"{", "[", "header: is not valid JSON"},
+           {"{", "[", "header: not valid JSON"},
        }) {
     EXPECT_TRUE(Fails(Load(config_, Tensors(Apply(header_, edit))), kInvalid, edit.message))
         << edit.to;

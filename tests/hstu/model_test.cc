@@ -3,6 +3,7 @@
 
 #include <fstream>
 
+#include "hstu/input/id_request.h"
 #include "runtime/cache_core.h"
 #include "storage/ssd/ssd_format.h"
 #include "tests/support/fake_machine.h"
@@ -83,8 +84,8 @@ TEST_F(ModelTest, IdenticalHistoriesInABatchAreComputedOnce) {
 TEST_F(ModelTest, CandidatesComeInPiecesAndDoNotCountAgainstMaxSeqLen) {
   ModelConfig config = TestConfig();
   config.max_seq_len = 41;
-  const Model model =
-      Must(Ranker::MakeModel(Must(RandomWeights(config, 1)), CpuOptions(), 100 * RowBytes(config)));
+  const Model model = Must(MakeModel(Must(RandomWeights(config, 1)), CpuOptions(),
+                                     100 * PassBudget(config).Bytes(1, 0)));
   KvCache cache = Open(SsdOptions());
   const Request request = NewRequest(20, 500);
   const std::vector<float> whole = Must(twin_.forward_nokvcache({&request, 1}))[0].logits;
@@ -167,7 +168,7 @@ TEST_F(ModelTest, ACappedHistoryLosesWholeStridesOnBothPaths) {
   options.max_history_len = 256;
   ModelConfig config = TestConfig();
   config.max_seq_len = 1 + 2 * 256;
-  const Model capped = Must(Ranker::MakeModel(weights_, options));
+  const Model capped = Must(MakeModel(weights_, options));
   KvCache cache = Must(KvCache::Open(options, capped.kv_layout()));
   Request request = NewRequest(255);
   for (int events = 256; events <= 256 + 65; ++events) {
@@ -311,6 +312,39 @@ TEST_F(ModelTest, OneBadRequestRefusesItsBatch) {
   EXPECT_TRUE(Must(model_.forward_with_kvcache({}, cache)).empty());
 }
 
+TEST_F(ModelTest, TheDescriptionIsEnoughToBuildARequest) {
+  const ModelDescription& description = model_.description();
+  EXPECT_FALSE(description.retrieves || description.uses_time);
+  Request request = {.context = std::vector<int64_t>(description.context_tables.size()),
+                     .candidates = {1, 2}};
+  const size_t events = (description.max_seq_len - request.context.size()) / 2;
+  request.items.resize(events + 1);
+  request.actions.resize(description.takes_actions ? events + 1 : 0);
+  EXPECT_TRUE(Fails(model_.forward_nokvcache({&request, 1}), kInvalid, "max_seq_len"));
+  request.items.resize(3);
+  request.actions.resize(3);
+  EXPECT_EQ(Must(model_.forward_nokvcache({&request, 1}))[0].logits.size(),
+            2U * description.num_outputs);
+}
+
+TEST_F(ModelTest, EachModelCountsItsOwnAuditsAndTheCacheTheirSum) {
+  Options options = CpuOptions();
+  options.audit_share = 1;
+  const Model models[] = {MakeModel(1, options), MakeModel(1, options)};
+  KvCache cache = Open(options);
+  const Request request = NewRequest(20);
+  const Answer first = Must(models[0].forward_with_kvcache({&request, 1}, cache))[0];
+  for (const int model : {0, 1, 1}) {
+    const Answer hit = Must(models[model].forward_with_kvcache({&request, 1}, cache))[0];
+    EXPECT_TRUE(LogitsIdentical(hit.logits, first.logits));
+    EXPECT_EQ(hit.tokens, (TokenCounts{.gpu = 40, .computed = 1}));
+  }
+  EXPECT_EQ(models[0].Stats().audits, 1U);
+  EXPECT_EQ(models[1].Stats().audits, 2U);
+  EXPECT_EQ(cache.Stats().audits, 3U);
+  EXPECT_EQ(cache.Stats().audit_mismatches + cache.Stats().uncached_requests, 0U);
+}
+
 TEST_F(ModelTest, RandomWeightsNoticeOneChangedBlock) {
   Request request = NewRequest(128, 16);
   const std::vector<float> before = Must(model_.forward_nokvcache({&request, 1}))[0].logits;
@@ -322,14 +356,15 @@ TEST_F(ModelTest, RandomWeightsNoticeOneChangedBlock) {
 TEST(PassPlanTest, ASharedHistoryHasOneSetOfRowsAndOneRunOfCandidates) {
   const Weights weights = Must(RandomWeights(TestConfig(), 1));
   std::mt19937_64 random(1);
-  const std::vector<Request> batch(11, RandomRequest(weights, 20, 3, random));
-  std::vector<Answer> answers(batch.size());
-  const std::vector<HistoryGroup> groups = GroupByHistory(batch, answers);
+  const Request request = RandomRequest(weights, 20, 3, random);
+  std::vector<PreparedRequest> batch(11);
+  for (PreparedRequest& copy : batch) copy = TrustIds(weights.config, request);
+  const std::vector<HistoryGroup> groups = GroupByHistory(batch, nullptr);
   ASSERT_EQ(groups.size(), 1U);
   const TokenRange all = {0, 41};
   const int32_t pages[] = {0, 1};
   std::vector<RequestWork> works;
-  AppendWorks(weights.config, groups[0], {&all, 1}, pages, kMaxPassBytes, works);
+  PassBudget(weights.config).AppendWorks(groups[0], {&all, 1}, pages, works);
   const PassPlan plan = MakePassPlan(weights, works);
   EXPECT_EQ(plan.history_rows, 41);
   EXPECT_EQ(plan.candidate_rows(), 33);
@@ -339,28 +374,26 @@ TEST(PassPlanTest, ASharedHistoryHasOneSetOfRowsAndOneRunOfCandidates) {
 TEST(PassPlanTest, AWideHeadMakesThePiecesSmaller) {
   ModelConfig config = SmallModelConfig(DType::kBf16, 8, 1, 8);
   config.head_sizes = {16384, 1};
-  const Request request = {.candidates = std::vector<int64_t>(200'000)};
-  Answer answer;
+  PreparedRequest request = {.candidates = 200'000};
+  const PassBudget budget(config);
   std::vector<RequestWork> works;
-  AppendWorks(config, GroupByHistory({&request, 1}, {&answer, 1})[0], {}, {}, kMaxPassBytes, works);
-  const size_t candidates =
-      WorksInNextPass(config, works, kMaxPassBytes) * works[0].candidates().size();
+  budget.AppendWorks({{&request}}, {}, {}, works);
+  const size_t candidates = budget.WorksInNextPass(works) * works[0].candidates();
   EXPECT_LE(candidates * 2 * 16384 * sizeof(float), kMaxPassBytes);
 }
 
 TEST(PassPlanTest, AHugeBatchIsCutBetweenRequests) {
-  const ModelConfig config = DefaultModelConfig();
-  const auto fitting_rows = static_cast<int32_t>(kMaxPassBytes / RowBytes(config));
-  const Request request;
+  const PassBudget budget(DefaultModelConfig());
+  const auto fitting_rows = static_cast<int32_t>(kMaxPassBytes / budget.Bytes(1, 0));
+  PreparedRequest request;
   const auto in_first_pass = [&](int32_t rows_each) {
     const TokenRange range{0, rows_each};
-    return WorksInNextPass(config, std::vector<RequestWork>(5, {&request, {&range, 1}}),
-                           kMaxPassBytes);
+    return budget.WorksInNextPass(std::vector<RequestWork>(5, {&request, {&range, 1}}));
   };
   EXPECT_EQ(in_first_pass(10), 5U);
   EXPECT_EQ(in_first_pass(fitting_rows / 2), 2U);
   EXPECT_EQ(in_first_pass(fitting_rows * 2), 1U);
-  EXPECT_LE(Ranker::WorkspaceBytes(config, int64_t{100} * fitting_rows, 10), kMaxPassBytes);
+  EXPECT_LE(budget.PeakBytes(int64_t{100} * fitting_rows, 10), kMaxPassBytes);
 }
 
 class GoldenModelTest : public testing::TestWithParam<const char*> {};

@@ -6,9 +6,7 @@
 #include <thread>
 
 #include "base/units.h"
-#include "hstu/input/id_request.h"
-#include "hstu/ranker.h"
-#include "hstu/run/pass_plan.h"
+#include "hstu/model.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"
@@ -37,7 +35,7 @@ inline ModelConfig TestConfig() {
 
 inline Model MakeModel(uint64_t seed, const Options& options = CpuOptions(),
                        const ModelConfig& config = TestConfig()) {
-  return Must(Ranker::MakeModel(Must(RandomWeights(config, seed)), options));
+  return Must(MakeModel(Must(RandomWeights(config, seed)), options));
 }
 
 inline double BlocksInGiB(const ModelConfig& config, int page_size, int blocks) {
@@ -149,10 +147,10 @@ class ModelTest : public testing::Test {
   }
 
   // Its workspace is so small that most cold batches take several passes.
-  Model model_ = Must(Ranker::MakeModel(Must(RandomWeights(TestConfig(), 1)), CpuOptions(3),
-                                        100 * RowBytes(TestConfig())));
+  Model model_ = Must(MakeModel(Must(RandomWeights(TestConfig(), 1)), CpuOptions(3),
+                                100 * PassBudget(TestConfig()).Bytes(1, 0)));
   Model twin_ = MakeModel(1, CpuOptions(1));
-  const Weights weights_ = Ranker::Of(model_).weights();
+  const Weights weights_ = WeightsOf(model_);
   std::mt19937_64 random_{7};
   TempFolder folder_;
 };

@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 
 #include "hstu/backend/cpu/backend.h"
-#include "hstu/forward.h"
 #include "tests/hstu/model_test.h"
+#include "tests/support/bare_forward.h"
 #include "tests/support/hstu_reference.h"
 
 namespace reckv {
@@ -115,11 +115,11 @@ TEST(NonFiniteTest, AnFp16ModelsAttentionSumsDoNotOverflow) {
   for (int i = 32; i < 4 * 32; ++i)
     StoreElement(config.dtype, i < 2 * 32 && i % 2 == 0 ? 10000 : 60000, bias, i);
   const Request request = RandomRequest(weights, 80, 2, random);
-  const std::vector<double> expected = ReferenceLogits(weights, request);
+  const std::vector<double> expected = ReferenceOutputs(weights, request);
   ForEachKernels([&](const cpu::Kernels& kernels) {
     Answer answer;
     const auto backend = Must(cpu::CpuBackend::Create(weights, 2, kernels));
-    ASSERT_OK(ForwardUncached(weights, *backend, GroupByHistory({&request, 1}, {&answer, 1})));
+    ASSERT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
     EXPECT_TRUE(LogitsNear(answer.logits, expected, CpuTolerance(config.dtype)));
   });
 }
@@ -152,7 +152,7 @@ class SpoiledStackTest : public testing::TestWithParam<std::tuple<CpuMath, Offlo
 };
 
 TEST_P(SpoiledStackTest, NoBlockIsStoredSpoiledUnderACleanKeyOrCleanUnderASpoiledOne) {
-  const Stack stack = Must(Ranker::MakeStack(Must(RandomWeights(config_, 1)), options_));
+  const Stack stack = Must(MakeStack(Must(RandomWeights(config_, 1)), options_));
   const StackRequest clean = Ask(clean_, clean_);
   const auto from_host = [&](const StackRequest& request, KvCache& cache) {
     EXPECT_OK(cache.Flush());
@@ -173,12 +173,12 @@ TEST_P(SpoiledStackTest, NoBlockIsStoredSpoiledUnderACleanKeyOrCleanUnderASpoile
     EXPECT_FALSE(AllFinite(again.states)) << poison;
     const StackAnswer hit = from_host(clean, cache);
     EXPECT_EQ(hit.tokens.cpu, 4U * kPageSize);
-    EXPECT_TRUE(LogitsNear(hit.states, expected, rounding == OffloadCodec::kNone ? 0 : 0.1));
+    EXPECT_TRUE(StatesNear(hit.states, expected, rounding == OffloadCodec::kNone ? 0 : 0.1));
   }
 }
 
 TEST_P(SpoiledStackTest, OtherCandidatesAndRequestsOfTheBatchKeepTheirBits) {
-  const Stack stack = Must(Ranker::MakeStack(Must(RandomWeights(config_, 1)), options_));
+  const Stack stack = Must(MakeStack(Must(RandomWeights(config_, 1)), options_));
   const StackRequest clean = Ask(clean_, clean_);
   std::vector<float> expected = Must(stack.Forward({&clean, 1}, nullptr))[0].states;
   expected.erase(expected.begin() + kHidden, expected.begin() + 2 * kHidden);
@@ -192,7 +192,7 @@ TEST_P(SpoiledStackTest, OtherCandidatesAndRequestsOfTheBatchKeepTheirBits) {
     std::vector<float> states = answers[1].states;
     EXPECT_FALSE(AllFinite(std::span(states).subspan(kHidden, kHidden)));
     states.erase(states.begin() + kHidden, states.begin() + 2 * kHidden);
-    EXPECT_TRUE(LogitsIdentical(states, expected));
+    EXPECT_TRUE(StatesIdentical(states, expected));
   }
 }
 

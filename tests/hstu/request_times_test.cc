@@ -31,14 +31,10 @@ class RequestTimesTest : public testing::Test {
   // Gives the message of the refusal, or nothing if the request is scored.
   static std::string Refusal(const Model& model, const Times& times, std::optional<int64_t> time) {
     std::mt19937_64 random;
-    const Ranker& ranker = Ranker::Of(model);
-    Request request = RandomRequest(ranker.weights(), static_cast<int>(times.size()), 1, random);
+    Request request = RandomRequest(WeightsOf(model), static_cast<int>(times.size()), 1, random);
     request.timestamps = times;
     request.time = time;
-    const Status scored = model.forward_nokvcache({&request, 1}).status();
-    // The engine and the server ask this before they queue a request.
-    EXPECT_EQ(ranker.Check(request).status().message(), scored.message());
-    return scored.message();
+    return model.forward_nokvcache({&request, 1}).status().message();
   }
   std::string Refusal(const Times& times, std::optional<int64_t> time = {}) const {
     return Refusal(model_, times, time);

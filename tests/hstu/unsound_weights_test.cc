@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "hstu/ranker.h"
+#include "hstu/model.h"
 #include "hstu/weights/files/model_files.h"
 #include "hstu/weights/files/safetensors.h"
 #include "tests/storage/child.h"
@@ -61,9 +61,7 @@ class UnsoundWeightsTest : public testing::Test {
 
   std::string WithElement(const std::string& name, size_t index, float value) const {
     const StoredTensor& tensor = tensors_.at(name);
-    const DType dtype = tensor.dtype == "F32"   ? DType::kFp32
-                        : tensor.dtype == "F16" ? DType::kFp16
-                                                : DType::kBf16;
+    const DType dtype = tensor.FloatType().value();
     std::string bytes = whole_;
     StoreElement(dtype, value, reinterpret_cast<std::byte*>(&bytes[tensor.range.offset]), index);
     return bytes;
@@ -247,15 +245,15 @@ TEST_F(UnsoundWeightsTest, ALargeTableIsCheckedRowByRowAndWholeWhenItIsHashed) {
   do {
     ASSERT_LT(++row, 300);
     Save(WithElement("embeddings.item.weight", row * 64 + 5, -INFINITY));
-  } while (!Ranker::MakeModel(Must(LoadLeavingTables()), {.device = "cpu", .threads = 2}).ok());
+  } while (!MakeModel(Must(LoadLeavingTables()), {.device = "cpu", .threads = 2}).ok());
   const std::string refusal =
       absl::StrCat("embeddings.item.weight is not finite: it has -inf at row ", row, ", column 5");
   const Request clean = {.items = {1, 2}, .candidates = {3}};
   for (const std::string version : {"v1", ""}) {
     // The proof of int16 reads rows at load, and could meet that one.
     const Options options = {
-        .device = "cpu", .threads = 2, .model_version = version, .cpu_math = CpuMath::kFp32};
-    const Model model = Must(Ranker::MakeModel(Must(LoadLeavingTables()), options));
+        .device = "cpu", .threads = 2, .cpu_math = CpuMath::kFp32, .model_version = version};
+    const Model model = Must(MakeModel(Must(LoadLeavingTables()), options));
     for (const Request& request : {Request{.items = {1, row}, .candidates = {3}},
                                    Request{.items = {1}, .candidates = {3, row}}}) {
       EXPECT_TRUE(Fails(model.forward_nokvcache({&request, 1}), StatusCode::kUnavailable, refusal));

@@ -29,13 +29,13 @@ TEST_P(EachVariant, MatchesFloat64) {
     Options options = CpuOptions();
     options.cpu_math = math;
     const Model model = MakeModel(1, options, config);
-    const Weights& weights = Ranker::Of(model).weights();
+    const Weights& weights = WeightsOf(model);
     std::mt19937_64 random;
     for (const int events : {0, 3, 150}) {
       Request request = RandomRequest(weights, events, 14, random);
       if (events == 3 && config.uses_time()) request.time = request.timestamps.back() + 100;
       EXPECT_TRUE(LogitsNear(Must(model.forward_nokvcache({&request, 1}))[0].logits,
-                             ReferenceLogits(weights, request), CpuTolerance(config.dtype, math)))
+                             ReferenceOutputs(weights, request), CpuTolerance(config.dtype, math)))
           << events << " events in " << model.cpu_math();
     }
   }
@@ -43,7 +43,7 @@ TEST_P(EachVariant, MatchesFloat64) {
 
 TEST_P(EachVariant, EveryHitEqualsTheUncachedPass) {
   const Model model = MakeModel(1, CpuOptions(), GetParam().Of(TestConfig()));
-  const Weights& weights = Ranker::Of(model).weights();
+  const Weights& weights = WeightsOf(model);
   KvCache cache = Must(KvCache::Open(CpuOptions(), model.kv_layout()));
   std::mt19937_64 random;
   Request request = RandomRequest(weights, 40, 3, random);
@@ -79,7 +79,7 @@ TEST(Window, AHitLoadsOnlyTheBlocksThatItReads) {
   const Model model = MakeModel(1, CpuOptions(), config);
   KvCache cache = Must(KvCache::Open(CpuOptions(), model.kv_layout()));
   std::mt19937_64 random;
-  const Request request = RandomRequest(Ranker::Of(model).weights(), 10 * kPageSize, 2, random);
+  const Request request = RandomRequest(WeightsOf(model), 10 * kPageSize, 2, random);
   const Answer cold = Must(model.forward_with_kvcache({&request, 1}, cache))[0];
   ASSERT_OK(cache.Flush());
   ASSERT_OK(cache.Evict(Tier::kGpu));
@@ -99,7 +99,7 @@ TEST(Window, APrefetchBringsOnlyTheWindowAndASlowDiskIsPassedOver) {
   options.ssd_cache_dir = ssd.path();
   const Model model = MakeModel(1, options, config);
   std::mt19937_64 random;
-  const Request request = RandomRequest(Ranker::Of(model).weights(), 10 * kPageSize, 2, random);
+  const Request request = RandomRequest(WeightsOf(model), 10 * kPageSize, 2, random);
   const Answer expected = Must(model.forward_nokvcache({&request, 1}))[0];
   {
     KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
@@ -107,7 +107,9 @@ TEST(Window, APrefetchBringsOnlyTheWindowAndASlowDiskIsPassedOver) {
     ASSERT_OK(cache.Flush());
     ASSERT_OK(cache.Evict(Tier::kGpu));
     ASSERT_OK(cache.Evict(Tier::kCpu));
-    ASSERT_OK(model.Prefetch(request, cache));
+    Request unranked = request;
+    unranked.ranking.task = 99;  // A prefetch ignores the ranking options.
+    ASSERT_OK(model.Prefetch(unranked, cache));
     ASSERT_OK(cache.Flush());
     EXPECT_EQ(cache.Stats().blocks.cpu, 2);
   }
@@ -131,9 +133,7 @@ TEST(Window, AWindowUnderTheFloorIsAHitWithoutTheBlocksBeforeIt) {
   const Model model = MakeModel(1, options, config);
   KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
   std::mt19937_64 random;
-  const auto new_user = [&] {
-    return RandomRequest(Ranker::Of(model).weights(), 10 * kPageSize, 2, random);
-  };
+  const auto new_user = [&] { return RandomRequest(WeightsOf(model), 10 * kPageSize, 2, random); };
   const auto computed = [&](const Request& request) {
     const Answer answer = Must(model.forward_with_kvcache({&request, 1}, cache))[0];
     EXPECT_OK(cache.Flush());
@@ -156,7 +156,7 @@ TEST(Window, ANanReachesNoFurtherThanTheWindows) {
   for (const CpuMath math : {CpuMath::kFp32, CpuMath::kInt16}) {
     Options options = CpuOptions();
     options.cpu_math = math;
-    const Stack stack = Must(Ranker::MakeStack(Must(RandomWeights(config, 1)), options));
+    const Stack stack = Must(MakeStack(Must(RandomWeights(config, 1)), options));
     const auto last_state = [&](const std::vector<float>& history) {
       const StackRequest request = {.history = {history.data(), 60}};
       return Must(stack.Forward({&request, 1}, nullptr))[0].states;
@@ -165,7 +165,7 @@ TEST(Window, ANanReachesNoFurtherThanTheWindows) {
     for (const size_t token : {30, 38, 39}) {
       std::vector<float> spoiled = vectors;
       spoiled[token * config.hidden_size] = NAN;
-      EXPECT_EQ(LogitsIdentical(last_state(spoiled), last_state(vectors)) ? "clean" : "spoiled",
+      EXPECT_EQ(StatesIdentical(last_state(spoiled), last_state(vectors)) ? "clean" : "spoiled",
                 std::string(token < 39 ? "clean" : "spoiled"))
           << "token " << token;
     }
@@ -179,7 +179,7 @@ class Retrieval : public testing::Test {
   }
 
   Model model_ = MakeModel(1, CpuOptions(), HeadlessConfig(ModelKind::kRetrieval));
-  const Weights& weights_ = Ranker::Of(model_).weights();
+  const Weights& weights_ = WeightsOf(model_);
   KvCache cache_ = Must(KvCache::Open(CpuOptions(), model_.kv_layout()));
   std::mt19937_64 random_;
   Request request_ = RandomRequest(weights_, 4 * kPageSize + 1, 0, random_);
@@ -189,7 +189,7 @@ TEST_F(Retrieval, ScoresAreProductsWithTheLastState) {
   Request last = request_;
   last.candidates = {last.items.back()};
   last.items.pop_back();
-  const std::vector<double> state = ReferenceLogits(weights_, last);
+  const std::vector<double> state = ReferenceOutputs(weights_, last);
   const std::vector<double> scores = reference::Linear(weights_.catalogue, state);
 
   request_.user_vector = true;
@@ -197,7 +197,7 @@ TEST_F(Retrieval, ScoresAreProductsWithTheLastState) {
   for (const uint64_t computed : {4 * kPageSize + 1, 1}) {
     const Answer answer = Ask(request_);
     EXPECT_EQ(answer.tokens.computed, computed);
-    EXPECT_TRUE(LogitsNear(answer.user_vector, state, 2e-4));
+    EXPECT_TRUE(StatesNear(answer.user_vector, state, 2e-4));
     EXPECT_TRUE(LogitsNear(answer.logits, std::vector{scores[0], scores[77], scores[9999]}, 2e-4));
     ASSERT_OK(cache_.Flush());
   }
@@ -244,7 +244,7 @@ class StackTest : public testing::Test {
     Options options = CpuOptions();
     options.audit_share = audit_share;
     return Must(
-        Ranker::MakeStack(Must(RandomWeights(HeadlessConfig(ModelKind::kStack), 1)), options));
+        reckv::MakeStack(Must(RandomWeights(HeadlessConfig(ModelKind::kStack), 1)), options));
   }
 
   StackAnswer Run(const Stack& stack, KvCache* cache, std::span<const uint64_t> keys = {}) {
@@ -266,7 +266,7 @@ TEST_F(StackTest, AChangedVectorEndsTheHit) {
   vectors_[size_t{2} * kPageSize * kWidth + 5] += 1;
   const StackAnswer changed = Run(stack_, &cache_);
   EXPECT_EQ(changed.tokens.gpu, 2 * kPageSize);
-  EXPECT_TRUE(LogitsIdentical(changed.states, Run(stack_, nullptr).states));
+  EXPECT_TRUE(StatesIdentical(changed.states, Run(stack_, nullptr).states));
 }
 
 TEST_F(StackTest, AHistoryHitsOnlyUnderItsOwnDivisor) {
@@ -274,7 +274,7 @@ TEST_F(StackTest, AHistoryHitsOnlyUnderItsOwnDivisor) {
   config.form.concat_output = true;  // Without it, the norm hides the divisor.
   const auto make = [&](float divisor) {
     config.scaling_seqlen = divisor;
-    return Must(Ranker::MakeStack(Must(RandomWeights(config, 1)), CpuOptions()));
+    return Must(reckv::MakeStack(Must(RandomWeights(config, 1)), CpuOptions()));
   };
   const Stack stack = make(16);
   KvCache cache = Must(KvCache::Open(CpuOptions(), stack.kv_layout()));
@@ -287,7 +287,7 @@ TEST_F(StackTest, AHistoryHitsOnlyUnderItsOwnDivisor) {
     request.scaling_seqlen = divisor;
     request.states = states.data();
     EXPECT_EQ(Must(stack.Forward({&request, 1}, &cache))[0].tokens.computed, computed);
-    EXPECT_TRUE(LogitsIdentical(states, expected));
+    EXPECT_TRUE(StatesIdentical(states, expected));
     ASSERT_OK(cache.Flush());
   }
 }
@@ -296,7 +296,7 @@ TEST_F(StackTest, EqualKeysInOneBatchDoNotMergeItsHistories) {
   const std::vector<float> other(vectors_.rbegin(), vectors_.rend());
   const std::vector<StackRequest> batch = {{.history = {vectors_.data(), kTokens}, .keys = keys_},
                                            {.history = {other.data(), kTokens}, .keys = keys_}};
-  EXPECT_TRUE(LogitsIdentical(Must(stack_.Forward(batch, &cache_))[1].states,
+  EXPECT_TRUE(StatesIdentical(Must(stack_.Forward(batch, &cache_))[1].states,
                               Must(stack_.Forward({&batch[1], 1}, nullptr))[0].states));
 }
 
@@ -309,9 +309,11 @@ TEST_F(StackTest, AnAuditCatchesKeysThatMissAChange) {
 
   for (float& value : std::span(vectors_).first(size_t{3} * kPageSize * kWidth)) value = -value;
   const std::vector<float> right = Run(stack_, nullptr).states;
-  EXPECT_FALSE(LogitsNear(Run(stack_, &cache_, keys_).states, right, 0.01));
-  EXPECT_TRUE(LogitsIdentical(Run(audited, &cache_, keys_).states, right));
+  EXPECT_FALSE(StatesNear(Run(stack_, &cache_, keys_).states, right, 0.01));
+  EXPECT_TRUE(StatesIdentical(Run(audited, &cache_, keys_).states, right));
   EXPECT_EQ(cache_.Stats().audit_mismatches, 1);
+  EXPECT_EQ(audited.Stats().audit_mismatches, 1);
+  EXPECT_EQ(stack_.Stats().audits, 0);
   EXPECT_EQ(Run(stack_, &cache_, keys_).tokens, TokenCounts{.computed = kTokens});
 }
 

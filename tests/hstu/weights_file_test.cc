@@ -8,9 +8,9 @@
 #include <thread>
 
 #include "hstu/backend/cpu/backend.h"
-#include "hstu/forward.h"
-#include "hstu/ranker.h"
+#include "hstu/model.h"
 #include "hstu/weights/files/model_files.h"
+#include "tests/support/bare_forward.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"
@@ -37,7 +37,7 @@ class ChangedWeightsTest : public testing::TestWithParam<bool> {
   }
 
   Weights ReadFolder() const { return Must(LoadWeights(folder_.path(), GetParam() ? 0 : kGiB)); }
-  Model Load() const { return Must(Ranker::MakeModel(ReadFolder(), options_)); }
+  Model Load() const { return Must(MakeModel(ReadFolder(), options_)); }
   KvCache OpenCache(const Model& model) const {
     return Must(KvCache::Open(options_, model.kv_layout()));
   }
@@ -97,6 +97,13 @@ TEST_P(ChangedWeightsTest, AVersionStandsOnlyForTablesThatAreNotRead) {
   EXPECT_NE(Load().kv_layout(), first);
 }
 
+TEST_P(ChangedWeightsTest, TheHealthCheckFailsOnceTheFileIsOverwritten) {
+  const Model model = Load();
+  EXPECT_OK(model.CheckHealth());
+  Overwrite(other_);
+  EXPECT_TRUE(Refused(model.CheckHealth()));
+}
+
 TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheHashOfEarlierReleases) {
   const Model model = Load();
   EXPECT_EQ(model.kv_layout().model_version, "hstu-aa23f3e02c8d1af43e5132da554957f6");
@@ -104,7 +111,7 @@ TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheHashOfEarlierReleases) {
 }
 
 TEST_P(ChangedWeightsTest, OneModelsWeightsMakeAnother) {
-  const Model model = Must(Ranker::MakeModel(Ranker::Of(Load()).weights(), options_));
+  const Model model = Must(MakeModel(WeightsOf(Load()), options_));
   EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
 }
 
@@ -149,12 +156,12 @@ TEST_P(ChangedWeightsTest, AChangeWhileLoadingFailsTheLoad) {
   Overwrite("");
   std::byte first{};
   EXPECT_TRUE(Refused(file->Copy(0, {&first, 1})));
-  EXPECT_TRUE(Refused(Ranker::MakeModel(std::move(weights), options_)));
+  EXPECT_TRUE(Refused(MakeModel(std::move(weights), options_)));
 }
 
 TEST_P(ChangedWeightsTest, ChangedIdsAreNoticed) {
   const Model model = Load();
-  const std::span<const std::byte> ids = Ranker::Of(model).context_ids(0).listed_ids();
+  const std::span<const std::byte> ids = WeightsOf(model).id_tables[0].listed_ids();
   std::string bytes = original_;
   bytes.at(bytes.find(reinterpret_cast<const char*>(ids.data()), 0, ids.size())) ^= 1;
   OverwriteKeepingTime(bytes);
@@ -167,7 +174,7 @@ TEST_P(ChangedWeightsTest, APassThatHasBegunNoticesTruncation) {
       Must(cpu::CpuBackend::Create(weights, 2, *cpu::SupportedKernels(CpuMath::kFp32).front()));
   Overwrite("");
   Answer answer;
-  EXPECT_TRUE(Refused(ForwardUncached(weights, *backend, GroupByHistory(batch_, {&answer, 1}))));
+  EXPECT_TRUE(Refused(ForwardUncached(weights, *backend, batch_, {&answer, 1})));
 }
 
 TEST_P(ChangedWeightsTest, BytesReadBetweenAChangeAndItsRollbackAreReadAgain) {
@@ -175,7 +182,7 @@ TEST_P(ChangedWeightsTest, BytesReadBetweenAChangeAndItsRollbackAreReadAgain) {
   model.kv_layout();
   std::string seen(original_.size(), '\0');
   int runs = 0;
-  ASSERT_OK(Ranker::Of(model).weights().file->Checked([&](WeightsFile::Reader& reader) {
+  ASSERT_OK(WeightsOf(model).file->Checked([&](WeightsFile::Reader& reader) {
     if (++runs == 1) OverwriteKeepingTime(other_);
     reader.Read(0, std::as_writable_bytes(std::span(seen)));
     if (runs == 1) OverwriteKeepingTime(original_);

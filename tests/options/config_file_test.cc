@@ -78,8 +78,9 @@ TEST_F(ConfigFileTest, EveryWayOfSavingGivesTheSameSettings) {
   const std::string json =
       "{\n\t\"cpu_cache_gb\":0,\n\t\"ssd_cache_dir\":\t[\"\\/a\", \"/b\"]\n}\n";
   for (const std::string& content :
-       {yaml, json, "\xEF\xBB\xBF" + yaml, "\xFF\xFE" + AsciiToUtf16(json), AsciiToUtf16(yaml),
-        "---\n" + yaml + "\n...\n", "# Caf\xE9\n" + yaml + "\n---\n"}) {
+       {yaml, json, "\xEF\xBB\xBF" + yaml, "\xFF\xFE" + AsciiToUtf16(json),
+        "\xFF\xFE" + AsciiToUtf16(yaml), "---\n" + yaml + "\n...\n",
+        "# Caf\xE9\n" + yaml + "\n---\n"}) {
     EXPECT_EQ(Read(content), (Settings{{"cpu_cache_gb", "0"}, {"ssd_cache_dir", "/a;/b"}}));
   }
 }
@@ -135,15 +136,21 @@ TEST_F(ConfigFileTest, LimitsSizeNestingAndAliases) {
 
 TEST(TextDecoderTest, DecodesWhereverThePiecesBreak) {
   const std::string text = "a\xC3\xA9\xE2\x82\xAC\xF0\x9F\x8E\xAC";
-  for (const std::string& saved : {text, "\xEF\xBB\xBF" + text,
-                                   std::string("\xFF\xFE\x61\0\xE9\0\xAC\x20\x3C\xD8\xAC\xDF", 12),
-                                   std::string("\0\x61\0\xE9\x20\xAC\xD8\x3C\xDF\xAC", 10)}) {
+  for (const std::string& saved :
+       {text, std::string("\xFF\xFE\x61\0\xE9\0\xAC\x20\x3C\xD8\xAC\xDF", 12),
+        std::string("\xFE\xFF\0\x61\0\xE9\x20\xAC\xD8\x3C\xDF\xAC", 12)}) {
     TextDecoder decoder;
     std::string decoded;
-    for (const char& byte : saved) decoder.Decode({&byte, 1}, decoded);
-    decoder.Finish(decoded);
-    EXPECT_EQ(decoded, text);
+    for (const char& byte : saved) decoded += Must(decoder.Decode({&byte, 1}));
+    EXPECT_EQ(decoded.append(Must(decoder.Decode(""))), text);
   }
+}
+
+TEST_F(ConfigFileTest, RefusesUtf16ThatIsUnmarkedOrDamaged) {
+  const std::string wide = AsciiToUtf16("page_size: 8\n");
+  EXPECT_TRUE(Refuses(wide, "UTF-16 without a byte-order mark"));
+  EXPECT_TRUE(Refuses("\xFF\xFE" + wide + "\n", "cut short"));
+  EXPECT_TRUE(Refuses("\xFF\xFE\x01\xDC" + wide, "damaged"));
 }
 
 }  // namespace

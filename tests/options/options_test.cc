@@ -67,6 +67,8 @@ TEST(OptionsTest, ValidateChecksFieldsSetDirectly) {
   for (const double size : {-0.5, 1e18, Limits::quiet_NaN(), Limits::infinity()}) {
     EXPECT_TRUE(Fails(Options{.gpu_cache_gb = size}.Validate(), kInvalid, "gpu_cache_gb is "));
   }
+  EXPECT_OK(Options{.audit_share = 1}.Validate());
+  EXPECT_TRUE(Fails(Options{.audit_share = 1 + Limits::epsilon()}.Validate(), kInvalid, "a share"));
   EXPECT_TRUE(Fails(Options{.page_size = -3}.Validate(), kInvalid, "page_size is -3"));
   EXPECT_TRUE(Fails(Options{.io_engine = IoEngineKind{9}}.Validate(), kInvalid, "io_engine"));
 }

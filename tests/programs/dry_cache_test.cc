@@ -88,7 +88,7 @@ class DryCacheTest : public CacheTest {
     const TempFolder empty;
     options.ssd_cache_dir = empty.path();
     machine.emplace(++seed_);
-    const DryCache::Setup setup = DryCache::Setup::Of(options, layout, Costs(), UINT32_MAX);
+    const DryCache::Config setup = DryCache::Config::Of(options, layout, Costs(), UINT32_MAX);
     EXPECT_EQ(ByTier(setup.capacity), ByTier(stats().capacity_blocks));
     DryCache dry(options, setup);
     simulated = {};

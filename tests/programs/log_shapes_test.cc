@@ -84,13 +84,62 @@ TEST_F(LogShapesTest, NanosecondsKeepTheirOrder) {
 
 TEST_F(LogShapesTest, SpellingsOfADateAgree) {
   for (const std::string date :
-       {"14 Nov 2023 22:13:20", "Nov 14, 2023 10:13:20 PM", "Tue, 14 Nov 2023 22:13:20 GMT",
-        "Tue Nov 14 22:13:20 +0000 2023", "14/Nov/2023:23:13:20 +0100", "14.11.2023 22:13:20"}) {
+       {"14 Nov 2023 22:13:20",
+        "Nov 14, 2023 10:13:20 PM",
+        "Tue, 14 Nov 2023 22:13:20 GMT",
+        "Tue Nov 14 22:13:20 +0000 2023",
+        "14/Nov/2023:23:13:20 +0100",
+        "14.11.2023 22:13:20",
+        "14.11.23 22:13:20",
+        "Tue Nov 14 14:13:20 PST 2023",
+        "November 14, 2023 at 10:13:20 pm",
+        "14-Nov-23 22:13:20",
+        "20231114T221320Z",
+        "2023-11-14 22:13:20,5",
+        "2023-11-15T03:43:20+05:30",
+        "2023-11-14 15:13:20 -0700 MST",
+        "2023-11-14T23:13:20+01:00[Europe/Paris]",
+        "2023-11-14T22:13:20Z[UTC]",
+        "November 14th 2023, 22:13:20.000",
+        "Tues, Nov. 14, 2023 10:13:20 PM",
+        "14NOV2023:22:13:20",
+        "2023. 11. 14. 22:13:20",
+        "22:13:20, 14.11.2023",
+        "2023-11-14 23:13:20 GMT+1",
+        "2023-11-14 23:13:20 CET +0100",
+        "Tue Nov 14 2023 23:13:20 GMT+0100 (Central European Standard Time)",
+        "2023\u5e7411\u670814\u65e5 22:13:20"}) {
     trace_.session_gap_s = 1;
     EXPECT_EQ(CountsOf("user\titem\ttime\n1\t5\t2023-11-14T22:13:20Z\n1\t6\t" + date + "\n"),
               "2 1 1")
         << date;
   }
+}
+
+TEST_F(LogShapesTest, WhatOnlyResemblesADateIsNone) {
+  for (const char* cell :
+       {"", "20231114", "1234 5 6", "1.2.333", "1.2.3", "0001-01-01", "Nov 2023", "[2023-11-14]",
+        "14 Nov 22:13:20", "2023-11-45", "2023-02-30", "2023-11-14 2023-11-15",
+        "2023-11-14 13:00 PM", "2023-11-14 10:00 CST", "Nov 14 22:13:20"}) {
+    EXPECT_FALSE(IsDate(cell)) << cell;
+  }
+}
+
+TEST_F(LogShapesTest, QuotesEncloseCellsAndAreOtherwiseText) {
+  const uint64_t digest = DigestOf("user\titem\nann\t12\" mix\nann\ta, b\n");
+  for (const char* text :
+       {"user,item\nann,12\" mix\nann, \"a, b\" \n",
+        "\"user\"  \"x\" \"item\"\nann \"\"  \"12\"\" mix\"\n  ann y \"a, b\"\n",
+        "user;\"a\r\nnote\";item\r\nann;\"x\r\n\r\ny\";12\" mix\r\nann;;a, b\r\n"}) {
+    EXPECT_EQ(DigestOf(text), digest) << text;
+  }
+}
+
+TEST_F(LogShapesTest, TextAfterAClosingQuoteDoesNotSwallowTheRowsBelow) {
+  const std::string text = "user,item\nann,\"Weird Al\" Yankovic\nbob,x\ncy,\"a, b\"\n";
+  EXPECT_TRUE(Fails(Read(text), kInvalid, "line 2: text follows"));
+  trace_.log.skip_bad_rows = true;
+  EXPECT_EQ(CountsOf(text), "2 2 2");
 }
 
 TEST_F(LogShapesTest, AColumnThatDoesNotLookLikeItsRoleIsRefusedWithColumnsThatWork) {

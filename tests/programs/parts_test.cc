@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "base/json.h"
 #include "benchmarks/report/report.h"
 #include "benchmarks/scenarios/check.h"
 #include "cli/commands/answer_json.h"
@@ -22,7 +23,8 @@ TEST(RequestLineTest, IdsHaveAll64BitsInEitherSpelling) {
   const tools::RequestLine line = Must(tools::ParseRequestLine(
       R"([{"user": 18446744073709551615, "items": [9223372036854775808, 9007199254740993]},)"
       R"( {"user": -1, "items": [-9223372036854775808]}])"));
-  EXPECT_THAT(line.users, ElementsAre("18446744073709551615", "-1"));
+  EXPECT_EQ(line.forms[0].user, "18446744073709551615");
+  EXPECT_EQ(line.forms[1].user, "-1");
   EXPECT_EQ(line.requests[0].user, line.requests[1].user);
   EXPECT_THAT(line.requests[0].items, ElementsAre(INT64_MIN, 9007199254740993));
   EXPECT_THAT(line.requests[1].items, ElementsAre(INT64_MIN));
@@ -34,14 +36,15 @@ TEST(RequestLineTest, RefusalNamesPlaceAndValue) {
   const std::pair<std::string, std::string> kCases[] = {
       {R"({"user": 1, "itmes": []})", R"(unknown key "itmes"; did you mean items?)"},
       {R"({"user": 1, "items": [], "items": [2]})", R"("items" appears twice)"},
-      {R"({"user": "1"})", R"(user is the string "1"; give an integer)"},
-      {R"({"user": 1, "items": [1, 2.5]})", R"(items[1] is "2.5")"},
+      {R"({"user": "1"})", R"(user is "1"; give an integer)"},
+      {R"({"user": 1, "items": [1, 2.5]})", "items[1] is 2.5"},
       {R"({"user": 1, "items": [18446744073709551616]})", "at most 64 bits"},
       {R"({"user": 1, "items": [-9223372036854775809]})", "at most 64 bits"},
-      {R"({"user": 1, "items": [[1]]})", "items[0] is a list"},
+      {R"({"user": 1, "items": [[1]]})", "items[0] is [1]"},
       {R"({"user": 1, "items": 3})", "items is 3; give a list"},
       {R"({"user": 1, "actions": [null]})", "actions[0] is null"},
-      {R"({"user": {}})", "user is an object"},
+      {R"({"user": {}})", "user is {}"},
+      {R"({"op": "evict", "user": null})", "user is null"},
       {R"({"items": [1]})", R"(no "user")"},
       {R"({"user": 1, "tier": "gpu"})", R"(takes no "tier")"},
       {R"({"op": true})", "op is true; give a string"},
@@ -53,8 +56,8 @@ TEST(RequestLineTest, RefusalNamesPlaceAndValue) {
       {R"({"user": 1} {"user": 2})", "not valid JSON at byte 13"},
       {"{\"op\": \"\xC3\x28\"}", "not valid UTF-8"},
       {std::string("{\"user\": 1}\0x", 13), "byte 12 is zero"},
-      {std::string(1000000, '['), "request 0: it is a list"},
-      {huge_batch, "over the limit of 65536 requests"}};
+      {std::string(1000000, '['), "nests deeper"},
+      {huge_batch + "{}]", "over the limit of 65536 requests"}};
   for (const auto& [text, message] : kCases) {
     EXPECT_TRUE(Fails(tools::ParseRequestLine(text), StatusCode::kInvalidArgument, message));
   }
@@ -96,6 +99,50 @@ TEST(RequestLineTest, ReadsListsOfIdsAsAGeneralParserDoes) {
   EXPECT_GT(accepted, 1000);
 }
 
+nlohmann::json ToGeneralJson(JsonValue value) {
+  if (value.is_list() || value.is_object()) {
+    auto general = value.is_list() ? nlohmann::json::array() : nlohmann::json::object();
+    for (const JsonValue inner : value) {
+      (value.is_list() ? general.emplace_back() : general[inner.key()]) = ToGeneralJson(inner);
+    }
+    return general;
+  }
+  if (const std::optional<int64_t> integer = value.integer()) {
+    if (value.is_negative()) return *integer;
+    return static_cast<uint64_t>(*integer);
+  }
+  if (const std::optional<double> number = value.number()) return *number;
+  if (const std::optional<bool> on = value.boolean()) return *on;
+  return value.string() ? nlohmann::json(value.Text()) : nlohmann::json();
+}
+
+TEST(JsonReaderTest, AgreesWithAnotherParserOnDamagedTexts) {
+  const std::string whole =
+      R"({"a": [0, -0, 18446744073709551615, -9223372036854775808, 0.1, 2.5e-3, 1E+22, [], {}],)"
+      R"( /* c */ "b\n": {"c": [true, false, null], "c": "\u00e9\ud83d\ude00\"\\"}} // d)";
+  const std::string letters = "[]{}\",:\\/*-+.019eEtnu \t\r\n\x01\xC3\xA9";
+  std::mt19937 random(1);
+  int accepted = 0;
+  for (int i = 0; i < 5000; ++i) {
+    std::string text = whole;
+    for (uint32_t edits = 1 + random() % 2; edits > 0; --edits) {
+      const size_t at = random() % text.size();
+      const size_t erased = random() % 3;
+      const size_t added = random() % 2;
+      text.replace(at, erased, added, letters[random() % letters.size()]);
+    }
+    if (random() % 8 == 0) text.resize(random() % text.size());
+    const auto general = nlohmann::json::parse(text, nullptr, false, /*ignore_comments=*/true);
+    const Result<JsonDocument> json =
+        JsonDocument::Parse(text, {.remedy = "mend it", .allow_comments = true});
+    ASSERT_EQ(json.ok(), !general.is_discarded()) << text;
+    if (!json.ok()) continue;
+    ASSERT_EQ(ToGeneralJson(json->root()).dump(), general.dump()) << text;
+    ++accepted;
+  }
+  EXPECT_GT(accepted, 1000);
+}
+
 TEST(LogitsJsonTest, ReadsBackToTheSameBits) {
   std::mt19937 random(1);
   for (int i = 0; i < 20000; ++i) {
@@ -114,7 +161,7 @@ TEST(LogitsJsonTest, IsAlwaysJson) {
 }
 
 TEST(BenchCheckTest, OneBlockFromAnywhereElseFailsTheSample) {
-  const bench::Point point{.request_tokens = 300, .cached_tokens = 128};
+  const bench::SweepPoint point{.request_tokens = 300, .cached_tokens = 128};
   const auto check = [&](TokenCounts tokens, Restore restore = Restore::kLoad) {
     const std::vector<Answer> answers = {{.tokens = {.cpu = 128, .computed = 172}},
                                          {.tokens = tokens}};

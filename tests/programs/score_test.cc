@@ -190,8 +190,8 @@ TEST_F(ScoreTest, ABadListOfUsersForgetsNobody) {
       {R"({"op": "forget"})", R"(forget needs "user" or a list of "users")"},
       {R"({"op": "forget", "user": 7, "users": [7]})", "not both"},
       {R"({"op": "forget", "users": 7})", "users is 7; give a list of ids"},
-      {R"({"op": "forget", "users": [7, 8.5]})", R"(users[1] is "8.5"; give an integer)"},
-      {R"({"op": "forget", "users": [7, [8]]})", "users[1] is a list"},
+      {R"({"op": "forget", "users": [7, 8.5]})", "users[1] is 8.5; give an integer"},
+      {R"({"op": "forget", "users": [7, [8]]})", "users[1] is [8]"},
       {R"({"op": "evict", "tier": "gpu", "users": [7]})", R"(evict takes no "users")"},
       {R"({"user": 7, "users": [7]})", R"(a request takes no "users")"},
       {forget_repeated(7, 65537), "users has 65537 ids, over the limit of 65536"}};
@@ -275,7 +275,7 @@ TEST_F(ScoreTest, BadLinesGetErrorsAndTheStreamGoesOn) {
       {R"({"op": "evict"})", R"(evict needs "tier")"},
       {R"({"op": "evict", "tier": "disk"})", "use gpu, cpu or ssd"},
       {R"({"op": "flush", "user": 1})", R"(flush takes no "user")"},
-      {"\xFF\xFF", "not valid JSON"},
+      {"\xFF\xFF", "not valid UTF-8"},
       {std::string((32 << 20) + 100000, ' ') + "x", "over the limit of 32 MiB"}};
   std::string input;
   for (const auto& [line, message] : kCases) input += line + '\n';

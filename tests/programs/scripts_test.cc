@@ -93,6 +93,26 @@ TEST_F(ScriptsTest, TestPassesOnItsArgumentsAndTheDataFolder) {
   EXPECT_THAT(outcome.err, Not(HasSubstr("apt-get")));
 }
 
+TEST_F(ScriptsTest, CompilersFitTheCoresAndTheMemoryOfTheMachineAndOfAContainer) {
+  AddProgram("bin/nproc", "echo 64");
+  AddProgram("bin/cat", R"(for file; do set -- "$@" ".$file"; shift; done; exec /bin/cat "$@")");
+  const auto expect_jobs = [&](int jobs, const fs::path& file, const std::string& line) {
+    fs::create_directories(folder_.path() / file.parent_path());
+    folder_.Write(file, line + "\n");
+    EXPECT_THAT(Run("CMAKE_BUILD_PARALLEL_LEVEL=", "build.sh").err,
+                HasSubstr("--parallel " + std::to_string(jobs) + " "))
+        << file << ": " << line;
+  };
+  expect_jobs(64, "proc/meminfo", "MemFree: 1024 kB\nMemAvailable: 268435456 kB");
+  expect_jobs(64, "sys/fs/cgroup/cpu.max", "max 100000");
+  expect_jobs(64, "sys/fs/cgroup/memory.max", "max");
+  expect_jobs(64, "sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712");
+  expect_jobs(16, "proc/meminfo", "MemAvailable: 17000000 kB");
+  expect_jobs(8, "sys/fs/cgroup/cpu.max", "400000 50000");
+  expect_jobs(3, "sys/fs/cgroup/memory/memory.limit_in_bytes", "3221225472");
+  expect_jobs(1, "sys/fs/cgroup/memory.max", "536870912");
+}
+
 TEST_F(ScriptsTest, AFailedInstallNamesThePackagesAndStops) {
   AddProgram("bin/apt-get", "exit 100");
   const Outcome outcome = Run("MISSING=g++", "build.sh");

@@ -6,9 +6,12 @@
 #include "absl/strings/str_cat.h"
 #include "benchmarks/workload/synthetic.h"
 #include "benchmarks/workload/trace.h"
+#include "hstu/input/id_request.h"
+#include "hstu/input/request_rows.h"
 #include "hstu/weights/files/model_files.h"
 #include "hstu/weights/random_weights.h"
 #include "reckv/log.h"
+#include "tests/support/hstu_models.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"
 #include "tests/support/utf16.h"
@@ -46,10 +49,12 @@ class TrafficTest : public testing::Test {
     return requests;
   }
   // How many requests begin with each distinct run of so many tokens.
-  static std::map<std::vector<uint64_t>, int> Beginnings(const Workload& workload, size_t tokens) {
+  std::map<std::vector<uint64_t>, int> Beginnings(const Workload& workload, size_t tokens) const {
     std::map<std::vector<uint64_t>, int> counts;
     for (const Request& request : RequestsOf(workload)) {
-      std::vector<uint64_t> beginning = CacheTokens(request);
+      PreparedRequest prepared = TrustIds(shape_.config, request);
+      SetCacheTokens(shape_.config, prepared);
+      std::vector<uint64_t> beginning = prepared.cache_tokens;
       beginning.resize(tokens);
       ++counts[beginning];
     }
@@ -104,7 +109,7 @@ TEST_F(TrafficTest, SharesAreExactAndShuffled) {
   for (const Request& request : RequestsOf(workload)) {
     lengths.push_back(HistoryTokens(request));
     EXPECT_EQ(request.candidates.size(), 5);
-    EXPECT_OK(CheckRequest(shape_, HistoryCap({}), request));
+    EXPECT_OK(PrepareIds(shape_, HistoryCap({}), request).status());
   }
   EXPECT_EQ(std::ranges::count(lengths, 96), 80);
   EXPECT_EQ(std::ranges::count(lengths, 32), 120);
@@ -248,7 +253,8 @@ TEST_F(TrafficTest, LogSavedAnotherWayGivesTheSameDigest) {
   EXPECT_EQ(DigestOf("1.000e+00 36.00 5 9\n"), DigestOf("1,36,5,9\n"));
   EXPECT_NE(DigestOf("01,36,5,9\n"), DigestOf("1,36,5,9\n"));
   EXPECT_THAT(log_, testing::HasSubstr("line 1 is a title"));
-  EXPECT_EQ(DigestOf(AsciiToUtf16(clean)), digest);
+  EXPECT_EQ(DigestOf("\xFF\xFE" + AsciiToUtf16(clean)), digest);
+  EXPECT_TRUE(Fails(Trace(AsciiToUtf16(clean)), kInvalid, "without a byte-order mark"));
 
   trace_.log.columns = Must(ParseColumnChoices("user=who,item=3,time=when"));
   EXPECT_EQ(DigestOf("when,who,what\n1,ann,a b\n2,ann,c\n5000,ann,d\n"), digest);
@@ -295,11 +301,11 @@ TEST_F(TrafficTest, UnreadableRowIsNamedByLineAndCause) {
 TEST_F(TrafficTest, ATrainedModelRefusesWhatTheDefaultOneFolds) {
   const std::string log = "ann,-7,0.5,1\nann,shoe,900,9000\nann,1,1,90000\n";
   for (const Request& request : RequestsOf(Must(Trace(log)))) {
-    EXPECT_OK(CheckRequest(shape_, HistoryCap({}), request));
+    EXPECT_OK(PrepareIds(shape_, HistoryCap({}), request).status());
   }
   UseModel("context");
   for (const Request& request : RequestsOf(Must(Trace(log)))) {
-    EXPECT_OK(CheckRequest(shape_, HistoryCap({}), request));
+    EXPECT_OK(PrepareIds(shape_, HistoryCap({}), request).status());
   }
   trace_.fold_ids = false;
   EXPECT_TRUE(Fails(Trace("1,5,1,1\n1,300,1,2\n"), kInvalid, "line 2: the item is \"300\""));

@@ -17,10 +17,10 @@ from test_compat import cached, look, make_manager, serve, small_manager
 
 
 @pytest.mark.parametrize("name", ["nop", "native", "flexkv"])
-def test_the_backend_still_serves_as_its_name(name):
+def test_the_backend_is_also_its_name(name):
     backend = small_manager(host_kvstorage_backend=name).backend
     assert isinstance(backend, DefaultKVCacheBackend)
-    assert not backend.ongoing_offload_tasks
+    assert not backend.ongoing_offload_tasks and not backend.ongoing_onboard_tasks
     assert backend == name
     assert backend != "other"
     assert {name: 1}[backend] == 1
@@ -38,8 +38,8 @@ def test_the_backend_and_its_managers_share_one_cache():
         assert cached(other, 1, 100) == 96
     manager.gpu_kvcache_mgr = replacement = copy.copy(manager.gpu_kvcache_mgr)
     assert backend.gpu_kvcache_mgr is replacement
-    with pytest.raises(reckv.InvalidArgumentError, match="give config or backend"):
-        KVCacheManager()
+    with pytest.raises(reckv.InvalidArgumentError, match="backend is a dict; .* from_config"):
+        KVCacheManager({"num_layers": 3})
 
 
 def test_no_ongoing_offload_means_that_the_host_has_the_pages():

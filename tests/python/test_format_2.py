@@ -197,8 +197,11 @@ def test_the_stored_folder_gives_its_first_answers(small):
 def test_ids_that_no_table_lists_are_counted(model):
     cache = reckv.KvCache(model)
     request = {"items": [7, 1000, 8, 1001], "timestamps": [1, 2, 3, 4], "retrieve": 1}
+    before = model.stats()["unknown_ids"]
     model.forward_with_kvcache([request], cache)
     assert cache.stats()["unknown_ids"] == 2
+    model.forward_nokvcache([request])
+    assert model.stats()["unknown_ids"] - before == 4
 
 
 def test_unknown_events_are_dropped_before_the_history_is_cut(tmp_path, small):

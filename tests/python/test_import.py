@@ -77,7 +77,8 @@ def test_every_layout_gives_the_goldens(tmp_path, context, model, tensor_paralle
 
 def test_the_command_as_a_user_runs_it(run, context):
     run.save()
-    command = [sys.executable, "-m", "reckv.checkpoint", *run.arguments()]
+    entry_point = "import sys; from reckv.checkpoint.command import main; sys.exit(main())"
+    command = [sys.executable, "-c", entry_point, *run.arguments()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (0, "", 1), done.stderr
     check_logits(run, context.requests, context.logits)

@@ -90,9 +90,9 @@ CALLS = {
             assert runs_out(hoard, room)
     """,
     "a long model version": """
-        from reckv import _native
-        version = "v" * (16 * MIB)
-        sweep(lambda: _native.KvLayout(1, 1, 1, 0, version, 0, 0, 0), 4 * MIB)
+        cache = reckv.KvCache(reckv.KvLayout(1, 1, 16, model_version="v"), **model.options)
+        layout = (1, 1, 16, 0, "v" * (16 * MIB), 0, 0, 0)
+        sweep(lambda: cache._cache.share(layout), 4 * MIB)
     """,
 }
 

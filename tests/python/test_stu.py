@@ -356,8 +356,10 @@ def test_a_user_whose_id_was_rounded_is_forgotten_by_either_id(user, dtype, opti
         assert handle.cache.stats()["blocks"]["gpu"] == 2
 
 
-@pytest.mark.parametrize("user", [7.5, float("nan"), float("inf"), torch.tensor(2049.0).half()])
-def test_a_float_that_names_no_user_is_refused(user, options):
+@pytest.mark.parametrize(
+    "user", [7.5, float("nan"), float("inf"), torch.tensor(2049.0).half(), bytearray(b"ann")]
+)
+def test_a_value_that_names_no_user_is_refused(user, options):
     handle = reckv.torch.accelerate(STUStack("meta"), **options)
     with pytest.raises(reckv.InvalidArgumentError, match="give a whole number"):
         handle.forget(user)

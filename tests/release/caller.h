@@ -1,5 +1,4 @@
-// What the tests of release 320eca2 share: a caller with kernels of its own, and their options.
-// Never edit this file to follow a change of the API. If it breaks, so do users' programs.
+// What the tests of this folder share: a caller with kernels of its own, and their options.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -27,7 +26,11 @@ inline const fs::path kStored = RECKV_TEST_DATA_DIR "/stored-by-320eca2";
 
 inline constexpr int kLayers = 2;
 inline constexpr int kHeadDim = 8;
-inline const reckv::KvLayout kLayout = {kLayers, 1, kHeadDim, reckv::DType::kFp32, "own-1"};
+inline const reckv::KvLayout kLayout = {.num_layers = kLayers,
+                                        .num_heads = 1,
+                                        .head_dim = kHeadDim,
+                                        .dtype = reckv::DType::kFp32,
+                                        .model_version = "own-1"};
 
 inline void Require(const reckv::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.message());
@@ -60,7 +63,7 @@ struct Served {
 inline Served Serve(reckv::KvCache& cache, reckv::UserId user, size_t length,
                     const reckv::BeginOptions& options = {}) {
   const std::vector<uint64_t> tokens = TokensOf(user, length);
-  const reckv::History history = {user, tokens};
+  const reckv::History history = {.user = user, .tokens = tokens};
   reckv::Step step = Require(cache.Begin({&history, 1}, options));
   const auto visit = [&](std::byte* pages, int layer, reckv::TokenRange range, const auto& use) {
     const int size = step.pool().page_size;

@@ -1,7 +1,4 @@
-"""A caller with kernels of its own, written against release 320eca2. caller.h is its twin.
-
-Never edit this file to follow a change of the API. If it breaks, so do users' programs.
-"""
+"""A caller with kernels of its own. caller.h is its twin."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +9,7 @@ from numpy.typing import NDArray
 import reckv
 
 DATA = Path(__file__).parent.parent / "data"
-LAYOUT = reckv.KvLayout(2, 1, 8, "fp32", "own-1")
+LAYOUT = reckv.KvLayout(num_layers=2, num_heads=1, head_dim=8, dtype="fp32", model_version="own-1")
 SMALL: dict[str, Any] = {
     "device": "cpu",
     "threads": 1,

@@ -1,5 +1,5 @@
 // What the inputs codecs first stored must keep serving. write_input_fixtures.sh wrote it.
-// Never edit this file to follow a change of the API or the format. If it breaks, users lose data.
+// Never edit this file to follow a change of the format. If it breaks, users lose data.
 #include <fstream>
 #include <sstream>
 

@@ -1,5 +1,5 @@
 // Values that release 320eca2 put in Redis must keep serving, and Forget must keep finding them.
-// Never edit this file to follow a change of the API or the format: releases share a store.
+// Never edit this file to follow a change of the format: releases share a store.
 #include <fstream>
 #include <sstream>
 

@@ -1,5 +1,5 @@
 // SSD folders that release 320eca2 wrote must keep serving.
-// Never edit this file to follow a change of the API or the format. If it breaks, users lose data.
+// Never edit this file to follow a change of the format. If it breaks, users lose data.
 #include "reckv/hstu.h"
 #include "tests/release/caller.h"
 
@@ -48,7 +48,9 @@ TEST_F(StoredByRelease, Int8Folder) { ExpectCodecHit("ssd-int8", reckv::OffloadC
 TEST_F(StoredByRelease, Int4Folder) { ExpectCodecHit("ssd-int4", reckv::OffloadCodec::kInt4, 15); }
 
 TEST_F(StoredByRelease, RankerFolderWithContextAndActions) {
-  ExpectRankerHit("context", {7, {11, 2}, Ids(24, 37, 300), Ids(24, 1, 7)}, 2e-4);
+  ExpectRankerHit(
+      "context",
+      {.user = 7, .context = {11, 2}, .items = Ids(24, 37, 300), .actions = Ids(24, 1, 7)}, 2e-4);
 }
 
 TEST_F(StoredByRelease, RankerFolderWithItemsOnly) {

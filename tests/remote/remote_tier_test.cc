@@ -200,7 +200,7 @@ TEST_F(RemoteTierTest, OpensWhileTheServerIsDown) {
 class TricklingStore final : public RemoteStore {
  public:
   TricklingStore(std::unique_ptr<RemoteStore> real, std::shared_ptr<Doorbell> doorbell)
-      : real_(std::move(real)), ticker_([doorbell = std::move(doorbell), this](auto stop) {
+      : real_(std::move(real)), ticker_([doorbell = std::move(doorbell), this](const auto& stop) {
           for (; !stop.stop_requested(); doorbell->Ring()) {
             std::this_thread::sleep_for(std::chrono::milliseconds(100));
             due_ = true;
@@ -225,7 +225,7 @@ class TricklingStore final : public RemoteStore {
   }
   bool Reaches(const BlockKey& key) const override { return real_->Reaches(key); }
   bool Accepts(const BlockKey& key) const override { return real_->Accepts(key); }
-  void Shun(const BlockKey& key) override { real_->Shun(key); }
+  void ReportTimeout(const BlockKey& key) override { real_->ReportTimeout(key); }
   size_t nodes_down() const override { return real_->nodes_down(); }
   uint64_t outages() const override { return real_->outages(); }
   Status EraseIf(size_t bytes, const HeadTest& test) override {

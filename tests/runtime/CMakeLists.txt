@@ -7,3 +7,12 @@ reckv_test(runtime_test
           process_test.cc promise_test.cc restart_test.cc restore_test.cc simulation_test.cc
           third_tier_test.cc tier_index_test.cc workers_test.cc
   LINK reckv::toy_machine reckv::runtime reckv::storage absl::flat_hash_map absl::flat_hash_set)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  set(includes $<TARGET_PROPERTY:reckv_runtime,INCLUDE_DIRECTORIES>)
+  add_test(NAME ClangRejectsMisusesOfTheCacheLock
+           COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -Wthread-safety -Xclang -verify
+                   "-I$<JOIN:${includes},;-I>" ${CMAKE_CURRENT_SOURCE_DIR}/lock_marks.cc
+           COMMAND_EXPAND_LISTS)
+  set_tests_properties(ClangRejectsMisusesOfTheCacheLock PROPERTIES LABELS cpu)
+endif()

@@ -102,7 +102,7 @@ class Simulation {
   }
   // For hooks, through which no exception may pass.
   void Fail(const char* what) const {
-    std::cerr << what << "; replay with RECKV_SIM_SEED=" << seed_ << std::endl;
+    std::cerr << what << "; replay with RECKV_SIM_SEED=" << seed_ << '\n';
     std::_Exit(1);
   }
   int Pick(int low, int high) {
@@ -539,7 +539,7 @@ TEST(SimulationTest, NoWrongByteNoLatenessAndNoLeaseLeft) {
       simulation.Run();
     } catch (const std::exception& error) {
       // The cache may be locked or half-closed, so nothing can be torn down.
-      std::cerr << error.what() << "; replay with RECKV_SIM_SEED=" << seed << std::endl;
+      std::cerr << error.what() << "; replay with RECKV_SIM_SEED=" << seed << '\n';
       std::_Exit(1);
     }
   }

@@ -28,10 +28,11 @@ class SharedMemoryTier final : public LowerTier {
             links_.emplace_back(*this, 0, 1024, setup.policy, LinkMeter(1e9, 1e-6), context_.awake)
                 .index) {}
 
-  std::vector<BlockKey> Ask(std::span<const BlockInfo> blocks, const AskDone& answered) override {
+  std::vector<BlockKey> Ask(std::span<const BlockInfo> blocks,
+                            const AskDone& answered) override RECKV_NEEDS_LOCK {
     std::vector<BlockKey> keys;
     for (const BlockInfo& block : blocks) {
-      Later([=, this, key = keys.emplace_back(block.key)] {
+      Later([=, this, key = keys.emplace_back(block.key)]() RECKV_NEEDS_LOCK {
         if (const std::optional<SlotId> known = index_.Find(key)) index_.Drop(*known);
         if (const auto image = memory_.images.find(key); image != memory_.images.end()) {
           List(context_.FromStored(context_.image().ReadHeader(image->second.data()).value()));
@@ -52,12 +53,12 @@ class SharedMemoryTier final : public LowerTier {
     });
   }
 
-  Interest InterestIn(const BlockInfo& block, Time /*now*/) override {
+  Interest InterestIn(const BlockInfo& block, Time /*now*/) override RECKV_NEEDS_LOCK {
     return Find(block.key) ? Interest::kNone : Interest::kWanted;
   }
 
   bool Write(Link& /*link*/, const Lease& page, std::byte* image, WriteDone done) override {
-    Later([=, this, &page] {
+    Later([=, this, &page]() RECKV_NEEDS_LOCK {
       if (!context_.MayCopy(page)) return done(WriteOutcome::kFailed);
       memory_.images[page.info().key].assign(image, image + context_.image().image_bytes());
       List(page.info());
@@ -66,7 +67,7 @@ class SharedMemoryTier final : public LowerTier {
     return true;
   }
 
-  Status Erase(const Owners& owners, ErasedBlocks& /*erased*/) override {
+  Status Erase(const Owners& owners, ErasedBlocks& /*erased*/) override RECKV_MAY_YIELD {
     context_.Drop(index_, owners);
     const std::scoped_lock lock(memory_.mutex);
     absl::erase_if(memory_.images, [&](const auto& image) {
@@ -86,7 +87,7 @@ class SharedMemoryTier final : public LowerTier {
     requests_.push_back(std::move(request));
     context_.scheduler.doorbell()->Ring();
   }
-  void List(const BlockInfo& info) {
+  void List(const BlockInfo& info) RECKV_NEEDS_LOCK {
     if (!context_.forgotten.InProgress(info.owner))
       index_.Publish(index_.Allocate(), info, /*reused=*/false);
   }

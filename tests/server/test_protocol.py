@@ -97,7 +97,7 @@ def test_errors_have_their_status_and_are_counted(server, protocol):
         (400, "out of range", "hstu_model", good | {"TOKENS": [-9] * len(good["TOKENS"])}, {}),
         (400, "top_k", "hstu_model", good, {"parameters": {"topk": 1}}),
         (429, "deadline", "hstu_model", good, {"timeout": 1}),
-        (400, "give one of them", "forget", {"request": lines_of({})}, {}),
+        (400, "forget needs", "forget", {"request": lines_of({})}, {}),
     ]
     for status, message, model, tensors, settings in cases:
         with pytest.raises(InferenceServerException, match=message) as raised:
@@ -149,6 +149,10 @@ def test_plain_json_and_what_is_not(server):
     for body in b"", b"[" * 100_000, b'{"inputs": [1]}', b'{"inputs": {}}', b"\xff", floats:
         status, answer = server.fetch(path, body)
         assert status == 400 and json.loads(answer)["error"]
+    # Data may be nested, and of a parameter that is given twice the last counts.
+    nested = json.dumps([{**tensor, "data": [[x] for x in tensor["data"]]} for tensor in inputs])
+    body = f'{{"parameters": {{"top_k": "x", "top_k": null}}, "inputs": {nested}}}'
+    assert json.loads(server.fetch(path, body)[1])["outputs"] == [output]
     assert [server.fetch(place)[0] for place in (path, "/nothing")] == [405, 404]
 
 

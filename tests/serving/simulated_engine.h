@@ -21,7 +21,7 @@ struct MachineCosts {
   double history_seconds;  // That a miss adds.
   double load_seconds;
   int64_t batch_tokens;
-  bool passes_yield;
+  bool batches_yield;
   size_t devices = 1;
   int64_t pool_histories = 64;
   bool may_recompute = true;
@@ -59,7 +59,7 @@ class SimulatedEngine {
                 .batch_tokens = costs.batch_tokens,
                 .max_wait = FromSeconds(max_wait),
                 .pool_pages = costs.pool_histories * kBlocks,
-                .passes_yield = costs.passes_yield}),
+                .batches_yield = costs.batches_yield}),
         busy_seconds(costs.devices),
         computing_(costs.devices) {}
 

@@ -235,7 +235,7 @@ class FakeMachine::Store final : public RemoteStore {
 
   bool Reaches(const BlockKey& /*key*/) const override { return nodes_down() == 0; }
   bool Accepts(const BlockKey& key) const override { return Reaches(key); }
-  void Shun(const BlockKey& /*key*/) override {
+  void ReportTimeout(const BlockKey& /*key*/) override {
     if (nodes_down() > 0) return;
     down_until_ = machine_.now_ + std::chrono::milliseconds(250);
     ++outages_;

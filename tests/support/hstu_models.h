@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "hstu/model.h"
 #include "hstu/weights/random_weights.h"
 #include "reckv/hstu.h"
 
@@ -23,6 +24,15 @@ inline ModelConfig SmallModelConfig(DType dtype, int hidden_size, int num_heads,
   config.scaling_seqlen = 16;
   config.head_sizes = {9, 2};
   return config;
+}
+
+inline const Weights& WeightsOf(const Model& model) {
+  return ModelCore::Of(model)->loaded().weights();
+}
+
+inline int32_t HistoryTokens(const Request& request) {
+  return static_cast<int32_t>(request.context.size() + request.items.size() +
+                              request.actions.size());
 }
 
 inline int64_t RandomId(const IdTable& table, std::mt19937_64& random) {
@@ -63,24 +73,43 @@ constexpr double CpuTolerance(DType dtype, CpuMath math = CpuMath::kAuto) {
   return dtype == DType::kFp16 ? 0.005 : 0.03;
 }
 
+// `what` names one of the values in a failure's message.
+template <typename Expected>
+testing::AssertionResult ValuesNear(const char* what, const std::vector<float>& values,
+                                    const std::vector<Expected>& expected, double tolerance) {
+  if (values.size() != expected.size()) {
+    return testing::AssertionFailure()
+           << values.size() << " " << what << "s, not " << expected.size();
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (std::abs(values[i] - expected[i]) <= tolerance) continue;
+    return testing::AssertionFailure()
+           << what << " " << i << " is " << values[i] << ", off by " << values[i] - expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
 template <typename Expected>
 testing::AssertionResult LogitsNear(const std::vector<float>& logits,
                                     const std::vector<Expected>& expected, double tolerance) {
-  if (logits.size() != expected.size()) {
-    return testing::AssertionFailure() << logits.size() << " logits, not " << expected.size();
-  }
-  for (size_t i = 0; i < logits.size(); ++i) {
-    if (std::abs(logits[i] - expected[i]) <= tolerance) continue;
-    return testing::AssertionFailure()
-           << "logit " << i << " is " << logits[i] << ", off by " << logits[i] - expected[i];
-  }
-  return testing::AssertionSuccess();
+  return ValuesNear("logit", logits, expected, tolerance);
+}
+
+template <typename Expected>
+testing::AssertionResult StatesNear(const std::vector<float>& states,
+                                    const std::vector<Expected>& expected, double tolerance) {
+  return ValuesNear("state element", states, expected, tolerance);
 }
 
 // A NaN is identical to nothing.
 inline testing::AssertionResult LogitsIdentical(const std::vector<float>& logits,
                                                 const std::vector<float>& expected) {
   return LogitsNear(logits, expected, 0);
+}
+
+inline testing::AssertionResult StatesIdentical(const std::vector<float>& states,
+                                                const std::vector<float>& expected) {
+  return StatesNear(states, expected, 0);
 }
 
 }  // namespace reckv

@@ -184,18 +184,18 @@ inline Row Head(const Weights& weights, Row row) {
 
 }  // namespace reference
 
-// [candidates][outputs]
-inline std::vector<double> ReferenceLogits(const Weights& weights, const Request& request) {
+// Gives [candidates][outputs]: logits if the model has a head, and hidden states otherwise.
+inline std::vector<double> ReferenceOutputs(const Weights& weights, const Request& request) {
   size_t history = 0;
   std::vector<reference::Token> x = reference::Embed(weights, request, history);
   for (const LayerWeights& layer : weights.layers) {
     reference::ApplyLayer(weights.config, layer, history, x);
   }
-  std::vector<double> logits;
+  std::vector<double> outputs;
   for (size_t token = history; token < x.size(); ++token) {
-    for (const double logit : reference::Head(weights, x[token].x)) logits.push_back(logit);
+    for (const double value : reference::Head(weights, x[token].x)) outputs.push_back(value);
   }
-  return logits;
+  return outputs;
 }
 
 }  // namespace reckv

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/status.h"
 #include "cli/program.h"
-#include "reckv/status.h"
 
 namespace reckv::cli {
 
@@ -38,6 +38,9 @@ Result<bool> ParseFlags(const Command& command, Arguments arguments);
 // "reckv 1.2.3\n".
 std::string VersionLine();
 
+// "--page-size" for "page_size".
+std::string FlagOf(std::string name);
+
 // Setters that store into a variable, which must outlive them.
 Setter StoreText(std::string& target);
 Setter StoreSwitch(bool& target);
@@ -52,12 +55,11 @@ Result<std::vector<std::string>> SplitList(const std::string& text);
 template <typename Item, typename Store>
 Setter StoreList(std::vector<Item>& target, Store store) {
   return [&target, store](const std::string& text) -> Status {
-    const Result<std::vector<std::string>> words = SplitList(text);
-    if (!words.ok()) return words.status();
+    RECKV_ASSIGN_OR_RETURN(const std::vector<std::string> words, SplitList(text));
     target.clear();
-    for (const std::string& word : *words) {
+    for (const std::string& word : words) {
       Item item{};
-      if (Status status = store(item)(word); !status.ok()) return status;
+      RECKV_RETURN_IF_ERROR(store(item)(word));
       if (std::find(target.begin(), target.end(), item) == target.end()) target.push_back(item);
     }
     return {};

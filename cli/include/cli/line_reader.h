@@ -10,8 +10,9 @@
 
 namespace reckv::cli {
 
-// Reads UTF-8 or UTF-16 lines as they arrive, in memory that the limit on their length bounds.
-// It unpacks gzip, and refuses other packed and binary formats by name. The path "-" is stdin.
+// Reads lines of UTF-8 or marked UTF-16 as they arrive, in memory that the limit on their length
+// bounds. It unpacks gzip, and refuses other packed and binary formats by name. The path "-" is
+// stdin.
 class LineReader {
  public:
   struct Line {

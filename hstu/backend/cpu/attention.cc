@@ -35,7 +35,8 @@ Attention::Attention(const Kernels& kernels, const ModelConfig& config, const Pa
   while (threads > 1 && score_rows > 1 && all_tasks_.size() < kTasksPerThread * threads) {
     CutTasks(score_rows /= 2);
   }
-  seat_floats_ = AttentionTask::ScratchFloats(std::max(score_rows, kMinTaskRows), config.head_dim);
+  floats_per_thread_ =
+      AttentionTask::ScratchFloats(std::max(score_rows, kMinTaskRows), config.head_dim);
 
   // A thread starts on a stretch of the list. Sorting by head gives each the same mix of tasks, and
   // within a head the long ones stay first, so that threads finish together.
@@ -80,9 +81,9 @@ void Attention::CutTasks(int score_rows) {
   }
 }
 
-PagedKv Attention::KvOf(const RowRun& run, int layer) const {
+PagedKv Attention::KvOf(const int32_t* page_table, int layer) const {
   return {.layer = pages_.layer(layer),
-          .pages = plan_.pages.data() + run.first_page,
+          .pages = page_table,
           .page_size = pages_.page_size,
           .dtype = config_.dtype,
           .token_bytes = config_.attention_width() * ElementBytes(config_.dtype)};
@@ -96,14 +97,14 @@ void Attention::Run(ThreadPool& pool, int layer, bool with_history,
     scores += 1.0 * task.heads * (task.rows + kKeyCostRows) * (task.key_end - task.key_begin);
   }
 
-  pool.For(std::ssize(tasks), 2 * scores * config_.head_dim, [&](int64_t index, int seat) {
+  pool.For(std::ssize(tasks), 2 * scores * config_.head_dim, [&](int64_t index, int thread_index) {
     const Task& task = tasks[index];
     const RowRun& run = *task.run;
     const size_t row = run.first_row + task.offset;
     const size_t column = task.first_head * config_.head_dim;
     const size_t part_row =
         static_cast<size_t>(task.part) * plan_.candidate_rows() + row - plan_.history_rows;
-    kernels_.attend({.kv = KvOf(run, layer),
+    kernels_.attend({.kv = KvOf(plan_.pages.data() + run.first_page, layer),
                      .first_head = task.first_head,
                      .heads = task.heads,
                      .head_dim = config_.head_dim,
@@ -121,7 +122,7 @@ void Attention::Run(ThreadPool& pool, int layer, bool with_history,
                      .inputs = &plan_.inputs[row],
                      .key_times = plan_.key_times.data() + run.first_time,
                      .gains = buffers.gains},
-                    buffers.scratch + seat * seat_floats_);
+                    buffers.scratch + thread_index * floats_per_thread_);
   });
 }
 

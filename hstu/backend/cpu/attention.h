@@ -1,7 +1,6 @@
 // One layer's attention over the pages, cut into tasks for all threads.
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "hstu/backend/backend.h"
@@ -33,8 +32,8 @@ class Attention {
             const PagePool& pages, int threads);
 
   size_t part_rows() const { return part_rows_; }
-  size_t scratch_floats() const { return seat_floats_ * threads_; }
-  PagedKv KvOf(const RowRun& run, int layer) const;
+  size_t scratch_floats() const { return floats_per_thread_ * threads_; }
+  PagedKv KvOf(const int32_t* page_table, int layer) const;
 
   // The sums leave out a candidate's own K and V, and the division by scaling_seqlen.
   void Run(ThreadPool& pool, int layer, bool with_history, const AttentionBuffers& buffers) const;
@@ -63,7 +62,7 @@ class Attention {
   std::vector<Task> candidate_tasks_;
   std::vector<Task> all_tasks_;
   size_t part_rows_ = 0;
-  size_t seat_floats_ = 0;
+  size_t floats_per_thread_ = 0;
 };
 
 }  // namespace reckv::cpu

@@ -64,19 +64,15 @@ Status CpuBackend::Pack() {
 
 std::pair<NormWeights, std::vector<float>> CpuBackend::PrepareNorm(const Affine& norm, int size,
                                                                    const Tensor& next) {
-  const std::span<float> scale = norms_.emplace_back(size, 1.0F);
-  const std::span<float> shift = norms_.emplace_back(size, 0.0F);
-  for (int64_t i = 0; i < norm.weight.columns; ++i) scale[i] = norm.weight.at(0, i);
-  for (int64_t i = 0; i < norm.bias.columns; ++i) shift[i] = norm.bias.at(0, i);
+  const std::span<float> scale = norms_.emplace_back(norm.weight.FloatsOr(size, 1));
+  const std::span<float> shift = norms_.emplace_back(norm.bias.FloatsOr(size, 0));
   return {{scale.data(), shift.data(), size, weights_.config.layernorm_epsilon},
           kernels_.math == CpuMath::kInt16 && next.columns == size
               ? BalanceChannels(kernels_, next, scale, shift)
               : std::vector<float>()};
 }
 
-Result<std::unique_ptr<Pass>> CpuBackend::StartPass() {
-  return std::unique_ptr<Pass>(std::make_unique<CpuPass>(*this));
-}
+Result<std::unique_ptr<Pass>> CpuBackend::StartPass() { return {std::make_unique<CpuPass>(*this)}; }
 
 bool CpuBackend::has_outliers() const {
   return std::ranges::any_of(layers_, [](const Layer& layer) { return !layer.balance.empty(); });

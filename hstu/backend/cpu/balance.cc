@@ -17,10 +17,6 @@ constexpr double kLeastBenefit = 4;
 // A channel of V is an outlier at so many times the median of its head.
 constexpr float kOutlierValue = 16;
 
-float ValueOr(const Tensor& vector, size_t index, float absent) {
-  return vector.present() ? vector.at(0, static_cast<int64_t>(index)) : absent;
-}
-
 void Widen(const Kernels& kernels, const Tensor& weight, int64_t output, std::span<float> row) {
   std::ranges::fill(row, 0.0F);
   kernels.add_scaled(weight.dtype, weight.row(output), 1, static_cast<int>(row.size()), row.data());
@@ -41,28 +37,26 @@ std::vector<float> UvqkSizes(const Kernels& kernels, ThreadPool& pool, const Mod
                              const LayerWeights& layer) {
   const Tensor& weight = layer.uvqk.weight;
   const int hidden = config.hidden_size;
-  std::vector<float> scale(hidden);
-  std::vector<float> shift(hidden);
-  for (int k = 0; k < hidden; ++k) {
-    scale[k] = ValueOr(layer.input_norm.weight, k, 1);
-    shift[k] = ValueOr(layer.input_norm.bias, k, 0);
-  }
+  const std::vector<float> scale = layer.input_norm.weight.FloatsOr(hidden, 1);
+  const std::vector<float> shift = layer.input_norm.bias.FloatsOr(hidden, 0);
+  const std::vector<float> bias = layer.uvqk.bias.FloatsOr(weight.rows, 0);
   std::vector<float> sizes(weight.rows);
   std::vector<float> scratch(Matrix::StrideFor(hidden) * pool.threads());
   const Matrix rows = {scratch.data(), Matrix::StrideFor(hidden)};
   constexpr double kCostPerElement = 16;
-  pool.For(weight.rows, kCostPerElement * weight.rows * hidden, [&](int64_t output, int seat) {
-    const std::span<float> row(rows.row(seat), hidden);
-    const auto dot = [&](const float* other) {
-      return kernels.dot(DType::kFp32, std::as_bytes(row).data(), other, hidden);
-    };
-    Widen(kernels, weight, output, row);
-    float mean = dot(shift.data()) + ValueOr(layer.uvqk.bias, output, 0);
-    if (!config.form.silu_only_on_u || output < config.attention_width())
-      mean = std::max(mean, kLeastSilu);
-    for (int k = 0; k < hidden; ++k) row[k] *= scale[k];
-    sizes[output] = std::abs(mean) + kDeviations * std::sqrt(dot(row.data()));
-  });
+  pool.For(weight.rows, kCostPerElement * weight.rows * hidden,
+           [&](int64_t output, int thread_index) {
+             const std::span<float> row(rows.row(thread_index), hidden);
+             const auto dot = [&](const float* other) {
+               return kernels.dot(DType::kFp32, std::as_bytes(row).data(), other, hidden);
+             };
+             Widen(kernels, weight, output, row);
+             float mean = dot(shift.data()) + bias[output];
+             if (!config.form.silu_only_on_u || output < config.attention_width())
+               mean = std::max(mean, kLeastSilu);
+             for (int k = 0; k < hidden; ++k) row[k] *= scale[k];
+             sizes[output] = std::abs(mean) + kDeviations * std::sqrt(dot(row.data()));
+           });
   return sizes;
 }
 
@@ -104,10 +98,10 @@ std::vector<float> ProjectedSizes(const ModelConfig& config, const Affine& outpu
     sizes.assign(u.begin(), u.end());
     sizes.insert(sizes.end(), v.begin(), v.end());
   }
-  for (size_t k = 0; k < u.size(); ++k) {
-    sizes.push_back(u[k] * (std::abs(ValueOr(output_norm.weight, k, 1)) +
-                            std::abs(ValueOr(output_norm.bias, k, 0))));
-  }
+  const std::vector<float> scale = output_norm.weight.FloatsOr(u.size(), 1);
+  const std::vector<float> shift = output_norm.bias.FloatsOr(u.size(), 0);
+  for (size_t k = 0; k < u.size(); ++k)
+    sizes.push_back(u[k] * (std::abs(scale[k]) + std::abs(shift[k])));
   return sizes;
 }
 

@@ -1,6 +1,6 @@
 // The CPU kernels, compiled once for each SIMD target. Each call runs on the calling thread.
 //
-// Logits must not depend on how work is cut up, so every sum has one order. A matrix product adds
+// Outputs must not depend on how work is cut up, so every sum has one order. A matrix product adds
 // its terms one by one within a lane, and never across lanes; attention adds keys in blocks that
 // start at fixed positions. Which rows share a tile, a task or a thread then changes nothing.
 // Under CpuMath::kInt16 the products are exact, and pairs-inl.h says how their factors are rounded.
@@ -13,8 +13,8 @@
 
 #include "base/units.h"
 #include "hstu/backend/backend.h"
-#include "reckv/kv_cache.h"
 #include "reckv/options.h"
+#include "reckv/types.h"
 
 namespace reckv::cpu {
 
@@ -118,8 +118,8 @@ struct AttentionTask {
   int key_begin = 0;  // A multiple of kKeyBlock, below key_end and at most first_position.
   int key_end = 0;
   float scale = 1;
-  bool candidates =
-      false;       // Every row is at first_position, rather than row i at first_position + i.
+  // Every candidate is at first_position, whereas history row i is at first_position + i.
+  bool candidates = false;
   int window = 0;  // A row sees so many positions before its own; 0 is all.
   const PairBias* bias = nullptr;
   const RowInput* inputs = nullptr;    // With a bias: one for each row,

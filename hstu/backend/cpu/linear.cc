@@ -90,13 +90,14 @@ Result<PackedLinears> PackLinears(const Kernels& kernels, ThreadPool& pool,
     float* const units = bias + padded_outputs(layer);
     constexpr double kCostPerElement = 32;
     pool.For(DivCeil<int64_t>(weight.rows, columns), kCostPerElement * weight.rows * weight.columns,
-             [&](int64_t index, int seat) {
+             [&](int64_t index, int thread_index) {
                std::byte* const panel = panels + index * panel_bytes(layer);
                if (kernels.math == CpuMath::kFp32)
                  return pack(weight, index * columns, columns, panel);
-               PackPairs(kernels, source, index * columns, &rows[seat * row_floats], panel, units);
+               PackPairs(kernels, source, index * columns, &rows[thread_index * row_floats], panel,
+                         units);
              });
-    for (int64_t i = 0; i < layer.bias.columns; ++i) bias[i] = layer.bias.at(0, i);
+    std::ranges::copy(layer.bias.Floats(), bias);
     packed.linears.push_back({.panels = panels,
                               .panel_bytes = panel_bytes(layer),
                               .bias = bias,

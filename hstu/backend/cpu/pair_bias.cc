@@ -5,17 +5,14 @@
 
 namespace reckv::cpu {
 
-PairBias::Table::Table(const Tensor& tensor, bool reversed) : columns(tensor.columns) {
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    for (int64_t i = 0; i < tensor.columns; ++i)
-      values.push_back(tensor.at(row, reversed ? tensor.columns - 1 - i : i));
-  }
-}
-
 PairBias::PairBias(const ModelConfig& config, const LayerWeights& layer)
-    : by_distance_(layer.position_bias, /*reversed=*/true),
-      by_bucket_(layer.time_bias, /*reversed=*/false),
-      bounds_(config.form.time_buckets) {}
+    : by_distance_(layer.position_bias),
+      by_bucket_(layer.time_bias),
+      bounds_(config.form.time_buckets) {
+  std::vector<float>& values = by_distance_.values;
+  for (auto row = values.begin(); row != values.end(); row += by_distance_.columns)
+    std::reverse(row, row + by_distance_.columns);
+}
 
 float PairBias::Own(int head, const RowInput& row) const {
   return (by_distance_.values.empty() ? 0 : by_distance_.Of(head).back()) +

@@ -25,7 +25,7 @@ class PairBias {
  private:
   struct Table {
     // Takes an absent tensor too.
-    Table(const Tensor& tensor, bool reversed);
+    explicit Table(const Tensor& tensor) : values(tensor.Floats()), columns(tensor.columns) {}
     std::span<const float> Of(int head) const {
       return std::span(values).subspan(values.size() == columns ? 0 : head * columns, columns);
     }

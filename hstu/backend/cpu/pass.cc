@@ -54,7 +54,6 @@ Result<PagePool> CpuPass::ScratchPool(int32_t pages, int32_t page_size, int laye
 Status CpuPass::Prepare(const PassPlan& plan, const PagePool& pool) {
   plan_ = &plan;
   attention_.emplace(kernels_, config_, plan, pool, pool_.threads());
-  pages_ = pool;
   const size_t all_rows = plan.rows() + plan.restored_rows();
   key_rows_.resize(all_rows);
   value_rows_.resize(all_rows);
@@ -211,10 +210,10 @@ Status CpuPass::Head() {
   return {};
 }
 
-Status CpuPass::ReadLogits(std::span<float> logits) {
-  const size_t outputs = config_.pass_outputs();
+Status CpuPass::ReadOutputs(std::span<float> outputs) {
+  const size_t width = config_.pass_outputs();
   for (int row = 0; row < plan_->candidate_rows(); ++row) {
-    std::copy_n(head_[0].row(row), outputs, &logits[row * outputs]);
+    std::copy_n(head_[0].row(row), width, &outputs[row * width]);
   }
   return {};
 }
@@ -246,7 +245,7 @@ int CpuPass::FirstLiveRow(int layer) const {
 
 void CpuPass::AddressKeysAndValues(int layer) {
   for (const RowRun& run : plan_->runs) {
-    const PagedKv kv = attention_->KvOf(run, layer);
+    const PagedKv kv = attention_->KvOf(plan_->pages.data() + run.first_page, layer);
     for (int i = 0, row = run.first_row; i < run.rows; ++i, ++row) {
       if (run.candidates) {
         const int candidate = row - plan_->history_rows;

@@ -22,7 +22,7 @@ class CpuPass final : public Pass {
     return RunStages(*this, first, end, config_.num_layers);
   }
   Status Restore(int layer) override;
-  Status ReadLogits(std::span<float> logits) override;
+  Status ReadOutputs(std::span<float> outputs) override;
 
   Status Embed();
   Status Project(int layer);
@@ -55,7 +55,6 @@ class CpuPass final : public Pass {
   const WorkspacePool<Workspace>::Lease workspace_;
 
   const PassPlan* plan_ = nullptr;
-  PagePool pages_;
   std::optional<Attention> attention_;
   std::vector<int> key_parts_;  // For each candidate.
   // Where each row's K and V go in this layer: into a page, or for a candidate into `own_kv_`.

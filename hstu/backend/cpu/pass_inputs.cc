@@ -48,8 +48,7 @@ void CpuPass::StoreInput(int layer, int row) {
 Status CpuPass::Restore(int layer) {
   const StoredInputs& stored = plan_->stored;
   const int first = plan_->rows();
-  const PagedKv kv = {pages_.layer(layer), stored.restored_pages.data(), pages_.page_size,
-                      config_.dtype, config_.attention_width() * ElementBytes(config_.dtype)};
+  const PagedKv kv = attention_->KvOf(stored.restored_pages.data(), layer);
   ForRows(first, first + plan_->restored_rows(), config_.hidden_size, [&](int row) {
     const int token = (row - first) % kv.page_size;
     key_rows_[row] = kv.key(row - first);

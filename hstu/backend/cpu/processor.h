@@ -1,8 +1,8 @@
 // What this processor is good at.
 #pragma once
 
-#include "reckv/kv_cache.h"
 #include "reckv/options.h"
+#include "reckv/types.h"
 
 namespace reckv::cpu {
 

@@ -35,28 +35,28 @@ struct ThreadPool::Loop {
     int64_t end;
   };
 
-  Loop(int64_t tasks, int seats, Body task_body) : body(task_body), shares(seats) {
-    for (int seat = 0; seat < seats; ++seat) {
-      shares[seat].next = tasks * seat / seats;
-      shares[seat].end = tasks * (seat + 1) / seats;
+  Loop(int64_t tasks, int thread_count, Body task_body) : body(task_body), shares(thread_count) {
+    for (int thread_index = 0; thread_index < thread_count; ++thread_index) {
+      shares[thread_index].next = tasks * thread_index / thread_count;
+      shares[thread_index].end = tasks * (thread_index + 1) / thread_count;
     }
   }
 
-  // Finishes the seat's own share, then the others'.
-  void Work(int seat) {
+  // Finishes the thread's own share, then the others'.
+  void Work(int thread_index) {
     for (size_t i = 0; i < shares.size(); ++i) {
-      Share& share = shares[(seat + i) % shares.size()];
+      Share& share = shares[(thread_index + i) % shares.size()];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
         const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < share.end) body(task, seat);
+        if (task < share.end) body(task, thread_index);
       }
     }
   }
 
   Body body;
-  std::vector<Share> shares;  // One for each seat.
+  std::vector<Share> shares;  // One for each thread.
   // These change under the pool's mutex. Once `helping` is 0, a closed loop may be destroyed.
-  int seats_taken = 1;
+  int threads_joined = 1;
   std::atomic<int> helping = 0;
 };
 
@@ -81,20 +81,20 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::For(int64_t tasks, double cost, Body body) {
-  const auto seats = static_cast<int>(std::min(
+  const auto thread_count = static_cast<int>(std::min(
       {cost / kCostPerThread, static_cast<double>(tasks), static_cast<double>(threads())}));
-  if (seats <= 1) {
+  if (thread_count <= 1) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
 
-  Loop loop(tasks, seats, body);
+  Loop loop(tasks, thread_count, body);
   {
     const MutexLock lock(mutex_);
     open_.push_back(&loop);
     ++loops_opened_;
   }
-  for (int seat = 1; seat < seats; ++seat) loop_opened_.NotifyOne();
+  for (int thread_index = 1; thread_index < thread_count; ++thread_index) loop_opened_.NotifyOne();
   loop.Work(0);
   {
     const MutexLock lock(mutex_);
@@ -105,9 +105,9 @@ void ThreadPool::For(int64_t tasks, double cost, Body body) {
   while (loop.helping != 0) helper_left_.Wait(mutex_);
 }
 
-ThreadPool::Loop* ThreadPool::FindLoopWithSeat() {
+ThreadPool::Loop* ThreadPool::FindLoopToHelp() {
   const auto found = std::ranges::find_if(
-      open_, [](const Loop* loop) { return loop->seats_taken < std::ssize(loop->shares); });
+      open_, [](const Loop* loop) { return loop->threads_joined < std::ssize(loop->shares); });
   return found == open_.end() ? nullptr : *found;
 }
 
@@ -115,11 +115,11 @@ void ThreadPool::Help() {
   pthread_setname_np(pthread_self(), "reckv-compute");
   mutex_.Lock();
   while (!stopping_) {
-    if (Loop* const loop = FindLoopWithSeat()) {
-      const int seat = loop->seats_taken++;
+    if (Loop* const loop = FindLoopToHelp()) {
+      const int thread_index = loop->threads_joined++;
       ++loop->helping;
       mutex_.Unlock();
-      loop->Work(seat);
+      loop->Work(thread_index);
       mutex_.Lock();
       std::erase(open_, loop);
       if (--loop->helping == 0) helper_left_.NotifyAll();

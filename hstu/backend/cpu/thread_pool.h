@@ -16,8 +16,8 @@ namespace reckv::cpu {
 // pool's threads help where they can, so a loop never waits for a helper to arrive.
 class ThreadPool {
  public:
-  // `seat` is below threads(), and no two threads of one loop have the same.
-  using Body = absl::FunctionRef<void(int64_t task, int seat)>;
+  // `thread_index` is below threads(), and no two threads of one loop have the same one.
+  using Body = absl::FunctionRef<void(int64_t task, int thread_index)>;
 
   // `threads` counts the caller.
   static Result<std::unique_ptr<ThreadPool>> Start(int threads);
@@ -35,7 +35,7 @@ class ThreadPool {
 
   ThreadPool() = default;
   void Help();
-  Loop* FindLoopWithSeat() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Loop* FindLoopToHelp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Mutex mutex_;
   CondVar loop_opened_;

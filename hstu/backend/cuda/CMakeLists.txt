@@ -1,7 +1,7 @@
-set(sources attention/fused.cu attention/check.cc attention/schedule.cc attention/simple.cu
-            capture.cc cuda_backend.cc device_model.cc graphs.cc hash_kernels.cu head_kernel.cu
-            input_kernels.cu linears.cc pass_layout.cc row_kernels.cu stages.cc attention/time_cells.cc
-            workspace.cc)
+set(sources attention/check.cc attention/fused.cu attention/schedule.cc attention/simple.cu
+            attention/time_cells.cc capture.cc cuda_backend.cc device_model.cc hash_kernels.cu
+            head_kernel.cu input_kernels.cu linears.cc pass_layout.cc row_kernels.cu
+            stages.cc workspace.cc)
 # The simulator compiles the same files.
 set_property(DIRECTORY PROPERTY RECKV_CUDA_SOURCES ${sources})
 
@@ -21,7 +21,8 @@ if(RECKV_BUILD_TESTS)
   string(MD5 architectures "${CMAKE_CUDA_ARCHITECTURES}")
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/ptx-${architectures})
   file(MAKE_DIRECTORY ${folder})
-  set_source_files_properties(attention/fused.cu PROPERTIES COMPILE_OPTIONS "--keep;--keep-dir=${folder}")
+  set_source_files_properties(attention/fused.cu PROPERTIES
+                              COMPILE_OPTIONS "--keep;--keep-dir=${folder}")
   set_target_properties(reckv_cuda_backend PROPERTIES RECKV_PTX_DIR ${folder})
 endif()
 target_include_directories(reckv_cuda_backend SYSTEM PRIVATE ${RECKV_CUBLASLT_INCLUDE_DIR})

@@ -34,11 +34,6 @@ Result<Graph> CaptureOnce(int ordinal, cudaStream_t stream, absl::FunctionRef<St
 
 }  // namespace
 
-cudaError_t DestroyGraph(cudaGraphExec_t graph) {
-  const std::shared_lock lock(AllocatorLock());
-  return cudaGraphExecDestroy(graph);
-}
-
 Result<Graph> Capture(int ordinal, cudaStream_t stream, absl::FunctionRef<Status()> launch) {
   // Another thread can spoil a recording by synchronising the device, so one failure is not final.
   constexpr int kAttempts = 3;

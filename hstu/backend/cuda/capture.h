@@ -8,8 +8,7 @@
 
 namespace reckv::cuda {
 
-cudaError_t DestroyGraph(cudaGraphExec_t graph);
-using Graph = Owned<cudaGraphExec_t, DestroyGraph>;
+using Graph = Owned<cudaGraphExec_t, UnderAllocatorLock<cudaGraphExecDestroy, cudaGraphExec_t>>;
 
 // What `launch` queues on `stream`, which nothing else may use meanwhile.
 Result<Graph> Capture(int ordinal, cudaStream_t stream, absl::FunctionRef<Status()> launch);

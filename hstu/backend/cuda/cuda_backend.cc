@@ -41,7 +41,7 @@ std::optional<PassSizes> SizesToReserve(const DeviceModel& model, const BackendO
   return sizes;
 }
 
-// All workspaces take the same algorithms, so that a request's logits do not depend on which it
+// All workspaces take the same algorithms, so that a request's outputs do not depend on which it
 // gets.
 Status ChooseAlgorithms(std::span<const Lease> workspaces, int32_t rows) {
   // Timing larger products would slow the loading, and those fill the GPU under any algorithm.
@@ -78,71 +78,9 @@ Status RecordGraphs(const DeviceModel& model, std::span<const Lease> workspaces,
   return {};
 }
 
-class CudaBackend final : public Backend {
- public:
-  CudaBackend(std::unique_ptr<DeviceModel> model, const BackendOptions& options)
-      : model_(std::move(model)),
-        workspaces_(std::make_unique<WorkspacePool<Workspace>>(options.workspaces)) {}
-
-  ~CudaBackend() override {
-    const GpuScope scope(ordinal());
-    workspaces_.reset();
-  }
-
-  int ordinal() const { return model_->gpu.ordinal; }
-
-  Status Reserve(const BackendOptions& options) {
-    RECKV_ON_GPU(ordinal());
-    RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
-    const size_t budget_bytes = free_bytes / kReservedShare;
-    const std::optional<PassSizes> sizes =
-        SizesToReserve(*model_, options, options.graphs ? budget_bytes / 4 * 3 : budget_bytes);
-    std::vector<Lease> opened;
-    // At least one, so that a broken cuBLASLt is found now and not by a request.
-    for (int i = 0; i < (sizes ? options.reserved_passes : 1); ++i) {
-      RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
-                             Workspace::Open(*model_, sizes.has_value()));
-      if (sizes) RECKV_RETURN_IF_ERROR(workspace->Reserve(*sizes));
-      opened.push_back(workspaces_->Add(std::move(workspace)));
-    }
-    if (!sizes || !options.graphs) return {};
-    const size_t buffer_bytes = opened.size() * Workspace::DeviceBytesToReserve(*model_, *sizes);
-    const Status recorded =
-        RecordGraphs(*model_, opened, sizes->rows.all, budget_bytes - buffer_bytes);
-    if (!recorded.ok()) {
-      LogWarning(
-          "a CUDA graph could not be recorded, so some passes launch their kernels one by one: %s",
-          recorded.message());
-    }
-    return {};
-  }
-
-  Result<std::unique_ptr<Pass>> StartPass() override;
-
-  Result<std::vector<uint64_t>> HashRows(std::span<const Vectors> matrices,
-                                         Stream stream) override {
-    RECKV_ASSIGN_OR_RETURN(const Lease workspace, Take());
-    RECKV_ON_GPU(ordinal());
-    return workspace->HashRows(matrices, static_cast<cudaStream_t>(stream));
-  }
-
- private:
-  Result<Lease> Take() {
-    if (Lease idle = workspaces_->TakeIdle(&Workspace::is_reserved); !idle.empty()) return idle;
-    RECKV_ON_GPU(ordinal());
-    RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
-                           Workspace::Open(*model_, /*to_reserve=*/false));
-    return workspaces_->Add(std::move(workspace));
-  }
-
-  const std::unique_ptr<DeviceModel> model_;
-  std::unique_ptr<WorkspacePool<Workspace>> workspaces_;
-};
-
 class CudaPass final : public Pass {
  public:
-  CudaPass(CudaBackend& backend, Lease workspace)
-      : backend_(backend), workspace_(std::move(workspace)) {}
+  CudaPass(int ordinal, Lease workspace) : ordinal_(ordinal), workspace_(std::move(workspace)) {}
 
   Stream stream() override { return workspace_->stream(); }
 
@@ -156,36 +94,88 @@ class CudaPass final : public Pass {
     return Run("reckv layers", &Workspace::RunSegments, first, end);
   }
   Status Restore(int layer) override { return Run("reckv restore", &Workspace::Restore, layer); }
-  Status ReadLogits(std::span<float> logits) override {
-    return Run("reckv read logits", &Workspace::ReadLogits, logits);
+  Status ReadOutputs(std::span<float> outputs) override {
+    return Run("reckv read outputs", &Workspace::ReadOutputs, outputs);
   }
 
  private:
   template <typename Outcome, typename... Parameters, typename... Args>
   Outcome Run(const char* name, Outcome (Workspace::*stage)(Parameters...), const Args&... args) {
     const TraceRange range(name);
-    RECKV_ON_GPU(backend_.ordinal());
+    RECKV_ON_GPU(ordinal_);
     return (*workspace_.*stage)(args...);
   }
 
-  CudaBackend& backend_;
+  const int ordinal_;
   const Lease workspace_;
 };
 
-Result<std::unique_ptr<Pass>> CudaBackend::StartPass() {
-  RECKV_ASSIGN_OR_RETURN(Lease workspace, Take());
-  return std::unique_ptr<Pass>(std::make_unique<CudaPass>(*this, std::move(workspace)));
-}
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(DeviceModel model, const BackendOptions& options)
+      : model_(std::move(model)), workspaces_(options.workspaces) {}
+
+  int ordinal() const { return model_.gpu.ordinal; }
+
+  Status Reserve(const BackendOptions& options) {
+    RECKV_ON_GPU(ordinal());
+    RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
+    const size_t budget_bytes = free_bytes / kReservedShare;
+    const std::optional<PassSizes> sizes =
+        SizesToReserve(model_, options, options.graphs ? budget_bytes / 4 * 3 : budget_bytes);
+    std::vector<Lease> opened;
+    // At least one, so that a broken cuBLASLt is found now and not by a request.
+    for (int i = 0; i < (sizes ? options.reserved_passes : 1); ++i) {
+      RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
+                             Workspace::Open(model_, sizes.has_value()));
+      if (sizes) RECKV_RETURN_IF_ERROR(workspace->Reserve(*sizes));
+      opened.push_back(workspaces_.Add(std::move(workspace)));
+    }
+    if (!sizes || !options.graphs) return {};
+    const size_t buffer_bytes = opened.size() * Workspace::DeviceBytesToReserve(model_, *sizes);
+    const Status recorded =
+        RecordGraphs(model_, opened, sizes->rows.all, budget_bytes - buffer_bytes);
+    if (!recorded.ok()) {
+      LogWarning(
+          "a CUDA graph could not be recorded, so some passes launch their kernels one by one: %s",
+          recorded.message());
+    }
+    return {};
+  }
+
+  Result<std::unique_ptr<Pass>> StartPass() override {
+    RECKV_ASSIGN_OR_RETURN(Lease workspace, Take());
+    return {std::make_unique<CudaPass>(ordinal(), std::move(workspace))};
+  }
+
+  Result<std::vector<uint64_t>> HashRows(std::span<const Vectors> matrices,
+                                         Stream stream) override {
+    RECKV_ASSIGN_OR_RETURN(const Lease workspace, Take());
+    RECKV_ON_GPU(ordinal());
+    return workspace->HashRows(matrices, static_cast<cudaStream_t>(stream));
+  }
+
+ private:
+  Result<Lease> Take() {
+    if (Lease idle = workspaces_.TakeIdle(&Workspace::is_reserved); !idle.empty()) return idle;
+    RECKV_ON_GPU(ordinal());
+    RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace,
+                           Workspace::Open(model_, /*to_reserve=*/false));
+    return workspaces_.Add(std::move(workspace));
+  }
+
+  const DeviceModel model_;
+  WorkspacePool<Workspace> workspaces_;
+};
 
 }  // namespace
 
 Result<std::unique_ptr<Backend>> OpenBackend(const Weights& weights, int ordinal,
                                              const BackendOptions& options) {
-  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<DeviceModel> model,
-                         DeviceModel::Load(weights, ordinal, options));
+  RECKV_ASSIGN_OR_RETURN(DeviceModel model, DeviceModel::Load(weights, ordinal, options));
   auto backend = std::make_unique<CudaBackend>(std::move(model), options);
   RECKV_RETURN_IF_ERROR(backend->Reserve(options));
-  return std::unique_ptr<Backend>(std::move(backend));
+  return {std::move(backend)};
 }
 
 }  // namespace reckv::cuda

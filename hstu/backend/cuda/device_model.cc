@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <limits>
 #include <numeric>
 #include <set>
@@ -30,63 +29,55 @@ std::vector<std::byte> Convert(const Tensor& tensor, DType dtype) {
   return converted;
 }
 
-std::vector<std::byte> ToFloats(const Tensor& tensor, size_t count, float if_absent) {
-  if (tensor.present()) return Convert(tensor, DType::kFp32);
-  const std::vector<float> filled(count, if_absent);
-  const std::span<const std::byte> bytes = std::as_bytes(std::span(filled));
-  return {bytes.begin(), bytes.end()};
-}
-
-std::vector<std::byte> InPartOrder(const std::vector<std::byte>& uvqk) {
-  const size_t part_bytes = uvqk.size() / kParts;
-  std::vector<std::byte> reordered(uvqk.size());
-  for (int part = 0; part < kParts; ++part) {
-    std::memcpy(&reordered[part * part_bytes], &uvqk[kPartInFile[part] * part_bytes], part_bytes);
-  }
+template <typename T>
+std::vector<T> InPartOrder(const std::vector<T>& uvqk) {
+  const size_t part_size = uvqk.size() / kParts;
+  std::vector<T> reordered(uvqk.size());
+  for (int part = 0; part < kParts; ++part)
+    std::copy_n(&uvqk[kPartInFile[part] * part_size], part_size, &reordered[part * part_size]);
   return reordered;
 }
 
+// Copies weights to the GPU, into memory that the model then owns.
 class Loader {
  public:
   Loader(DeviceModel& model, cudaStream_t stream) : model_(model), stream_(stream) {}
 
-  Status AddLayer(const LayerWeights& weights) {
+  // Gives null for an empty array, and from the first failure on, which status() reports.
+  template <typename T>
+  const T* Put(const std::vector<T>& values) {
+    if (!status_.ok()) return nullptr;
+    Result<DeviceMemory> copy =
+        CopyToDevice(model_.gpu.ordinal, std::as_bytes(std::span(values)), stream_);
+    status_ = copy.status();
+    if (!copy.ok()) return nullptr;
+    return reinterpret_cast<const T*>(model_.memory.emplace_back(*std::move(copy)).get());
+  }
+  const Status& status() const { return status_; }
+
+  DeviceModel::Layer PutLayer(const LayerWeights& weights) {
     const Dimensions& dims = model_.dims;
-    DeviceModel::Layer& layer = model_.layers.emplace_back();
-    RECKV_RETURN_IF_ERROR(PutNorm(weights.input_norm, dims.hidden, layer.input_norm));
-    RECKV_RETURN_IF_ERROR(Put(InPartOrder(Convert(weights.uvqk.weight, dims.dtype)), layer.uvqk));
-    RECKV_RETURN_IF_ERROR(
-        Put(InPartOrder(ToFloats(weights.uvqk.bias, kParts * dims.width, 0)), layer.uvqk_bias));
-    RECKV_RETURN_IF_ERROR(PutNorm(weights.output_norm, dims.width, layer.output_norm));
     const ModelConfig& config = model_.config;
-    layer.output_norm.padding =
+    const int padding =
         (config.form.group_norm ? 1 : dims.heads) * (dims.head_dim - config.value_dim());
-    RECKV_RETURN_IF_ERROR(Put(Convert(weights.proj, dims.dtype), layer.proj));
-    RECKV_RETURN_IF_ERROR(PutIfPresent(weights.proj_bias, layer.proj_bias));
-
-    layer.scoring = {config.attention_scale(), config.form.window};
-    RECKV_RETURN_IF_ERROR(PutBias(weights.position_bias, layer.scoring.by_distance));
-    RECKV_RETURN_IF_ERROR(PutBias(weights.time_bias, layer.scoring.by_bucket));
-    if (!weights.time_bias.present()) return {};
-    const std::span bounds = config.form.time_buckets;
-    std::vector<float> biases(weights.time_bias.rows * weights.time_bias.columns);
-    for (size_t i = 0; i < biases.size(); ++i)
-      biases[i] = LoadElement(weights.time_bias.dtype, weights.time_bias.data, i);
-    const std::vector<TimeCell> cells = MakeTimeCells(bounds, biases, layer.scoring.by_time);
-    RECKV_RETURN_IF_ERROR(Put(std::as_bytes(std::span(cells)), layer.scoring.by_time.at));
-    return Put(std::as_bytes(bounds), layer.scoring.bucket_bounds);
+    DeviceModel::Layer layer = {
+        .input_norm = PutNorm(weights.input_norm, dims.hidden, /*padding=*/0),
+        .uvqk = Put(InPartOrder(Convert(weights.uvqk.weight, dims.dtype))),
+        .uvqk_bias = Put(InPartOrder(weights.uvqk.bias.FloatsOr(kParts * dims.width, 0))),
+        .output_norm = PutNorm(weights.output_norm, dims.width, padding),
+        .proj = Put(Convert(weights.proj, dims.dtype)),
+        .proj_bias = Put(weights.proj_bias.Floats()),
+        .scoring = {config.attention_scale(), config.form.window, PutBias(weights.position_bias),
+                    PutBias(weights.time_bias), Put(config.form.time_buckets)}};
+    TimeCells& by_time = layer.scoring.by_time;
+    by_time.at = Put(MakeTimeCells(config.form.time_buckets, weights.time_bias.Floats(), by_time));
+    return layer;
   }
 
-  Status AddHeadLayer(const Affine& weights) {
-    HeadLayer& layer = model_.head.emplace_back();
-    layer.inputs = static_cast<int32_t>(weights.weight.columns);
-    layer.outputs = static_cast<int32_t>(weights.weight.rows);
-    RECKV_RETURN_IF_ERROR(Put(Convert(weights.weight, DType::kFp32), layer.weight));
-    return Put(ToFloats(weights.bias, layer.outputs, 0), layer.bias);
-  }
-
-  Status PutIfPresent(const Tensor& tensor, const float*& place) {
-    return tensor.present() ? Put(Convert(tensor, DType::kFp32), place) : Status();
+  HeadLayer PutHeadLayer(const Affine& weights) {
+    const auto outputs = static_cast<int32_t>(weights.weight.rows);
+    return {static_cast<int32_t>(weights.weight.columns), outputs, Put(weights.weight.Floats()),
+            Put(weights.bias.FloatsOr(outputs, 0))};
   }
 
   Status AddTables(std::span<const Tensor> tables, size_t budget_bytes) {
@@ -133,28 +124,19 @@ class Loader {
     return {};
   }
 
-  template <typename T>
-  Status Put(std::span<const std::byte> bytes, const T*& place) {
-    RECKV_ASSIGN_OR_RETURN(DeviceMemory memory, CopyToDevice(model_.gpu.ordinal, bytes, stream_));
-    place = reinterpret_cast<const T*>(memory.get());
-    model_.memory.push_back(std::move(memory));
-    return {};
+  BiasTable PutBias(const Tensor& tensor) {
+    const auto columns = static_cast<int32_t>(tensor.columns);
+    return {Put(tensor.Floats()), columns, tensor.rows > 1 ? columns : 0};
   }
 
-  Status PutBias(const Tensor& tensor, BiasTable& table) {
-    table.columns = static_cast<int32_t>(tensor.columns);
-    table.head_stride = tensor.rows > 1 ? table.columns : 0;
-    return PutIfPresent(tensor, table.values);
-  }
-
-  Status PutNorm(const Affine& weights, int width, NormWeights& norm) {
-    norm.epsilon = model_.config.layernorm_epsilon;
-    RECKV_RETURN_IF_ERROR(Put(ToFloats(weights.weight, width, 1), norm.scale));
-    return Put(ToFloats(weights.bias, width, 0), norm.shift);
+  NormWeights PutNorm(const Affine& weights, int width, int padding) {
+    return {Put(weights.weight.FloatsOr(width, 1)), Put(weights.bias.FloatsOr(width, 0)),
+            model_.config.layernorm_epsilon, padding};
   }
 
   DeviceModel& model_;
   cudaStream_t stream_;
+  Status status_;
 };
 
 // How many blocks of `kernel` a multiprocessor holds, if it passes its check for every layer.
@@ -193,8 +175,8 @@ void ChooseAttention(DeviceModel& model, cudaStream_t stream) {
 
 }  // namespace
 
-Result<std::unique_ptr<DeviceModel>> DeviceModel::Load(const Weights& weights, int ordinal,
-                                                       const BackendOptions& options) {
+Result<DeviceModel> DeviceModel::Load(const Weights& weights, int ordinal,
+                                      const BackendOptions& options) {
   const ModelConfig& config = weights.config;
   if (std::max(config.hidden_size, config.attention_width()) > kMaxRowWidth) {
     return InvalidArgument(
@@ -203,24 +185,24 @@ Result<std::unique_ptr<DeviceModel>> DeviceModel::Load(const Weights& weights, i
         config.hidden_size, config.attention_width(), kMaxRowWidth);
   }
   RECKV_ON_GPU(ordinal);
-  auto model = std::make_unique<DeviceModel>();
-  RECKV_ASSIGN_OR_RETURN(model->gpu, ReadTraits(ordinal));
-  model->config = config;
-  model->file = weights.file;
-  model->dims = {config.dtype, config.hidden_size, config.num_heads, config.head_dim,
-                 config.attention_width()};
+  DeviceModel model = {.config = config,
+                       .dims = {config.dtype, config.hidden_size, config.num_heads, config.head_dim,
+                                config.attention_width()},
+                       .file = weights.file};
+  RECKV_ASSIGN_OR_RETURN(model.gpu, ReadTraits(ordinal));
 
   RECKV_ASSIGN_OR_RETURN(const OwnedStream stream, MakeStream(ordinal));
-  Loader loader(*model, stream.get());
-  for (const LayerWeights& layer : weights.layers) RECKV_RETURN_IF_ERROR(loader.AddLayer(layer));
-  for (const Affine& layer : weights.head) RECKV_RETURN_IF_ERROR(loader.AddHeadLayer(layer));
-  model->small_head = FitsOneLaunch(model->head);
-  RECKV_RETURN_IF_ERROR(loader.PutIfPresent(weights.positions, model->positions));
-  RECKV_RETURN_IF_ERROR(loader.PutIfPresent(weights.ages, model->ages));
+  Loader loader(model, stream.get());
+  for (const LayerWeights& layer : weights.layers) model.layers.push_back(loader.PutLayer(layer));
+  for (const Affine& layer : weights.head) model.head.push_back(loader.PutHeadLayer(layer));
+  model.small_head = FitsOneLaunch(model.head);
+  model.positions = loader.Put(weights.positions.Floats());
+  model.ages = loader.Put(weights.ages.Floats());
+  RECKV_RETURN_IF_ERROR(loader.status());
   RECKV_ASSIGN_OR_RETURN(const size_t free_bytes, FreeBytes());
   RECKV_RETURN_IF_ERROR(
       loader.AddTables(weights.embeddings, options.table_budget_bytes.value_or(free_bytes / 4)));
-  ChooseAttention(*model, stream.get());
+  ChooseAttention(model, stream.get());
   return model;
 }
 

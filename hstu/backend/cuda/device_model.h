@@ -28,8 +28,8 @@ struct DeviceModel {
     Scoring scoring = {};
   };
 
-  static Result<std::unique_ptr<DeviceModel>> Load(const Weights& weights, int ordinal,
-                                                   const BackendOptions& options);
+  static Result<DeviceModel> Load(const Weights& weights, int ordinal,
+                                  const BackendOptions& options);
 
   GpuTraits gpu;
   ModelConfig config;

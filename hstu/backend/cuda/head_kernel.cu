@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kHeadWarps* kWarp)
   __syncthreads();
   const int outputs = args.layers[args.layer_count - 1].outputs;
   for (int i = threadIdx.x; i < kHeadRows * outputs; i += blockDim.x)
-    args.pass->logits[first_row * outputs + i] = from[i / outputs][i % outputs];
+    args.pass->outputs[first_row * outputs + i] = from[i / outputs][i % outputs];
 }
 
 }  // namespace

@@ -12,7 +12,7 @@
 #include <cstring>
 #include <span>
 
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv::cuda {
 
@@ -150,7 +150,7 @@ struct PassView {
   const int64_t* key_times = nullptr;
   const AttentionTile* tiles[kSchedules] = {};
   int32_t tile_counts[kSchedules] = {};
-  float* logits = nullptr;  // For LaunchHead. It is pinned host memory.
+  float* outputs = nullptr;  // For LaunchHead. It is pinned host memory.
 
   // Under an inputs codec. A stored row is `normed` if max_code is 0, and otherwise `x`, rounded.
   Layers input_slots;
@@ -166,7 +166,7 @@ struct NormWeights {
   int32_t padding = 0;  // So many of the inputs are zeros, which do not count.
 };
 
-// Moves a pass's inputs and logits between pinned host memory and the GPU. A copy engine could
+// Moves a pass's inputs and outputs between pinned host memory and the GPU. A copy engine could
 // leave them waiting behind whole histories that the cache has queued.
 struct TransferArgs {
   void* to;
@@ -297,7 +297,7 @@ struct HeadLayer {
   const float* bias;
 };
 
-// From x to the pass's logits, for a head that FitsOneLaunch and a multiple of four rows.
+// From x to the pass's outputs, for a head that FitsOneLaunch and a multiple of four rows.
 struct HeadArgs {
   static constexpr size_t kMaxLayers = 8;
 

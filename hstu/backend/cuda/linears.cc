@@ -50,8 +50,9 @@ struct Cublas {
 #define RECKV_CUBLAS_TRY(cublas, function, ...) \
   RECKV_RETURN_IF_ERROR((cublas).Check((cublas).function(__VA_ARGS__), #function))
 
+// Each has one owner. Unlike a unique_ptr, it can be empty before its deleter has been loaded.
 template <typename Handle>
-using Held = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+using Held = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 cudaDataType CudaType(DType dtype) {
   if (dtype == DType::kBf16) return CUDA_R_16BF;
@@ -93,25 +94,28 @@ Result<Held<cublasLtMatrixLayout_t>> DescribeMatrix(const Cublas& cublas, DType 
   return Held<cublasLtMatrixLayout_t>(layout, cublas.cublasLtMatrixLayoutDestroy);
 }
 
-Result<Held<cublasLtMatmulDesc_t>> DescribeOperation(const Cublas& cublas) {
+Result<Descriptors> Describe(const Cublas& cublas, const Product& p, uint64_t workspace_bytes) {
+  Descriptors d;
   cublasLtMatmulDesc_t operation = nullptr;
   RECKV_CUBLAS_TRY(cublas, cublasLtMatmulDescCreate, &operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-  Held<cublasLtMatmulDesc_t> held(operation, cublas.cublasLtMatmulDescDestroy);
+  d.operation.reset(operation, cublas.cublasLtMatmulDescDestroy);
   const int32_t transpose = CUBLAS_OP_T;
   RECKV_CUBLAS_TRY(cublas, cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_TRANSA,
                    &transpose, sizeof(transpose));
-  return held;
-}
 
-Result<Held<cublasLtMatmulPreference_t>> DescribePreference(const Cublas& cublas,
-                                                            const Alignments& alignments,
-                                                            uint64_t workspace_bytes) {
+  RECKV_ASSIGN_OR_RETURN(d.weight,
+                         DescribeMatrix(cublas, p.input_type, p.outputs, p.inputs, p.inputs));
+  RECKV_ASSIGN_OR_RETURN(d.x, DescribeMatrix(cublas, p.input_type, p.rows, p.inputs, p.inputs));
+  RECKV_ASSIGN_OR_RETURN(d.y,
+                         DescribeMatrix(cublas, p.output_type, p.rows, p.outputs, p.output_stride));
+
   cublasLtMatmulPreference_t preference = nullptr;
   RECKV_CUBLAS_TRY(cublas, cublasLtMatmulPreferenceCreate, &preference);
-  Held<cublasLtMatmulPreference_t> held(preference, cublas.cublasLtMatmulPreferenceDestroy);
+  d.preference.reset(preference, cublas.cublasLtMatmulPreferenceDestroy);
   RECKV_CUBLAS_TRY(cublas, cublasLtMatmulPreferenceSetAttribute, preference,
                    CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes,
                    sizeof(workspace_bytes));
+  const Alignments alignments(p);
   const std::pair<cublasLtMatmulPreferenceAttributes_t, uint32_t> settings[] = {
       // A product split along its inputs is summed in float, not in the 16-bit output.
       {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
@@ -123,20 +127,7 @@ Result<Held<cublasLtMatmulPreference_t>> DescribePreference(const Cublas& cublas
     RECKV_CUBLAS_TRY(cublas, cublasLtMatmulPreferenceSetAttribute, preference, attribute, &value,
                      sizeof(value));
   }
-  return held;
-}
-
-Result<Descriptors> Describe(const Cublas& cublas, const Product& p, size_t workspace_bytes) {
-  RECKV_ASSIGN_OR_RETURN(auto operation, DescribeOperation(cublas));
-  RECKV_ASSIGN_OR_RETURN(auto weight,
-                         DescribeMatrix(cublas, p.input_type, p.outputs, p.inputs, p.inputs));
-  RECKV_ASSIGN_OR_RETURN(auto x, DescribeMatrix(cublas, p.input_type, p.rows, p.inputs, p.inputs));
-  RECKV_ASSIGN_OR_RETURN(auto y,
-                         DescribeMatrix(cublas, p.output_type, p.rows, p.outputs, p.output_stride));
-  RECKV_ASSIGN_OR_RETURN(auto preference,
-                         DescribePreference(cublas, Alignments(p), workspace_bytes));
-  return Descriptors{std::move(operation), std::move(weight), std::move(x), std::move(y),
-                     std::move(preference)};
+  return d;
 }
 
 class CublasLinears final : public Linears {
@@ -149,6 +140,7 @@ class CublasLinears final : public Linears {
         workspace_bytes_(workspace_bytes) {}
 
   ~CublasLinears() override {
+    const GpuScope scope(ordinal());
     const std::shared_lock lock(AllocatorLock());  // Destroying it synchronises the device.
     handle_.reset();
   }
@@ -161,7 +153,6 @@ class CublasLinears final : public Linears {
   Result<int> FindFastest(std::span<const Product> products, cudaStream_t stream) override {
     RECKV_ASSIGN_OR_RETURN(const Choice* choice, Choose(products[0]));
     if (choice->count == 1 || choice->rank) return choice->rank.value_or(0);
-    const int ordinal = workspace_.get_deleter().ordinal;
     std::vector<Graph> graphs;
     for (int rank = 0; rank < choice->count; ++rank) {
       const auto launch = [&]() -> Status {
@@ -169,11 +160,11 @@ class CublasLinears final : public Linears {
           RECKV_RETURN_IF_ERROR(Run(product, *choice, rank, stream));
         return {};
       };
-      Result<Graph> graph = Capture(ordinal, stream, launch);
+      Result<Graph> graph = Capture(ordinal(), stream, launch);
       if (!graph.ok()) break;  // cuBLASLt may offer an algorithm that it then refuses to run.
       graphs.push_back(*std::move(graph));
     }
-    return Race(ordinal, stream, graphs);
+    return Race(ordinal(), stream, graphs);
   }
 
   Status Prefer(const Product& product, int rank) override {
@@ -191,6 +182,8 @@ class CublasLinears final : public Linears {
     std::optional<int> rank;  // Once one is preferred.
   };
   using Key = std::tuple<DType, DType, int, int, int, int, uint32_t, uint32_t, uint32_t>;
+
+  int ordinal() const { return workspace_.get_deleter().ordinal; }
 
   Result<Choice*> Choose(const Product& p) {
     const Alignments aligned(p);
@@ -243,9 +236,9 @@ Result<std::unique_ptr<Linears>> Linears::Open(const GpuTraits& gpu, size_t work
     const std::shared_lock lock(AllocatorLock());
     RECKV_CUBLAS_TRY(cublas, cublasLtCreate, &handle);
   }
-  return std::unique_ptr<Linears>(std::make_unique<CublasLinears>(
-      cublas, Held<cublasLtHandle_t>(handle, cublas.cublasLtDestroy), std::move(workspace),
-      workspace_bytes));
+  return {std::make_unique<CublasLinears>(cublas,
+                                          Held<cublasLtHandle_t>(handle, cublas.cublasLtDestroy),
+                                          std::move(workspace), workspace_bytes)};
 }
 
 Status CheckCublasLt(const Product& product) {

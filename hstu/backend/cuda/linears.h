@@ -7,7 +7,8 @@
 #include <span>
 
 #include "device/cuda/api.h"
-#include "reckv/kv_cache.h"
+#include "reckv/status.h"
+#include "reckv/types.h"
 
 namespace reckv::cuda {
 

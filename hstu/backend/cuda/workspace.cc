@@ -17,7 +17,7 @@ size_t ScratchBytes(const DeviceModel& model, const PassSizes& sizes) {
   return 2 * TokenBytes(model.dims) * sizes.rows.all;
 }
 
-size_t LogitBytes(const DeviceModel& model, const PassSizes& sizes) {
+size_t OutputBytes(const DeviceModel& model, const PassSizes& sizes) {
   return sizeof(float) * sizes.rows.candidates * model.config.pass_outputs();
 }
 
@@ -42,8 +42,6 @@ Workspace::Workspace(const DeviceModel& model, OwnedStream stream, OwnedEvent in
       layout_(model),
       stages_{.model = model, .linears = *linears_, .stream = stream_.get()} {}
 
-Workspace::~Workspace() { WarnIfFailed(cudaStreamSynchronize(stream()), "cudaStreamSynchronize"); }
-
 size_t Workspace::DeviceBytesToReserve(const DeviceModel& model, const PassSizes& sizes) {
   return sizes.PlaceInputs(nullptr).bytes + sizes.PlaceActivations(model, nullptr).bytes +
          ScratchBytes(model, sizes) + Linears::AdvisedWorkspaceBytes(model.gpu);
@@ -56,7 +54,7 @@ Status Workspace::Reserve(const PassSizes& sizes) {
     return {};
   };
   RECKV_RETURN_IF_ERROR(reserve(host_inputs_, sizes.PlaceInputs(nullptr).bytes));
-  RECKV_RETURN_IF_ERROR(reserve(host_logits_, LogitBytes(model_, sizes)));
+  RECKV_RETURN_IF_ERROR(reserve(host_outputs_, OutputBytes(model_, sizes)));
   RECKV_RETURN_IF_ERROR(reserve(device_inputs_, host_inputs_.reserved_bytes));
   RECKV_RETURN_IF_ERROR(reserve(activations_, sizes.PlaceActivations(model_, nullptr).bytes));
   RECKV_RETURN_IF_ERROR(reserve(scratch_pages_, ScratchBytes(model_, sizes)));
@@ -76,7 +74,7 @@ Status Workspace::WarmUp() {
   stages_.sources = device.sources;
   stages_.memory = reserved_.PlaceActivations(model_, activations_.reserved.get());
 
-  *host.view = {.logits = reinterpret_cast<float*>(host_logits_.reserved.get())};
+  *host.view = {.outputs = reinterpret_cast<float*>(host_outputs_.reserved.get())};
   const auto* const end =
       std::fill_n(host.sources, stages_.rows.all + stages_.rows.restored, RowSource());
   const size_t bytes = reinterpret_cast<const std::byte*>(end) - host_inputs_.reserved.get();
@@ -85,6 +83,24 @@ Status Workspace::WarmUp() {
   RECKV_RETURN_IF_ERROR(RunStages(stages_, 0, layers + 1, layers));
   if (restores) RECKV_RETURN_IF_ERROR(stages_.Restore(layers - 1));
   return Check(cudaStreamSynchronize(stream()), "the first pass on the GPU");
+}
+
+Status Workspace::RecordGraphs(int32_t rows) {
+  // With more rows, a layer keeps the GPU busy for as long as its launches take.
+  constexpr int32_t kMaxRowsOfLayerGraphs = 512;
+  const int layers = model_.config.num_layers;
+  stages_.rows = {.all = rows, .candidates = rows};
+  const auto record = [&](int first, int end) -> Status {
+    const auto launch = [&] { return RunStages(stages_, first, end, layers); };
+    RECKV_ASSIGN_OR_RETURN(Graph graph, Capture(model_.gpu.ordinal, stream(), launch));
+    graphs_.try_emplace({first, end, rows}, std::move(graph));
+    return {};
+  };
+  RECKV_RETURN_IF_ERROR(record(0, layers));
+  if (layers > 1 && rows <= kMaxRowsOfLayerGraphs) {
+    for (int layer = 0; layer < layers; ++layer) RECKV_RETURN_IF_ERROR(record(layer, layer + 1));
+  }
+  return record(layers, layers + 1);
 }
 
 size_t Workspace::held_bytes() const {
@@ -100,9 +116,7 @@ size_t Workspace::TakeNeededBytes() {
 }
 
 void Workspace::ReleaseMemory() {
-  const GpuScope scope(model_.gpu.ordinal);
-  // An abandoned pass may still be running.
-  WarnIfFailed(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+  Drain(stream_);  // An abandoned pass may still be running.
   ForEachBuffer(*this, [](auto& buffer) {
     buffer.extra = nullptr;
     buffer.extra_bytes = 0;
@@ -148,7 +162,7 @@ Result<std::vector<uint64_t>> Workspace::HashRows(std::span<const Vectors> matri
   size_t rows = 0;
   for (const Vectors& matrix : matrices) rows += matrix.rows;
   RECKV_ASSIGN_OR_RETURN(std::byte* const in, Obtain(host_inputs_, rows * sizeof(HashedRow)));
-  RECKV_ASSIGN_OR_RETURN(std::byte* const out, Obtain(host_logits_, rows * sizeof(uint64_t)));
+  RECKV_ASSIGN_OR_RETURN(std::byte* const out, Obtain(host_outputs_, rows * sizeof(uint64_t)));
   RECKV_CUDA_TRY(cudaEventSynchronize(inputs_sent_.get()));
   auto* const list = reinterpret_cast<HashedRow*>(in);
   auto* const hashes = reinterpret_cast<uint64_t*>(out);
@@ -187,7 +201,7 @@ Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
                          Obtain(activations_, room.PlaceActivations(model_, nullptr).bytes));
 
   if (model_.small_head) {
-    RECKV_ASSIGN_OR_RETURN(head_logits_, Obtain(host_logits_, LogitBytes(model_, sizes)));
+    RECKV_ASSIGN_OR_RETURN(head_outputs_, Obtain(host_outputs_, OutputBytes(model_, sizes)));
   }
 
   const PassInputs inputs = sizes.PlaceInputs(device);
@@ -204,7 +218,7 @@ Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
   RECKV_RETURN_IF_ERROR(ReadWeights(model_.file.get(), [&](WeightsFile::Reader& reader) {
     layout_.Write(pool, reader, sizes.PlaceInputs(host), inputs);
   }));
-  sizes.PlaceInputs(host).view->logits = reinterpret_cast<float*>(head_logits_);
+  sizes.PlaceInputs(host).view->outputs = reinterpret_cast<float*>(head_outputs_);
   RECKV_CUDA_TRY(LaunchTransfer({device, host, input_bytes}, stream()));
   RECKV_CUDA_TRY(cudaEventRecord(inputs_sent_.get(), stream()));
   return {};
@@ -218,22 +232,22 @@ Status Workspace::RunSegments(int first, int end) {
 
 Status Workspace::Run(int first, int end, int32_t rows) {
   if (rows == 0) return {};
-  cudaGraphExec_t graph = replays_ ? graphs_.Find(first, end, rows) : nullptr;
-  if (graph == nullptr) return RunStages(stages_, first, end, model_.config.num_layers);
-  RECKV_CUDA_TRY(cudaGraphLaunch(graph, stream()));
+  const auto graph = replays_ ? graphs_.find({first, end, rows}) : graphs_.end();
+  if (graph == graphs_.end()) return RunStages(stages_, first, end, model_.config.num_layers);
+  RECKV_CUDA_TRY(cudaGraphLaunch(graph->second.get(), stream()));
   return {};
 }
 
-Status Workspace::ReadLogits(std::span<float> logits) {
-  std::byte* host = head_logits_;
-  if (!logits.empty() && !model_.small_head) {
-    const size_t bytes = RoundUp<size_t>(logits.size_bytes(), 16);
-    RECKV_ASSIGN_OR_RETURN(host, Obtain(host_logits_, bytes));
+Status Workspace::ReadOutputs(std::span<float> outputs) {
+  std::byte* host = head_outputs_;
+  if (!outputs.empty() && !model_.small_head) {
+    const size_t bytes = RoundUp<size_t>(outputs.size_bytes(), 16);
+    RECKV_ASSIGN_OR_RETURN(host, Obtain(host_outputs_, bytes));
     RECKV_CUDA_TRY(
         LaunchTransfer({host, stages_.memory.head[model_.head.size() % 2], bytes}, stream()));
   }
   RECKV_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream()), "the forward pass on the GPU"));
-  if (!logits.empty()) std::memcpy(logits.data(), host, logits.size_bytes());
+  if (!outputs.empty()) std::memcpy(outputs.data(), host, outputs.size_bytes());
   return {};
 }
 

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "hstu/backend/backend.h"
+#include "hstu/backend/cuda/capture.h"
 #include "hstu/backend/cuda/device_model.h"
-#include "hstu/backend/cuda/graphs.h"
 #include "hstu/backend/cuda/linears.h"
 #include "hstu/backend/cuda/pass_layout.h"
 #include "hstu/backend/cuda/stages.h"
@@ -24,13 +26,16 @@ class Workspace {
 
   Workspace(const DeviceModel& model, OwnedStream stream, OwnedEvent inputs_sent,
             std::unique_ptr<Linears> linears);
-  ~Workspace();
+  ~Workspace() { Drain(stream_); }
 
   // These are for a new workspace.
   static size_t DeviceBytesToReserve(const DeviceModel& model, const PassSizes& sizes);
   Status Reserve(const PassSizes& sizes);
   const Stages& stages() const { return stages_; }
-  Status RecordGraphs(int32_t rows) { return graphs_.Record(stages_, rows); }
+  // Records one bucket's graphs: one for the last segment and one for all the others, and for a
+  // small bucket also one for each of those. Call it only at open, since a recording takes a
+  // request's time, and makes another thread's cudaDeviceSynchronize fail.
+  Status RecordGraphs(int32_t rows);
   bool is_reserved() const { return reserved_.rows.all > 0; }
 
   cudaStream_t stream() const { return stream_.get(); }
@@ -45,7 +50,7 @@ class Workspace {
   Status Prepare(const PassPlan& plan, const PagePool& pool);
   Status RunSegments(int first, int end);
   Status Restore(int layer) { return stages_.Restore(layer); }
-  Status ReadLogits(std::span<float> logits);
+  Status ReadOutputs(std::span<float> outputs);
 
  private:
   template <typename Memory, Result<Memory> (*kAllocate)(int, size_t)>
@@ -63,7 +68,7 @@ class Workspace {
 
   static void ForEachBuffer(auto& workspace, const auto& visit) {
     visit(workspace.host_inputs_);
-    visit(workspace.host_logits_);
+    visit(workspace.host_outputs_);
     visit(workspace.device_inputs_);
     visit(workspace.activations_);
     visit(workspace.scratch_pages_);
@@ -79,18 +84,19 @@ class Workspace {
   const std::unique_ptr<Linears> linears_;
 
   HostBuffer host_inputs_;
-  HostBuffer host_logits_;
+  HostBuffer host_outputs_;
   DeviceBuffer device_inputs_;
   DeviceBuffer activations_;
   DeviceBuffer scratch_pages_;
   PassSizes reserved_;
-  Graphs graphs_;  // Of `reserved_`.
+  // The graphs use the reserved memory. A key is the arguments of Run.
+  std::map<std::tuple<int, int, int32_t>, Graph> graphs_;
 
   // Of the pass under way.
   PassLayout layout_;
   Stages stages_;
   bool replays_ = false;
-  std::byte* head_logits_ = nullptr;  // Where a small head writes.
+  std::byte* head_outputs_ = nullptr;  // Where a small head writes.
 };
 
 }  // namespace reckv::cuda

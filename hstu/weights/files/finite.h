@@ -8,7 +8,7 @@
 #include <string>
 
 #include "hstu/weights/files/file_progress.h"
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv {
 

@@ -45,7 +45,7 @@ bool AllZero(std::span<const std::byte> bytes) {
 
 // Vectors and the layers' bias tables may have zeros anywhere.
 bool IsMatrix(const NamedTensor& named) {
-  return named.name.ends_with(".weight") && named.tensor.rows > 1;
+  return named.name.ends_with(".weight") && named.tensor->rows > 1;
 }
 
 // Looks in one matrix for a row that the edge of a gap has torn.
@@ -82,7 +82,7 @@ class TearFinder {
     std::vector<int64_t> rows = {matrix_.rows - 1};
     for (int64_t row = stride; row < matrix_.rows; row += stride) rows.push_back(row);
     if (matrix_.only_in_file()) {
-      const FileRange whole = {matrix_.file_offset, matrix_.size_bytes()};
+      const FileRange whole = matrix_.file_range();
       uint64_t data = whole.offset;
       for (const FileRange& hole : FindHoles(file_.fd(), whole, kFileSamples)) {
         for (const uint64_t middle : {(data + hole.offset) / 2, (hole.offset + hole.end()) / 2})
@@ -139,13 +139,14 @@ Status NeverWritten(const NamedTensor& matrix, uint64_t offset) {
   return InvalidArgument(
       "is only partly written: its file system has no data for tensor %s from row %d; finish the "
       "download, or if those zeros are meant, copy it with `cp --sparse=never`",
-      matrix.name, (offset - matrix.tensor.file_offset) / matrix.tensor.row_bytes());
+      matrix.name, (offset - matrix.tensor->file_offset) / matrix.tensor->row_bytes());
 }
 
 Status CheckNoTears(WeightsFile& file, const NamedTensor& matrix) {
   std::optional<int64_t> torn;
-  RECKV_RETURN_IF_ERROR(file.Checked(
-      [&](WeightsFile::Reader& reader) { torn = TearFinder(file, reader, matrix.tensor).Find(); }));
+  RECKV_RETURN_IF_ERROR(file.Checked([&](WeightsFile::Reader& reader) {
+    torn = TearFinder(file, reader, *matrix.tensor).Find();
+  }));
   if (!torn) return {};
   return InvalidArgument(
       "is only partly written: a run of zeros cuts through row %d of tensor %s; finish the "
@@ -155,7 +156,7 @@ Status CheckNoTears(WeightsFile& file, const NamedTensor& matrix) {
 
 // The runs of whole chunks that are zero in a matrix in memory, and otherwise its first holes.
 std::vector<FileRange> FindZeroChunks(const WeightsFile& file, const Tensor& matrix) {
-  const FileRange whole = {matrix.file_offset, matrix.size_bytes()};
+  const FileRange whole = matrix.file_range();
   if (matrix.only_in_file()) return FindHoles(file.fd(), whole, kFileSamples);
   std::vector<FileRange> runs;
   for (uint64_t at = RoundUp(whole.offset, kChunkBytes); at + kChunkBytes <= whole.end();
@@ -169,8 +170,8 @@ std::vector<FileRange> FindZeroChunks(const WeightsFile& file, const Tensor& mat
 
 // A missing chunk tears no row if the header happens to be a whole number of rows long.
 Status CheckNoChunkIsMissing(WeightsFile& file, const NamedTensor& matrix) {
-  const FileRange whole = {matrix.tensor.file_offset, matrix.tensor.size_bytes()};
-  for (const FileRange& hole : FindZeroChunks(file, matrix.tensor)) {
+  const FileRange whole = matrix.tensor->file_range();
+  for (const FileRange& hole : FindZeroChunks(file, *matrix.tensor)) {
     if (hole.offset % kChunkBytes != 0 || hole.end() % kChunkBytes != 0 ||
         hole.offset == whole.offset || hole.end() == whole.end()) {
       continue;
@@ -186,7 +187,7 @@ Status CheckNoChunkIsMissing(WeightsFile& file, const NamedTensor& matrix) {
         "is only partly written: %d KiB are missing in tensor %s from row %d; finish the download, "
         "or copy the file again",
         hole.size_bytes / kKiB, matrix.name,
-        (hole.offset - whole.offset) / matrix.tensor.row_bytes());
+        (hole.offset - whole.offset) / matrix.tensor->row_bytes());
   }
   return {};
 }
@@ -196,12 +197,12 @@ Status CheckMatricesWereWritten(const WeightsFile& file, std::span<const NamedTe
   int zero_matrices_at_end = 0;
   for (size_t index = tensors.size(); index-- > 0;) {
     const auto& [name, tensor] = tensors[index];
-    if (tensor.only_in_file()) continue;
-    const std::span<const std::byte> bytes = tensor.bytes();
+    if (tensor->only_in_file()) continue;
+    const std::span<const std::byte> bytes = tensor->bytes();
     const size_t zeros = TrailingZeros(bytes);
     const bool all_zero = zeros == bytes.size();
     if (IsMatrix(tensors[index]) && !name.starts_with("embeddings.")) {
-      const FileRange range = {tensor.file_offset + bytes.size() - zeros, zeros};
+      const FileRange range = {tensor->file_offset + bytes.size() - zeros, zeros};
       if ((all_zero || only_zeros_follow) && HasUnwrittenPart(file.fd(), range))
         return NeverWritten(tensors[index], range.offset);
       zero_matrices_at_end += all_zero && only_zeros_follow;

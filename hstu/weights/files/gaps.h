@@ -10,7 +10,7 @@ namespace reckv {
 
 struct NamedTensor {
   std::string name;
-  Tensor tensor;
+  Tensor* tensor;
 };
 
 // A model's own zeros are biases, whole rows, whole columns or scattered elements. A gap pays no
@@ -18,7 +18,7 @@ struct NamedTensor {
 // - A long run of zeros that starts or ends within a row, in columns where the rows beside it have
 //   no zero.
 // - A run of zeros that has data right up to both its edges, where those are round offsets in the
-// file.
+//   file.
 // - A matrix, other than an embedding table, that the file system says was never written, whole or
 //   from some point to the file's end.
 // - Zeros at the file's end that cover several such matrices.

@@ -22,31 +22,30 @@ constexpr size_t kMaxBuckets = 1 << 16;
 
 // Settings of other HSTU implementations. Each is accepted at the one value that RecKV computes.
 struct FixedSetting {
-  const char* key;
-  Json value;
+  std::string_view key;
+  std::string_view value;
   const char* otherwise;
 };
 
-Status CheckFixedSettings(Json& object) {
-  constexpr const char* kNonCausal = "non-causal attention";
-  constexpr const char* kTimed = "time encoding relative to the request";
-  const std::array<FixedSetting, 7> settings = {{
-      {"causal", true, kNonCausal},
-      {"is_causal", true, kNonCausal},
-      {"disable_contextual_mask", true, "context that attends to the history"},
-      {"contextual_seq_len", 0, "context that attends to the history"},
-      {"time_encoding", false, kTimed},
-      {"use_time_encoding", false, kTimed},
-      {"num_time_buckets", 0, kTimed},
-  }};
-  for (const auto& [key, value, otherwise] : settings) {
-    if (const auto found = object.find(key); found != object.end() && *found != value) {
-      return InvalidArgument(
-          "%s is %s: with %s, later events change earlier K and V, so no cache can be exact; "
-          "train the model with %s = %s",
-          key, Excerpt(*found), otherwise, key, Excerpt(value));
-    }
-    object.erase(key);
+constexpr auto kFixedSettings = std::to_array<FixedSetting>({
+    {"causal", "true", "non-causal attention"},
+    {"is_causal", "true", "non-causal attention"},
+    {"disable_contextual_mask", "true", "context that attends to the history"},
+    {"contextual_seq_len", "0", "context that attends to the history"},
+    {"time_encoding", "false", "time encoding relative to the request"},
+    {"use_time_encoding", "false", "time encoding relative to the request"},
+    {"num_time_buckets", "0", "time encoding relative to the request"},
+});
+
+Status CheckFixedSettings(JsonValue object) {
+  for (const auto& [key, value, otherwise] : kFixedSettings) {
+    const JsonValue found = object[key];
+    const std::string seen = found.number() == 0.0 ? "0" : found.Excerpt();
+    if (found.is_absent() || seen == value) continue;
+    return InvalidArgument(
+        "%s is %s: with %s, later events change earlier K and V, so no cache can be exact; "
+        "train the model with %s = %s",
+        key, seen, otherwise, key, value);
   }
   return {};
 }
@@ -54,13 +53,14 @@ Status CheckFixedSettings(Json& object) {
 // Reads the keys of one object. After an error it gives placeholders, and Finish reports the first.
 class Fields {
  public:
-  explicit Fields(const Json& object) : object_(object) {}
+  explicit Fields(JsonValue object) : object_(object) {}
 
-  // Whether an optional key has a value.
-  bool Has(const char* key) {
+  JsonValue Get(const char* key) {
     known_.emplace_back(key);
-    return object_.contains(key) && !object_[key].is_null();
+    return object_[key];
   }
+  // Whether an optional key has a value.
+  bool Has(const char* key) { return !Get(key).is_null_or_absent(); }
 
   int Integer(const char* key, int least, int most) {
     return AsInteger(key, Get(key), least, most);
@@ -68,60 +68,59 @@ class Fields {
   std::string Name(const char* key) { return AsName(key, Get(key)); }
 
   bool Boolean(const char* key) {
-    const Json& value = Get(key);
-    return Expect(value.is_boolean(), key, value, "true or false") && value.get<bool>();
+    const JsonValue value = Get(key);
+    return Expect(value.boolean().has_value(), key, value, "true or false") &&
+           value.boolean() == true;
   }
 
   float Positive(const char* key) {
-    const Json& value = Get(key);
-    const double number = value.is_number() ? value.get<double>() : 0;
+    const JsonValue value = Get(key);
+    const double number = value.number().value_or(0);
     const bool valid = number >= 1e-30 && number <= 1e30;
     return Expect(valid, key, value, "a constant above 0") ? static_cast<float>(number) : 1;
   }
 
   // The index of the key's value among `words`.
   size_t Choice(const char* key, const std::vector<std::string>& words) {
-    const Json& value = Get(key);
+    const JsonValue value = Get(key);
     for (size_t index = 0; index < words.size(); ++index) {
-      if (value == words[index]) return index;
+      if (value.string() == words[index]) return index;
     }
     Expect(false, key, value, absl::StrFormat("\"%s\"", absl::StrJoin(words, "\" or \"")));
     return 0;
   }
 
-  const Json& List(const char* key, size_t least, size_t most) {
-    const Json& value = Get(key);
-    const bool valid = value.is_array() && value.size() >= least && value.size() <= most;
+  JsonValue List(const char* key, size_t least, size_t most) {
+    const JsonValue value = Get(key);
+    const bool valid = value.is_list() && value.size() >= least && value.size() <= most;
     const std::string wanted = absl::StrFormat("a list of %d to %d entries", least, most);
-    return Expect(valid, key, value, wanted) ? value : null_;
+    return Expect(valid, key, value, wanted) ? value : JsonValue();
   }
 
-  int AsInteger(const std::string& what, const Json& value, int least, int most) {
-    const double number = value.is_number() ? value.get<double>() : -1;
+  int AsInteger(const std::string& what, JsonValue value, int least, int most) {
+    const double number = value.number().value_or(-1);
     const bool valid = number >= least && number <= most && number == std::floor(number);
     const std::string wanted = absl::StrFormat("a whole number from %d to %d", least, most);
     return Expect(valid, what, value, wanted) ? static_cast<int>(number) : least;
   }
 
-  std::string AsName(const std::string& what, const Json& value) {
-    const std::string name = value.is_string() ? value.get<std::string>() : "";
+  std::string AsName(const std::string& what, JsonValue value) {
+    const std::string name(value.string().value_or(""));
     const bool valid = !name.empty() && name.size() <= kMaxNameBytes &&
                        std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
     return Expect(valid, what, value, "the name of an embedding table") ? name : "";
   }
 
-  bool Expect(bool valid, const std::string& what, const Json& value, const std::string& wanted) {
+  bool Expect(bool valid, const std::string& what, JsonValue value, const std::string& wanted) {
     if (!valid && status_.ok()) {
-      status_ = &value == &null_
+      status_ = value.is_absent()
                     ? InvalidArgument("%s is missing; add it, as %s", what, wanted)
-                    : InvalidArgument("%s is %s; it must be %s", what, Excerpt(value), wanted);
+                    : InvalidArgument("%s is %s; it must be %s", what, value.Excerpt(), wanted);
     }
     return valid;
   }
 
-  bool Switch(const char* key, bool otherwise = false) {
-    return Has(key) ? Boolean(key) : otherwise;
-  }
+  bool Switch(const char* key) { return Has(key) && Boolean(key); }
   // Whether an optional key has the second of two words.
   bool Is(const char* key, const char* usual, const char* other) {
     return Has(key) && Choice(key, {usual, other}) == 1;
@@ -130,13 +129,13 @@ class Fields {
   std::vector<int64_t> Bounds(const char* key) {
     std::vector<int64_t> bounds;
     if (!Has(key)) return bounds;
-    const Json& list = List(key, 1, kMaxBuckets);
-    for (const Json& bound : list) {
-      const bool valid = bound.is_number_unsigned() && bound.get<uint64_t>() <= INT64_MAX &&
-                         (bounds.empty() || bound.get<int64_t>() >= bounds.back());
+    const JsonValue list = List(key, 1, kMaxBuckets);
+    for (const JsonValue bound : list) {
+      const int64_t seconds = bound.natural().value_or(-1);
+      const bool valid = seconds >= (bounds.empty() ? 0 : bounds.back());
       if (!Expect(valid, key, list, "a list of whole numbers of seconds, in ascending order"))
         break;
-      bounds.push_back(bound.get<int64_t>());
+      bounds.push_back(seconds);
     }
     return bounds;
   }
@@ -145,29 +144,24 @@ class Fields {
 
   // An unknown key comes first: it is often the misspelling of one that seems to be missing.
   Status Finish() const {
-    for (auto entry = object_.begin(); entry != object_.end(); ++entry) {
-      if (std::ranges::find(known_, entry.key()) != known_.end()) continue;
-      return InvalidArgument("unknown key %s; %s", Excerpt(entry.key()),
-                             SuggestName(entry.key(), known_));
+    for (const JsonValue value : object_) {
+      const std::string_view key = value.key();
+      if (std::ranges::count(known_, key) == 0 &&
+          std::ranges::count(kFixedSettings, key, &FixedSetting::key) == 0)
+        return UnknownName("key", key, known_);
     }
     return status_;
   }
 
  private:
-  const Json& Get(const char* key) {
-    known_.emplace_back(key);
-    return object_.contains(key) ? object_[key] : null_;
-  }
-
-  const Json& object_;
-  const Json null_;
+  JsonValue object_;
   std::vector<std::string_view> known_;
   Status status_;
 };
 
 void ReadShape(Fields& fields, ModelConfig& config) {
-  constexpr std::array kDTypes = {DType::kBf16, DType::kFp16, DType::kFp32};
-  config.dtype = kDTypes[fields.Choice("dtype", {"bf16", "fp16", "fp32"})];
+  config.dtype =
+      static_cast<DType>(fields.Choice("dtype", {kDTypeNames.begin(), kDTypeNames.end()}));
   config.hidden_size = fields.Integer("hidden_size", 1, kMaxWidth);
   config.num_layers = fields.Integer("num_layers", 1, kMaxLayers);
   config.num_heads = fields.Integer("num_heads", 1, kMaxWidth);
@@ -189,8 +183,8 @@ void ReadLayerForm(Fields& fields, ModelConfig& config) {
     form.window = fields.Integer("attention_window", 0, kMaxSeqLen);
   form.time_buckets = fields.Bounds("time_buckets");
   form.next_time = fields.Is("query_time", "own", "next");
-  fields.Expect(!form.next_time || !form.time_buckets.empty(), "query_time", "next",
-                "left out, since the model has no time_buckets");
+  fields.Expect(!form.next_time || !form.time_buckets.empty(), "query_time",
+                fields.Get("query_time"), "left out, since the model has no time_buckets");
 }
 
 void ReadInputs(Fields& fields, ModelConfig& config) {
@@ -204,33 +198,32 @@ void ReadInputs(Fields& fields, ModelConfig& config) {
 }
 
 void ReadHead(Fields& fields, ModelConfig& config) {
-  constexpr std::array kActivations = {Activation::kRelu, Activation::kGelu};
-  for (const Json& size : fields.List("head_sizes", 1, kMaxHeadLayers)) {
+  for (const JsonValue size : fields.List("head_sizes", 1, kMaxHeadLayers)) {
     config.head_sizes.push_back(fields.AsInteger("an entry of head_sizes", size, 1, kMaxWidth));
   }
-  config.head_activation = kActivations[fields.Choice("head_activation", {"relu", "gelu"})];
+  config.head_activation =
+      static_cast<Activation>(fields.Choice("head_activation", {"relu", "gelu"}));
 }
 
 void ReadTables(Fields& fields, ModelConfig& config) {
   config.item_table = fields.Name("item_table");
   if (fields.Has("action_table")) config.action_table = fields.Name("action_table");
   if (fields.Has("context_tables")) {
-    for (const Json& name : fields.List("context_tables", 0, kMaxContextTables)) {
+    for (const JsonValue name : fields.List("context_tables", 0, kMaxContextTables)) {
       config.context_tables.push_back(fields.AsName("an entry of context_tables", name));
     }
   }
   if (!fields.Has("action_values")) return;
-  const Json& values = fields.List("action_values", 0, kMaxActionValues);
-  for (const Json& value : values) {
-    if (fields.Expect(value.is_number(), "an entry of action_values", value, "a number")) {
-      config.action_values.push_back(value.get<double>());
-    }
+  const JsonValue values = fields.List("action_values", 0, kMaxActionValues);
+  for (const JsonValue value : values) {
+    fields.Expect(value.number().has_value(), "an entry of action_values", value, "a number");
+    config.action_values.push_back(value.number().value_or(0));
   }
   std::vector<double> sorted = config.action_values;
   std::ranges::sort(sorted);
   fields.Expect(std::ranges::adjacent_find(sorted) == sorted.end(), "action_values", values,
                 "a list of different numbers");
-  fields.Expect(values.empty() || config.action_table, "action_values", values,
+  fields.Expect(values.size() == 0 || config.action_table, "action_values", values,
                 "left out, since the model has no action_table");
 }
 
@@ -247,10 +240,10 @@ void ReadRetrieval(Fields& fields, ModelConfig& config) {
 }  // namespace
 
 Result<ModelConfig> ParseModelConfig(std::string_view text) {
-  RECKV_ASSIGN_OR_RETURN(Json object, ParseJsonObject(text));
-  RECKV_RETURN_IF_ERROR(CheckFixedSettings(object));
+  RECKV_ASSIGN_OR_RETURN(const JsonDocument json, ParseModelJson(text));
+  RECKV_RETURN_IF_ERROR(CheckFixedSettings(json.root()));
 
-  Fields fields(object);
+  Fields fields(json.root());
   ModelConfig config;
   config.format = 1 + static_cast<int>(fields.Choice("format", {"reckv-hstu-1", "reckv-hstu-2"}));
   if (config.format > 1) {

@@ -40,71 +40,68 @@ Result<std::span<const std::byte>> CopyRange(WeightsFile& file, FileRange range,
   return std::span<const std::byte>(owner.emplace_back(std::move(arena)).bytes());
 }
 
-Status CopyEach(WeightsFile& file, const std::vector<Tensor*>& tensors, Arenas& owner) {
-  for (Tensor* const tensor : tensors) {
-    if (!tensor->present()) continue;
-    const FileRange range = {tensor->file_offset, tensor->size_bytes()};
-    RECKV_ASSIGN_OR_RETURN(const auto bytes, CopyRange(file, range, owner));
-    tensor->data = bytes.data();
-  }
+Status CopyTensor(WeightsFile& file, Tensor& tensor, Arenas& owner) {
+  RECKV_ASSIGN_OR_RETURN(const auto bytes, CopyRange(file, tensor.file_range(), owner));
+  tensor.data = bytes.data();
   return {};
 }
 
-// Hands out a file's tensors by name and shape, and remembers which were asked for. Floats come
-// without their data.
+// Finds the model's tensors in a file by name and shape, without their data. From the first error
+// on, which status() reports, it leaves every tensor absent.
 class TensorPicker {
  public:
-  TensorPicker(StoredTensors tensors, WeightsFile& file, Arenas& id_storage)
-      : tensors_(std::move(tensors)), file_(file), id_storage_(id_storage) {}
+  explicit TensorPicker(StoredTensors tensors) : tensors_(std::move(tensors)) {}
 
   bool Has(const std::string& name) const { return tensors_.contains(name); }
+  const Status& status() const { return status_; }
+  const std::vector<NamedTensor>& floats() const { return floats_; }
 
-  Result<Tensor> Floats(const std::string& name, const std::vector<int64_t>& shape,
-                        Need need = Need::kRequired) {
-    if (need == Need::kOptional && !Has(name)) return Tensor();
-    RECKV_ASSIGN_OR_RETURN(const StoredTensor* stored, Pick(name, shape));
-    static const std::map<std::string, DType> kTypes = {
-        {"BF16", DType::kBf16}, {"F16", DType::kFp16}, {"F32", DType::kFp32}};
-    const auto type = kTypes.find(stored->dtype);
-    if (type == kTypes.end()) return WrongType(name, *stored, "BF16, F16 or F32");
-    names_[stored->range.offset] = name;
-    return Tensor{.dtype = type->second,
-                  .rows = shape.size() == 1 ? 1 : stored->shape.front(),
-                  .columns = stored->shape.back(),
-                  .file_offset = stored->range.offset};
+  // `tensor` must stay where it is, since floats() points to it.
+  void Floats(Tensor& tensor, const std::string& name, const std::vector<int64_t>& shape,
+              Need need = Need::kRequired) {
+    if (need == Need::kOptional && !Has(name)) return;
+    const StoredTensor* const stored = Pick(name, shape);
+    if (stored == nullptr) return;
+    const std::optional<DType> dtype = stored->FloatType();
+    if (!dtype) return Fail(WrongType(name, *stored, "BF16, F16 or F32"));
+    tensor = {.dtype = *dtype,
+              .rows = shape.size() == 1 ? 1 : stored->shape.front(),
+              .columns = stored->shape.back(),
+              .file_offset = stored->range.offset};
+    floats_.push_back({name, &tensor});
   }
-
-  // Of a tensor that Floats has given.
-  const std::string& NameOf(const Tensor& tensor) const { return names_.at(tensor.file_offset); }
 
   // The pair `name`.weight and `name`.bias.
-  Result<Affine> Pair(const std::string& name, const std::vector<int64_t>& shape,
-                      Need bias = Need::kRequired) {
-    Affine pair;
-    RECKV_ASSIGN_OR_RETURN(pair.weight, Floats(name + ".weight", shape));
-    RECKV_ASSIGN_OR_RETURN(pair.bias, Floats(name + ".bias", {shape.front()}, bias));
-    return pair;
+  void Pair(Affine& pair, const std::string& name, const std::vector<int64_t>& shape, Need bias) {
+    Floats(pair.weight, name + ".weight", shape);
+    Floats(pair.bias, name + ".bias", {shape.front()}, bias);
   }
 
-  // Optional, with a row for each head or one for all. kAnyRows takes any number of columns.
-  Result<Tensor> HeadTable(const std::string& name, int heads, int64_t columns, Need need) {
-    const auto found = tensors_.find(name);
-    if (found == tensors_.end() || found->second.shape.size() != 2)
-      return Floats(name, {heads, columns}, need);
-    const std::vector<int64_t>& shape = found->second.shape;
-    return Floats(name, {shape[0] == 1 ? 1 : heads,
-                         columns == kAnyRows ? std::max<int64_t>(shape[1], 1) : columns});
+  // A table with a row for each head or one for all. kAnyRows takes any number of columns.
+  void HeadTable(Tensor& table, const std::string& name, int heads, int64_t columns, Need need) {
+    if (Has(name) && tensors_.at(name).shape.size() == 2) {
+      const std::vector<int64_t>& shape = tensors_.at(name).shape;
+      if (shape[0] == 1) heads = 1;
+      if (columns == kAnyRows) columns = std::max<int64_t>(shape[1], 1);
+    }
+    Floats(table, name, {heads, columns}, need);
   }
 
-  Result<IdTable> Ids(const std::string& table, int64_t rows) {
+  // Copies the table's ids to `owner`, if it lists any.
+  Result<IdTable> Ids(const std::string& table, int64_t rows, WeightsFile& file, Arenas& owner) {
     const std::string name = "embeddings." + table + ".ids";
-    if (!Has(name)) return IdTable(table, rows);
-    RECKV_ASSIGN_OR_RETURN(const StoredTensor* stored, Pick(name, {rows}));
+    const StoredTensor* const stored = Has(name) ? Pick(name, {rows}) : nullptr;
+    RECKV_RETURN_IF_ERROR(status_);
+    if (stored == nullptr) return IdTable(table, rows);
     if (stored->dtype != "I64") return WrongType(name, *stored, "I64");
-    RECKV_ASSIGN_OR_RETURN(const auto bytes, CopyRange(file_, stored->range, id_storage_));
+    RECKV_ASSIGN_OR_RETURN(const auto bytes, CopyRange(file, stored->range, owner));
     Result<IdTable> ids = IdTable::Listed(table, bytes);
     if (!ids.ok()) return ids.status().At("tensor " + name);
     return ids;
+  }
+
+  void Fail(const Status& error) {
+    if (status_.ok()) status_ = error;
   }
 
   // A tensor that looks like part of the model but is not used would mean silently wrong scores.
@@ -139,21 +136,21 @@ class TensorPicker {
   }
 
  private:
-  Result<const StoredTensor*> Pick(const std::string& name, const std::vector<int64_t>& shape) {
-    const auto found = tensors_.find(name);
-    if (found == tensors_.end()) {
-      return InvalidArgument("tensor %s %s is missing; add it, or correct config.json", name,
-                             ShapeText(shape));
-    }
+  // Gives null if it fails.
+  const StoredTensor* Pick(const std::string& name, const std::vector<int64_t>& shape) {
     const auto fits = [](int64_t size, int64_t wanted) {
       return wanted == kAnyRows ? size >= 1 && size <= IdTable::kMaxRows : size == wanted;
     };
-    if (!std::ranges::equal(found->second.shape, shape, fits)) {
-      return InvalidArgument("tensor %s is %s, but the model needs %s; correct it or config.json",
-                             name, ShapeText(found->second.shape), ShapeText(shape));
+    const auto found = tensors_.find(name);
+    if (found == tensors_.end()) {
+      Fail(InvalidArgument("tensor %s %s is missing; add it, or correct config.json", name,
+                           ShapeText(shape)));
+    } else if (!std::ranges::equal(found->second.shape, shape, fits)) {
+      Fail(InvalidArgument("tensor %s is %s, but the model needs %s; correct it or config.json",
+                           name, ShapeText(found->second.shape), ShapeText(shape)));
     }
     picked_.insert(name);
-    return &found->second;
+    return status_.ok() ? &found->second : nullptr;
   }
 
   static Status WrongType(const std::string& name, const StoredTensor& stored, const char* wanted) {
@@ -162,80 +159,67 @@ class TensorPicker {
   }
 
   StoredTensors tensors_;
-  WeightsFile& file_;
-  Arenas& id_storage_;
   std::set<std::string> picked_;
-  std::map<uint64_t, std::string> names_;  // Of the floats that were picked, by file offset.
+  std::vector<NamedTensor> floats_;
+  Status status_;
 };
 
-Status PickTables(TensorPicker& picker, Weights& weights) {
+Status PickTables(TensorPicker& picker, Weights& weights, Arenas& storage) {
   const ModelConfig& config = weights.config;
-  for (const std::string& table : config.tables()) {
-    RECKV_ASSIGN_OR_RETURN(const Tensor rows, picker.Floats("embeddings." + table + ".weight",
-                                                            {kAnyRows, config.hidden_size}));
-    RECKV_ASSIGN_OR_RETURN(IdTable ids, picker.Ids(table, rows.rows));
-    weights.embeddings.push_back(rows);
+  const int64_t hidden = config.hidden_size;
+  const std::vector<std::string> names = config.tables();
+  weights.embeddings.reserve(names.size());  // The picker keeps their addresses.
+  for (const std::string& name : names) {
+    Tensor& table = weights.embeddings.emplace_back();
+    picker.Floats(table, "embeddings." + name + ".weight", {kAnyRows, hidden});
+    RECKV_ASSIGN_OR_RETURN(IdTable ids, picker.Ids(name, table.rows, *weights.file, storage));
     weights.id_tables.push_back(std::move(ids));
   }
-  if (config.kind == ModelKind::kStack) return {};
   if (config.kind == ModelKind::kRetrieval) {
-    const std::vector<int64_t> shape = {weights.embeddings[config.context_tables.size()].rows,
-                                        config.hidden_size};
-    if (shape[0] > kMaxCatalogueItems) {
+    const int64_t items = weights.item_ids().rows();
+    if (items > kMaxCatalogueItems) {
       return InvalidArgument(
           "the catalogue has %d items, over the limit of %d; use a stack with an index of your own",
-          shape[0], kMaxCatalogueItems);
+          items, kMaxCatalogueItems);
     }
-    RECKV_ASSIGN_OR_RETURN(weights.catalogue, picker.Pair("catalogue", shape, Need::kOptional));
+    picker.Pair(weights.catalogue, "catalogue", {items, hidden}, Need::kOptional);
   }
-  if (!config.age_buckets.empty()) {
-    RECKV_ASSIGN_OR_RETURN(
-        weights.ages,
-        picker.Floats("ages.weight", {std::ssize(config.age_buckets) + 1, config.hidden_size}));
-  }
-  const int64_t action_rows = weights.embeddings.back().rows;
-  if (!config.action_values.empty() && std::ssize(config.action_values) != action_rows) {
-    return InvalidArgument(
+  if (!config.age_buckets.empty())
+    picker.Floats(weights.ages, "ages.weight", {std::ssize(config.age_buckets) + 1, hidden});
+  if (const int64_t values = std::ssize(config.action_values);
+      values > 0 && values != weights.embeddings.back().rows) {
+    picker.Fail(InvalidArgument(
         "the action table has %d rows, but action_values in config.json has %d; give one for each",
-        action_rows, config.action_values.size());
+        weights.embeddings.back().rows, values));
   }
-  if (config.position_buckets == 0) return {};
-  const std::vector<int64_t> shape = {config.position_buckets, config.hidden_size};
-  RECKV_ASSIGN_OR_RETURN(weights.positions, picker.Floats("positions.weight", shape));
-  return {};
+  if (config.position_buckets > 0)
+    picker.Floats(weights.positions, "positions.weight", {config.position_buckets, hidden});
+  return picker.status();
 }
 
-Result<LayerWeights> PickLayer(TensorPicker& picker, const ModelConfig& config, int index) {
+void PickLayer(TensorPicker& picker, const ModelConfig& config, int index, LayerWeights& layer) {
   const std::string prefix = absl::StrCat("layers.", index, ".");
   const int64_t hidden = config.hidden_size;
   const int64_t width = config.attention_width();
-  LayerWeights layer;
   const bool first_format = config.format == 1;
   const auto has = [&](const char* norm) {
     return picker.Has(prefix + norm + ".weight") || picker.Has(prefix + norm + ".bias");
   };
   const Need bias = first_format ? Need::kRequired : Need::kOptional;
-  if (has("input_norm")) {
-    RECKV_ASSIGN_OR_RETURN(layer.input_norm, picker.Pair(prefix + "input_norm", {hidden}, bias));
-  }
-  RECKV_ASSIGN_OR_RETURN(layer.uvqk, picker.Pair(prefix + "uvqk", {4 * width, hidden}, bias));
-  if (first_format || has("output_norm")) {
-    RECKV_ASSIGN_OR_RETURN(layer.output_norm, picker.Pair(prefix + "output_norm", {width}, bias));
-  }
-  RECKV_ASSIGN_OR_RETURN(layer.proj,
-                         picker.Floats(prefix + "proj.weight", {hidden, config.projected_width()}));
-  if (first_format) return layer;
+  if (has("input_norm")) picker.Pair(layer.input_norm, prefix + "input_norm", {hidden}, bias);
+  picker.Pair(layer.uvqk, prefix + "uvqk", {4 * width, hidden}, bias);
+  if (first_format || has("output_norm"))
+    picker.Pair(layer.output_norm, prefix + "output_norm", {width}, bias);
+  picker.Floats(layer.proj, prefix + "proj.weight", {hidden, config.projected_width()});
+  if (first_format) return;
 
-  RECKV_ASSIGN_OR_RETURN(layer.proj_bias,
-                         picker.Floats(prefix + "proj.bias", {hidden}, Need::kOptional));
-  RECKV_ASSIGN_OR_RETURN(
-      layer.position_bias,
-      picker.HeadTable(prefix + "position_bias", config.num_heads, kAnyRows, Need::kOptional));
+  picker.Floats(layer.proj_bias, prefix + "proj.bias", {hidden}, Need::kOptional);
+  picker.HeadTable(layer.position_bias, prefix + "position_bias", config.num_heads, kAnyRows,
+                   Need::kOptional);
   if (const int64_t bounds = std::ssize(config.form.time_buckets); bounds > 0) {
-    RECKV_ASSIGN_OR_RETURN(layer.time_bias, picker.HeadTable(prefix + "time_bias", config.num_heads,
-                                                             bounds + 1, Need::kRequired));
+    picker.HeadTable(layer.time_bias, prefix + "time_bias", config.num_heads, bounds + 1,
+                     Need::kRequired);
   }
-  return layer;
 }
 
 Status ReadConfig(const std::filesystem::path& path, Weights& weights) {
@@ -246,86 +230,60 @@ Status ReadConfig(const std::filesystem::path& path, Weights& weights) {
   return {};
 }
 
-// The matrices that a backend repacks.
-std::vector<Tensor*> Linears(Weights& weights) {
-  std::vector<Tensor*> tensors = {&weights.catalogue.weight};
-  for (LayerWeights& layer : weights.layers)
-    tensors.insert(tensors.end(), {&layer.uvqk.weight, &layer.proj});
-  return tensors;
-}
-
-// All but the embedding tables and the linears.
-std::vector<Tensor*> SmallTensors(Weights& weights) {
-  std::vector<Tensor*> tensors = {&weights.positions, &weights.ages, &weights.catalogue.bias};
-  for (LayerWeights& layer : weights.layers) {
-    tensors.insert(tensors.end(),
-                   {&layer.input_norm.weight, &layer.input_norm.bias, &layer.uvqk.bias,
-                    &layer.output_norm.weight, &layer.output_norm.bias, &layer.proj_bias,
-                    &layer.position_bias, &layer.time_bias});
-  }
-  for (auto& [weight, bias] : weights.head) tensors.insert(tensors.end(), {&weight, &bias});
-  return tensors;
-}
-
 FloatRange RangeOf(const std::string& name, const Tensor& tensor) {
-  return {name, tensor.dtype, tensor.columns, {tensor.file_offset, tensor.size_bytes()}};
+  return {name, tensor.dtype, tensor.columns, tensor.file_range()};
 }
 
-Status CopyTensors(const TensorPicker& picker, size_t max_table_bytes, Weights& weights,
-                   Arenas& storage) {
+// Whether `tensor` is an embedding table that is too large to copy.
+bool StaysInFile(const Weights& weights, const Tensor& tensor, size_t max_table_bytes) {
   for (size_t index = 0; index < weights.embeddings.size(); ++index) {
-    Tensor& table = weights.embeddings[index];
+    if (&tensor != &weights.embeddings[index]) continue;
     const bool context = index < weights.config.context_tables.size();
-    if (table.size_bytes() > (context ? max_table_bytes / 64 : max_table_bytes)) {
-      weights.file->LeaveInFile(RangeOf(picker.NameOf(table), table));
-    } else {
-      RECKV_RETURN_IF_ERROR(CopyEach(*weights.file, {&table}, storage));
-    }
+    return tensor.size_bytes() > (context ? max_table_bytes / 64 : max_table_bytes);
   }
-  RECKV_RETURN_IF_ERROR(CopyEach(*weights.file, SmallTensors(weights), storage));
-  return CopyLinears(weights);
+  return false;
 }
 
-Status CheckValues(const TensorPicker& picker, Weights& weights) {
-  std::vector<NamedTensor> tensors;
-  const auto add = [&](const Tensor& tensor) {
-    if (tensor.present()) tensors.push_back({picker.NameOf(tensor), tensor});
-  };
-  for (const Tensor& table : weights.embeddings) add(table);
-  for (const Tensor* const tensor : SmallTensors(weights)) add(*tensor);
-  for (const Tensor* const tensor : Linears(weights)) add(*tensor);
-  std::ranges::sort(tensors, {}, [](const NamedTensor& named) { return named.tensor.file_offset; });
-
+Status CheckValues(WeightsFile& file, std::vector<NamedTensor> tensors) {
+  std::ranges::sort(tensors, {},
+                    [](const NamedTensor& named) { return named.tensor->file_offset; });
   for (const auto& [name, tensor] : tensors) {
-    if (tensor.only_in_file()) continue;
-    if (const auto element = FindNonFinite(tensor.dtype, tensor.bytes(), tensor.file_offset))
-      return InvalidArgument("%s", RangeOf(name, tensor).Describe(*element));
+    if (tensor->only_in_file()) continue;
+    if (const auto element = FindNonFinite(tensor->dtype, tensor->bytes(), tensor->file_offset))
+      return InvalidArgument("%s", RangeOf(name, *tensor).Describe(*element));
   }
-  return CheckNoGaps(*weights.file, tensors);
+  return CheckNoGaps(file, tensors);
 }
 
 Status ReadTensors(size_t max_table_bytes, Weights& weights) {
   const auto storage = std::make_shared<Arenas>();
   weights.storage = storage;
   RECKV_ASSIGN_OR_RETURN(StoredTensors tensors, ReadSafetensors(*weights.file));
-  TensorPicker picker(std::move(tensors), *weights.file, *storage);
+  TensorPicker picker(std::move(tensors));
 
   const ModelConfig& config = weights.config;
-  RECKV_RETURN_IF_ERROR(PickTables(picker, weights));
-  for (int index = 0; index < config.num_layers; ++index) {
-    RECKV_ASSIGN_OR_RETURN(const LayerWeights layer, PickLayer(picker, config, index));
-    weights.layers.push_back(layer);
+  RECKV_RETURN_IF_ERROR(PickTables(picker, weights, *storage));
+  weights.layers.resize(config.num_layers);
+  for (int index = 0; index < config.num_layers; ++index)
+    PickLayer(picker, config, index, weights.layers[index]);
+  weights.head.resize(config.head_sizes.size());
+  for (size_t index = 0; index < weights.head.size(); ++index) {
+    const int inputs = index == 0 ? config.hidden_size : config.head_sizes[index - 1];
+    picker.Pair(weights.head[index], absl::StrCat("head.", index),
+                {config.head_sizes[index], inputs}, Need::kOptional);
   }
-  int inputs = config.hidden_size;
-  for (const int outputs : config.head_sizes) {
-    const std::string name = absl::StrCat("head.", weights.head.size());
-    RECKV_ASSIGN_OR_RETURN(Affine layer, picker.Pair(name, {outputs, inputs}, Need::kOptional));
-    weights.head.push_back(layer);
-    inputs = outputs;
-  }
+  RECKV_RETURN_IF_ERROR(picker.status());
   RECKV_RETURN_IF_ERROR(picker.CheckLeftovers(config.format));
-  RECKV_RETURN_IF_ERROR(CopyTensors(picker, max_table_bytes, weights, *storage));
-  return CheckValues(picker, weights);
+
+  RECKV_RETURN_IF_ERROR(CopyLinears(weights));  // Their memory is released apart from the rest.
+  for (const auto& [name, tensor] : picker.floats()) {
+    if (StaysInFile(weights, *tensor, max_table_bytes)) {
+      weights.file->LeaveInFile(RangeOf(name, *tensor));
+    } else if (tensor->only_in_file()) {
+      RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, *tensor, *storage));
+    }
+  }
+  return CheckValues(*weights.file, picker.floats());
 }
 
 // Hugging Face saves a large model as model-00001-of-00004.safetensors and so on.
@@ -364,7 +322,12 @@ Status CopyLinears(Weights& weights) {
   if (weights.file == nullptr || weights.linear_storage != nullptr) return {};
   const auto storage = std::make_shared<Arenas>();
   weights.linear_storage = storage;
-  return CopyEach(*weights.file, Linears(weights), *storage);
+  for (LayerWeights& layer : weights.layers) {
+    RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, layer.uvqk.weight, *storage));
+    RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, layer.proj, *storage));
+  }
+  Tensor& catalogue = weights.catalogue.weight;
+  return catalogue.present() ? CopyTensor(*weights.file, catalogue, *storage) : Status();
 }
 
 }  // namespace reckv

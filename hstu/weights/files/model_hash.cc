@@ -37,8 +37,7 @@ class Summary {
       return;
     }
     Add(tensor.size_bytes());
-    const Result<std::vector<Digest>> digests =
-        file_->Digests({tensor.file_offset, tensor.size_bytes()});
+    const Result<std::vector<Digest>> digests = file_->Digests(tensor.file_range());
     if (digests.ok()) {
       for (const Digest& digest : *digests) Add(digest.high, digest.low);
     } else {

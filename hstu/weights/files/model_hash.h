@@ -7,7 +7,7 @@
 
 namespace reckv {
 
-// Names everything that can change a logit: not max_seq_len, action_values, names or paths. It
+// Names everything that can change an output: not max_seq_len, action_values, names or paths. It
 // reads the tables that are only in the file, unless a `version` stands for their rows. Stored
 // blocks are keyed by it, so a change in how it is computed empties every SSD tier.
 //

@@ -1,20 +1,20 @@
 // The JSON inside a model's files.
 #pragma once
 
-#include <nlohmann/json.hpp>
-#include <string>
-#include <string_view>
-
-#include "reckv/status.h"
+#include "base/json.h"
+#include "base/status.h"
 
 namespace reckv {
 
-using Json = nlohmann::json;
-
-// Parses one object. Refuses a key given twice, nesting deeper than 8 and more than 2^18 values.
-Result<Json> ParseJsonObject(std::string_view text);
-
-// `value` as JSON on one short line, for a message.
-std::string Excerpt(const Json& value);
+inline Result<JsonDocument> ParseModelJson(std::string_view text) {
+  Result<JsonDocument> json =
+      JsonDocument::Parse(text, {.remedy = "correct it, or export the model again",
+                                 .max_depth = 8,
+                                 .max_values = size_t{1} << 18,
+                                 .allow_comments = true,
+                                 .allow_repeated_keys = false});
+  if (!json.ok() || json->root().is_object()) return json;
+  return InvalidArgument("holds %s, not a JSON object", json->root().Excerpt());
+}
 
 }  // namespace reckv

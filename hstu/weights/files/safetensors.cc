@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <limits>
 
 #include "absl/strings/str_join.h"
+#include "base/quote.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "hstu/weights/files/model_json.h"
@@ -22,31 +22,26 @@ constexpr size_t kMaxDimensions = 8;
 constexpr size_t kMaxTensorNameBytes = 1024;
 
 // 0 for a type that no model uses.
-size_t ElementBytesOf(const std::string& dtype) {
-  if (dtype == "BF16" || dtype == "F16") return 2;
-  if (dtype == "F32") return 4;
-  return dtype == "I64" ? 8 : 0;
+size_t ElementBytesOf(const StoredTensor& tensor) {
+  if (const std::optional<DType> dtype = tensor.FloatType()) return ElementBytes(*dtype);
+  return tensor.dtype == "I64" ? sizeof(int64_t) : 0;
 }
 
-Result<std::vector<int64_t>> ReadSizes(const Json& entry, const char* key) {
-  const auto is_size = [](const Json& value) {
-    return value.is_number_unsigned() &&
-           value.get<uint64_t>() <= uint64_t{std::numeric_limits<int64_t>::max()};
-  };
-  const Json list = entry.contains(key) ? entry[key] : Json();
-  if (!list.is_array() || list.size() > kMaxDimensions ||
-      !std::all_of(list.begin(), list.end(), is_size)) {
-    return InvalidArgument("%s is %s, not a list of up to %d sizes; export the model again", key,
-                           Excerpt(list), kMaxDimensions);
+Result<std::vector<int64_t>> ReadSizes(JsonValue entry, const char* key) {
+  const JsonValue list = entry[key];
+  std::vector<int64_t> sizes;
+  for (const JsonValue value : list) {
+    if (const std::optional<int64_t> size = value.natural()) sizes.push_back(*size);
   }
-  return list.get<std::vector<int64_t>>();
+  if (list.is_list() && sizes.size() == list.size() && sizes.size() <= kMaxDimensions) return sizes;
+  return InvalidArgument("%s is %s, not a list of up to %d sizes; export the model again", key,
+                         list.Excerpt(), kMaxDimensions);
 }
 
-Result<StoredTensor> ReadEntry(const Json& entry, FileRange data) {
-  if (!entry.contains("dtype") || !entry["dtype"].is_string()) {
-    return InvalidArgument("has no dtype in %s; export the model again", Excerpt(entry));
-  }
-  StoredTensor tensor{.dtype = entry["dtype"].get<std::string>()};
+Result<StoredTensor> ReadEntry(JsonValue entry, FileRange data) {
+  if (!entry["dtype"].string())
+    return InvalidArgument("has no dtype in %s; export the model again", entry.Excerpt());
+  StoredTensor tensor{.dtype = entry["dtype"].Text()};
   RECKV_ASSIGN_OR_RETURN(tensor.shape, ReadSizes(entry, "shape"));
   RECKV_ASSIGN_OR_RETURN(const std::vector<int64_t> offsets, ReadSizes(entry, "data_offsets"));
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
@@ -59,7 +54,7 @@ Result<StoredTensor> ReadEntry(const Json& entry, FileRange data) {
   }
   tensor.range = {data.offset + offsets[0], static_cast<size_t>(offsets[1] - offsets[0])};
 
-  size_t needed_bytes = ElementBytesOf(tensor.dtype);
+  size_t needed_bytes = ElementBytesOf(tensor);
   if (needed_bytes == 0) return tensor;
   bool overflow = false;
   for (const int64_t size : tensor.shape) {
@@ -74,25 +69,16 @@ Result<StoredTensor> ReadEntry(const Json& entry, FileRange data) {
 }
 
 Status CheckDisjoint(const StoredTensors& tensors) {
-  std::map<uint64_t, const StoredTensors::value_type*> by_start;
-  const auto overlap = [](const auto* one, const auto* other) {
-    return InvalidArgument("tensors %s and %s overlap; export the model again", one->first,
-                           other->first);
-  };
-  for (const auto& named : tensors) {
-    if (named.second.range.size_bytes == 0) continue;
-    const auto [place, fresh] = by_start.emplace(named.second.range.offset, &named);
-    if (!fresh) return overlap(place->second, &named);
+  std::multimap<uint64_t, std::string> by_start;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.range.size_bytes > 0) by_start.emplace(tensor.range.offset, name);
   }
-  const StoredTensors::value_type* previous = nullptr;
-  for (const auto& [start, named] : by_start) {
-    if (previous != nullptr &&
-        start - previous->second.range.offset < previous->second.range.size_bytes) {
-      return overlap(previous, named);
-    }
-    previous = named;
-  }
-  return {};
+  const auto overlap = std::ranges::adjacent_find(by_start, [&](const auto& one, const auto& next) {
+    return tensors.at(one.second).range.end() > next.first;
+  });
+  if (overlap == by_start.end()) return {};
+  return InvalidArgument("tensors %s and %s overlap; export the model again", overlap->second,
+                         std::next(overlap)->second);
 }
 
 Result<std::string> ReadText(WeightsFile& file, FileRange range) {
@@ -130,23 +116,29 @@ Result<std::string> ReadHeader(WeightsFile& file) {
 
 }  // namespace
 
+std::optional<DType> StoredTensor::FloatType() const {
+  if (dtype == "BF16") return DType::kBf16;
+  if (dtype == "F16") return DType::kFp16;
+  return dtype == "F32" ? std::optional(DType::kFp32) : std::nullopt;
+}
+
 Result<StoredTensors> ReadSafetensors(WeightsFile& file) {
   RECKV_ASSIGN_OR_RETURN(const std::string text, ReadHeader(file));
-  const Result<Json> header = ParseJsonObject(text);
+  const Result<JsonDocument> header = ParseModelJson(text);
   if (!header.ok()) return header.status().At("header");
   const uint64_t data_offset = sizeof(uint64_t) + text.size();
   const FileRange data = {data_offset, file.size_bytes() - data_offset};
 
   StoredTensors tensors;
-  for (auto entry = header->begin(); entry != header->end(); ++entry) {
-    const std::string& name = entry.key();
+  for (const JsonValue entry : header->root()) {
+    const std::string name(entry.key());
     if (name == "__metadata__") continue;
     if (name.size() > kMaxTensorNameBytes ||
         std::ranges::any_of(name, [](unsigned char c) { return c < ' '; })) {
       return InvalidArgument("tensor name %s is not one line of at most %d bytes; rename it",
-                             Excerpt(name), kMaxTensorNameBytes);
+                             Quote(name), kMaxTensorNameBytes);
     }
-    Result<StoredTensor> tensor = ReadEntry(entry.value(), data);
+    Result<StoredTensor> tensor = ReadEntry(entry, data);
     if (!tensor.ok()) return tensor.status().At("tensor " + name);
     tensors.emplace(name, *std::move(tensor));
   }

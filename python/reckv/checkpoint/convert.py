@@ -4,14 +4,13 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from reckv import _dtypes
 from reckv.checkpoint import benchmark_data, inputs, model_folder, network
 from reckv.checkpoint.features import DATA_SETS, Features
 from reckv.checkpoint.gin_file import GinFile
 from reckv.checkpoint.safetensors_file import Streamed
 from reckv.checkpoint.state import RankState
 from reckv.errors import InvalidArgumentError
-
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def _refuse_other_models(gin: GinFile) -> None:
@@ -86,10 +85,11 @@ def _config(gin: GinFile, features: Features, flags: Namespace) -> dict[str, Any
         events += gin.whole("DatasetArgs.max_num_candidates", 0, least=0)
         return events * len(features.event_tables) + len(features.context_tables)
 
+    dtypes = {dtype.torch_name: dtype.name for dtype in _dtypes.DTYPES}
     scaling = flags.scaling_seqlen or gin.whole("NetworkArgs.scaling_seqlen", -1, least=-1)
     config = {
         "format": "reckv-hstu-1",
-        "dtype": _DTYPES[gin.word("NetworkArgs.dtype_str", tuple(_DTYPES))],
+        "dtype": dtypes[gin.word("NetworkArgs.dtype_str", "bfloat16", list(dtypes))],
         "hidden_size": gin.whole("NetworkArgs.hidden_size"),
         "num_layers": gin.whole("NetworkArgs.num_layers"),
         "num_heads": gin.whole("NetworkArgs.num_attention_heads"),
@@ -105,7 +105,7 @@ def _config(gin: GinFile, features: Features, flags: Namespace) -> dict[str, Any
     if gin.configures("RankingArgs"):
         config["head_sizes"] = gin.widths("RankingArgs.prediction_head_arch")
         config["head_activation"] = gin.word(
-            "RankingArgs.prediction_head_act_type", ("relu", "gelu")
+            "RankingArgs.prediction_head_act_type", "relu", ("relu", "gelu")
         )
     else:
         config |= {"format": "reckv-hstu-2", "kind": "retrieval", "normalize_state": True}

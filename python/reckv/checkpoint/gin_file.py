@@ -1,9 +1,9 @@
 """Reads the bindings of a gin file without importing or calling anything that it names."""
 
-import codecs
+import json
 import reprlib
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,10 +37,13 @@ def _read_text(path: Path) -> str:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} is over {_MAX_BYTES} bytes; give the gin file")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments and paths hold anything but ASCII, and neither is used.
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return "".join(line + "\n" for line in text.replace("\xa0", " ").splitlines())
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return type(value) is list and all(type(entry) is kind for entry in value)
 
 
 class GinFile:
@@ -126,28 +129,23 @@ class GinFile:
         value = self._get(key, None, lambda v: isinstance(v, str | None), "a quoted name or None")
         return None if value is None else str(value)
 
-    def names(self, key: str) -> list[str]:
-        def valid(value: Any) -> bool:
-            return type(value) is list and all(type(v) is str for v in value)
+    def word(self, key: str, default: str, words: Sequence[str]) -> str:
+        return str(self._get(key, default, lambda v: v in words, " or ".join(words)))
 
-        return list(self._get(key, _REQUIRED, valid, "a list of quoted names"))
+    def names(self, key: str) -> list[str]:
+        wanted = "a list of quoted names"
+        return list(self._get(key, _REQUIRED, lambda v: _is_list_of(str, v), wanted))
+
+    def widths(self, key: str) -> list[int]:
+        wanted = "a list of widths, such as [512, 8]"
+        return list(self._get(key, _REQUIRED, lambda v: v != [] and _is_list_of(int, v), wanted))
 
     def references(self, key: str) -> list[str]:
         """For each @scope/module.Class() of a list, the scope/Class that its keys start with."""
 
         def valid(value: Any) -> bool:
-            return type(value) is list and all(type(v) is str and v[:1] == "@" for v in value)
+            return _is_list_of(str, value) and all(v.startswith("@") for v in value)
 
         listed = self._get(key, _REQUIRED, valid, "a list such as [@scope/Class()]")
         parts = (reference[1:].rpartition("/") for reference in listed)
         return [scope + slash + name.rpartition(".")[2] for scope, slash, name in parts]
-
-    def word(self, key: str, words: tuple[str, ...]) -> str:
-        """The first word is the default."""
-        return str(self._get(key, words[0], lambda v: v in words, " or ".join(words)))
-
-    def widths(self, key: str) -> list[int]:
-        def valid(value: Any) -> bool:
-            return bool(value) and type(value) is list and all(type(v) is int for v in value)
-
-        return list(self._get(key, _REQUIRED, valid, "a list of widths, such as [512, 8]"))

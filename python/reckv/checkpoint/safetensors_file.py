@@ -9,12 +9,10 @@ from pathlib import Path
 
 import torch
 
-_TYPE_NAMES = {
-    torch.int64: "I64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-}
+from reckv import _dtypes
+
+_TYPE_NAMES = {key: dtype.safetensors_name for key, dtype in _dtypes.by_torch_dtype().items()}
+_TYPE_NAMES[torch.int64] = "I64"
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,14 @@
 """One rank's weights, read without running any code that the file names."""
 
-import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from reckv import _dtypes
 from reckv.errors import InvalidArgumentError
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = frozenset(_dtypes.by_torch_dtype())
 
 
 class _Inert:
@@ -23,7 +22,7 @@ class _Inert:
 
 
 class _InertTensor(torch.Tensor):
-    """The same for a ShardedTensor, which PyTorch rebuilds only as a subclass of Tensor."""
+    """Stands in for a ShardedTensor, which PyTorch rebuilds only as a subclass of Tensor."""
 
     @classmethod
     def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> Any:
@@ -61,19 +60,7 @@ class RankState:
             )
         try:
             saved = _load(self.path)
-        # A damaged pickle can fail in any of these ways.
-        except (
-            pickle.UnpicklingError,
-            zipfile.BadZipFile,
-            ArithmeticError,
-            AttributeError,
-            EOFError,
-            LookupError,
-            OSError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except Exception as error:  # A damaged pickle can raise anything.
             raise InvalidArgumentError(
                 f"{self.path} cannot be loaded as plain weights ({type(error).__name__}); it is "
                 "cut short, damaged or holds code, so copy it again from the training run"

@@ -34,7 +34,7 @@ def _static_table(runs: list[torch.Tensor]) -> Table:
 
 
 def flat_tables(state: RankState, rows: Mapping[str, int]) -> dict[str, Table]:
-    tables = {}
+    tables: dict[str, Table] = {}
     for key in state.names():
         if not key.startswith(_FLAT_PREFIX):
             continue
@@ -53,10 +53,8 @@ def flat_tables(state: RankState, rows: Mapping[str, int]) -> dict[str, Table]:
                 f"{state.path}: {flat.numel()} numbers do not divide into the rows of {listed}; "
                 "correct them with --table-rows"
             )
-        for name, table in zip(
-            names, torch.split(flat.reshape(sum(counts), -1), counts), strict=True
-        ):
-            tables[name] = _static_table([table])
+        parts = torch.split(flat.reshape(sum(counts), -1), counts)
+        tables |= {name: _static_table([part]) for name, part in zip(names, parts, strict=True)}
     return tables
 
 
@@ -76,24 +74,16 @@ class _DumpedRows:
                     yield torch.from_numpy(piece).view(-1, self.width)
 
 
-def _world_sizes(folder: Path, name: str) -> list[int]:
+def _dumped_world_size(folder: Path, name: str) -> int | None:
+    """Says how many ranks dumped the table, if any did."""
     pattern = re.compile(re.escape(name) + r"_emb_(?:keys|values)\.rank_\d+\.world_size_(\d+)")
     files = list(folder.iterdir()) if folder.is_dir() else []
-    return sorted({int(found[1]) for file in files if (found := pattern.fullmatch(file.name))})
-
-
-def _world_size(folder: Path, name: str) -> int:
-    sizes = _world_sizes(folder, name)
-    if not sizes:
-        raise InvalidArgumentError(
-            f"table {name} is neither among the static tables nor in {folder}; copy the "
-            "whole checkpoint, or name the tables with --item-table and its siblings"
-        )
+    sizes = sorted({int(found[1]) for file in files if (found := pattern.fullmatch(file.name))})
     if len(sizes) > 1:
         raise InvalidArgumentError(
             f"{folder} has dumps of table {name} for world sizes {sizes}; remove the stale ones"
         )
-    return sizes[0]
+    return sizes[0] if sizes else None
 
 
 def _check_keys_are_ids(settings: Path) -> None:
@@ -111,8 +101,14 @@ def _check_keys_are_ids(settings: Path) -> None:
 
 
 def model_parallel_table(checkpoint: Path, state: RankState, name: str, width: int) -> Table:
-    if _world_sizes(checkpoint / _DUMP_FOLDER, name) or not shards.is_static(state, name):
-        return _dynamic_table(checkpoint, name, width)
+    folder = checkpoint / _DUMP_FOLDER
+    if (world := _dumped_world_size(folder, name)) is not None:
+        return _dynamic_table(folder, name, width, world)
+    if not shards.is_static(state, name):
+        raise InvalidArgumentError(
+            f"table {name} is neither among the static tables nor in {folder}; copy the "
+            "whole checkpoint, or name the tables with --item-table and its siblings"
+        )
     runs = shards.join(checkpoint, state, name)
     if runs[0].shape[1] != width:
         raise InvalidArgumentError(
@@ -122,10 +118,8 @@ def model_parallel_table(checkpoint: Path, state: RankState, name: str, width: i
     return _static_table(runs)
 
 
-def _dynamic_table(checkpoint: Path, name: str, width: int) -> Table:
-    """The union of every rank's dump."""
-    folder = checkpoint / _DUMP_FOLDER
-    world = _world_size(folder, name)
+def _dynamic_table(folder: Path, name: str, width: int, world: int) -> Table:
+    """Joins the dumps of all `world` ranks."""
     if world > 1:
         _check_keys_are_ids(folder / f"{name}_opt_args.json")
     keys, values, rows = [], [], 0

@@ -3,26 +3,21 @@
 import logging
 import math
 import secrets
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 import reckv
-from reckv import _arguments, _native
+from reckv import _arguments, _dtypes, _native
 from reckv.compat import _resume
 from reckv.compat.kvcache_config import KVCacheConfig
 from reckv.errors import InvalidArgumentError
 
-_DTYPES: dict[torch.dtype, Literal["bf16", "fp16", "fp32"]] = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-}
 _FLEXKV_KEYS = (
     "flexkv_mode",
     "flexkv_config_path",
     "flexkv_num_cpu_blocks",
-    # These have no effect.
+    # The remaining keys are accepted and have no effect.
     "flexkv_as_batch",
     "flexkv_enable_mps",
     "flexkv_host_kvstorage_fail_policy",
@@ -50,8 +45,10 @@ def _device(device: int | str | torch.device) -> str:
 
 
 def open_cache(config: KVCacheConfig) -> reckv.KvCache:
-    if config.dtype not in _DTYPES:
-        raise InvalidArgumentError(f"dtype is {config.dtype}; give bfloat16, float16 or float32")
+    dtype = _dtypes.by_torch_dtype().get(config.dtype)
+    if dtype is None:
+        offered = " or ".join(each.torch_name for each in _dtypes.DTYPES)
+        raise InvalidArgumentError(f"dtype is {config.dtype}; give {offered}")
     backend = config.host_kvstorage_backend
     _arguments.choice("host_kvstorage_backend", backend, ("nop", "native", "flexkv"))
     sizes = ("num_layers", "page_size", "num_heads", "head_dim")
@@ -101,7 +98,5 @@ def open_cache(config: KVCacheConfig) -> reckv.KvCache:
     # This API does not name the model, and a redeploy must never hit the old weights' blocks.
     version = config.model_version or options["model_version"] or secrets.token_hex(16)
     options["model_version"] = f"compat:{version}"
-    layout = reckv.KvLayout(
-        config.num_layers, config.num_heads, config.head_dim, _DTYPES[config.dtype]
-    )
+    layout = reckv.KvLayout(config.num_layers, config.num_heads, config.head_dim, dtype.name)
     return reckv.KvCache(layout, **options)

@@ -17,7 +17,7 @@ from reckv.compat._batch import Batch
 from reckv.compat.flex_kvcache_manager import FlexKVStorage
 from reckv.compat.gpu_kvcache_manager import GPUKVCacheManager
 from reckv.compat.host_kvstorage_manager import (
-    HostKVStorageManager,
+    HostKVStorageBase,
     HostKVTaskHandle,
     HostKVTaskStatus,
     HostKVWaitResult,
@@ -77,7 +77,7 @@ def _describe(batch: Batch) -> KVCacheMetadata:
 
 
 class DefaultKVCacheBackend(str, KVCacheBackend):
-    """Also the string host_kvstorage_backend, for programs that use manager.backend as a name."""
+    """The backend is also the string host_kvstorage_backend, as docs/migrating.md promises."""
 
     ongoing_onboard_tasks: Sequence[HostKVTaskHandle] = ()
 
@@ -94,7 +94,7 @@ class DefaultKVCacheBackend(str, KVCacheBackend):
         """model_version stands for the unread tables that an attached model first came with."""
         self.cache = _options.open_cache(config)
         self.gpu_kvcache_mgr = GPUKVCacheManager(self.cache, config)
-        storage = _STORAGES.get(str(self), HostKVStorageManager)
+        storage = _STORAGES.get(str(self), HostKVStorageBase)
         self.host_kvstorage_manager = storage(str(self), self.gpu_kvcache_mgr)
         self._num_layers = config.num_layers
         self._lock = threading.Lock()

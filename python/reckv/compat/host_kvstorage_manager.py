@@ -60,21 +60,21 @@ class HostKVTaskHandle:
             raise
 
 
-@dataclass(unsafe_hash=True)
-class HostKVStorageManager:
-    """The tiers below the gpu, to look at. They move and evict blocks through the manager."""
+class HostKVStorageBase:
+    """Shows what the tiers below the gpu hold. Transfers and evictions go through the manager."""
 
-    backend_name: str
-    _pages: GPUKVCacheManager | None = field(default=None, repr=False, compare=False)
+    def __init__(self, backend_name: str, pages: GPUKVCacheManager) -> None:
+        self.backend_name = backend_name
+        self._pages = pages
 
     def lookup_kvcache(self, index_meta: KVIndexMeta) -> KVLookupResult:
-        """What these tiers hold by now of a batch that the manager has looked up."""
-        if self._pages is None or len(index_meta._histories) != len(index_meta.user_ids):
+        """Says what these tiers hold by now of a batch that the manager has looked up."""
+        if len(index_meta._histories) != len(index_meta.user_ids):
             raise InvalidArgumentError(
-                "this batch or storage is not a manager's; call KVCacheManager.lookup_kvcache first"
+                "this batch has not been looked up; call KVCacheManager.lookup_kvcache first"
             )
         *_, lengths = self._pages._survey(index_meta._histories)
         return KVLookupResult(index_meta.user_ids, host_cached_lengths=lengths)
 
 
-HostKVStorageBase = HostKVStorageManagerBase = HostKVStorageManager
+HostKVStorageManagerBase = HostKVStorageBase

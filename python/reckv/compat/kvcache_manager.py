@@ -10,9 +10,8 @@ import reckv
 from reckv.compat.default_kvcache_backend import DefaultKVCacheBackend
 from reckv.compat.gpu_kvcache_manager import GPUKVCacheManager
 from reckv.compat.host_kvstorage_manager import (
-    HostKVStorageManager,
+    HostKVStorageBase,
     HostKVTaskHandle,
-    HostKVTaskStatus,  # noqa: F401  Programs import it from here.
     HostKVWaitResult,
 )
 from reckv.compat.kvcache_backend import KVCacheBackend
@@ -21,48 +20,34 @@ from reckv.compat.kvcache_metadata import KVCacheMetadata
 from reckv.compat.kvcache_utils import KVIndexMeta, KVLookupResult
 
 
-class _OfBackend:
-    """An attribute that is read from and written to the backend."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, manager: "KVCacheManager | None", owner: type) -> Any:
-        return self if manager is None else getattr(manager.backend, self._name)
-
-    def __set__(self, manager: "KVCacheManager", value: object) -> None:
-        setattr(manager.backend, self._name, value)
-
-
-def _of_backend() -> Any:
-    return _OfBackend()
+def _of_backend(name: str) -> Any:
+    """Makes a manager's property that reads and writes the backend's attribute `name`."""
+    return property(
+        lambda manager: getattr(manager.backend, name),
+        lambda manager, value: setattr(manager.backend, name, value),
+    )
 
 
 class KVCacheManager:
     """DefaultKVCacheBackend says what each method does."""
 
-    cache: reckv.KvCache = _of_backend()
-    """For what NVIDIA's API lacks: stats, metrics, forget and close."""
-    gpu_kvcache_mgr: GPUKVCacheManager = _of_backend()
-    host_kvstorage_manager: HostKVStorageManager = _of_backend()
-    ongoing_onboard_tasks: Sequence[HostKVTaskHandle] = _of_backend()
-    ongoing_offload_tasks: Sequence[HostKVTaskHandle] = _of_backend()
+    cache: reckv.KvCache = _of_backend("cache")
+    """The cache offers what NVIDIA's API lacks: stats, metrics, forget and close."""
+    gpu_kvcache_mgr: GPUKVCacheManager = _of_backend("gpu_kvcache_mgr")
+    host_kvstorage_manager: HostKVStorageBase = _of_backend("host_kvstorage_manager")
+    ongoing_onboard_tasks: Sequence[HostKVTaskHandle] = _of_backend("ongoing_onboard_tasks")
+    ongoing_offload_tasks: Sequence[HostKVTaskHandle] = _of_backend("ongoing_offload_tasks")
 
-    def __init__(
-        self,
-        config: KVCacheConfig | KVCacheBackend | None = None,
-        *,
-        backend: KVCacheBackend | None = None,
-    ) -> None:
-        """Takes a configuration, or a backend as v26.06.01 does."""
-        given = config if backend is None else backend
-        if given is None or (config is not None and backend is not None):
-            raise reckv.InvalidArgumentError("a manager has one backend; give config or backend")
-        self.backend = given if isinstance(given, KVCacheBackend) else DefaultKVCacheBackend(given)
+    def __init__(self, backend: KVCacheBackend) -> None:
+        if not isinstance(backend, KVCacheBackend):
+            raise reckv.InvalidArgumentError(
+                f"backend is a {type(backend).__name__}; give a KVCacheBackend, or call from_config"
+            )
+        self.backend = backend
 
     @classmethod
     def from_config(cls, config: KVCacheConfig) -> "KVCacheManager":
-        return cls(config)
+        return cls(DefaultKVCacheBackend.from_config(config))
 
     def lookup_kvcache(
         self,

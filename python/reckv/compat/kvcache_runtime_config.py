@@ -1,4 +1,7 @@
-"""Reads the flat YAML file that KVCACHE_MANAGER_CONFIG_FILE names."""
+"""Reads the file that KVCACHE_MANAGER_CONFIG_FILE names.
+
+NVIDIA reads it line by line, whatever the indentation, so a YAML library would refuse good files.
+"""
 
 import os
 import re

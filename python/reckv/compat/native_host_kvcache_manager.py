@@ -1,10 +1,10 @@
 """KVCacheManager.host_kvstorage_manager under the backend "native"."""
 
-from reckv.compat.host_kvstorage_manager import HostKVStorageManager
+from reckv.compat.host_kvstorage_manager import HostKVStorageBase
 
 
-class NativeHostKVStorage(HostKVStorageManager):
-    """Made by the manager; it has no use apart from one."""
+class NativeHostKVStorage(HostKVStorageBase):
+    """The manager makes this storage, which has no use without one."""
 
 
 NativeHostKVCacheManager = NativeHostKVStorage

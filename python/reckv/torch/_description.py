@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import reckv
-from reckv import _arguments
+from reckv import _arguments, _dtypes
 from reckv.checkpoint import model_folder
 from reckv.checkpoint.safetensors_file import Streamed
 from reckv.errors import InvalidArgumentError
@@ -34,7 +34,7 @@ def bucket_bounds(
 
 
 class Affine(NamedTuple):
-    """For weights that their model keeps outside a LayerNorm or a Linear."""
+    """Holds a weight and a bias that a model keeps outside any LayerNorm or Linear."""
 
     weight: Tensor
     bias: Any = None
@@ -112,7 +112,7 @@ class Description:
         self.tensors["positions.weight"] = positions
 
     def files(self, dtype: str) -> tuple[dict[str, Any], dict[str, Streamed]]:
-        _arguments.choice("dtype", dtype, ("fp32", "fp16", "bf16"))
+        _arguments.choice("dtype", dtype, _dtypes.NAMES)
         tensors = {
             name: Streamed.whole(tensor.detach().cpu())
             for name, tensor in self.tensors.items()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reckv import _dtypes
 from reckv.errors import InvalidArgumentError
 from reckv.torch._call import Call
 from reckv.torch._description import Description
@@ -20,9 +21,6 @@ Hook = tuple[object, str, Method]
 """An object, the name of one of its methods, and what takes that method's place."""
 ScoredProbe = tuple[dict[str, Any], Tensor]
 """A request, and the library's own scores of its candidates."""
-
-# An export is proven on histories of up to so many events.
-PROBE_EVENTS = 1100
 
 
 def class_names(instance: object) -> list[str]:
@@ -120,14 +118,15 @@ class Library(abc.ABC):
     def dtype(self) -> str:
         """The type in which the layers would now compute K and V. Norms may be kept wider."""
         largest = max(self.layers.parameters(), key=Tensor.numel)
-        return {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(working_dtype(largest), "fp32")
+        dtype = _dtypes.by_torch_dtype().get(working_dtype(largest))
+        return "fp32" if dtype is None else dtype.name
 
     def is_serving(self) -> bool:
         """A trace would keep RecKV's states as constants, and a part in training has dropout.
 
         A global hook must see every layer run.
         """
-        jit: Any = torch.jit  # It is untyped.
+        jit: Any = torch.jit  # PyTorch gives this module no types.
         if torch.is_grad_enabled() or jit.is_tracing():
             return False
         every: Any = torch.nn.modules.module

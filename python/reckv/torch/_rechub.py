@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reckv import _arguments
 from reckv.errors import InvalidArgumentError
-from reckv.torch import _library, _probe
+from reckv.torch import _probe
 from reckv.torch._call import Call
 from reckv.torch._description import Description, bucket_bounds
 from reckv.torch._library import (
@@ -23,6 +23,9 @@ from reckv.torch._library import (
 )
 from reckv.torch._probe import Kind, Probe
 from reckv.torch._users import Names
+
+# An export is proven on histories of up to so many events.
+_PROBE_EVENTS = 1100
 
 
 def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -133,7 +136,7 @@ class Rechub(Library):
         self, probe: Probe, use_time: bool, left_padded_to: int | None
     ) -> Iterator[ScoredProbe]:
         known, device = len(self._model.token_embedding.weight) - 1, self.weight().device
-        longest = left_padded_to or min(self.longest_history, _library.PROBE_EVENTS)
+        longest = left_padded_to or min(self.longest_history, _PROBE_EVENTS)
         candidates = torch.arange(1, known + 1)
         model = _probe.in_float32(self._model)
         for events in (min(each, longest) for each in (longest, *_probe.SHORT_HISTORIES)):

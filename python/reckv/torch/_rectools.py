@@ -111,7 +111,8 @@ class RecTools(Library):
             ids = self._item_ids()
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{error}, or use accelerate, which takes any ids") from None
-        items = self._item_vectors()[preparator.n_item_extra_tokens :]
+        with _probe.probing(self._backbone.item_model):
+            items = self._backbone.item_model.get_all_embeddings()[preparator.n_item_extra_tokens :]
         cosine = similarity.distance == "cosine"
 
         model = self.stack(use_time)
@@ -252,9 +253,3 @@ class RecTools(Library):
             model.recommend_torch_device = device
         scores = table.pivot(index="user_id", columns="item_id", values="score")
         return torch.tensor(scores.loc[users, candidates].to_numpy(np.float32))
-
-    def _item_vectors(self) -> Tensor:
-        items = self._backbone.item_model
-        with _probe.probing(items):
-            vectors: Tensor = items.get_all_embeddings()
-        return vectors

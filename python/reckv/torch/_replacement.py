@@ -32,20 +32,16 @@ class _Replacement:
         )
 
 
-def _without_replacements(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in state.items()
-        if not isinstance(getattr(value, "__self__", None), _Replacement)
-    }
-
-
 def replace(owner: Any, name: str, method: Method) -> None:
     """copy and pickle ask the object itself for __getstate__, so that is replaced as well."""
     own_state = owner.__getstate__
 
     def state() -> dict[str, Any]:
-        return _without_replacements(own_state())
+        return {
+            key: value
+            for key, value in own_state().items()
+            if not isinstance(getattr(value, "__self__", None), _Replacement)
+        }
 
     setattr(owner, name, _Replacement(getattr(owner, name), method).call)
     owner.__getstate__ = _Replacement(state, state).call

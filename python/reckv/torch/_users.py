@@ -47,7 +47,7 @@ def _names(users: Any) -> list[int | str]:
     """Of one user, or of any iterable of them."""
     if isinstance(users, torch.Tensor):
         users = users.cpu()  # Reading each from a GPU would wait for it each time.
-    many = isinstance(users, Iterable) and not isinstance(users, str | bytes)
+    many = isinstance(users, Iterable) and not isinstance(users, str | bytes | bytearray)
     if not many or getattr(users, "ndim", 1) == 0:
         users = [users]
     return [_name(user) for user in users]
@@ -118,8 +118,8 @@ class Cache(reckv.KvCache):
 
     def view_for(self, stack: reckv.Stack) -> "Cache":
         view = copy.copy(self)
-        view._layout = _layout.to_native(stack.kv_layout)
-        view._cache, view._views = self._cache.share(view._layout), []
+        view._cache = self._cache.share(_layout.to_native(stack.kv_layout))
+        view._views = []
         self._views.append(view)
         return view
 

@@ -1,5 +1,3 @@
-#include "runtime/tiers/remote/remote_tier.h"
-
 #include <algorithm>
 #include <utility>
 
@@ -9,14 +7,14 @@
 #include "base/units.h"
 #include "runtime/pending_operations.h"
 #include "runtime/plan/batch_plan.h"
-#include "runtime/platform.h"
+#include "runtime/tiers/lower_tier.h"
 #include "storage/remote_store.h"
 
 namespace reckv {
 namespace {
 
 // After this long, a block in use here is looked for in the store, and written again if it is gone.
-constexpr Duration kLongestTrust = std::chrono::minutes(5);
+constexpr Duration kLongestWithoutRecheck = std::chrono::minutes(5);
 
 LowerTier::Traits RemoteTraits(const ImageLayout& image) {
   // Redis is quickest with few enough replies waiting to stay in its caches.
@@ -42,24 +40,29 @@ class RemoteTier final : public LowerTier {
              uint32_t entries)
       : LowerTier(RemoteTraits(context.image())),
         context_(context),
-        trust_(expiry > Duration::zero() ? std::min(expiry / 2, kLongestTrust) : kLongestTrust),
+        recheck_after_(expiry > Duration::zero() ? std::min(expiry / 2, kLongestWithoutRecheck)
+                                                 : kLongestWithoutRecheck),
         index_(links_
                    .emplace_back(*this, 0, entries, EvictionPolicy(),
                                  LinkMeter(/*bytes_per_second=*/1e9, /*latency_seconds=*/200e-6),
                                  context.awake)
                    .index),
-        heard_(entries),
+        sightings_(entries),
         store_(std::move(store)) {}
 
-  BlockKey NameOf(const Lease& slot) const override { return heard_[Index(slot.slot())].name; }
+  BlockKey NameOf(const Lease& slot) const override RECKV_NEEDS_LOCK {
+    return sightings_[Index(slot.slot())].name;
+  }
 
   // Nodes that are out of service are not asked, and count as having nothing.
-  std::vector<BlockKey> Ask(std::span<const BlockInfo> blocks, const AskDone& answered) override {
+  std::vector<BlockKey> Ask(std::span<const BlockInfo> blocks,
+                            const AskDone& answered) override RECKV_NEEDS_LOCK {
     std::vector<BlockKey> asked;
     for (const BlockInfo& block : blocks) {
-      const auto ask = [&, key = block.key](const BlockKey& name) {
+      const auto ask = [&, key = block.key](const BlockKey& name) RECKV_NEEDS_LOCK {
         if (!store_->Reaches(name)) return Unlist(key, name);
-        Look(key, name, Queue::kLookup, [=](RemoteOutcome /*outcome*/) { answered(name, key); });
+        CheckHeader(key, name, Queue::kLookup,
+                    [=](RemoteOutcome /*outcome*/) { answered(name, key); });
         asked.push_back(name);
       };
       ask(block.key);
@@ -69,10 +72,10 @@ class RemoteTier final : public LowerTier {
     return asked;
   }
 
-  void Read(const ReadRequest& request, ReadDone done) override {
+  void Read(const ReadRequest& request, ReadDone done) override RECKV_NEEDS_LOCK {
     const BlockKey name = NameOf(request.slot);
     auto ended = [this, name, &slot = request.slot, later_range = request.begin > 0,
-                  done = std::move(done)](RemoteOutcome outcome) {
+                  done = std::move(done)](RemoteOutcome outcome) RECKV_NEEDS_LOCK {
       const bool damaged = outcome == RemoteOutcome::kDamaged;
       // A value that lacks a later range may have been evicted meanwhile, or may have been cut.
       if (slot.listed() && (damaged || (outcome == RemoteOutcome::kAbsent && later_range))) {
@@ -90,19 +93,20 @@ class RemoteTier final : public LowerTier {
 
   // Its header looks well, so it would never be written again. The erasure shares the writes'
   // queue, and so comes before them.
-  void ReportCorrupt(const BlockKey& name) override {
+  void ReportCorrupt(const BlockKey& name) override RECKV_NEEDS_LOCK {
     Add({.op = RemoteRequest::Op::kErase, .key = name}, [](RemoteOutcome /*outcome*/) {});
   }
   // Spares the next step the same wait.
-  void ReportTimeout(const BlockKey& name) override { store_->Shun(name); }
+  void ReportTimeout(const BlockKey& name) override { store_->ReportTimeout(name); }
 
-  Interest InterestIn(const BlockInfo& block, Time now) override {
+  Interest InterestIn(const BlockInfo& block, Time now) override RECKV_NEEDS_LOCK {
     return !HeldLately(block.key, now) && store_->Accepts(block.key) ? Interest::kWanted
                                                                      : Interest::kNone;
   }
 
   // First looks whether the store has the block, which costs far less than sending it.
-  bool Write(Link& /*link*/, const Lease& page, std::byte* image, WriteDone done) override {
+  bool Write(Link& /*link*/, const Lease& page, std::byte* image,
+             WriteDone done) override RECKV_NEEDS_LOCK {
     const BlockInfo info = page.info();
     if (HeldLately(info.key, context_.Now())) return false;
     if (!store_->Accepts(info.key)) {
@@ -114,32 +118,33 @@ class RemoteTier final : public LowerTier {
       done(outcome);
     };
     const std::optional<SlotId> known = index_.Find(info.key);
-    Look(info.key, known ? heard_[Index(*known)].name : info.key, Queue::kBackground,
-         [=, this, &page](RemoteOutcome found) {
-           if (found == RemoteOutcome::kDone) return end(WriteOutcome::kAlreadyThere);
-           const bool lacks = found == RemoteOutcome::kAbsent || found == RemoteOutcome::kDamaged;
-           if (!lacks || !context_.MayCopy(page)) return end(WriteOutcome::kFailed);
-           Add({.op = RemoteRequest::Op::kWrite,
-                .key = info.key,
-                .bytes = {image, context_.image().image_bytes()}},
-               [=, this](RemoteOutcome outcome) {
-                 if (outcome == RemoteOutcome::kDone) List(info, info.key);
-                 end(outcome == RemoteOutcome::kDone ? WriteOutcome::kWritten
-                                                     : WriteOutcome::kFailed);
-               });
-         });
+    CheckHeader(info.key, known ? sightings_[Index(*known)].name : info.key, Queue::kBackground,
+                [=, this, &page](RemoteOutcome found) RECKV_NEEDS_LOCK {
+                  if (found == RemoteOutcome::kDone) return end(WriteOutcome::kAlreadyThere);
+                  const bool lacks =
+                      found == RemoteOutcome::kAbsent || found == RemoteOutcome::kDamaged;
+                  if (!lacks || !context_.MayCopy(page)) return end(WriteOutcome::kFailed);
+                  Add({.op = RemoteRequest::Op::kWrite,
+                       .key = info.key,
+                       .bytes = {image, context_.image().image_bytes()}},
+                      [=, this](RemoteOutcome outcome) RECKV_NEEDS_LOCK {
+                        if (outcome == RemoteOutcome::kDone) List(info, info.key);
+                        end(outcome == RemoteOutcome::kDone ? WriteOutcome::kWritten
+                                                            : WriteOutcome::kFailed);
+                      });
+                });
     return true;
   }
 
   // Removes every value that the owners wrote, through any cache and in any namespace.
-  Status Erase(const Owners& owners, ErasedBlocks& erased) override {
+  Status Erase(const Owners& owners, ErasedBlocks& erased) override RECKV_MAY_YIELD {
     context_.Drop(index_, owners);
     // The store ends each write in bounded time.
     for (const uint64_t goal = writes_.next(); writes_.frontier() < goal;) {
       context_.lock.AwaitChange(context_.Now() + context_.awake.tick());
     }
     Mutex noting;
-    const auto doomed = [&](std::span<const std::byte> head) {
+    const auto matches = [&](std::span<const std::byte> head) {
       const std::optional<BlockInfo> block = ImageLayout::InfoOf(head);
       if (!block || !owners.Contains(block->owner)) return !block;
       const MutexLock lock(noting);
@@ -148,7 +153,7 @@ class RemoteTier final : public LowerTier {
     };
     Status swept;
     context_.lock.WhileUnlocked(
-        [&] { swept = store_->EraseIf(context_.image().header_bytes(), doomed); });
+        [&] { swept = store_->EraseIf(context_.image().header_bytes(), matches); });
     ++erasures_;
     if (swept.ok()) return {};
     return Unavailable(
@@ -156,7 +161,7 @@ class RemoteTier final : public LowerTier {
         swept.message());
   }
 
-  void Poll(Time now) override {
+  void Poll(Time now) override RECKV_NEEDS_LOCK {
     completions_.clear();
     store_->Reap(completions_);
     for (const auto [tag, outcome] : completions_) {
@@ -170,7 +175,7 @@ class RemoteTier final : public LowerTier {
       last_outage_ = now;
     }
   }
-  void Submit() override {
+  void Submit() override RECKV_NEEDS_LOCK {
     if (unsubmitted_.empty()) return;
     store_->Submit(unsubmitted_);
     unsubmitted_.clear();
@@ -182,12 +187,12 @@ class RemoteTier final : public LowerTier {
  private:
   using Queue = RemoteRequest::Queue;
   using Callback = std::function<void(RemoteOutcome)>;
-  struct Heard {
+  struct Sighting {
     BlockKey name;
     Time at;
   };
 
-  void Add(RemoteRequest request, Callback done) {
+  void Add(RemoteRequest request, Callback done) RECKV_NEEDS_LOCK {
     request.tag = ++last_tag_;
     pending_[request.tag] = std::move(done);
     unsubmitted_.push_back(request);
@@ -195,10 +200,11 @@ class RemoteTier final : public LowerTier {
 
   // Reads the header under `name`, and lists or unlists the block `key` accordingly. The outcome is
   // kDone if the block is there.
-  void Look(const BlockKey& key, const BlockKey& name, Queue queue, Callback done) {
+  void CheckHeader(const BlockKey& key, const BlockKey& name, Queue queue,
+                   Callback done) RECKV_NEEDS_LOCK {
     const auto header = std::make_shared<std::vector<std::byte>>(context_.image().header_bytes());
     auto read = [this, key, name, header, erasures = erasures_,
-                 done = std::move(done)](RemoteOutcome outcome) {
+                 done = std::move(done)](RemoteOutcome outcome) RECKV_NEEDS_LOCK {
       if (outcome == RemoteOutcome::kDone) {
         const std::optional<BlockInfo> stored = context_.image().ReadHeader(header->data());
         const BlockInfo info = context_.FromStored(stored.value_or(BlockInfo()));
@@ -216,9 +222,10 @@ class RemoteTier final : public LowerTier {
     Add({.queue = queue, .key = name, .bytes = *header}, std::move(read));
   }
 
-  void List(const BlockInfo& info, const BlockKey& name) {
+  void List(const BlockInfo& info, const BlockKey& name) RECKV_NEEDS_LOCK {
     std::optional<SlotId> slot = index_.Find(info.key);
-    if (slot && heard_[Index(*slot)].name != name) return;  // The store has it under both names.
+    if (slot && sightings_[Index(*slot)].name != name)
+      return;  // The store has it under both names.
     if (slot && index_.info(*slot) == info) {
       index_.Touch(*slot);
     } else {
@@ -229,35 +236,35 @@ class RemoteTier final : public LowerTier {
       index_.Publish(entry, info, /*reused=*/false);
       slot = entry.slot();
     }
-    heard_[Index(*slot)] = {name, context_.Now()};
+    sightings_[Index(*slot)] = {name, context_.Now()};
   }
 
-  void Unlist(const BlockKey& key, const BlockKey& name) {
+  void Unlist(const BlockKey& key, const BlockKey& name) RECKV_NEEDS_LOCK {
     const std::optional<SlotId> slot = index_.Find(key);
-    if (slot && heard_[Index(*slot)].name == name) index_.Drop(*slot);
+    if (slot && sightings_[Index(*slot)].name == name) index_.Drop(*slot);
   }
 
   // Whether the store held the block so lately that it is not worth offering again.
-  bool HeldLately(const BlockKey& key, Time now) const {
+  bool HeldLately(const BlockKey& key, Time now) const RECKV_NEEDS_LOCK {
     const std::optional<SlotId> slot = index_.Find(key);
     return slot && store_->outages() == outages_ &&
-           heard_[Index(*slot)].at > std::max(now - trust_, last_outage_);
+           sightings_[Index(*slot)].at > std::max(now - recheck_after_, last_outage_);
   }
 
   Context& context_;
-  const Duration trust_;
+  const Duration recheck_after_;
   TierIndex& index_;
-  std::vector<Heard> heard_;  // By slot.
+  std::vector<Sighting> sightings_;  // When, and under what name, each slot's block was last seen.
   Time last_outage_ = Time::min();
   uint64_t outages_ = 0;
   uint64_t erasures_ = 0;
-  PendingJobs writes_;
+  PendingOperations writes_;
 
-  absl::flat_hash_map<uint64_t, Callback> pending_;  // By tag.
+  absl::flat_hash_map<uint64_t, Callback> pending_;  // The callback of each request, by its tag.
   uint64_t last_tag_ = 0;
   std::vector<RemoteRequest> unsubmitted_;
   std::vector<RemoteCompletion> completions_;
-  // Last, so that it has stopped before the callbacks free the memory that it uses.
+  // The store comes last, so that it has stopped before the callbacks free the memory that it uses.
   const std::unique_ptr<RemoteStore> store_;
 };
 

@@ -23,22 +23,22 @@ class TaskRequests {
 
   // Gives the callback of a request that is about to start. It calls `then`, and may outlive a task
   // that has failed.
-  IoCallback Start(IoOp op, IoCallback then) {
+  IoCallback Start(IoOp op, IoCallback then) RECKV_NEEDS_LOCK {
     std::list<Watchdog::Ticket>& tickets = in_flight_->tickets;
     const auto ticket = tickets.insert(tickets.end(), folder_.link.watchdog.Started());
     folder_.context.lock.WakeControl();
-    return
-        [&folder = folder_, in_flight = in_flight_, op, ticket, then = std::move(then)](int error) {
-          folder.link.watchdog.Ended(*ticket);
-          in_flight->tickets.erase(ticket);
-          if (error != kEndOfFile) folder.NoteIo(op, error);
-          if (error != 0 && op == IoOp::kWrite) in_flight->write_error = error;
-          then(error);
-        };
+    return [&folder = folder_, in_flight = in_flight_, op, ticket,
+            then = std::move(then)](int error) RECKV_NEEDS_LOCK {
+      folder.link.watchdog.Ended(*ticket);
+      in_flight->tickets.erase(ticket);
+      if (error != kEndOfFile) folder.NoteIo(op, error);
+      if (error != 0 && op == IoOp::kWrite) in_flight->write_error = error;
+      then(error);
+    };
   }
 
   // Why the task cannot go on, if it cannot. It is `blocked` if it waits for others' requests.
-  std::optional<Status> Failure(bool blocked) {
+  std::optional<Status> Failure(bool blocked) RECKV_NEEDS_LOCK {
     const auto fail = [&](const std::string& cause) {
       return Unavailable("SSD cache folder '%s' %s; check its disk, then try again",
                          folder_.store.files().folder().string(), cause);
@@ -71,7 +71,7 @@ class TaskRequests {
 // Gives the first failure, once every task has ended. Task::Advance starts what can be started, and
 // gives the task's outcome once there is one.
 template <typename Task>
-Status RunTasks(Context& context, std::deque<Task>& tasks) {
+Status RunTasks(Context& context, std::deque<Task>& tasks) RECKV_MAY_YIELD {
   while (true) {
     Status first_failure;
     bool running = false;
@@ -81,10 +81,10 @@ Status RunTasks(Context& context, std::deque<Task>& tasks) {
       if (outcome && first_failure.ok()) first_failure = *outcome;
     }
     if (!running) return first_failure;
-    const Time look_again = context.Now() + context.awake.tick();
-    context.lock.AwaitChange(look_again);
+    const Time next_check = context.Now() + context.awake.tick();
+    context.lock.AwaitChange(next_check);
     // Timeouts run on the control thread's clock, so that thread must not sleep through them.
-    if (context.Now() >= look_again) context.lock.WakeControl();
+    if (context.Now() >= next_check) context.lock.WakeControl();
   }
 }
 

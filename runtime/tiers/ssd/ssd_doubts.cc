@@ -1,10 +1,9 @@
-#include "runtime/tiers/ssd/ssd_doubts.h"
-
 #include <algorithm>
 #include <vector>
 
 #include "base/units.h"
 #include "runtime/tiers/ssd/folder_tasks.h"
+#include "runtime/tiers/ssd/ssd_eraser.h"
 #include "storage/arena.h"
 
 namespace reckv {
@@ -18,16 +17,16 @@ class DoubtCheck {
         owners_(owners),
         erased_(erased),
         image_bytes_(folder.context.image().image_bytes()),
-        batch_slots_(std::clamp<uint64_t>(8 * kMiB / image_bytes_, 1, 64)),
+        chunk_slots_(std::clamp<uint64_t>(8 * kMiB / image_bytes_, 1, 64)),
         requests_(folder) {}
 
-  const std::optional<Status>& Advance() {
+  const std::optional<Status>& Advance() RECKV_MAY_YIELD {
     if (!outcome_) outcome_ = requests_.Failure(/*blocked=*/false);
     while (!outcome_ && requests_.size() == 0) {
-      JudgeBatch();
-      LeaseBatch();
-      if (batch_->slots.empty()) return outcome_ = Status();
-      if (Status started = ReadBatch(); !started.ok()) outcome_ = std::move(started);
+      VerifyChunk();
+      LeaseChunk();
+      if (chunk_->slots.empty()) return outcome_ = Status();
+      if (Status started = ReadChunk(); !started.ok()) outcome_ = std::move(started);
     }
     return outcome_;
   }
@@ -40,59 +39,59 @@ class DoubtCheck {
     bool unreadable = false;
   };
   // Shared with the reads, which may outlive a check that has failed.
-  struct Batch {
+  struct Chunk {
     Arena images;
     std::vector<Slot> slots;
   };
 
   std::span<std::byte> ImageOf(size_t nth) const {
-    return batch_->images.bytes().subspan(nth * image_bytes_, image_bytes_);
+    return chunk_->images.bytes().subspan(nth * image_bytes_, image_bytes_);
   }
 
-  void LeaseBatch() {
+  void LeaseChunk() RECKV_NEEDS_LOCK {
     TierIndex& index = folder_.link.index;
-    while (batch_->slots.size() < batch_slots_) {
+    while (chunk_->slots.size() < chunk_slots_) {
       next_ = std::find(next_, folder_.in_doubt.end(), true);
       if (next_ == folder_.in_doubt.end()) return;
       const SlotId slot{static_cast<uint32_t>(next_++ - folder_.in_doubt.begin())};
       const SlotState state = folder_.states[Index(slot)];
       if (state != SlotState::kMixed)
-        batch_->slots.push_back({index.Acquire(slot), {state, index.info(slot)}});
+        chunk_->slots.push_back({index.Acquire(slot), {state, index.info(slot)}});
     }
   }
 
-  Status ReadBatch() {
+  Status ReadChunk() RECKV_MAY_YIELD {
     const SsdFiles& files = folder_.store.files();
-    Result<Arena> images = std::move(batch_->images);
+    Result<Arena> images = std::move(chunk_->images);
     folder_.context.lock.WhileUnlocked([&] {
-      if (images->size() == 0) images = Arena::MapForBlocks(batch_slots_ * image_bytes_);
-      for (Slot& slot : batch_->slots)
+      if (images->size() == 0) images = Arena::MapForBlocks(chunk_slots_ * image_bytes_);
+      for (Slot& slot : chunk_->slots)
         slot.hole =
             files.data().IsHole(files.format().ImageOffset(slot.lease.slot()), image_bytes_);
     });
-    RECKV_ASSIGN_OR_RETURN(batch_->images, std::move(images));
-    for (size_t i = 0; i < batch_->slots.size(); ++i) {
-      if (batch_->slots[i].hole) continue;
-      const auto note = [batch = batch_, i](int error) { batch->slots[i].unreadable = error != 0; };
-      folder_.store.Read(batch_->slots[i].lease.slot(), ImageOf(i).data(), 0, image_bytes_,
+    RECKV_ASSIGN_OR_RETURN(chunk_->images, std::move(images));
+    for (size_t i = 0; i < chunk_->slots.size(); ++i) {
+      if (chunk_->slots[i].hole) continue;
+      const auto note = [chunk = chunk_, i](int error) { chunk->slots[i].unreadable = error != 0; };
+      folder_.store.Read(chunk_->slots[i].lease.slot(), ImageOf(i).data(), 0, image_bytes_,
                          requests_.Start(IoOp::kRead, note));
     }
     return {};
   }
 
-  void JudgeBatch() {
-    if (batch_->slots.empty()) return;
+  void VerifyChunk() RECKV_MAY_YIELD {
+    if (chunk_->slots.empty()) return;
     Context& context = folder_.context;
     context.lock.WhileUnlocked([&] {
-      for (size_t i = 0; i < batch_->slots.size(); ++i) {
-        Slot& slot = batch_->slots[i];
+      for (size_t i = 0; i < chunk_->slots.size(); ++i) {
+        Slot& slot = chunk_->slots[i];
         if (slot.hole) continue;
         slot.record = slot.unreadable
                           ? SlotRecord{SlotState::kMixed}
                           : folder_.store.files().format().Checked(slot.record, ImageOf(i));
       }
     });
-    for (const Slot& checked : batch_->slots) {
+    for (const Slot& checked : chunk_->slots) {
       const SlotId slot = checked.lease.slot();
       // One that fails stays in doubt until it is erased, since its record is still wrong.
       folder_.in_doubt[Index(slot)] = checked.record.state == SlotState::kMixed;
@@ -101,7 +100,7 @@ class DoubtCheck {
       if (owners_.Contains(checked.record.info.owner)) erased_.Note(checked.record.info);
       folder_.states[Index(slot)] = SlotState::kMixed;
     }
-    batch_->slots.clear();
+    chunk_->slots.clear();
     context.lock.WakeControl();
   }
 
@@ -109,10 +108,10 @@ class DoubtCheck {
   const Owners& owners_;
   ErasedBlocks& erased_;
   const uint64_t image_bytes_;
-  const size_t batch_slots_;
+  const size_t chunk_slots_;
   TaskRequests requests_;
   std::vector<bool>::iterator next_ = folder_.in_doubt.begin();
-  const std::shared_ptr<Batch> batch_ = std::make_shared<Batch>();
+  const std::shared_ptr<Chunk> chunk_ = std::make_shared<Chunk>();
   std::optional<Status> outcome_;
 };
 

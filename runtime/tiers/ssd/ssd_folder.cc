@@ -1,7 +1,9 @@
 #include "runtime/tiers/ssd/ssd_folder.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/log.h"
 #include "base/status.h"
 
 namespace reckv {
@@ -11,16 +13,26 @@ SsdFolder::SsdFolder(Context& cache, Link& its_link, BlockStore opened)
       link(its_link),
       store(std::move(opened)),
       states(link.index.capacity()),
-      in_doubt(link.index.capacity(), store.files().in_doubt()),
-      health_(store.files().folder().string()) {}
+      in_doubt(link.index.capacity(), store.files().in_doubt()) {}
 
 void SsdFolder::NoteIo(IoOp op, int error) {
-  if (error == 0) return health_.Succeeded(op);
-  ++context.stats.io_errors;
-  health_.Failed(op, error == ETIMEDOUT ? "no answer" : ErrnoText(error), context.Now());
-  if (std::exchange(link.in_service, health_.in_service()) != health_.in_service()) {
-    context.lock.WakeControl();
-  }
+  constexpr int kMaxFailuresInARow = 3;
+  constexpr Duration kLongestBackoff = std::chrono::minutes(2);
+  if (error != 0) ++context.stats.io_errors;
+  if (!link.in_service) return;
+  int& failures = failures_in_a_row_[op == IoOp::kRead ? 0 : 1];
+  failures = error == 0 ? 0 : failures + 1;
+  if (failures_in_a_row_ == std::array{0, 0}) backoff_ = kFirstBackoff;
+  if (failures < kMaxFailuresInARow) return;
+  LogWarning(
+      "SSD cache folder '%s' is out of service after repeated failures to %s (%s); its blocks are "
+      "recomputed, and it is tried again in %.0f s",
+      store.files().folder().string(), op == IoOp::kRead ? "read" : "write",
+      error == ETIMEDOUT ? "no answer" : ErrnoText(error), ToSeconds(backoff_));
+  link.in_service = false;
+  retry_at_ = context.Now() + backoff_;
+  backoff_ = std::min(2 * backoff_, kLongestBackoff);
+  context.lock.WakeControl();
 }
 
 void SsdFolder::Poll(Time now) {
@@ -28,9 +40,9 @@ void SsdFolder::Poll(Time now) {
     link.watchdog.NoteSignOfLife();
     context.NoteProgress();
   }
-  if (link.in_service || store.io().pending() > 0) return;
-  health_.Retry(now);
-  link.in_service = health_.in_service();
+  if (link.in_service || store.io().pending() > 0 || now < retry_at_) return;
+  LogInfo("SSD cache folder '%s' is back in service, on trial", store.files().folder().string());
+  link.in_service = true;  // The count of failures stands, so one more takes the folder out again.
 }
 
 // The kernel takes microseconds for each request, which at the rate of several drives is a core's

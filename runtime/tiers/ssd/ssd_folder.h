@@ -1,21 +1,23 @@
 #pragma once
 
+#include <array>
+#include <deque>
 #include <vector>
 
 #include "runtime/tiers/lower_tier.h"
-#include "runtime/tiers/ssd/folder_health.h"
 #include "storage/ssd/block_store.h"
 
 namespace reckv {
 
-// One folder of the SSD tier, behind one link.
+// One folder of the SSD tier, behind one link. A folder that keeps failing is taken out of service,
+// and tried again later.
 struct SsdFolder {
   SsdFolder(Context& cache, Link& its_link, BlockStore opened);
 
   // Counts a request that ended, or with ETIMEDOUT one that should have, for or against the folder.
-  void NoteIo(IoOp op, int error);
-  void Poll(Time now);
-  void Submit();
+  void NoteIo(IoOp op, int error) RECKV_NEEDS_LOCK;
+  void Poll(Time now) RECKV_NEEDS_LOCK;
+  void Submit() RECKV_NEEDS_LOCK;
 
   Context& context;
   Link& link;
@@ -27,8 +29,18 @@ struct SsdFolder {
   std::vector<bool> in_doubt;
 
  private:
-  FolderHealth health_;
-  bool submitting_ = false;  // A worker has the last batch.
+  static constexpr Duration kFirstBackoff = std::chrono::seconds(2);
+
+  // Reads and writes are counted apart, so that one kind's success cannot hide the other's failure.
+  std::array<int, 2> failures_in_a_row_ = {};
+  Duration backoff_ = kFirstBackoff;
+  Time retry_at_;
+  bool submitting_ = false;  // A worker is handing requests to the kernel.
 };
+
+// Fills the indexes of freshly opened folders from their records, oldest block first, so that the
+// eviction order survives a restart too. Leaves out the blocks of histories under the reuse floor.
+// Gives the sequence number of the newest block.
+Result<uint64_t> RecoverBlocks(std::deque<SsdFolder>& folders) RECKV_NEEDS_LOCK;
 
 }  // namespace reckv

@@ -1,10 +1,9 @@
-#include "runtime/tiers/ssd/ssd_recovery.h"
-
 #include <algorithm>
 #include <vector>
 
 #include "base/log.h"
 #include "base/status.h"
+#include "runtime/tiers/ssd/ssd_folder.h"
 
 namespace reckv {
 namespace {
@@ -17,16 +16,17 @@ struct Stored {
 
 // A block records the length of its history when it was written, so the first blocks of a long
 // history may look short. They are kept if a long block descends from them.
-void SkipShortHistories(std::deque<SsdFolder>& folders, const std::vector<Stored>& stored) {
+void SkipShortHistories(std::deque<SsdFolder>& folders,
+                        const std::vector<Stored>& stored) RECKV_NEEDS_LOCK {
   Context& context = folders.front().context;
   const int floor_tokens = context.options.prefix_cache_min_tokens;
-  const auto info_of = [&](const Stored& block) -> const BlockInfo& {
+  const auto info_of = [&](const Stored& block) RECKV_NEEDS_LOCK -> const BlockInfo& {
     return folders[block.folder].link.index.info(block.slot);
   };
-  const auto is_short = [&](const Stored& block) {
+  const auto is_short = [&](const Stored& block) RECKV_NEEDS_LOCK {
     return info_of(block).history_length < static_cast<uint32_t>(floor_tokens);
   };
-  const auto key_of = [&](uint32_t i) { return info_of(stored[i]).key.low; };
+  const auto key_of = [&](uint32_t i) RECKV_NEEDS_LOCK { return info_of(stored[i]).key.low; };
 
   std::vector<uint32_t> short_by_key;  // Places in `stored`.
   for (uint32_t i = 0; i < stored.size(); ++i) {
@@ -58,8 +58,8 @@ Result<uint64_t> RecoverBlocks(std::deque<SsdFolder>& folders) {
   for (uint32_t folder = 0; folder < folders.size(); ++folder) {
     SsdFolder& ssd = folders[folder];
     stored.reserve(stored.size() + ssd.link.index.capacity());
-    RECKV_RETURN_IF_ERROR(
-        ssd.store.files().Scan([&](SlotId slot, const SlotRecord& record, bool /*intact*/) {
+    RECKV_RETURN_IF_ERROR(ssd.store.files().Scan(
+        [&](SlotId slot, const SlotRecord& record, bool /*intact*/) RECKV_NEEDS_LOCK {
           if (Index(slot) >= ssd.link.index.capacity()) return;
           ssd.states[Index(slot)] = record.state;
           ssd.link.index.SetInfo(slot, ssd.context.FromStored(record.info));
@@ -78,7 +78,7 @@ Result<uint64_t> RecoverBlocks(std::deque<SsdFolder>& folders) {
     }
     index.Publish(index.Acquire(block.slot), info, /*reused=*/false);
   }
-  std::erase_if(stored, [&](const Stored& block) {
+  std::erase_if(stored, [&](const Stored& block) RECKV_NEEDS_LOCK {
     return !folders[block.folder].link.index.listed(block.slot);
   });
   SkipShortHistories(folders, stored);

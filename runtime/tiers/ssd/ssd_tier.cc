@@ -1,5 +1,3 @@
-#include "runtime/tiers/ssd/ssd_tier.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <utility>
@@ -10,10 +8,8 @@
 #include "runtime/index/block_geometry.h"
 #include "runtime/plan/batch_plan.h"
 #include "runtime/plan/write_admission.h"
-#include "runtime/platform.h"
-#include "runtime/tiers/ssd/ssd_doubts.h"
+#include "runtime/tiers/lower_tier.h"
 #include "runtime/tiers/ssd/ssd_eraser.h"
-#include "runtime/tiers/ssd/ssd_recovery.h"
 
 namespace reckv {
 namespace {
@@ -38,7 +34,7 @@ class SsdTier final : public LowerTier {
         context_(context),
         admission_(context.options, context.image().image_bytes()) {}
 
-  Status Open(const LowerTierSetup& setup) {
+  Status Open(const LowerTierSetup& setup) RECKV_NEEDS_LOCK {
     const Options& options = context_.options;
     const std::span<const std::filesystem::path> paths = setup.folders;
     RECKV_ASSIGN_OR_RETURN(const uint32_t slots, SlotsPerFolder(options, context_.geometry));
@@ -76,9 +72,10 @@ class SsdTier final : public LowerTier {
     return {};
   }
 
-  void Read(const ReadRequest& request, ReadDone done) override {
+  void Read(const ReadRequest& request, ReadDone done) override RECKV_NEEDS_LOCK {
     SsdFolder& folder = folders_[request.link.number];
-    auto ended = [&folder, &slot = request.slot, done = std::move(done)](int error) {
+    auto ended = [&folder, &slot = request.slot,
+                  done = std::move(done)](int error) RECKV_NEEDS_LOCK {
       if (error != kEndOfFile) {
         folder.NoteIo(IoOp::kRead, error);
       } else if (slot.listed()) {  // Someone cut the file; the disk itself is well.
@@ -90,18 +87,19 @@ class SsdTier final : public LowerTier {
                       std::move(ended));
   }
 
-  void ReportSilence(Link& link, IoOp op) override {
+  void ReportSilence(Link& link, IoOp op) override RECKV_NEEDS_LOCK {
     if (link.in_service) folders_[link.number].NoteIo(op, ETIMEDOUT);
   }
 
   void NoteVisit(UserId user) override { admission_.NoteVisit(user); }
 
-  Interest InterestIn(const BlockInfo& block, Time now) override {
+  Interest InterestIn(const BlockInfo& block, Time now) override RECKV_NEEDS_LOCK {
     if (!in_service() || Find(block.key)) return Interest::kNone;
     return admission_.WouldAdmit(block.owner, now) ? Interest::kWanted : Interest::kOverBudget;
   }
 
-  bool Write(Link& link, const Lease& page, std::byte* image, WriteDone done) override {
+  bool Write(Link& link, const Lease& page, std::byte* image,
+             WriteDone done) override RECKV_NEEDS_LOCK {
     const BlockInfo info = page.info();
     if (Find(info.key)) return false;
     if (!admission_.Admit(info.owner, context_.Now())) {
@@ -111,7 +109,7 @@ class SsdTier final : public LowerTier {
     SsdFolder& folder = folders_[link.number];
     const auto slot = std::make_shared<Lease>(link.index.Allocate());
     folder.states[Index(slot->slot())] = SlotState::kMixed;
-    auto ended = [&folder, &page, slot, info, done = std::move(done)](int error) {
+    auto ended = [&folder, &page, slot, info, done = std::move(done)](int error) RECKV_NEEDS_LOCK {
       folder.NoteIo(IoOp::kWrite, error);
       if (error != 0) return done(WriteOutcome::kFailed);
       folder.states[Index(slot->slot())] = SlotState::kBlock;
@@ -125,16 +123,20 @@ class SsdTier final : public LowerTier {
     return true;
   }
 
-  Status Erase(const Owners& owners, ErasedBlocks& erased) override {
+  Status Erase(const Owners& owners, ErasedBlocks& erased) override RECKV_MAY_YIELD {
     const Status checked = CheckSlotsInDoubt(Folders(), owners, erased);
     const Status overwritten = EraseBlocks(Folders(), owners, erased);
     return Reached(checked.ok() ? overwritten : checked).At("the user's blocks may remain on disk");
   }
-  Status Evict(const Owners& owners) override { return Reached(UnlistBlocks(Folders(), owners)); }
+  Status Evict(const Owners& owners) override RECKV_MAY_YIELD {
+    return Reached(UnlistBlocks(Folders(), owners));
+  }
   // Passes over the folders that are out of service, unless all are.
-  Status Sync() override { return SyncFolders(Folders(/*only_in_service=*/in_service())); }
+  Status Sync() override RECKV_MAY_YIELD {
+    return SyncFolders(Folders(/*only_in_service=*/in_service()));
+  }
   // A folder that gets no stamp is only checked at its next Forget.
-  void Close() override {
+  void Close() override RECKV_MAY_YIELD {
     std::vector<SsdFolder*> sure = Folders(/*only_in_service=*/true);
     std::erase_if(sure, [](const SsdFolder* folder) {
       return folder->store.io().pending() > 0 ||
@@ -144,10 +146,10 @@ class SsdTier final : public LowerTier {
     if (!sure.empty()) static_cast<void>(StampFolders(sure));
   }
 
-  void Poll(Time now) override {
+  void Poll(Time now) override RECKV_NEEDS_LOCK {
     for (SsdFolder& folder : folders_) folder.Poll(now);
   }
-  void Submit() override {
+  void Submit() override RECKV_NEEDS_LOCK {
     for (SsdFolder& folder : folders_) folder.Submit();
   }
   bool NeedsWatching() const override {
@@ -179,7 +181,7 @@ class SsdTier final : public LowerTier {
 
   Context& context_;
   WriteAdmission admission_;
-  std::deque<SsdFolder> folders_;  // By Link::number.
+  std::deque<SsdFolder> folders_;  // The folder of each link, indexed by Link::number.
   size_t unopened_folders_ = 0;
   uint64_t last_sequence_ = 0;
 };

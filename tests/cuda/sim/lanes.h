@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv::sim {
 

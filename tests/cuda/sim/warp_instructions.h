@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "reckv/kv_cache.h"
+#include "reckv/types.h"
 
 namespace reckv::sim {
 

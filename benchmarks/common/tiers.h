@@ -1,40 +1,25 @@
+// The cache's tiers and a token's sources, as tables that a loop can walk.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <optional>
-#include <string_view>
 
 #include "reckv/kv_cache.h"
 
 namespace reckv::bench {
 
-struct Scenario {
-  std::string_view name;
-  std::optional<Source> tier;  // Where the history waits. None: no cache is opened.
-
-  bool operator==(const Scenario&) const = default;
-};
-
-inline constexpr auto kScenarios = std::to_array<Scenario>({{"no_cache", std::nullopt},
-                                                            {"gpu_hit", Source::kGpu},
-                                                            {"cpu_hit", Source::kCpu},
-                                                            {"ssd_hit", Source::kSsd},
-                                                            {"remote_hit", Source::kRemote}});
-
 struct TierInfo {
   Tier tier;
-  std::string_view size_option;
+  const char* size_option;
   double Options::*size_gb;
   uint64_t BlockCounts::*blocks;
-  uint64_t TokenCounts::*tokens;
 };
 
 // From the top down, which is the order of Tier.
 inline constexpr auto kTiers = std::to_array<TierInfo>(
-    {{Tier::kGpu, "gpu_cache_gb", &Options::gpu_cache_gb, &BlockCounts::gpu, &TokenCounts::gpu},
-     {Tier::kCpu, "cpu_cache_gb", &Options::cpu_cache_gb, &BlockCounts::cpu, &TokenCounts::cpu},
-     {Tier::kSsd, "ssd_cache_gb", &Options::ssd_cache_gb, &BlockCounts::ssd, &TokenCounts::ssd}});
+    {{Tier::kGpu, "gpu_cache_gb", &Options::gpu_cache_gb, &BlockCounts::gpu},
+     {Tier::kCpu, "cpu_cache_gb", &Options::cpu_cache_gb, &BlockCounts::cpu},
+     {Tier::kSsd, "ssd_cache_gb", &Options::ssd_cache_gb, &BlockCounts::ssd}});
 
 constexpr const TierInfo& InfoOf(Tier tier) { return kTiers[static_cast<size_t>(tier)]; }
 
@@ -46,7 +31,7 @@ inline constexpr std::array kCacheTiers = {Source::kGpu, Source::kCpu, Source::k
                                            Source::kRemote};
 
 struct TokenSource {
-  std::string_view name;
+  const char* name;
   uint64_t TokenCounts::*tokens;
   const char* in_words;
 };

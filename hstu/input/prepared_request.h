@@ -1,0 +1,60 @@
+// A request as the layers and the cache see it. It is checked, capped and hashed once, by
+// PrepareIds or PrepareVectors, and everything after that trusts it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "reckv/hstu.h"
+
+namespace reckv {
+
+inline constexpr size_t kMaxCandidates = size_t{1} << 22;  // The limit for one request.
+
+// The history's tokens are its context, and then each item followed by its action.
+struct IdInputs {
+  std::span<const int64_t> context;
+  std::span<const int64_t> items;
+  std::span<const int64_t> actions;  // This is empty if the model has no action table.
+  std::span<const int64_t> candidates;
+};
+
+struct VectorInputs {
+  Vectors history;
+  Vectors candidates;
+  float scaling_seqlen = 0;  // 0 is the model's.
+  bool on_gpu = false;
+  float* gpu_states = nullptr;  // If this is set, the GPU writes the candidates' states there.
+};
+
+// It borrows from the caller's request, which must outlive it.
+struct PreparedRequest {
+  UserId user = 0;
+  std::variant<IdInputs, VectorInputs> inputs = {};
+  int32_t history_tokens = 0;
+  size_t candidates = 0;
+  // A pass gives outputs only for candidates, so a last token whose state is wanted goes in as one.
+  bool last_token_is_candidate = false;
+  // The time of each event, and of the request. They are unset if the model uses no time.
+  std::span<const int64_t> timestamps = {};
+  int64_t now = 0;
+  // The cache's name for each history token, if the request is for a cache. Everything that a
+  // token's K and V depend on is in its name or in an earlier one.
+  std::vector<uint64_t> cache_tokens = {};
+
+  // These four are for a request of ids.
+  const Request* given = nullptr;
+  RankingOptions ranking = {};                // Every field is set.
+  std::unique_ptr<Request> kept_events = {};  // It replaces the given history, if that was capped.
+  size_t unknown_events = 0;                  // The events that were dropped for their items.
+
+  // The runner fills in `outputs` and `sources`.
+  bool outputs_wanted = true;  // This is false if VectorInputs::gpu_states is all that is read.
+  std::vector<float> outputs = {};  // [candidates][ModelConfig::pass_outputs]
+  TokenCounts sources = {};
+};
+
+}  // namespace reckv

@@ -1,0 +1,48 @@
+// What a Model shares with its engines: the steps that a request takes before and after its run.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "hstu/input/history_cap.h"
+#include "hstu/run/loaded_model.h"
+#include "reckv/hstu.h"
+#include "reckv/stack.h"
+
+namespace reckv {
+
+class ModelCore {
+ public:
+  static Result<Model> Open(Weights weights, const Options& options,
+                            const RankingOptions& ranking_defaults, uint64_t max_pass_bytes);
+  static const std::shared_ptr<ModelCore>& Of(const Model& model) { return model.core_; }
+
+  const ModelDescription& description() const { return description_; }
+  LoadedModel& loaded() const { return *loaded_; }
+
+  // Checks and caps a request, and hashes it if it is `for_cache`.
+  Result<PreparedRequest> PrepareInputs(const Request& request, bool for_cache) const;
+  // Does the same for a request that will be answered, and also checks its ranking options.
+  Result<PreparedRequest> Prepare(const Request& request, bool for_cache) const;
+  // Turns the outputs of requests that have been run into their answers.
+  std::vector<Answer> Finish(std::span<PreparedRequest> requests) const;
+
+ private:
+  ModelCore(std::unique_ptr<LoadedModel> loaded, const Options& options,
+            const RankingOptions& ranking_defaults);
+
+  const std::unique_ptr<LoadedModel> loaded_;
+  const ModelDescription description_;
+  const HistoryCap cap_;
+  const RankingOptions ranking_defaults_;
+};
+
+// These are Model::Load and Stack::Load, for weights that are already in memory.
+inline Result<Model> MakeModel(Weights weights, const Options& options,
+                               uint64_t max_pass_bytes = kMaxPassBytes) {
+  return ModelCore::Open(std::move(weights), options, {}, max_pass_bytes);
+}
+Result<Stack> MakeStack(Weights weights, const Options& options);
+
+}  // namespace reckv

@@ -1,0 +1,67 @@
+// Weights on their devices, with the runner over them. A Model and a Stack each wrap one.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/mutex.h"
+#include "hstu/output/catalogue.h"
+#include "hstu/run/audit.h"
+#include "hstu/run/runner.h"
+
+namespace reckv {
+
+// Any number of threads may share it.
+class LoadedModel {
+ public:
+  static Result<std::unique_ptr<LoadedModel>> Open(Weights weights, const Options& options,
+                                                   uint64_t max_pass_bytes = kMaxPassBytes);
+
+  const Weights& weights() const { return weights_; }
+  const ModelConfig& config() const { return weights_.config; }
+  const std::string& device_name() const { return device_name_; }
+  CpuMath cpu_math() const { return cpu_math_; }
+  Backend& first_backend() { return *backends_.front(); }
+  Runner& runner() { return *runner_; }
+  // It is null unless the model retrieves.
+  const Catalogue* catalogue() const { return catalogue_.get(); }
+  bool audits() const { return auditor_.enabled(); }
+
+  // The first call hashes the weights.
+  const KvLayout& kv_layout();
+  // Fails unless `cache` was opened for this model, on its device.
+  Status CheckCache(const KvCache& cache);
+
+  // Fills in the requests' `outputs` and `sources`, audits the hits, and counts. `cache` may be
+  // null.
+  Status Run(std::span<PreparedRequest> requests, KvCache* cache, Time arrived);
+  // Does the same for a caller that has checked the batch's cache, and chosen its pages.
+  Status Run(const Batch& batch, PageSources sources);
+
+  ModelStats Stats() const;
+
+ private:
+  LoadedModel(Weights weights, const Options& options)
+      : weights_(std::move(weights)), auditor_(options.audit_share) {}
+
+  Status Load(const Options& options, uint64_t max_pass_bytes);
+
+  Weights weights_;
+  std::string device_name_;
+  CpuMath cpu_math_ = CpuMath::kFp32;
+  std::vector<std::unique_ptr<Backend>> backends_;  // One for each device.
+  std::unique_ptr<Catalogue> catalogue_;
+  std::unique_ptr<Runner> runner_;
+  Auditor auditor_;
+
+  std::once_flag version_known_;
+  KvLayout layout_;
+
+  mutable Mutex stats_mutex_;
+  ModelStats stats_ ABSL_GUARDED_BY(stats_mutex_);
+};
+
+}  // namespace reckv

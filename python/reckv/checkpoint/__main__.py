@@ -1,5 +1,0 @@
-import sys
-
-from reckv.checkpoint.command import main
-
-sys.exit(main())
