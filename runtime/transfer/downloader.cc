@@ -36,7 +36,8 @@ bool Downloader::IsStarved(Time now) const {
 
 void Downloader::NoteUse(size_t gpu, SlotId page, Time now) {
   const BlockInfo& info = tiers_.gpus[gpu].index.info(page);
-  writer_.Renew(info.key);
+  if (const std::optional<Location> below = tiers_.FindBelow(info.key, /*asked=*/false))
+    below->link->index.Touch(below->slot);
   if (const std::optional<SlotId> on_host = tiers_.host.index.Find(info.key)) {
     tiers_.host.index.Touch(*on_host);
     writer_.Offer(*on_host, /*counts_refusals=*/false, now);

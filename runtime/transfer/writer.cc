@@ -21,11 +21,6 @@ Writer::Writer(Context& context, Tiers& tiers) : context_(context), tiers_(tiers
   }
 }
 
-void Writer::Renew(const BlockKey& key) {
-  if (const std::optional<Location> at = tiers_.FindBelow(key, /*asked=*/false))
-    at->link->index.Touch(at->slot);
-}
-
 bool Writer::AnyWants(const BlockInfo& block, Time now) const {
   return std::ranges::any_of(destinations_, [&](const Destination& to) RECKV_NEEDS_LOCK {
     return to.tier.InterestIn(block, now) == Interest::kWanted;

@@ -16,8 +16,6 @@ class Writer {
  public:
   Writer(Context& context, Tiers& tiers);
 
-  // Renews the copy in a lower tier of a block that a step has used.
-  void Renew(const BlockKey& key) RECKV_NEEDS_LOCK;
   bool AnyWants(const BlockInfo& block, Time now) const RECKV_NEEDS_LOCK;
   // Queues a listed host page for the tiers that want it. With `counts_refusals`, a tier that lacks
   // the block and has no budget for it counts that.
