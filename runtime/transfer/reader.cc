@@ -26,7 +26,6 @@ Reader::Reader(Context& context, Tiers& tiers)
     : context_(context), tiers_(tiers), timeout_(LinkTimeout(context.options)) {
   for (const std::unique_ptr<LowerTier>& tier : tiers.lower) {
     const int layers = LayersPerRead(tier->traits().min_read_bytes, context.image().layer_bytes());
-    first_links_.push_back(by_link_.size());
     for (Link& link : tier->links()) {
       by_link_.push_back({&link, limits_.size(), std::max(layers, 1)});
     }
@@ -38,7 +37,7 @@ FetchPtr Reader::NewFetch(Location from) {
   auto fetch = std::make_shared<Fetch>();
   fetch->link = from.link;
   fetch->slot = from.link->index.Acquire(from.slot);
-  fetch->link_index = first_links_[tiers_.RankOf(*from.link)] + from.link->number;
+  fetch->link_index = std::ranges::find(by_link_, from.link, &LinkReads::link) - by_link_.begin();
   fetch->layers_per_read = by_link_[fetch->link_index].layers_per_read;
   fetch->place = open_.insert(open_.end(), fetch);
   return fetch;

@@ -87,8 +87,7 @@ class Reader {
   Context& context_;
   Tiers& tiers_;
   const Duration timeout_;
-  std::vector<ReadLimit> limits_;    // The limit on reads of each tier, indexed by tier.
-  std::vector<size_t> first_links_;  // Where each tier's links begin in `by_link_`.
+  std::vector<ReadLimit> limits_;  // The limit on reads of each tier, indexed by tier.
   std::deque<LinkReads> by_link_;
   size_t next_link_ = 0;  // The links take turns at a free host page, and at a read limit.
   std::optional<Time> paced_until_;  // When a read that a limit has held back may start.
