@@ -40,8 +40,8 @@ class TaskRequests {
   // Why the task cannot go on, if it cannot. It is `blocked` if it waits for others' requests.
   std::optional<Status> Failure(bool blocked) RECKV_NEEDS_LOCK {
     const auto fail = [&](const std::string& cause) {
-      return Unavailable("SSD cache folder '%s' %s; check its disk, then try again",
-                         folder_.store.files().folder().string(), cause);
+      return Unavailable("%s %s; check its disk, then try again",
+                         FolderName(folder_.store.files().folder()), cause);
     };
     if (!folder_.link.in_service) return fail("is out of service");
     if (in_flight_->write_error != 0)

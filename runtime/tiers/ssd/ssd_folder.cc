@@ -25,9 +25,9 @@ void SsdFolder::NoteIo(IoOp op, int error) {
   if (failures_in_a_row_ == std::array{0, 0}) backoff_ = kFirstBackoff;
   if (failures < kMaxFailuresInARow) return;
   LogWarning(
-      "SSD cache folder '%s' is out of service after repeated failures to %s (%s); its blocks are "
-      "recomputed, and it is tried again in %.0f s",
-      store.files().folder().string(), op == IoOp::kRead ? "read" : "write",
+      "%s is out of service after repeated failures to %s (%s); its blocks are recomputed, and it "
+      "is tried again in %.0f s",
+      FolderName(store.files().folder()), op == IoOp::kRead ? "read" : "write",
       error == ETIMEDOUT ? "no answer" : ErrnoText(error), ToSeconds(backoff_));
   link.in_service = false;
   retry_at_ = context.Now() + backoff_;
@@ -41,7 +41,7 @@ void SsdFolder::Poll(Time now) {
     context.NoteProgress();
   }
   if (link.in_service || store.io().pending() > 0 || now < retry_at_) return;
-  LogInfo("SSD cache folder '%s' is back in service, on trial", store.files().folder().string());
+  LogInfo("%s is back in service, on trial", FolderName(store.files().folder()));
   link.in_service = true;  // The count of failures stands, so one more takes the folder out again.
 }
 
