@@ -18,8 +18,7 @@ namespace reckv {
 struct GpuTier {
   GpuTier(std::unique_ptr<Device> opened, const PoolShape& shape, EvictionPolicy policy)
       : device(std::move(opened)), index(shape.pages, policy) {
-    if (shape.stores_inputs())
-      inputs.emplace(shape.input_slots(), EvictionPolicy(Eviction::kLru, 1));
+    if (shape.stores_inputs()) inputs.emplace(shape.input_slots(), EvictionPolicy());
   }
 
   // The index of the slots that write-backs copy from.

@@ -21,7 +21,7 @@ class WriteQueue {
   };
 
   // Adds the blocks that it skips to `skipped`. Leases up to one slot in `one_in`.
-  WriteQueue(TierIndex& tier, uint64_t& skipped, uint32_t one_in = 2);
+  WriteQueue(TierIndex& tier, uint64_t& skipped, uint32_t one_in);
 
   const PendingOperations& pending() const { return pending_; }
   bool has_waiting() const { return !leased_.empty() || !unleased_.empty(); }
