@@ -88,7 +88,12 @@ const PagePool& Step::pool() const { return state_->pool(); }
 Result<LayerPages> Step::WaitLayer(int layer, Stream stream) {
   return CatchingBadAlloc([&] { return state_->WaitLayer(layer, stream); });
 }
-void Step::Interrupt() { state_->Interrupt(); }
+void Step::Interrupt() {
+  try {
+    state_->Interrupt();
+  } catch (const std::bad_alloc&) {  // The cache has failed, so WaitLayer fails anyway.
+  }
+}
 Status Step::Commit(Stream stream) {
   return CatchingBadAlloc([&] { return state_->Commit(stream); });
 }

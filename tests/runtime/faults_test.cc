@@ -360,5 +360,22 @@ TEST_F(TwoGpusTest, OverloadedGpuSendsBlocksToItsPeerOrLowerTiersStandIn) {
   }
 }
 
+using OutOfMemoryTest = CacheTest;
+
+TEST_F(OutOfMemoryTest, LaterCallsFailAndNoneThrows) {
+  machine.emplace(/*seed=*/1);
+  options.remote_url = "redis://fake";
+  const ToyHistory history = HistoryOf(1, 256);
+  ToyPass running = Begin({history});
+  machine->remote_fault = [](const RemoteRequest&) -> DiskFault { throw std::bad_alloc(); };
+  ToyPass late(layout, {HistoryOf(2, 256)});
+  EXPECT_THAT(late.Begin(cache(), {}).message(), HasSubstr("ran out of memory"));
+
+  EXPECT_NO_THROW(running.step().Interrupt());
+  EXPECT_THAT(running.Finish().message(), HasSubstr("ran out of memory"));
+  EXPECT_THAT(cache().Flush().message(), HasSubstr("ran out of memory"));
+  EXPECT_EQ(stats().requests, 0);
+}
+
 }  // namespace
 }  // namespace reckv
