@@ -28,7 +28,11 @@ Result<std::vector<Answer>> Score(const ModelCore& core, std::span<const Request
   requests.reserve(batch.size());
   for (const Request& request : batch) {
     Result<PreparedRequest> prepared = core.Prepare(request, cache != nullptr);
-    if (!prepared.ok()) return AtRequest(prepared.status(), requests.size(), batch.size());
+    if (!prepared.ok()) {
+      // If the weights were overwritten, the request may be meant for the new ones.
+      RECKV_RETURN_IF_ERROR(core.loaded().weights().CheckFile());
+      return AtRequest(prepared.status(), requests.size(), batch.size());
+    }
     requests.push_back(*std::move(prepared));
   }
   RECKV_RETURN_IF_ERROR(core.loaded().Run(requests, cache, arrived));

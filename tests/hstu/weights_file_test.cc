@@ -104,6 +104,13 @@ TEST_P(ChangedWeightsTest, TheHealthCheckFailsOnceTheFileIsOverwritten) {
   EXPECT_TRUE(Refused(model.CheckHealth()));
 }
 
+TEST_P(ChangedWeightsTest, AFailedModelDoesNotBlameTheRequest) {
+  const Model model = Load();
+  Overwrite(other_);
+  batch_[0].items[0] = 1'000'000;  // The new weights may have such an item.
+  EXPECT_TRUE(Refused(model.forward_nokvcache(batch_)));
+}
+
 TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheHashOfEarlierReleases) {
   const Model model = Load();
   EXPECT_EQ(model.kv_layout().model_version, "hstu-aa23f3e02c8d1af43e5132da554957f6");
