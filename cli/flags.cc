@@ -58,7 +58,7 @@ Result<bool> Answer(const std::string& text) {
 
 }  // namespace
 
-Result<bool> ParseFlags(const Command& command, Arguments arguments) {
+Result<bool> ParseFlags(Command& command, Arguments arguments) {
   constexpr size_t kHelpColumn = 38;
   CLI::App app(command.summary, command.name);
   app.option_defaults()->group("Flags");
@@ -93,8 +93,9 @@ Result<bool> ParseFlags(const Command& command, Arguments arguments) {
   }
   for (size_t i = 0; i < options.size(); ++i) {
     if (options[i]->empty()) continue;
-    const Setter& set = command.flags[i].set;
-    RECKV_RETURN_IF_ERROR(set(options[i]->results().back()).At(options[i]->get_name()));
+    const Flag& flag = command.flags[i];
+    command.given.insert(flag.names);
+    RECKV_RETURN_IF_ERROR(flag.set(options[i]->results().back()).At(options[i]->get_name()));
   }
   return true;
 }

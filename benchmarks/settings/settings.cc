@@ -106,16 +106,6 @@ Status CheckScenarios(const Settings& settings) {
   return {};
 }
 
-// Adds to `given` the name of each flag that is on the command line.
-void NoteGiven(std::vector<cli::Flag>& flags, std::set<std::string>& given) {
-  for (cli::Flag& flag : flags) {
-    flag.set = [name = flag.names, set = flag.set, &given](const std::string& text) {
-      given.insert(name);
-      return set(text);
-    };
-  }
-}
-
 Status CheckWorkload(const Settings& settings, const std::set<std::string>& given) {
   if (settings.restores.size() > 1) {
     return InvalidArgument("--restore has %d values, but a workload runs once; give one",
@@ -197,13 +187,11 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   cli::OptionFlags option_flags;
   AddWorkloadFlags(command, settings.workload, option_flags);
   option_flags.AddTo(command);
-  std::set<std::string> given;
-  NoteGiven(command.flags, given);
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
   if (!go_on) return {std::nullopt};
 
   if (only_onboard) settings.append_history_len = 0;
-  if (given.contains("--num-candidates"))
+  if (command.given.contains("--num-candidates"))
     settings.workload.trace_options.candidates = settings.num_candidates;
   if (disable_graphs) RECKV_RETURN_IF_ERROR(option_flags.Set("cuda_graphs", "false"));
   if (!settings.restores.empty()) {
@@ -212,8 +200,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   RECKV_ASSIGN_OR_RETURN(settings.chosen, option_flags.Resolve());
   Complete(settings);
   SpareInheritedStore(settings);
-  RECKV_RETURN_IF_ERROR(CheckWorkloadFlags(settings.workload, given));
-  RECKV_RETURN_IF_ERROR(settings.workload.wanted() ? CheckWorkload(settings, given)
+  RECKV_RETURN_IF_ERROR(CheckWorkloadFlags(settings.workload, command.given));
+  RECKV_RETURN_IF_ERROR(settings.workload.wanted() ? CheckWorkload(settings, command.given)
                                                    : CheckScenarios(settings));
   RECKV_RETURN_IF_ERROR(CheckOutputs(settings));
   return {std::move(settings)};

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,11 +30,12 @@ struct Command {
   std::string name;  // As typed: "reckv score".
   std::string summary;
   std::vector<Flag> flags;
+  std::set<std::string> given;  // ParseFlags adds the names of each flag on the command line.
 };
 
 // Calls the setter of each flag that was given, with its last value. Gives false if it has answered
 // --help or --version, and there is nothing more to do.
-Result<bool> ParseFlags(const Command& command, Arguments arguments);
+Result<bool> ParseFlags(Command& command, Arguments arguments);
 
 // "reckv 1.2.3\n".
 std::string VersionLine();
