@@ -1,9 +1,6 @@
 // Google Benchmark's main, inside the frame that cleans up after a signal.
 #include <benchmark/benchmark.h>
 
-#include <string>
-#include <vector>
-
 #include "base/quote.h"
 #include "base/status.h"
 #include "cli/program.h"
@@ -11,17 +8,10 @@
 namespace reckv::micro {
 namespace {
 
-constexpr const char* kProgram = "reckv_microbench";
-
-Status Run(cli::Arguments arguments) {
-  std::vector<std::string> words = {kProgram};
-  words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<char*> argv;
-  argv.reserve(words.size());
-  for (std::string& word : words) argv.push_back(word.data());
-  int argc = static_cast<int>(argv.size());
-  benchmark::Initialize(&argc, argv.data());
-  if (argc > 1) return InvalidArgument("unknown argument %s; see --help", Quote(argv[1]));
+// `unknown` are the arguments that Google Benchmark has left.
+Status Run(cli::Arguments unknown) {
+  if (!unknown.empty())
+    return InvalidArgument("unknown argument %s; see --help", Quote(unknown[0]));
   cli::StartLog();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
@@ -32,5 +22,8 @@ Status Run(cli::Arguments arguments) {
 }  // namespace reckv::micro
 
 int main(int argc, char** argv) {
-  return reckv::cli::Main(reckv::micro::kProgram, argc, argv, reckv::micro::Run);
+  static char program[] = "reckv_microbench";
+  argv[0] = program;  // The report names the program without its path.
+  benchmark::Initialize(&argc, argv);
+  return reckv::cli::Main(program, argc, argv, reckv::micro::Run);
 }
