@@ -153,12 +153,10 @@ Result<Advice> Advise(const Settings& settings, const Simulator& simulator,
                       const SimulatedPoint& given) {
   const Adviser adviser(settings, simulator, given);
   Advice advice = {.target_hit_rate = settings.workload.target_hit_rate};
-  size_t threads = given.options.threads;
-  for (const Source tier : TiersToSize(settings, given)) {
-    const TierChoice& plan = advice.plans.emplace_back(adviser.Draft(tier));
-    RECKV_ASSIGN_OR_RETURN(const size_t fitting, simulator.CountFitting(plan.point));
-    threads = std::min(threads, fitting);
-  }
+  std::vector<SimulatedPoint> largest;
+  for (const Source tier : TiersToSize(settings, given))
+    largest.push_back(advice.plans.emplace_back(adviser.Draft(tier)).point);
+  RECKV_ASSIGN_OR_RETURN(const size_t threads, simulator.CountThreads(largest));
   RunJobs(advice.plans.size(), threads, [&](size_t i) { adviser.Shrink(advice.plans[i]); });
   advice.recommended = Recommend(advice, simulator.traffic().demand());
   return advice;

@@ -85,23 +85,29 @@ ComputeCost Simulator::CostOf(int32_t history_tokens, uint32_t candidates,
           meter_.history_flops().window};
 }
 
-Result<size_t> Simulator::CountFitting(const SimulatedPoint& point) const {
-  if (FromGiB(point.options.gpu_cache_gb) < BlockBytesIn(Source::kGpu, point.options)) {
-    return InvalidArgument("gpu_cache_gb is %g, too small for one block; raise it",
-                           point.options.gpu_cache_gb);
-  }
-  const DryCache::Config config = ConfigOf(point);
-  uint64_t bytes = sizeof(double) * traffic_.workload().visits.size();
-  for (const uint64_t blocks :
-       {config.capacity.gpu, config.capacity.cpu, config.capacity.ssd, config.remote_blocks}) {
-    bytes += TierIndex::kBytesPerSlot * std::min(blocks, slots_needed_);
-  }
+Result<size_t> Simulator::CountThreads(const std::vector<SimulatedPoint>& points) const {
   const uint64_t available = AvailableMemoryBytes();
-  if (bytes <= available) return static_cast<size_t>(available / bytes);
-  return ResourceExhausted(
-      "the largest point's indexes need %.2f GiB of memory, but %.2f GiB is available; give "
-      "smaller tiers, a larger page_size or --max-requests",
-      ToGiB(bytes), ToGiB(available));
+  size_t threads = traffic_.options().threads;
+  for (const SimulatedPoint& point : points) {
+    if (FromGiB(point.options.gpu_cache_gb) < BlockBytesIn(Source::kGpu, point.options)) {
+      return InvalidArgument("gpu_cache_gb is %g, too small for one block; raise it",
+                             point.options.gpu_cache_gb);
+    }
+    const DryCache::Config config = ConfigOf(point);
+    uint64_t bytes = sizeof(double) * traffic_.workload().visits.size();
+    for (const uint64_t blocks :
+         {config.capacity.gpu, config.capacity.cpu, config.capacity.ssd, config.remote_blocks}) {
+      bytes += TierIndex::kBytesPerSlot * std::min(blocks, slots_needed_);
+    }
+    if (bytes > available) {
+      return ResourceExhausted(
+          "the largest point's indexes need %.2f GiB of memory, but %.2f GiB is available; give "
+          "smaller tiers, a larger page_size or --max-requests",
+          ToGiB(bytes), ToGiB(available));
+    }
+    threads = std::min<size_t>(threads, available / bytes);
+  }
+  return threads;
 }
 
 void Simulator::Run(SimulatedPoint& point) const {

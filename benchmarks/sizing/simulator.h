@@ -33,8 +33,8 @@ class Simulator {
   // The size of a gpu tier that just holds the longest history.
   double LeastGpuGiB() const;
 
-  // How many such points may run at once. Refuses one that cannot run.
-  Result<size_t> CountFitting(const SimulatedPoint& point) const;
+  // How many of the points may run at once. Refuses one that cannot run.
+  Result<size_t> CountThreads(const std::vector<SimulatedPoint>& points) const;
   // Replaces the point's results.
   void Run(SimulatedPoint& point) const;
 

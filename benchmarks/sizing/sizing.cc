@@ -99,15 +99,6 @@ void Surround(const TierChoice& plan, const Simulator& simulator, Simulation& si
   }
 }
 
-Result<size_t> CountThreads(const Simulator& simulator, const Points& points) {
-  size_t threads = simulator.traffic().options().threads;
-  for (const SimulatedPoint& point : points) {
-    RECKV_ASSIGN_OR_RETURN(const size_t fitting, simulator.CountFitting(point));
-    threads = std::min(threads, fitting);
-  }
-  return threads;
-}
-
 }  // namespace
 
 Options FitTiers(const Settings& settings, const Traffic& traffic) {
@@ -146,7 +137,7 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
   Points& points = simulation.points;
   const Simulator without_costs(traffic, settings.workload, {});
   RECKV_RETURN_IF_ERROR(ChoosePoints(settings, without_costs, simulation));
-  RECKV_RETURN_IF_ERROR(CountThreads(without_costs, points).status());
+  RECKV_RETURN_IF_ERROR(without_costs.CountThreads(points).status());
   cli::StartLog();
   if (without_costs.scale() > 1 && traffic.options().ssd_write_gb_per_day > 0) {
     LogWarning(
@@ -167,7 +158,7 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
       points.emplace_back(advice.best().point).series = "recommended";
     }
   }
-  RECKV_ASSIGN_OR_RETURN(const size_t threads, CountThreads(simulator, points));
+  RECKV_ASSIGN_OR_RETURN(const size_t threads, simulator.CountThreads(points));
   RunJobs(points.size(), threads, [&](size_t i) {
     constexpr uint64_t kSlowTokens = 100'000'000;
     if (traffic.demand().tokens > kSlowTokens)
