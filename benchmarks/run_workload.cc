@@ -147,7 +147,7 @@ Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& 
           "population=500,zipf=0.8,samples=3000,prompt_tokens=%d,new_events=0,output_tokens=1",
           tokens),
       .simulate = true,
-      .measure_costs = false,  // Only its hit rates are shown.
+      .costs = {.origin = Costs::Origin::kStated},  // Only its hit rates are shown.
       .sweeps = {{"eviction", {"lru", "weighted"}}}};
   example.chosen.options.remote_url.clear();
   RECKV_ASSIGN_OR_RETURN(Report report, RunWorkload(example, weights));

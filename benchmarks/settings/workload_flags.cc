@@ -34,12 +34,10 @@ cli::Setter StoreColumns(ColumnChoices& target) {
   };
 }
 
-cli::Setter StoreCosts(WorkloadSettings& settings) {
-  return [&settings](const std::string& text) -> Status {
-    Costs& costs = settings.costs;
-    settings.measure_costs = text == "measure";
-    costs.origin = settings.measure_costs ? Costs::Origin::kMeasured : Costs::Origin::kStated;
-    if (settings.measure_costs) return {};
+cli::Setter StoreCosts(Costs& costs) {
+  return [&costs](const std::string& text) -> Status {
+    costs.origin = text == "measure" ? Costs::Origin::kMeasured : Costs::Origin::kStated;
+    if (costs.origin == Costs::Origin::kMeasured) return {};
     RECKV_ASSIGN_OR_RETURN(const std::vector<std::string> pairs, cli::SplitList(text));
     for (const std::string& pair : pairs) {
       const std::pair<std::string, std::string> parts =
@@ -139,7 +137,7 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
       {cli::FlagOf(kRemoteSize), "LIST", "With --simulate: GiB in a remote tier [0]",
        StoreRemoteSizes(settings)},
       {"--costs", "LIST", "As in tflops=100,fixed_ms=1,bus_gb_per_s=25,ssd_gb_per_s=3 [measure]",
-       StoreCosts(settings)}};
+       StoreCosts(settings.costs)}};
 }
 
 // Warns of the flags that this kind of run ignores.

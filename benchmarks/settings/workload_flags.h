@@ -59,8 +59,7 @@ struct WorkloadSettings {
   bool simulate = false;
   double target_hit_rate = 0;  // Above 0, a simulation finds the tiers that reach it.
   double scale_users = 0;      // Above 0, a simulation's sizes and rate are for so many users.
-  Costs costs;
-  bool measure_costs = true;  // Unless they are stated.
+  Costs costs;                 // They are measured, unless their origin is kStated.
   // The words given for each option that a simulation can sweep.
   std::map<std::string, std::vector<std::string>> sweeps;
 

@@ -69,7 +69,7 @@ Result<Costs> FindCosts(const Settings& settings, const Weights& weights) {
   // planned.
   const bool matter = settings.workload.simulate || given.origin == Costs::Origin::kMeasured ||
                       settings.chosen.options.restore == Restore::kAuto;
-  if (!settings.workload.measure_costs || !matter) return given;
+  if (given.origin == Costs::Origin::kStated || !matter) return given;
   LogInfo("measuring this machine's costs; for another machine, state them with --costs");
   Result<Costs> measured = MeasureCosts(settings, weights);
   if (measured.ok()) return measured;
