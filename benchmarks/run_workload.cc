@@ -120,8 +120,8 @@ Result<Report> RunWorkload(const Settings& settings, Weights weights) {
   layout.model_version = "any";
   RECKV_RETURN_IF_ERROR(ShapeOf(options, layout).status());
   RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, weights, options));
-  RECKV_ASSIGN_OR_RETURN(const Traffic traffic, Traffic::Hash(workload, Vocabulary(weights),
-                                                              options, wanted.warmup_requests));
+  RECKV_ASSIGN_OR_RETURN(const Traffic traffic,
+                         Traffic::Hash(workload, config, options, wanted.warmup_requests));
   results.demand = traffic.demand();
   if (!wanted.simulate) RECKV_RETURN_IF_ERROR(AddReplay(settings, traffic, weights, report));
   if (!wanted.simulate && (!settings.WantsPage() || results.slo)) return report;

@@ -13,10 +13,10 @@
 
 namespace reckv::bench {
 
-Result<Traffic> Traffic::Hash(const Workload& workload, const Vocabulary& vocabulary,
+Result<Traffic> Traffic::Hash(const Workload& workload, const ModelConfig& config,
                               const Options& options, size_t warmup) {
   constexpr uint64_t kBytesPerKey = 30;
-  Traffic traffic(workload, vocabulary, options, warmup);
+  Traffic traffic(workload, config, options, warmup);
   uint64_t keys = 0;
   const std::vector<size_t> run_ends = traffic.FindRuns(keys);
   if (const uint64_t available = AvailableMemoryBytes(); keys > available / kBytesPerKey) {
@@ -26,7 +26,6 @@ Result<Traffic> Traffic::Hash(const Workload& workload, const Vocabulary& vocabu
         keys, ToGiB(available));
   }
   traffic.keys_.reserve(keys);
-  const ModelConfig& config = vocabulary.config();
   const BlockKeys hasher("", {}, options);
   Request request;
   std::vector<BlockInfo> blocks;

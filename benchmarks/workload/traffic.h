@@ -43,11 +43,11 @@ class Traffic {
  public:
   // Borrows the first three. `warmup` is fewer requests than the workload has. Takes 20 to 40 bytes
   // for each block, and refuses traffic for which memory lacks that.
-  static Result<Traffic> Hash(const Workload& workload, const Vocabulary& vocabulary,
+  static Result<Traffic> Hash(const Workload& workload, const ModelConfig& config,
                               const Options& options, size_t warmup);
 
   const Workload& workload() const { return workload_; }
-  const ModelConfig& config() const { return vocabulary_.config(); }
+  const ModelConfig& config() const { return config_; }
   const Options& options() const { return options_; }
   size_t warmup() const { return warmup_; }
   const Demand& demand() const { return demand_; }
@@ -57,12 +57,12 @@ class Traffic {
   uint32_t BlocksSeenBefore(size_t request) const { return blocks_seen_before_[request]; }
 
  private:
-  Traffic(const Workload& workload, const Vocabulary& vocabulary, const Options& options,
+  Traffic(const Workload& workload, const ModelConfig& config, const Options& options,
           size_t warmup)
       : workload_(workload),
-        vocabulary_(vocabulary),
+        config_(config),
         options_(options),
-        cap_(options, vocabulary.config()),
+        cap_(options, config),
         warmup_(warmup) {}
 
   int32_t TokensOf(const Visit& visit) const;
@@ -71,7 +71,7 @@ class Traffic {
   void MeasureDemand();
 
   const Workload& workload_;
-  const Vocabulary vocabulary_;
+  const ModelConfig& config_;
   const Options& options_;
   const HistoryCap cap_;
   const size_t warmup_;
