@@ -32,9 +32,8 @@ class EngineRig {
         model_(OrExit(bench::BenchModel::Open({ConfigOf(shape)}, options_, /*seed=*/1))) {
     Reopen(0);
     for (int user = 0; user < shape.users; ++user) {
-      Request& request = requests_.emplace_back(
+      const Request& request = requests_.emplace_back(
           bench::MakeRequest(model_.shape, 1, user, kEvents, shape.candidates));
-      request.user = user;
       OrExit(model_.forward_with_kvcache({&request, 1}, cache()));
       OrExit(cache().Flush());
     }

@@ -21,9 +21,7 @@ const bench::BenchModel& DefaultModel() {
 }
 
 Request RequestOf(int user, int events, int candidates) {
-  Request request = bench::MakeRequest(DefaultModel().shape, 1, user, events, candidates);
-  request.user = user;
-  return request;
+  return bench::MakeRequest(DefaultModel().shape, 1, user, events, candidates);
 }
 
 KvCache Open(const Options& options) {

@@ -58,7 +58,7 @@ Request MakeRequest(const Weights& shape, uint64_t seed, uint32_t index, int eve
   const auto draw = [&](const IdTable& table) {
     return table.IdOfRow((std::exchange(first, false) ? index : random()) % table.rows());
   };
-  Request request;
+  Request request = {.user = index};
   for (size_t table = 0; table < shape.config.context_tables.size(); ++table) {
     request.context.push_back(draw(shape.id_tables[table]));
   }

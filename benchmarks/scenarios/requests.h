@@ -24,8 +24,8 @@ struct SweepPoint {
 
 std::vector<SweepPoint> SweepPoints(const Settings& settings, const ModelConfig& config);
 
-// The request of the `index`th user, whose id is left 0. Fewer events give a prefix of the same
-// history. Users' first tokens differ as far as the model has ids, so they share no block.
+// The request of the user whose id is `index`. Fewer events give a prefix of the same history.
+// Users' first tokens differ as far as the model has ids, so they share no block.
 Request MakeRequest(const Weights& shape, uint64_t seed, uint32_t index, int events,
                     int candidates);
 

@@ -1,6 +1,5 @@
 #include "benchmarks/scratch/scratch_store.h"
 
-#include <algorithm>
 #include <thread>
 #include <utility>
 
