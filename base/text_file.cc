@@ -10,13 +10,6 @@
 #include "base/units.h"
 
 namespace reckv {
-namespace {
-
-struct CloseFile {
-  void operator()(std::FILE* file) const { std::fclose(file); }
-};
-
-}  // namespace
 
 Result<std::string_view> TextDecoder::Decode(std::string_view piece) {
   // No UTF-8 has either byte of the mark. iconv takes the byte order from it.
@@ -45,7 +38,7 @@ Result<std::string> ReadTextFile(const std::filesystem::path& path, size_t max_b
   const auto unreadable = [&](int error) {
     return InvalidArgument("cannot read %s: %s; check the path", path.string(), ErrnoText(error));
   };
-  const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   if (file == nullptr) return unreadable(errno);
 
   TextDecoder decoder;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -165,10 +164,8 @@ std::span<const OptionRow> OptionTable() {
 }
 
 const OptionRow* FindOption(std::string_view name) {
-  for (const OptionRow& row : OptionTable()) {
-    if (row.name == name) return &row;
-  }
-  return nullptr;
+  const auto row = std::ranges::find(OptionTable(), name, &OptionRow::name);
+  return row == OptionTable().end() ? nullptr : &*row;
 }
 
 }  // namespace reckv
