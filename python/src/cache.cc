@@ -1,3 +1,5 @@
+#include <nanobind/stl/array.h>
+
 #include <numeric>
 
 #include "python/src/calls.h"
@@ -8,14 +10,9 @@ namespace {
 using Cache = Handle<KvCache>;
 
 nb::dict ToDict(const LatencyHistogram& histogram) {
-  const auto to_list = [](const auto& values) {
-    nb::list list;
-    for (const uint64_t value : values) list.append(value);
-    return list;
-  };
   nb::dict dict;
-  dict["bounds_us"] = to_list(LatencyHistogram::kBoundsUs);
-  dict["counts"] = to_list(histogram.counts);
+  dict["bounds_us"] = LatencyHistogram::kBoundsUs;
+  dict["counts"] = histogram.counts;
   dict["sum_us"] = histogram.sum_us;
   return dict;
 }

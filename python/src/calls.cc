@@ -42,10 +42,8 @@ void RequireHeadroom() {
   void* volatile const block = std::malloc(kHeadroomBytes);
   if (block == nullptr) throw std::bad_alloc();
   std::free(block);
-  PrepareToThrow();
-}
-
-void PrepareToThrow() {
+  // A thread's first exception allocates its share of the C++ runtime's state, and the loader ends
+  // the process if that fails. This allocates it now.
   [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
 }
 

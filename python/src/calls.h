@@ -30,9 +30,6 @@ namespace nb = nanobind;
 // or read an array or a container, which takes a few hundred bytes. It throws std::bad_alloc, which
 // becomes MemoryError, unless much more than that is free.
 void RequireHeadroom();
-// A thread's first exception allocates its share of the C++ runtime's state, and the loader ends
-// the process if that fails. This allocates it now. RequireHeadroom does so too.
-void PrepareToThrow();
 
 // The span is valid for as long as the caller holds `array`, which is never converted.
 template <typename T>

@@ -41,7 +41,7 @@ NB_MODULE(_native, module) {
   // A server's daemon threads rightly hold their model and cache to the end.
   nb::set_leak_warnings(false);
   module.attr("version") = RECKV_VERSION;
-  PrepareToThrow();
+  RequireHeadroom();  // So that this thread can throw later, even with no memory left.
   QueueLogs();
   BindOptions(module);
   BindCache(module);
