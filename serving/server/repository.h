@@ -73,7 +73,7 @@ class Repository {
 
     bool operator==(const Folder&) const = default;
   };
-  // By model, newest first. A model may have no version yet.
+  // By model, newest first. A model that has no version is not listed.
   using Listing = std::map<std::string, std::vector<Folder>>;
 
   struct Slot {
