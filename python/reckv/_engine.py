@@ -17,6 +17,7 @@ from reckv._model import Answer, Model, Request, RequestLike, to_native
 from reckv.errors import InvalidArgumentError, UnavailableError
 
 _Futures = dict[int, Future[Answer]]
+_LIMITS = ["max_batch_tokens", "max_queued_requests", "max_queue_ms"]
 
 
 def _settle(future: Future[Answer], result: Any) -> None:
@@ -69,13 +70,17 @@ class Engine:
         The options are max_batch_tokens, max_queued_requests and max_queue_ms; by default, as they
         were given to the model.
         """
-        _arguments.check_keys(options, ["max_batch_tokens", "max_queued_requests", "max_queue_ms"])
+        _arguments.check_keys(options, _LIMITS)
         if not isinstance(model, Model) or not isinstance(cache, KvCache | None):
             raise InvalidArgumentError("an Engine takes a Model, and then a KvCache or None")
+        # The engine prices requests by the cache's page size, restore policy and remote tier.
+        inherited = _arguments.options(
+            (cache or model)._options, None, {name: model.options[name] for name in _LIMITS}
+        )
         native = _native.Engine(
             model._model,
             None if cache is None else cache._cache,
-            _arguments.options(model._options, None, options),
+            _arguments.options(inherited, None, options),
         )
         self._engine: _native.Engine | None = native
         self._closing = False

@@ -31,6 +31,14 @@ def test_futures_give_each_request_its_own_result(context, model):
         engine.submit(context.longest)
 
 
+def test_the_engine_counts_pages_as_its_cache_does(context):
+    model = reckv.Model(context.folder, device="cpu", page_size=1)
+    cache = reckv.KvCache(model, page_size=32, gpu_cache_gb=0.004, cpu_cache_gb=0.001)
+    with reckv.Engine(model, cache) as engine:
+        engine.submit(context.longest).result()
+        assert engine.submit(context.longest).result().tokens["gpu"] > 0
+
+
 def test_asyncio_can_wait_for_requests_and_cancel_them(context, model, ssd):
     with reckv.KvCache(model, **ssd) as cache:
         model.forward_with_kvcache([context.longest], cache)
