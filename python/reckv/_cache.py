@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class History(NamedTuple):
     user: int
-    """Owns the blocks that this history adds. Not part of a key."""
+    """Owns the blocks that this history adds. They serve no other user, unless share_prefixes."""
     tokens: ArrayLike
     """Opaque 64-bit values, which must determine K and V."""
 
