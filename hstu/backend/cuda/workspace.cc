@@ -183,11 +183,6 @@ Result<std::vector<uint64_t>> Workspace::HashRows(std::span<const Vectors> matri
 }
 
 Status Workspace::Prepare(const PassPlan& plan, const PagePool& pool) {
-  if (pool.cuda_device != model_.gpu.ordinal) {
-    return InvalidArgument(
-        "the model is on GPU %d but the cache is not; open both with the same device option",
-        model_.gpu.ordinal);
-  }
   if (int64_t{2} * pool.pages * pool.page_size > std::numeric_limits<int32_t>::max()) {
     return InvalidArgument("the gpu tier holds over 2^30 tokens; lower gpu_cache_gb");
   }
