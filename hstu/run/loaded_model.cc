@@ -8,7 +8,6 @@
 #include "hstu/input/id_request.h"
 #include "hstu/input/vector_request.h"
 #include "hstu/run/arithmetic.h"
-#include "hstu/weights/files/model_files.h"
 #include "hstu/weights/files/model_hash.h"
 
 namespace reckv {
@@ -57,7 +56,6 @@ Result<std::unique_ptr<LoadedModel>> LoadedModel::Open(Weights weights, const Op
 
 Status LoadedModel::Load(const Options& options, uint64_t max_pass_bytes) {
   RECKV_ASSIGN_OR_RETURN(const DeviceChoice devices, ChooseDevice(options.device));
-  RECKV_RETURN_IF_ERROR(CopyLinears(weights_));  // They may be another model's weights.
   RECKV_ASSIGN_OR_RETURN(const Arithmetic arithmetic,
                          ChooseArithmetic(weights_, options, devices.is_cpu()));
   device_name_ = devices.name();

@@ -117,11 +117,6 @@ TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheHashOfEarlierReleases) {
   EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
 }
 
-TEST_P(ChangedWeightsTest, OneModelsWeightsMakeAnother) {
-  const Model model = Must(MakeModel(WeightsOf(Load()), options_));
-  EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
-}
-
 TEST_P(ChangedWeightsTest, EveryCallFailsForGoodAndNothingIsCached) {
   for (const std::string& bytes : {other_, original_.substr(0, 5000), std::string()}) {
     const Model model = Load();

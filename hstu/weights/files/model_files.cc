@@ -255,6 +255,18 @@ Status CheckValues(WeightsFile& file, std::vector<NamedTensor> tensors) {
   return CheckNoGaps(file, tensors);
 }
 
+// Their memory is released apart from the rest, by Weights::ReleaseLinears.
+Status CopyLinears(Weights& weights) {
+  const auto storage = std::make_shared<Arenas>();
+  weights.linear_storage = storage;
+  for (LayerWeights& layer : weights.layers) {
+    RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, layer.uvqk.weight, *storage));
+    RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, layer.proj, *storage));
+  }
+  Tensor& catalogue = weights.catalogue.weight;
+  return catalogue.present() ? CopyTensor(*weights.file, catalogue, *storage) : Status();
+}
+
 Status ReadTensors(size_t max_table_bytes, Weights& weights) {
   const auto storage = std::make_shared<Arenas>();
   weights.storage = storage;
@@ -275,7 +287,7 @@ Status ReadTensors(size_t max_table_bytes, Weights& weights) {
   RECKV_RETURN_IF_ERROR(picker.status());
   RECKV_RETURN_IF_ERROR(picker.CheckLeftovers(config.format));
 
-  RECKV_RETURN_IF_ERROR(CopyLinears(weights));  // Their memory is released apart from the rest.
+  RECKV_RETURN_IF_ERROR(CopyLinears(weights));
   for (const auto& [name, tensor] : picker.floats()) {
     if (StaysInFile(weights, *tensor, max_table_bytes)) {
       weights.file->LeaveInFile(RangeOf(name, *tensor));
@@ -316,18 +328,6 @@ Result<Weights> LoadWeights(const std::filesystem::path& folder, size_t max_copi
   if (status.ok()) return weights;
   // Only the file's own errors are kUnavailable, and they name it already.
   return status.code() == StatusCode::kUnavailable ? status : status.At(tensors_path.native());
-}
-
-Status CopyLinears(Weights& weights) {
-  if (weights.file == nullptr || weights.linear_storage != nullptr) return {};
-  const auto storage = std::make_shared<Arenas>();
-  weights.linear_storage = storage;
-  for (LayerWeights& layer : weights.layers) {
-    RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, layer.uvqk.weight, *storage));
-    RECKV_RETURN_IF_ERROR(CopyTensor(*weights.file, layer.proj, *storage));
-  }
-  Tensor& catalogue = weights.catalogue.weight;
-  return catalogue.present() ? CopyTensor(*weights.file, catalogue, *storage) : Status();
 }
 
 }  // namespace reckv

@@ -17,7 +17,4 @@ namespace reckv {
 Result<Weights> LoadWeights(const std::filesystem::path& folder,
                             size_t max_copied_table_bytes = 64 * kMiB);
 
-// Undoes Weights::ReleaseLinears, if it was called.
-Status CopyLinears(Weights& weights);
-
 }  // namespace reckv
