@@ -37,13 +37,13 @@ class CacheLock {
  public:
   class ABSL_SCOPED_LOCKABLE Hold {
    public:
-    // With `counters_only` it never throws, and the holder may touch nothing but statistics.
-    explicit Hold(CacheLock& lock, bool counters_only = false)
+    // With `even_if_failed` it never throws, and the holder may touch no index or queue.
+    explicit Hold(CacheLock& lock, bool even_if_failed = false)
         ABSL_EXCLUSIVE_LOCK_FUNCTION(cache_lock, leave_to_yield)
         : lock_(lock) {
       lock.mutex_.lock();
       lock.blocks_ = 0;
-      if (counters_only || !lock.out_of_memory_) return;
+      if (even_if_failed || !lock.out_of_memory_) return;
       lock.mutex_.unlock();
       throw std::bad_alloc();
     }

@@ -223,7 +223,7 @@ CacheStats KvCache::Stats() const {
     core_->state_->reservations.ReapCompleted();
   } catch (const std::bad_alloc&) {  // The counters are still worth having.
   }
-  const CacheLock::Hold hold(core_->lock_, /*counters_only=*/true);
+  const CacheLock::Hold hold(core_->lock_, /*even_if_failed=*/true);
   const CacheState& cache = *core_->state_;
   CacheStats stats = cache.context.stats;
   cache.tiers->AddStats(stats);
@@ -236,7 +236,7 @@ CacheStats KvCache::Stats() const {
 }
 
 void KvCache::RecordUncached(uint64_t history_tokens, std::chrono::nanoseconds latency) {
-  const CacheLock::Hold hold(core_->lock_, /*counters_only=*/true);
+  const CacheLock::Hold hold(core_->lock_, /*even_if_failed=*/true);
   CacheStats& stats = core_->state_->context.stats;
   ++stats.requests;
   ++stats.uncached_requests;
@@ -246,7 +246,7 @@ void KvCache::RecordUncached(uint64_t history_tokens, std::chrono::nanoseconds l
 }
 
 void KvCache::RecordModelStats(const ModelStats& counted) {
-  const CacheLock::Hold hold(core_->lock_, /*counters_only=*/true);
+  const CacheLock::Hold hold(core_->lock_, /*even_if_failed=*/true);
   core_->state_->context.stats += counted;
 }
 

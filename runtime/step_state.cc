@@ -75,8 +75,10 @@ StepState::~StepState() {
   try {
     if (batch_ && !core_->InForkedChild()) static_cast<void>(End(/*commit=*/false));
   } catch (const std::bad_alloc&) {
+    const CacheLock::Hold hold(core_->lock_, /*even_if_failed=*/true);
+    if (batch_) core_->state_->reservations.Abandon(std::move(batch_));
   }
-  // Leases may end only under the lock. Without it the pages stay leased, which is safe.
+  // Leases may end only under the lock, which the child of a fork cannot take.
   [[maybe_unused]] const Reservation* const kept = batch_.release();
 }
 

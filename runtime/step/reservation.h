@@ -42,6 +42,7 @@ struct Reservation {
   // The remaining fields are set when the step ends.
   std::optional<uint64_t> commit;  // The step's number among the commits, if it committed.
   std::vector<FencePtr> fences;
+  std::unique_ptr<Reservation> next_abandoned;
 };
 
 }  // namespace reckv

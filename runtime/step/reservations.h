@@ -44,6 +44,11 @@ class Reservations {
   // Ends a step. Its pages are released, and if `committed` published, once `fences` are reached.
   void End(std::unique_ptr<Reservation> batch, bool committed,
            std::vector<FencePtr> fences) RECKV_MAY_YIELD;
+  // For a step that had no memory to end. Its pages stay leased until the cache closes.
+  void Abandon(std::unique_ptr<Reservation> batch) RECKV_NEEDS_LOCK {
+    batch->next_abandoned = std::move(abandoned_);
+    abandoned_ = std::move(batch);
+  }
   // Publishes and releases the pages of the ended steps and uploads whose fences are reached.
   void ReapCompleted() RECKV_MAY_YIELD;
   // Tells the first waiter if the room in the pools has changed.
@@ -76,6 +81,7 @@ class Reservations {
   uint64_t leased_pages_ = 0;       // The pages of all open and ending steps.
   uint64_t last_step_ = 0;
   std::list<std::unique_ptr<Reservation>> ending_;
+  std::unique_ptr<Reservation> abandoned_;  // A chain, so that adding to it allocates nothing.
   PendingOperations commits_;
   RoomQueue waiters_;
   uint64_t announced_room_ = 0;
