@@ -40,8 +40,10 @@ void Write(benchmark::State& state) {
         for (int i = 0; i < kUsers; ++i, ++user) Serve(cache, user, TokensOf(user));
         OrExit(cache.Flush());
       });
-      Require(cache.Stats().ssd_bytes_written - before == pass_bytes,
-              "a pass did not write each of its blocks once");
+      // Flush may also rewrite a few older blocks that have left the SSD but not yet the host tier.
+      // The rate leaves those out.
+      Require(cache.Stats().ssd_bytes_written - before >= pass_bytes,
+              "a pass did not write all of its blocks");
       state.counters[rate] = static_cast<double>(pass_bytes) / ms * 1e3;
     }
   }
