@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/quote.h"
 #include "base/status.h"
+#include "base/text_file.h"
 
 namespace reckv {
 namespace {
@@ -164,7 +165,7 @@ class JsonDocument::Builder {
 
 Result<JsonDocument> JsonDocument::Parse(std::string_view text, const JsonRules& rules) {
   // Editors put a byte order mark in front, and C programs zeros behind.
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  if (text.starts_with(kUtf8Mark)) text.remove_prefix(kUtf8Mark.size());
   while (text.ends_with('\0')) text.remove_suffix(1);
 
   // Inside brackets, the root is a value like any other, and errors at the end get a place too.
