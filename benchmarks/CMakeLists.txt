@@ -8,6 +8,7 @@ reckv_library(bench
           settings/outputs.cc settings/settings.cc settings/workload_flags.cc
           scenarios/check.cc scenarios/requests.cc scenarios/scenario_cache.cc scenarios/sweep.cc
           scenarios/sweep_sizes.cc
+          paced/paced_gpu.cc
           replay/replay.cc replay/send_load.cc replay/slo.cc
           sizing/advice.cc sizing/dry_cache.cc sizing/measure_costs.cc sizing/simulator.cc
           sizing/sizing.cc

@@ -1,6 +1,7 @@
 #include "device/device_choice.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -58,6 +59,12 @@ void SayOnceWhyNoGpu(const std::string& reason) {
 }
 
 }  // namespace
+
+DeviceChoice DeviceChoice::FirstGpus(size_t count) {
+  DeviceChoice choice = {std::vector<int>(count)};
+  std::iota(choice.cuda_ordinals.begin(), choice.cuda_ordinals.end(), 0);
+  return choice;
+}
 
 std::string DeviceChoice::name() const {
   return is_cpu() ? "cpu" : "cuda:" + absl::StrJoin(cuda_ordinals, ",");

@@ -13,6 +13,8 @@ namespace reckv {
 struct DeviceChoice {
   std::vector<int> cuda_ordinals;  // Empty for the CPU.
 
+  static DeviceChoice FirstGpus(size_t count);
+
   bool is_cpu() const { return cuda_ordinals.empty(); }
   // "cpu", or "cuda:" and the ordinals.
   std::string name() const;

@@ -49,7 +49,7 @@ ModelCore::ModelCore(std::unique_ptr<LoadedModel> loaded, const Options& options
       ranking_defaults_(ranking_defaults) {}
 
 Result<Model> ModelCore::Open(Weights weights, const Options& options,
-                              const RankingOptions& ranking_defaults, uint64_t max_pass_bytes) {
+                              const RankingOptions& ranking_defaults, LoadOverrides overrides) {
   if (weights.config.kind == ModelKind::kStack) {
     return InvalidArgument(
         "the model's kind is stack, which takes vectors and not ids; open it as a Stack");
@@ -58,7 +58,7 @@ Result<Model> ModelCore::Open(Weights weights, const Options& options,
   RECKV_RETURN_IF_ERROR(
       ResolveRanking({}, ranking_defaults, outputs).status().At("the ranking defaults"));
   RECKV_ASSIGN_OR_RETURN(auto loaded,
-                         LoadedModel::Open(std::move(weights), options, max_pass_bytes));
+                         LoadedModel::Open(std::move(weights), options, std::move(overrides)));
   return Model(
       std::shared_ptr<ModelCore>(new ModelCore(std::move(loaded), options, ranking_defaults)));
 }
@@ -96,7 +96,7 @@ Result<Model> Model::Load(const std::filesystem::path& folder, const Options& op
                           const RankingOptions& ranking_defaults) {
   return CatchingBadAlloc([&]() -> Result<Model> {
     RECKV_ASSIGN_OR_RETURN(Weights weights, LoadWeights(folder));
-    return ModelCore::Open(std::move(weights), options, ranking_defaults, kMaxPassBytes);
+    return ModelCore::Open(std::move(weights), options, ranking_defaults);
   });
 }
 

@@ -15,7 +15,7 @@ namespace reckv {
 class ModelCore {
  public:
   static Result<Model> Open(Weights weights, const Options& options,
-                            const RankingOptions& ranking_defaults, uint64_t max_pass_bytes);
+                            const RankingOptions& ranking_defaults, LoadOverrides overrides = {});
   static const std::shared_ptr<ModelCore>& Of(const Model& model) { return model.core_; }
 
   const ModelDescription& description() const { return description_; }
@@ -41,7 +41,7 @@ class ModelCore {
 // These are Model::Load and Stack::Load, for weights that are already in memory.
 inline Result<Model> MakeModel(Weights weights, const Options& options,
                                uint64_t max_pass_bytes = kMaxPassBytes) {
-  return ModelCore::Open(std::move(weights), options, {}, max_pass_bytes);
+  return ModelCore::Open(std::move(weights), options, {}, {max_pass_bytes});
 }
 Result<Stack> MakeStack(Weights weights, const Options& options);
 

@@ -17,7 +17,7 @@ set(order/hstu/backend . cpu+cuda backend_choice)
 set(order/hstu/backend/cuda kernels activations attention .)
 set(order/serving . server)
 set(order/cli . commands serve)
-set(order/benchmarks common+logs+scratch workload settings scenarios replay+sizing report .+micro)
+set(order/benchmarks common+logs+paced+scratch workload settings scenarios replay+sizing report .+micro)
 
 # These includes point up, and each closes a cycle. Remove them when you can, and add none.
 set(cycles

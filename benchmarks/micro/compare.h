@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <string>
 #include <vector>
 
 #include "benchmarks/common/summary.h"
@@ -52,6 +53,25 @@ void Compare(benchmark::State& state, const Turns& turns, Measured measured, Bas
   const double ms = state.counters["ms"] = bench::Summarize(measured_ms).*turns.statistic;
   state.counters["baseline_ms"] = bench::Summarize(baseline_ms).*turns.statistic;
   state.counters["ratio"] = ms / state.counters["baseline_ms"];
+}
+
+// `round` gives the figure and its baseline.
+template <typename Round>
+void ReportRatios(benchmark::State& state, int rounds, const char* unit, Round round) {
+  std::vector<double> figures;
+  std::vector<double> baselines;
+  std::vector<double> ratios;
+  for (auto _ : state) {
+    for (int i = 0; i < rounds; ++i) {
+      const auto [figure, baseline] = round();
+      figures.push_back(figure);
+      baselines.push_back(baseline);
+      ratios.push_back(figure / baseline);
+    }
+  }
+  state.counters[unit] = bench::Median(figures);
+  state.counters[std::string("baseline_") + unit] = bench::Median(baselines);
+  state.counters["ratio"] = bench::Median(ratios);
 }
 
 inline void Once(benchmark::internal::Benchmark* suite) {

@@ -96,25 +96,6 @@ class EngineRig {
   uint64_t loads_ = 0;
 };
 
-// `round` gives the figure and its baseline.
-template <typename Round>
-void ReportRatios(benchmark::State& state, int rounds, const char* unit, Round round) {
-  std::vector<double> figures;
-  std::vector<double> baselines;
-  std::vector<double> ratios;
-  for (auto _ : state) {
-    for (int i = 0; i < rounds; ++i) {
-      const auto [figure, baseline] = round();
-      figures.push_back(figure);
-      baselines.push_back(baseline);
-      ratios.push_back(figure / baseline);
-    }
-  }
-  state.counters[unit] = bench::Median(figures);
-  state.counters[std::string("baseline_") + unit] = bench::Median(baselines);
-  state.counters["ratio"] = bench::Median(ratios);
-}
-
 void BothWidths(benchmark::internal::Benchmark* suite) {
   suite->ArgName("hidden")->Arg(256)->Arg(1024);
 }

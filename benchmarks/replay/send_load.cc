@@ -48,8 +48,8 @@ Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load) {
   Time due = start;
   for (size_t index = 0; index < load.requests; ++index) {
     Request request = load.make(index);
-    if (load.rate > 0) {
-      due += FromSeconds(std::exponential_distribution(load.rate)(random));
+    if (load.rate > 0 && index % load.burst == 0) {
+      due += FromSeconds(std::exponential_distribution(load.rate / load.burst)(random));
       std::this_thread::sleep_until(due);
     }
     {

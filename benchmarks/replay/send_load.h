@@ -15,6 +15,7 @@ struct OfferedLoad {
   std::function<Request(size_t index)> make;
   // Poisson arrivals, so many a second. With 0, `clients` requests are kept unanswered.
   double rate = 0;
+  size_t burst = 1;  // At a `rate`, so many arrive together.
   size_t clients = 1;
   uint64_t seed = 0;
   std::optional<double> deadline_ms = {};  // From when a request is due.

@@ -137,4 +137,6 @@ class Backend {
   }
 };
 
+using Backends = std::vector<std::unique_ptr<Backend>>;  // One for each device.
+
 }  // namespace reckv

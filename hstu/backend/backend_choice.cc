@@ -35,11 +35,9 @@ KvLayout LayoutOf(const ModelConfig& config, bool on_cpu, CpuMath cpu_math) {
                                                  : Type::kFp32}};
 }
 
-Result<std::vector<std::unique_ptr<Backend>>> OpenBackends(const DeviceChoice& choice,
-                                                           const Weights& weights,
-                                                           const Options& options,
-                                                           CpuMath cpu_math) {
-  std::vector<std::unique_ptr<Backend>> backends;
+Result<Backends> OpenBackends(const DeviceChoice& choice, const Weights& weights,
+                              const Options& options, CpuMath cpu_math) {
+  Backends backends;
   if (choice.is_cpu()) {
     const int threads = CpuThreads(options);
     const cpu::Kernels& best = *cpu::SupportedKernels(cpu_math).front();

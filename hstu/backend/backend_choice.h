@@ -21,9 +21,7 @@ KvLayout LayoutOf(const ModelConfig& config, bool on_cpu, CpuMath cpu_math);
 
 // One backend for each GPU of `choice`, in its order, or the one CPU backend. `weights` must
 // outlive them. `cpu_math` is what ChooseArithmetic gave.
-Result<std::vector<std::unique_ptr<Backend>>> OpenBackends(const DeviceChoice& choice,
-                                                           const Weights& weights,
-                                                           const Options& options,
-                                                           CpuMath cpu_math);
+Result<Backends> OpenBackends(const DeviceChoice& choice, const Weights& weights,
+                              const Options& options, CpuMath cpu_math);
 
 }  // namespace reckv

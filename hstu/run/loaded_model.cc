@@ -47,15 +47,18 @@ std::optional<PassSample> TimePass(const Weights& weights, Runner& runner, int e
 }  // namespace
 
 Result<std::unique_ptr<LoadedModel>> LoadedModel::Open(Weights weights, const Options& options,
-                                                       uint64_t max_pass_bytes) {
+                                                       LoadOverrides overrides) {
   RECKV_RETURN_IF_ERROR(ValidateModelOptions(options));
   std::unique_ptr<LoadedModel> model(new LoadedModel(std::move(weights), options));
-  RECKV_RETURN_IF_ERROR(model->Load(options, max_pass_bytes));
+  RECKV_RETURN_IF_ERROR(model->Load(options, std::move(overrides)));
   return model;
 }
 
-Status LoadedModel::Load(const Options& options, uint64_t max_pass_bytes) {
-  RECKV_ASSIGN_OR_RETURN(const DeviceChoice devices, ChooseDevice(options.device));
+Status LoadedModel::Load(const Options& options, LoadOverrides overrides) {
+  backends_ = std::move(overrides.gpus);
+  RECKV_ASSIGN_OR_RETURN(
+      const DeviceChoice devices,
+      backends_.empty() ? ChooseDevice(options.device) : DeviceChoice::FirstGpus(backends_.size()));
   RECKV_ASSIGN_OR_RETURN(const Arithmetic arithmetic,
                          ChooseArithmetic(weights_, options, devices.is_cpu()));
   device_name_ = devices.name();
@@ -64,7 +67,9 @@ Status LoadedModel::Load(const Options& options, uint64_t max_pass_bytes) {
   layout_.model_version = options.model_version;  // It stands until kv_layout() hashes the weights.
   layout_.arithmetic_version = arithmetic.version;
 
-  RECKV_ASSIGN_OR_RETURN(backends_, OpenBackends(devices, weights_, options, cpu_math_));
+  if (backends_.empty()) {
+    RECKV_ASSIGN_OR_RETURN(backends_, OpenBackends(devices, weights_, options, cpu_math_));
+  }
   if (config().kind == ModelKind::kRetrieval) {
     RECKV_ASSIGN_OR_RETURN(catalogue_, Catalogue::Open(weights_, CpuThreads(options)));
   }
@@ -72,7 +77,8 @@ Status LoadedModel::Load(const Options& options, uint64_t max_pass_bytes) {
 
   std::vector<Backend*> backends;
   for (const std::unique_ptr<Backend>& backend : backends_) backends.push_back(backend.get());
-  runner_ = std::make_unique<Runner>(weights_, std::move(backends), devices, max_pass_bytes);
+  runner_ =
+      std::make_unique<Runner>(weights_, std::move(backends), devices, overrides.max_pass_bytes);
   // The first plan then already rests on measured costs.
   runner_->meter().Calibrate([&](int events) { return TimePass(weights_, *runner_, events); });
   return weights_.CheckFile();

@@ -14,11 +14,17 @@
 
 namespace reckv {
 
+// What tests and benchmarks may replace.
+struct LoadOverrides {
+  uint64_t max_pass_bytes = kMaxPassBytes;
+  Backends gpus = {};  // These stand for GPUs 0, 1 and so on, whatever Options::device says.
+};
+
 // Any number of threads may share it.
 class LoadedModel {
  public:
   static Result<std::unique_ptr<LoadedModel>> Open(Weights weights, const Options& options,
-                                                   uint64_t max_pass_bytes = kMaxPassBytes);
+                                                   LoadOverrides overrides = {});
 
   const Weights& weights() const { return weights_; }
   const ModelConfig& config() const { return weights_.config; }
@@ -47,12 +53,12 @@ class LoadedModel {
   LoadedModel(Weights weights, const Options& options)
       : weights_(std::move(weights)), auditor_(options.audit_share) {}
 
-  Status Load(const Options& options, uint64_t max_pass_bytes);
+  Status Load(const Options& options, LoadOverrides overrides);
 
   Weights weights_;
   std::string device_name_;
   CpuMath cpu_math_ = CpuMath::kFp32;
-  std::vector<std::unique_ptr<Backend>> backends_;  // One for each device.
+  Backends backends_;
   std::unique_ptr<Catalogue> catalogue_;
   std::unique_ptr<Runner> runner_;
   Auditor auditor_;
