@@ -6,6 +6,18 @@
 
 namespace reckv {
 
+// It cannot throw: if there is no memory even for the message, it gives one so short that a string
+// holds it in place.
+inline Status OutOfMemory() noexcept {
+  try {
+    return {StatusCode::kResourceExhausted,
+            "the process ran out of memory; use smaller batches or tiers, and if this repeats, "
+            "open the cache again"};
+  } catch (const std::bad_alloc&) {
+    return {StatusCode::kResourceExhausted, "out of memory"};
+  }
+}
+
 // For the public API's calls. Large buffers report their own failure, and this catches the small
 // ones.
 template <typename Call>
@@ -13,9 +25,7 @@ auto CatchingBadAlloc(const Call& call) -> decltype(call()) {
   try {
     return call();
   } catch (const std::bad_alloc&) {
-    return ResourceExhausted(
-        "the process ran out of memory; use smaller batches or tiers, and if this repeats, open "
-        "the cache again");
+    return OutOfMemory();
   }
 }
 
