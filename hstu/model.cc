@@ -78,9 +78,15 @@ Result<PreparedRequest> ModelCore::Prepare(const Request& request, bool for_cach
   return prepared;
 }
 
-std::vector<Answer> ModelCore::Finish(std::span<PreparedRequest> requests) const {
+Result<std::vector<Answer>> ModelCore::Finish(std::span<PreparedRequest> requests,
+                                              absl::FunctionRef<Status()> checkpoint) const {
+  Time checked = std::chrono::steady_clock::now();
   std::vector<Answer> answers(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
+    if (std::chrono::steady_clock::now() - checked > std::chrono::milliseconds(2)) {
+      RECKV_RETURN_IF_ERROR(checkpoint());
+      checked = std::chrono::steady_clock::now();
+    }
     PreparedRequest& request = requests[i];
     answers[i].tokens = request.sources;
     if (description_.retrieves) continue;
@@ -90,6 +96,16 @@ std::vector<Answer> ModelCore::Finish(std::span<PreparedRequest> requests) const
   }
   if (description_.retrieves) loaded_->catalogue()->Complete(requests, answers);
   return answers;
+}
+
+FinishCost ModelCore::FinishCostOf(const PreparedRequest& request) const {
+  constexpr double kSecondsPerRanked = 1e-7;
+  constexpr double kBytesPerSecond = 3e10;
+  const Tensor& items = loaded_->weights().catalogue.weight;
+  const Request& given = *request.given;
+  const double scan = given.retrieve > 0 ? items.size_bytes() / kBytesPerSecond : 0;
+  const size_t ranked = given.candidates.size() + std::min(given.retrieve, items.rows);
+  return {scan, scan / 16 + ranked * kSecondsPerRanked};
 }
 
 Result<Model> Model::Load(const std::filesystem::path& folder, const Options& options,
@@ -108,6 +124,16 @@ ModelStats Model::Stats() const { return core_->loaded().Stats(); }
 std::string_view Model::cpu_math() const {
   if (!core_->loaded().runner().devices().is_cpu()) return "none";
   return core_->loaded().cpu_math() == CpuMath::kInt16 ? "int16" : "fp32";
+}
+
+uint64_t Model::PeakBytes(const Request& request) const {
+  const int64_t items = core_->loaded().weights().catalogue.weight.rows;
+  const uint64_t ranked =
+      request.candidates.size() + std::clamp<int64_t>(request.retrieve, 0, items);
+  const uint64_t history = request.context.size() + request.items.size() + request.actions.size() +
+                           request.timestamps.size();
+  return 4 * kKiB + description().hidden_size * 2 * sizeof(float) + history * 4 * sizeof(int64_t) +
+         ranked * (3 * sizeof(RankedItem) + num_outputs() * sizeof(float));
 }
 
 Status Model::CheckHealth() const {

@@ -5,12 +5,19 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "hstu/input/history_cap.h"
 #include "hstu/run/loaded_model.h"
 #include "reckv/hstu.h"
 #include "reckv/stack.h"
 
 namespace reckv {
+
+// The time that ModelCore::Finish takes for a request.
+struct FinishCost {
+  double shared_seconds = 0;  // A batch pays this once, however many of its requests have it.
+  double seconds = 0;         // The request adds this.
+};
 
 class ModelCore {
  public:
@@ -25,8 +32,13 @@ class ModelCore {
   Result<PreparedRequest> PrepareInputs(const Request& request, bool for_cache) const;
   // Does the same for a request that will be answered, and also checks its ranking options.
   Result<PreparedRequest> Prepare(const Request& request, bool for_cache) const;
-  // Turns the outputs of requests that have been run into their answers.
-  std::vector<Answer> Finish(std::span<PreparedRequest> requests) const;
+  // Turns the outputs of requests that have been run into their answers. After every few
+  // milliseconds of work it calls `checkpoint`, on this thread, and stops if that fails.
+  Result<std::vector<Answer>> Finish(
+      std::span<PreparedRequest> requests,
+      absl::FunctionRef<Status()> checkpoint = [] { return Status(); }) const;
+  // The request comes from Prepare, and need not have been run.
+  FinishCost FinishCostOf(const PreparedRequest& request) const;
 
  private:
   ModelCore(std::unique_ptr<LoadedModel> loaded, const Options& options,

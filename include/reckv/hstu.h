@@ -115,6 +115,11 @@ class Model {
   // Covers every call on this model, with any cache or none, and through any engine.
   ModelStats Stats() const;
 
+  // The most memory that `request` holds from its submission until its answer is dropped, itself
+  // and the answer included. It leaves out the workspace of the pass. It takes constant time, and
+  // the request need not be valid.
+  uint64_t PeakBytes(const Request& request) const;
+
   // Both give one answer for each request, or refuse the whole batch if one request is invalid.
   // Whatever goes wrong in the cache costs only time: the tokens concerned are recomputed.
   // Identical histories in a batch are computed once, unless their users' blocks are private.
