@@ -8,8 +8,8 @@ reckv_library(hstu
           backend/cpu/balance.cc backend/cpu/kernels.cc backend/cpu/linear.cc
           backend/cpu/pair_bias.cc backend/cpu/pass.cc backend/cpu/pass_inputs.cc
           backend/cpu/processor.cc backend/cpu/thread_pool.cc
-          input/history_cap.cc input/history_group.cc input/id_request.cc input/request_rows.cc
-          input/request_times.cc input/vector_request.cc
+          input/gather_rows.cc input/history_cap.cc input/history_group.cc input/id_request.cc
+          input/request_rows.cc input/request_times.cc input/vector_request.cc
           run/arithmetic.cc run/audit.cc run/cache_pages.cc run/compute_meter.cc run/loaded_model.cc
           run/pass_plan.cc run/runner.cc run/scratch_pages.cc
           output/catalogue.cc output/ranking.cc

@@ -15,13 +15,13 @@ namespace reckv {
 
 // What one row of the pass starts from.
 struct RowInput {
-  int64_t table_row;       // -1 for an id that the table does not list: the zero vector.
-  int32_t table;           // Index into Weights::embeddings.
-  int32_t position_row;    // Row of Weights::positions, if the model has them.
-  int32_t age_row = 0;     // Row of Weights::ages, if the model has them.
+  int64_t table_row;     // -1 if there is a `vector`, or for an unlisted id, which starts at zero.
+  int32_t table;         // Index into Weights::embeddings.
+  int32_t position_row;  // Row of Weights::positions, if the model has them.
+  int32_t age_row = 0;   // Row of Weights::ages, if the model has them.
   int32_t own_bucket = 0;  // Under time biases, the bucket of the time since the row's own event.
   int64_t query_time = 0;  // Under time biases, the time at which the row attends.
-  // For a stack: the caller's vector, in place of a table's row.
+  // The embedding itself: a row that was gathered from the file, or the vector of a stack's caller.
   const std::byte* vector = nullptr;
   DType vector_dtype = DType::kFp32;
   bool vector_on_gpu = false;
@@ -128,6 +128,9 @@ class Backend {
  public:
   virtual ~Backend() = default;
   virtual Result<std::unique_ptr<Pass>> StartPass() = 0;
+
+  // Whether the device has its own copy of Weights::embeddings[table].
+  virtual bool HoldsTable(int32_t /*table*/) const { return false; }
 
   // For matrices in this device's memory. Waits for the work that `stream` has been given, which
   // makes them, and gives a hash of each row of each. The CPU has no memory of its own.

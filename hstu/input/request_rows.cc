@@ -9,20 +9,6 @@
 namespace reckv {
 namespace {
 
-struct Token {
-  int32_t table;  // The index into Weights::embeddings.
-  int64_t id;
-};
-
-Token TokenAt(const IdInputs& ids, int32_t position) {
-  const auto item_table = static_cast<int32_t>(ids.context.size());
-  if (position < item_table) return {position, ids.context[position]};
-  const int32_t index = position - item_table;
-  if (ids.actions.empty()) return {item_table, ids.items[index]};
-  if (index % 2 == 0) return {item_table, ids.items[index / 2]};
-  return {item_table + 1, ids.actions[index / 2]};
-}
-
 // Context counts as part of the first event.
 size_t EventAt(const ModelConfig& config, int32_t position) {
   return std::max<int64_t>(position - config.Tokens(0), 0) / config.tokens_per_event();
@@ -48,7 +34,14 @@ RowInput PlacedRow(const ModelConfig& config, const PreparedRequest& request, in
   return row;
 }
 
-void SetToken(const Weights& weights, Token token, RowInput& row) {
+void SetToken(const Weights& weights, const GatheredRows& gathered, IdToken token, RowInput& row) {
+  if (!gathered.rows.empty() && weights.embeddings[token.table].only_in_file()) {
+    if (const auto found = gathered.rows.find(token); found != gathered.rows.end()) {
+      row.vector = found->second;
+      row.vector_dtype = weights.embeddings[token.table].dtype;
+      return;
+    }
+  }
   row.table = token.table;
   row.table_row = weights.id_tables[token.table].RowOfId(token.id);
 }
@@ -65,7 +58,7 @@ void SetVector(const VectorInputs& inputs, const std::byte* vector, DType dtype,
 RowInput HistoryRow(const Weights& weights, const PreparedRequest& request, int32_t position) {
   RowInput row = PlacedRow(weights.config, request, position);
   if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
-    SetToken(weights, TokenAt(*ids, position), row);
+    SetToken(weights, request.gathered, ids->HistoryToken(position), row);
     return row;
   }
   const auto& inputs = std::get<VectorInputs>(request.inputs);
@@ -77,7 +70,7 @@ RowInput CandidateRow(const Weights& weights, const PreparedRequest& request, si
   const ModelConfig& config = weights.config;
   RowInput row = PlacedRow(config, request, request.history_tokens);
   if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
-    SetToken(weights, {static_cast<int32_t>(ids->context.size()), ids->candidates[index]}, row);
+    SetToken(weights, request.gathered, ids->CandidateToken(index), row);
     return row;
   }
   const auto& inputs = std::get<VectorInputs>(request.inputs);
@@ -109,7 +102,7 @@ void SetCacheTokens(const ModelConfig& config, PreparedRequest& request) {
   const auto& ids = std::get<IdInputs>(request.inputs);
   std::vector<uint64_t> keys(request.history_tokens);
   for (int32_t position = 0; position < std::ssize(keys); ++position)
-    keys[position] = static_cast<uint64_t>(TokenAt(ids, position).id);
+    keys[position] = static_cast<uint64_t>(ids.HistoryToken(position).id);
   SetCacheTokens(config, std::move(keys), request);
 }
 

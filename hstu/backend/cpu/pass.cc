@@ -112,7 +112,7 @@ Status CpuPass::Embed() {
       std::fill_n(x_.row(row), hidden, 0.0F);
       if (input.table_row >= 0) add(weights.embeddings[input.table], input.table_row, factor);
       if (input.vector != nullptr)
-        kernels_.add_scaled(input.vector_dtype, input.vector, 1, hidden, x_.row(row));
+        kernels_.add_scaled(input.vector_dtype, input.vector, factor, hidden, x_.row(row));
       if (weights.ages.present()) add(weights.ages, input.age_row, 1);
       if (weights.positions.present()) add(weights.positions, input.position_row, 1);
     });

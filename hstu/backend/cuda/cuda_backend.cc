@@ -148,6 +148,8 @@ class CudaBackend final : public Backend {
     return {std::make_unique<CudaPass>(ordinal(), std::move(workspace))};
   }
 
+  bool HoldsTable(int32_t table) const override { return model_.tables[table].device != nullptr; }
+
   Result<std::vector<uint64_t>> HashRows(std::span<const Vectors> matrices,
                                          Stream stream) override {
     RECKV_ASSIGN_OR_RETURN(const Lease workspace, Take());

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,7 +33,38 @@ void WeightsFile::Reader::Read(uint64_t offset, std::span<std::byte> into) {
 
 void WeightsFile::Reader::ReadFloats(uint64_t offset, DType dtype, std::span<std::byte> into) {
   Read(offset, into);
-  const std::optional<NonFinite> element = FindNonFinite(dtype, into, offset);
+  CheckFinite(offset, dtype, into);
+}
+
+void WeightsFile::Reader::ReadScattered(std::span<const Floats> parts, std::byte* into) {
+  // Advice costs a system call a part, so it is given only once a part has missed the page cache.
+  bool missed = false;
+  for (; !parts.empty(); parts = parts.subspan(1)) {
+    const auto& [range, dtype] = parts.front();
+    const iovec place = {into, range.size_bytes};
+    const ssize_t count = preadv2(fd_, &place, 1, static_cast<off_t>(range.offset), RWF_NOWAIT);
+    if (count != static_cast<ssize_t>(range.size_bytes)) {
+      missed = count >= 0 || errno == EAGAIN;  // Some file systems, such as tmpfs, refuse the flag.
+      break;
+    }
+    CheckFinite(range.offset, dtype, {into, range.size_bytes});
+    into += range.size_bytes;
+  }
+  if (missed) {
+    for (const auto& [range, dtype] : parts) {
+      posix_fadvise(fd_, static_cast<off_t>(range.offset), static_cast<off_t>(range.size_bytes),
+                    POSIX_FADV_WILLNEED);
+    }
+  }
+  for (const auto& [range, dtype] : parts) {
+    ReadFloats(range.offset, dtype, {into, range.size_bytes});
+    into += range.size_bytes;
+  }
+}
+
+void WeightsFile::Reader::CheckFinite(uint64_t offset, DType dtype,
+                                      std::span<const std::byte> bytes) {
+  const std::optional<NonFinite> element = FindNonFinite(dtype, bytes, offset);
   if (element && !met_non_finite_.exchange(true)) non_finite_ = *element;
 }
 

@@ -37,6 +37,12 @@ class WeightsFile {
   // A range has a digest for each piece of this size. The model's hash depends on it.
   static constexpr size_t kPieceBytes = 16 * kMiB;
 
+  // A part of a table that was left in the file.
+  struct Floats {
+    FileRange range;
+    DType dtype;
+  };
+
   // Reads for Checked. Several threads may share one.
   class Reader {
    public:
@@ -45,9 +51,14 @@ class WeightsFile {
     void Read(uint64_t offset, std::span<std::byte> into);
     // Reads from a table that was left in the file. An element that is not finite is a failure.
     void ReadFloats(uint64_t offset, DType dtype, std::span<std::byte> into);
+    // Does so for each of `parts`, and lays them end to end from `into`. The disk is asked at once
+    // for all that the page cache lacks.
+    void ReadScattered(std::span<const Floats> parts, std::byte* into);
 
    private:
     friend class WeightsFile;
+    void CheckFinite(uint64_t offset, DType dtype, std::span<const std::byte> bytes);
+
     const int fd_;
     std::atomic<int> error_ = 0;
     std::atomic<bool> met_non_finite_ = false;
