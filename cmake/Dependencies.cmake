@@ -38,9 +38,10 @@ endif()
 
 # The installed package looks for the same modules.
 find_package(PkgConfig REQUIRED)
-set(reckv_pkg_config_modules liburing libxxhash)
+set(reckv_pkg_config_modules liburing libxxhash numa)
 pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing>=2.3)
 pkg_check_modules(libxxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8.1)
+pkg_check_modules(numa REQUIRED IMPORTED_TARGET numa>=2.0.16)
 
 # The remote tier is built if hiredis and OpenSSL are there.
 # -DCMAKE_DISABLE_FIND_PACKAGE_hiredis=ON leaves it out.

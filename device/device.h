@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/pool_shape.h"
+#include "device/topology.h"
 #include "reckv/status.h"
 #include "reckv/types.h"
 
@@ -42,6 +43,8 @@ class Device {
   virtual ~Device() = default;
 
   virtual const PagePool& pool() const = 0;
+  // The NUMA node that the device is attached to.
+  virtual int numa_node() const { return kAnyNode; }
 
   // Makes `memory` fit for copies by every device of the cache, until this device is destroyed.
   virtual Status PinHost(std::span<std::byte> memory) = 0;

@@ -134,6 +134,7 @@ Status CacheCore::Start() {
   context->stats.io_engine = "none";
   context->stats.offload_codec = NameOf(shape_.codec);
   RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Tiers> tiers, Tiers::Open(*context, platform_));
+  for (const GpuTier& gpu : tiers->gpus) gpu_nodes_.push_back(gpu.device->numa_node());
   const int workers = context->workers = WorkersFor(options_, *tiers);
   auto state = std::make_unique<CacheState>(std::move(context), std::move(tiers));
   if (options_.restore == Restore::kAuto) {

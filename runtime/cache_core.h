@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "base/mutex.h"
 #include "reckv/kv_cache.h"
@@ -43,6 +44,7 @@ class CacheCore {
   const Platform platform_;
   const PoolShape shape_;
   const int process_;
+  std::vector<int> gpu_nodes_;  // The NUMA node of each device. It is fixed once the cache is open.
 
   Mutex removal_mutex_;  // Calls that erase in lower tiers take this first, one at a time.
   CacheLock lock_;

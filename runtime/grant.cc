@@ -36,7 +36,7 @@ RoomDeadline DeadlineFor(CacheState& cache, Reservation& batch, const BeginOptio
   for (const Sequence& sequence : batch.sequences) {
     seconds += options.cost->Seconds({0, sequence.blocks * cache.context.shape.page_size});
   }
-  const auto ahead = static_cast<double>(std::max<size_t>(reservations.StepsOpenOrWaiting(), 1));
+  const auto ahead = static_cast<double>(std::max<size_t>(reservations.StepsAhead(batch), 1));
   room.turn = FromSeconds(std::max(seconds, kMinLatenessSeconds) * ahead);
   if (reservations.FitsBesideSteps(batch))
     room.deadline = std::max(room.deadline, began + kLongestWriteBack);
@@ -48,7 +48,7 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch,
                     const BeginOptions& options) RECKV_MAY_YIELD {
   Context& context = cache.context;
   cache.reservations.ReapCompleted();
-  const std::vector<BlockInfo> missing = cache.reservations.Missing(batch);
+  const std::vector<BlockInfo> missing = cache.reservations.Missing(batch, options);
   if (missing.empty()) return false;
 
   const Time start = context.Now();
@@ -83,20 +83,21 @@ Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& opt
   Reservations& reservations = cache.reservations;
   batch.asked = cache.tiers->HasSharedTier() && AskSharedTiers(cache, batch, options);
   reservations.ReapCompleted();
-  batch.overtakes = !reservations.waiters().empty();
+  batch.overtakes = reservations.waiters().RivalsOf(batch.named_gpu).count > 0;
   if (reservations.MayOvertake(batch) && reservations.TryGrant(batch, options)) return {};
 
   batch.overtakes = false;
   Timeout timeout(MaxWait(context, options), context.Now());
   const RoomDeadline room = DeadlineFor(cache, batch, options, context.Now());
-  RoomQueue::Waiter waiter(reservations.waiters(), batch.pages.size(), /*goes_first=*/false);
+  RoomQueue::Waiter waiter(reservations.waiters(), batch.named_gpu, batch.pages.size(),
+                           /*goes_first=*/false);
   while (true) {
     reservations.ReapCompleted();
     waiter.TakeNotification();
     if (waiter.is_first() && reservations.TryGrant(batch, options)) return {};
     const Time now = context.Now();
     timeout.Advance(now);
-    const Time deadline = std::max(room.deadline, reservations.queue_moved_at() + room.turn);
+    const Time deadline = std::max(room.deadline, reservations.QueueMovedAt(batch) + room.turn);
     if (timeout.expired() || now >= deadline) break;
     // A long attempt lets go of the lock, and so may have missed its call.
     if (!waiter.TakeNotification()) {
@@ -127,7 +128,8 @@ Status ReplacePages(CacheState& cache, Reservation& batch, std::span<const size_
                     FromSeconds(kMinLatenessSeconds));
   }
   // Ahead of the steps that have not begun, since this one holds pages that they wait for.
-  RoomQueue::Waiter waiter(cache.reservations.waiters(), pages.size(), /*goes_first=*/true);
+  RoomQueue::Waiter waiter(cache.reservations.waiters(), batch.named_gpu, pages.size(),
+                           /*goes_first=*/true);
   for (Timeout timeout(wait, context.Now()); !cache.reservations.TryReplace(batch, pages);
        timeout.Advance(context.Now())) {
     if (timeout.expired()) {

@@ -1,5 +1,6 @@
 #include "reckv/kv_cache.h"
 
+#include <algorithm>
 #include <new>
 #include <utility>
 
@@ -20,21 +21,17 @@ std::vector<BlockInfo> BlocksOf(const History& history, const BlockKeys& keys) {
   return blocks;
 }
 
-BlockPresence PresenceOf(const Tiers& tiers, const BlockKey& key) RECKV_NEEDS_LOCK {
-  return {tiers.IsOnAnyGpu(key), tiers.host.Find(key) || tiers.FindBelow(key, /*asked=*/false)};
-}
-
 // Under a window, the first of a history's blocks that a step would read as things stand.
 size_t FirstBlockRead(CacheState& cache, const History& history,
                       std::span<const BlockInfo> blocks) RECKV_MAY_YIELD {
   if (history.window <= 0) return 0;
   Sequence sequence = {.blocks = static_cast<int32_t>(blocks.size()), .window = history.window};
-  std::vector<Route> routes;
-  for (const BlockInfo& block : blocks) {
-    cache.context.lock.Checkpoint();
-    const BlockPresence found = PresenceOf(*cache.tiers, block.key);
-    routes.push_back(found.on_gpu || found.below ? Route::kResident : Route::kCompute);
-  }
+  std::vector<BlockPresence> presence(blocks.size());
+  cache.reservations.lookup().Peek(blocks, presence);
+  std::vector<Route> routes(blocks.size());
+  std::ranges::transform(presence, routes.begin(), [](const BlockPresence& found) {
+    return found.on_gpu || found.below ? Route::kResident : Route::kCompute;
+  });
   KeepUsableMatches({cache.context.options}, history.user, sequence, routes);
   return sequence.unread;
 }
@@ -126,6 +123,11 @@ const std::string& KvCache::device() const { return core_->platform_.device_name
 OffloadCodec KvCache::offload_codec() const { return core_->shape_.codec; }
 bool KvCache::shares_prefixes() const { return core_->options_.share_prefixes; }
 
+void KvCache::BindThreadNear(size_t device) const {
+  if (device < core_->gpu_nodes_.size())
+    core_->platform_.topology.BindThread(core_->gpu_nodes_[device]);
+}
+
 Result<Step> KvCache::Begin(std::span<const History> batch, const BeginOptions& options) {
   return CatchingBadAlloc([&]() -> Result<Step> {
     RECKV_ASSIGN_OR_RETURN(std::unique_ptr<StepState> state,
@@ -150,8 +152,7 @@ Result<std::vector<BlockPresence>> KvCache::Peek(const History& history) const {
     std::vector<BlockPresence> found(blocks.size());
     const CacheLock::Hold hold(core_->lock_);
     core_->state_->reservations.ReapCompleted();
-    for (size_t i = 0; i < blocks.size(); ++i, core_->lock_.Checkpoint())
-      found[i] = PresenceOf(*core_->state_->tiers, blocks[i].key);
+    core_->state_->reservations.lookup().Peek(blocks, found);
     return found;
   });
 }

@@ -14,7 +14,8 @@ Result<Platform> Platform::For(const Options& options) {
       .device_name = choice.name(),
       .open_devices = [choice](const PoolShape& shape) { return OpenDevices(choice, shape); },
       .open_io_engine = std::bind_front(OpenIoEngine, options.io_engine),
-      .scheduler = std::move(scheduler)};
+      .scheduler = std::move(scheduler),
+      .topology = choice.is_cpu() ? Topology() : Topology::OfThisProcess()};
 }
 
 }  // namespace reckv

@@ -30,6 +30,7 @@ struct Platform {
       OpenRedisStore;
   // Tiers below those that the options ask for.
   std::vector<OpenLowerTier> extra_tiers = {};
+  Topology topology = {};
 };
 
 }  // namespace reckv

@@ -30,6 +30,10 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
         "model's forward pass, or open the cache with none, int8 or int4",
         NameOf(shape.codec));
   }
+  if (const size_t devices = core->gpu_nodes_.size(); options.device >= devices) {
+    return InvalidArgument("BeginOptions::device is %d, but the cache is on %s; give 0 to %d",
+                           *options.device, core->platform_.device_name, devices - 1);
+  }
   size_t pages = 0;
   for (const History& history : histories) {
     if (history.tokens.size() > kMaxHistoryTokens) {
@@ -50,6 +54,7 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
   }
   CacheCore& cache = *step->core_;
   std::unique_ptr<Reservation> batch = Reservation::Describe(histories, keys, cache.options_);
+  batch->named_gpu = options.device;
   batch->arrived = std::min(options.arrived.value_or(step->began_), step->began_);
   {
     const CacheLock::Hold hold(cache.lock_);

@@ -21,7 +21,7 @@ size_t PageBytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 }  // namespace
 
-Result<Arena> Arena::Map(size_t size_bytes) {
+Result<Arena> Arena::Map(size_t size_bytes, const Prepare& prepare) {
   if (size_bytes == 0) return Arena();
   if (size_bytes > kUncheckedBytes) {
     if (const uint64_t available = AvailableMemoryBytes(); size_bytes > available) {
@@ -44,6 +44,7 @@ Result<Arena> Arena::Map(size_t size_bytes) {
   if (head_bytes > 0) munmap(mapping, head_bytes);
   munmap(start + kept_bytes, kHugePageBytes - head_bytes);
 
+  if (prepare) prepare({start, size_bytes});
   madvise(start, kept_bytes, MADV_HUGEPAGE);
   if (madvise(start, kept_bytes, MADV_POPULATE_WRITE) != 0) {  // Linux before 5.14.
     for (size_t offset = 0; offset < kept_bytes; offset += PageBytes()) start[offset] = {};
@@ -52,8 +53,8 @@ Result<Arena> Arena::Map(size_t size_bytes) {
 }
 
 // MADV_DONTFORK would leave the child a hole, to crash on or to unmap once something else is there.
-Result<Arena> Arena::MapForBlocks(size_t size_bytes) {
-  RECKV_ASSIGN_OR_RETURN(Arena arena, Map(size_bytes));
+Result<Arena> Arena::MapForBlocks(size_t size_bytes, const Prepare& prepare) {
+  RECKV_ASSIGN_OR_RETURN(Arena arena, Map(size_bytes, prepare));
   madvise(arena.data(), arena.size(), MADV_WIPEONFORK);  // Linux before 4.14 goes on copying.
   madvise(arena.data(), arena.size(), MADV_DONTDUMP);
   return arena;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <utility>
 
@@ -12,12 +13,15 @@ namespace reckv {
 // It is touched when mapped, so that no request pays for a page fault.
 class Arena {
  public:
+  // Is given the memory before it is touched, which is when its pages can still be placed.
+  using Prepare = std::function<void(std::span<std::byte>)>;
+
   // Fails with kResourceExhausted, before touching anything, if the memory is not there.
-  static Result<Arena> Map(size_t size_bytes);
+  static Result<Arena> Map(size_t size_bytes, const Prepare& prepare = nullptr);
   // The same, for memory that holds blocks. It is left out of core dumps, which Forget cannot
   // reach. A forked child finds zeros here: a fork would otherwise copy pinned pages at once, and
   // each of the others as soon as the parent wrote to it.
-  static Result<Arena> MapForBlocks(size_t size_bytes);
+  static Result<Arena> MapForBlocks(size_t size_bytes, const Prepare& prepare = nullptr);
 
   Arena() = default;
   Arena(Arena&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}

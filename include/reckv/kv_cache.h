@@ -77,12 +77,21 @@ struct BeginOptions {
   // Called once if the plan is `loading`, when WaitLayer would no longer wait. It runs on any
   // thread and under the cache's lock, so it must be brief and must not call the cache.
   std::function<void()> on_loaded;
+
+  // The place, among the cache's devices, of the one that gives the step its pages. By default the
+  // cache chooses. Steps that name different devices never wait for each other's room.
+  std::optional<size_t> device;
 };
 
 // Where one whole block of a history is on this machine.
 struct BlockPresence {
   bool on_gpu = false;
   bool below = false;  // The block is in host memory or on an SSD.
+  // In these two, bit i stands for the cache's i-th device.
+  uint64_t gpus = 0;  // The devices that hold the block, or are loading it.
+  // If the block is in host memory, the devices on that page's NUMA node. Where pages are not
+  // placed, as on a machine of one node, that is all of them.
+  uint64_t near_gpus = 0;
 };
 
 struct BlockNames;
@@ -140,6 +149,10 @@ class KvCache {
   OffloadCodec offload_codec() const;
   // Options::share_prefixes. Without it, a history finds only the blocks that its own user wrote.
   bool shares_prefixes() const;
+
+  // Confines the calling thread to those of its CPUs that are on the NUMA node of the cache's
+  // `device`-th device. It does nothing on a machine of one node, or if it cannot tell.
+  void BindThreadNear(size_t device) const;
 
   // Leases all the pages of `batch` on one device and starts their loads, or holds nothing and
   // fails with kResourceExhausted: at once if the batch could never fit, else after max_wait.

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -53,6 +54,14 @@ struct KvLayout {
   }
 };
 
+// Keeps the keys of one history's blocks from call to call, so that a Peek and a Begin hash its
+// tokens only once. The tokens must not change meanwhile. Use it from one thread at a time.
+class HistoryKeys {
+  friend class BlockKeys;
+  struct Hashed;
+  std::shared_ptr<const Hashed> hashed_;
+};
+
 struct History {
   UserId user = 0;                   // The owner of the blocks that this history adds.
   std::span<const uint64_t> tokens;  // The tokens are opaque, and read only during the call.
@@ -61,6 +70,7 @@ struct History {
   // A token attends to at most so many before it; 0 is all. Blocks that no computed token or
   // candidate will read are then neither loaded nor computed, nor counted in Plan::tokens.
   int32_t window = 0;
+  HistoryKeys* keys = nullptr;  // Optional. The first call that is given it fills it.
 };
 
 enum class Source : uint8_t {

@@ -1,6 +1,9 @@
 #include "runtime/index/block_keys.h"
 
 #include <algorithm>
+#include <memory>
+#include <tuple>
+#include <utility>
 
 #include "absl/container/fixed_array.h"
 #include "absl/strings/str_cat.h"
@@ -33,7 +36,30 @@ BlockKeys::BlockKeys(const std::string& geometry, const KvLayout& model, const O
   root_ = Hash128(std::as_bytes(std::span(identity)));
 }
 
+struct HistoryKeys::Hashed {
+  // Blocks are reused only for the same cache identity, owner and place in memory.
+  using Subject = std::tuple<BlockKey, bool, UserId, const uint64_t*, size_t>;
+
+  Subject subject;
+  std::vector<BlockInfo> blocks = {};
+};
+
 void BlockKeys::Append(const History& history, std::vector<BlockInfo>& blocks) const {
+  if (history.keys == nullptr) return Hash(history, blocks);
+  using Hashed = HistoryKeys::Hashed;
+  const Hashed::Subject subject = {root_, share_prefixes_, history.user, history.tokens.data(),
+                                   history.tokens.size()};
+  std::shared_ptr<const Hashed>& kept = history.keys->hashed_;
+  if (!kept || kept->subject != subject) {
+    Hashed hashed = {subject};
+    hashed.blocks.reserve(history.tokens.size() / page_size_);
+    Hash(history, hashed.blocks);
+    kept = std::make_shared<Hashed>(std::move(hashed));
+  }
+  blocks.insert(blocks.end(), kept->blocks.begin(), kept->blocks.end());
+}
+
+void BlockKeys::Hash(const History& history, std::vector<BlockInfo>& blocks) const {
   // The previous key comes last, so the hash of a page can start before that key is known.
   absl::FixedArray<uint64_t, 130> input(page_size_ + 2);
   const Digest mask = share_prefixes_ ? Digest() : MaskOf(history.user);

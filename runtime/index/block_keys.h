@@ -26,6 +26,8 @@ class BlockKeys {
   void Append(const History& history, std::vector<BlockInfo>& blocks) const;
 
  private:
+  void Hash(const History& history, std::vector<BlockInfo>& blocks) const;
+
   BlockKey root_;
   size_t page_size_;
   bool share_prefixes_;

@@ -2,21 +2,28 @@
 
 namespace reckv {
 
-EvictionOrder::EvictionOrder(uint32_t slots) : nodes_(size_t{slots} + kRanks) {
-  for (int rank = 0; rank < kRanks; ++rank) {
-    nodes_[Ring(rank)] = {.previous = Ring(rank), .next = Ring(rank)};
+EvictionOrder::EvictionOrder(std::span<const uint32_t> zone_ends)
+    : slots_(zone_ends.back()), zones_(zone_ends.size()), nodes_(slots_ + zones_ * kRanks) {
+  for (size_t zone = 0, slot = 0; zone < zones_; ++zone) {
+    for (; slot < zone_ends[zone]; ++slot) nodes_[slot].zone = zone;
+    for (int rank = 0; rank < kRanks; ++rank) {
+      const uint32_t ring = Ring(zone, rank);
+      nodes_[ring] = {.previous = ring, .next = ring};
+    }
   }
 }
 
 void EvictionOrder::Renew(SlotId slot, int rank) {
   Remove(slot);
-  nodes_[Index(slot)].stamp = clock_++;
-  nodes_[Index(slot)].rank = rank;
-  InsertAfter(nodes_[Ring(rank)].previous, Index(slot));
+  Node& node = nodes_[Index(slot)];
+  node.stamp = clock_++;
+  node.rank = rank;
+  InsertAfter(nodes_[Ring(node.zone, rank)].previous, Index(slot));
 }
 
 void EvictionOrder::Restore(SlotId slot) {
-  InsertAfter(Ring(nodes_[Index(slot)].rank), Index(slot));
+  const Node& node = nodes_[Index(slot)];
+  InsertAfter(Ring(node.zone, node.rank), Index(slot));
 }
 
 void EvictionOrder::Remove(SlotId slot) {
@@ -27,13 +34,15 @@ void EvictionOrder::Remove(SlotId slot) {
   node.next = kNone;
 }
 
-std::optional<SlotId> EvictionOrder::Oldest() const {
+std::optional<SlotId> EvictionOrder::Oldest(std::optional<size_t> preferred) const {
   std::optional<SlotId> oldest;
   uint64_t greatest_age = 0;
-  for (int rank = 0; rank < kRanks; ++rank) {
-    const uint32_t first = nodes_[Ring(rank)].next;
-    if (first == Ring(rank)) continue;
-    const uint64_t age = (clock_ - nodes_[first].stamp) << (kRanks - 1 - rank);
+  for (uint32_t ring = slots_; ring < nodes_.size(); ++ring) {
+    const uint32_t first = nodes_[ring].next;
+    if (first == ring) continue;
+    const Node& node = nodes_[first];
+    const uint64_t age = (clock_ - node.stamp)
+                         << (kRanks - 1 - node.rank + (preferred == ZoneOf(SlotId{first}) ? 1 : 0));
     if (age > greatest_age) {
       greatest_age = age;
       oldest = SlotId{first};
@@ -44,8 +53,8 @@ std::optional<SlotId> EvictionOrder::Oldest() const {
 
 std::vector<SlotId> EvictionOrder::SomeOld(size_t count) const {
   std::vector<SlotId> slots;
-  for (int rank = 0; rank < kRanks; ++rank) {
-    for (uint32_t node = nodes_[Ring(rank)].next; node != Ring(rank) && slots.size() < count;
+  for (uint32_t ring = slots_; ring < nodes_.size(); ++ring) {
+    for (uint32_t node = nodes_[ring].next; node != ring && slots.size() < count;
          node = nodes_[node].next) {
       slots.push_back(SlotId{node});
     }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "storage/ssd/ssd_format.h"
@@ -13,8 +14,13 @@ namespace reckv {
 class EvictionOrder {
  public:
   static constexpr int kRanks = 8;
+  static constexpr size_t kMaxZones = 64;
 
-  explicit EvictionOrder(uint32_t slots);
+  // The slots are divided into zones, each of which has an order of its own and ends before its
+  // entry of `zone_ends`.
+  explicit EvictionOrder(std::span<const uint32_t> zone_ends);
+
+  size_t ZoneOf(SlotId slot) const { return nodes_[Index(slot)].zone; }
 
   bool contains(SlotId slot) const { return nodes_[Index(slot)].next != kNone; }
   // Adds the slot, or moves it, to the young end of `rank`.
@@ -22,7 +28,8 @@ class EvictionOrder {
   // Puts a removed slot back at the old end of its rank, as old as it was.
   void Restore(SlotId slot);
   void Remove(SlotId slot);
-  std::optional<SlotId> Oldest() const;
+  // The oldest slot. With a `preferred` zone, the slots of the others count as half their age.
+  std::optional<SlotId> Oldest(std::optional<size_t> preferred) const;
   // Up to `count` slots from the old ends, lowest rank first.
   std::vector<SlotId> SomeOld(size_t count) const;
 
@@ -32,14 +39,19 @@ class EvictionOrder {
   struct Node {
     uint32_t previous = kNone;
     uint32_t next = kNone;
-    uint64_t stamp : 56 = 0;
-    uint64_t rank : 8 = 0;
+    uint64_t stamp : 55 = 0;
+    uint64_t zone : 6 = 0;
+    uint64_t rank : 3 = 0;
   };
 
-  // Each rank is a ring through one extra node, whose `next` is its oldest slot.
-  uint32_t Ring(int rank) const { return static_cast<uint32_t>(nodes_.size()) - kRanks + rank; }
+  // Each rank of each zone is a ring through one extra node, whose `next` is its oldest slot.
+  uint32_t Ring(size_t zone, int rank) const {
+    return static_cast<uint32_t>(slots_ + rank * zones_ + zone);
+  }
   void InsertAfter(uint32_t previous, uint32_t node);
 
+  const uint32_t slots_;
+  const size_t zones_;
   std::vector<Node> nodes_;
   uint64_t clock_ = 0;
 };

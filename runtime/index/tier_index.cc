@@ -2,26 +2,32 @@
 
 namespace reckv {
 
-TierIndex::TierIndex(uint32_t capacity, EvictionPolicy policy, bool retains)
+TierIndex::TierIndex(std::span<const uint32_t> zone_ends, EvictionPolicy policy, bool retains)
     : policy_(policy),
       retains_(retains),
-      slots_(capacity),
+      slots_(zone_ends.back()),
       listed_(0, ByKey{slots_.data()}, ByKey{slots_.data()}),
-      order_(capacity) {
+      blocks_by_owner_(capacity() / 8 + 1),
+      vacant_(zone_ends.size()),
+      order_(zone_ends) {
   // With this much room the table cleans itself in place and never has to grow.
-  listed_.reserve(size_t{capacity} + capacity / 6);
-  vacant_.reserve(capacity);
-  for (uint32_t slot = capacity; slot > 0; --slot) Vacate(SlotId{slot - 1});
+  listed_.reserve(size_t{capacity()} + capacity() / 6);
+  for (size_t zone = 0; zone < zone_ends.size(); ++zone)
+    vacant_[zone].reserve(zone_ends[zone] - (zone > 0 ? zone_ends[zone - 1] : 0));
+  for (uint32_t slot = capacity(); slot > 0; --slot) Vacate(SlotId{slot - 1});
 }
 
-Lease TierIndex::Allocate() {
-  while (!vacant_.empty()) {
-    const SlotId slot = vacant_.back();
-    vacant_.pop_back();
-    slots_[Index(slot)].in_vacant = false;
-    if (leases(slot) == 0 && !listed(slot)) return Acquire(slot);
+Lease TierIndex::Allocate(std::optional<size_t> preferred) {
+  for (size_t tried = 0; tried < vacant_.size(); ++tried) {
+    std::vector<SlotId>& vacant = vacant_[(preferred.value_or(0) + tried) % vacant_.size()];
+    while (!vacant.empty()) {
+      const SlotId slot = vacant.back();
+      vacant.pop_back();
+      slots_[Index(slot)].in_vacant = false;
+      if (leases(slot) == 0 && !listed(slot)) return Acquire(slot);
+    }
   }
-  while (const std::optional<SlotId> victim = order_.Oldest()) {
+  while (const std::optional<SlotId> victim = order_.Oldest(preferred)) {
     order_.Remove(*victim);
     if (leases(*victim) > 0) continue;  // Release puts it back.
     Lease lease = Acquire(*victim);
@@ -37,8 +43,10 @@ bool TierIndex::Publish(const Lease& lease, const BlockInfo& info, bool reused) 
   slot.info = info;
   slot.reused = reused;
   slot.listed = listed_.insert(lease.slot()).second;
-  if (slot.listed) order_.Renew(lease.slot(), policy_.Rank(info, reused));
-  return slot.listed;
+  if (!slot.listed) return false;
+  ++blocks_by_owner_[OwnerBucket(info.owner)];
+  order_.Renew(lease.slot(), policy_.Rank(info, reused));
+  return true;
 }
 
 void TierIndex::Touch(SlotId slot) {
@@ -50,6 +58,7 @@ void TierIndex::Touch(SlotId slot) {
 void TierIndex::Drop(SlotId slot) {
   if (!listed(slot)) return;
   listed_.erase(slot);
+  --blocks_by_owner_[OwnerBucket(info(slot).owner)];
   order_.Remove(slot);
   slots_[Index(slot)].listed = false;
   if (leases(slot) == 0) Vacate(slot);
@@ -69,7 +78,7 @@ void TierIndex::Release(SlotId slot) {
 }
 
 void TierIndex::Vacate(SlotId slot) {
-  if (!std::exchange(slots_[Index(slot)].in_vacant, true)) vacant_.push_back(slot);
+  if (!std::exchange(slots_[Index(slot)].in_vacant, true)) vacant_[ZoneOf(slot)].push_back(slot);
 }
 
 }  // namespace reckv

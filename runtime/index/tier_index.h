@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "reckv/types.h"
 #include "runtime/index/eviction_order.h"
 #include "runtime/index/eviction_policy.h"
 #include "storage/block_image.h"
@@ -50,7 +52,10 @@ class TierIndex {
   static constexpr size_t kBytesPerSlot = 80;
 
   // Without `retains`, the tier is staging space: a block leaves it with its last lease.
-  TierIndex(uint32_t capacity, EvictionPolicy policy, bool retains = true);
+  TierIndex(uint32_t capacity, EvictionPolicy policy, bool retains = true)
+      : TierIndex(std::span(&capacity, 1), policy, retains) {}
+  // A tier of several zones, each of which ends before its entry of `zone_ends`.
+  TierIndex(std::span<const uint32_t> zone_ends, EvictionPolicy policy, bool retains);
   TierIndex(const TierIndex&) = delete;
   TierIndex& operator=(const TierIndex&) = delete;
 
@@ -64,10 +69,20 @@ class TierIndex {
   // How often a slot has lost its last lease.
   uint64_t releases() const { return releases_; }
 
+  // A history's blocks are mostly neighbours, and are looked for in order. So the slot after the
+  // last one found is tried first, which spares two reads from anywhere in memory.
   std::optional<SlotId> Find(const BlockKey& key) const {
+    if (next_guess_ < slots_.size() && slots_[next_guess_].info.key == key &&
+        slots_[next_guess_].listed) {
+      return SlotId{next_guess_++};
+    }
     const auto found = listed_.find(key);
-    return found == listed_.end() ? std::nullopt : std::optional(*found);
+    if (found == listed_.end()) return std::nullopt;
+    next_guess_ = Index(*found) + 1;
+    return *found;
   }
+  // False only if no listed block is `owner`'s.
+  bool MayListBlocksOf(UserId owner) const { return blocks_by_owner_[OwnerBucket(owner)] > 0; }
   // Starts fetching the memory that Find(key) will read.
   void PrefetchFind(const BlockKey& key) const { listed_.prefetch(key); }
 
@@ -75,6 +90,7 @@ class TierIndex {
   std::vector<SlotId> SomeListed(size_t count) const { return order_.SomeOld(count); }
 
   bool listed(SlotId slot) const { return slots_[Index(slot)].listed; }
+  size_t ZoneOf(SlotId slot) const { return order_.ZoneOf(slot); }
   uint32_t leases(SlotId slot) const { return slots_[Index(slot)].leases; }
   // The block last published in the slot, also after it has been dropped.
   const BlockInfo& info(SlotId slot) const { return slots_[Index(slot)].info; }
@@ -86,8 +102,10 @@ class TierIndex {
     if (slots_[Index(slot)].leases++ == 0) ++leased_;
     return {this, slot};
   }
-  // A slot to fill: a vacant one, else the policy's victim. Empty if every slot is leased.
-  Lease Allocate();
+  // A slot to fill: a vacant one, else the policy's victim. Empty if every slot is leased. It is in
+  // the `preferred` zone, unless another has a vacancy that this one lacks, or a victim twice as
+  // old.
+  Lease Allocate(std::optional<size_t> preferred = std::nullopt);
   // Lists a filled slot, unless another already holds that block: the first one wins.
   bool Publish(const Lease& lease, const BlockInfo& info, bool reused);
   // Notes a hit.
@@ -116,6 +134,10 @@ class TierIndex {
     const Slot* slots = nullptr;
   };
 
+  size_t OwnerBucket(UserId owner) const {
+    const uint64_t hash = static_cast<uint64_t>(owner) * 0x9E3779B97F4A7C15 >> 32;
+    return hash * blocks_by_owner_.size() >> 32;
+  }
   void Release(SlotId slot);
   void Vacate(SlotId slot);
 
@@ -123,8 +145,11 @@ class TierIndex {
   const bool retains_;
   std::vector<Slot> slots_;
   absl::flat_hash_set<SlotId, ByKey, ByKey> listed_;
-  std::vector<SlotId> vacant_;  // May name slots that have been acquired since.
+  std::vector<uint32_t> blocks_by_owner_;  // The number of listed blocks, by OwnerBucket.
+  // The vacant slots of each zone. It may name slots that have been acquired since.
+  std::vector<std::vector<SlotId>> vacant_;
   EvictionOrder order_;
+  mutable uint32_t next_guess_ = 0;
   uint32_t leased_ = 0;
   uint64_t evictions_ = 0;
   uint64_t releases_ = 0;

@@ -6,25 +6,71 @@
 namespace reckv {
 namespace {
 
-// Queueing behind this many more steps than another device has costs more than moving the blocks.
-constexpr int kOverloadSteps = 2;
+// A block that moves keeps this batch waiting, and then takes the bus and a second page from
+// others.
+constexpr double kMoveWeight = 2;
+// Without a stated cost, a hit is taken to be as quick as moving this share of its blocks.
+constexpr double kHitShareOfMove = 1.0 / 8;
 // The index is fetched from memory so many blocks ahead.
 constexpr size_t kLookAhead = 64;
 
 }  // namespace
 
-size_t Lookup::ChooseGpu(const Reservation& batch, std::span<const int> open_steps) const {
-  if (tiers_.gpus.size() == 1) return 0;
-  const auto merit = [&](size_t gpu) RECKV_MAY_YIELD {
-    const TierIndex& index = tiers_.gpus[gpu].index;
-    size_t held = 0;
-    for (const BlockInfo& block : batch.blocks) {
-      context_.lock.Checkpoint();
-      if (index.Find(block.key)) ++held;
+bool Lookup::MayHold(size_t gpu, UserId user) const {
+  return context_.options.share_prefixes || tiers_.gpus[gpu].index.MayListBlocksOf(user) ||
+         uploader_.MayBeLoadingFor(gpu, user);
+}
+
+void Lookup::Peek(std::span<const BlockInfo> blocks, std::span<BlockPresence> found) const {
+  if (blocks.empty()) return;
+  for (size_t gpu = 0; gpu < tiers_.gpus.size(); ++gpu) {
+    if (!MayHold(gpu, blocks.front().owner)) continue;
+    const PoolIndex& pool = tiers_.gpus[gpu].index;
+    for (size_t i = 0; i < blocks.size(); ++i, context_.lock.Checkpoint()) {
+      const bool held = pool.Find(blocks[i].key).has_value();
+      found[i].on_gpu |= held;
+      if (held || uploader_.IsLoading(gpu, blocks[i].key)) found[i].gpus |= uint64_t{1} << gpu;
     }
+  }
+  for (size_t i = 0; i < blocks.size(); ++i, context_.lock.Checkpoint()) {
+    const std::optional<SlotId> page = tiers_.host.Find(blocks[i].key);
+    found[i].below = page || tiers_.FindBelow(blocks[i].key, /*asked=*/false);
+    if (page) found[i].near_gpus = tiers_.host.GpusNear(*page);
+  }
+}
+
+size_t Lookup::BlocksHeld(size_t gpu, const Reservation& batch) const {
+  size_t held = 0;
+  for (const Sequence& sequence : batch.sequences) {
+    if (!MayHold(gpu, sequence.user)) continue;
+    for (const BlockInfo& block : sequence.BlocksOf(batch.blocks)) {
+      context_.lock.Checkpoint();
+      if (tiers_.gpus[gpu].index.Find(block.key) || uploader_.IsLoading(gpu, block.key)) ++held;
+    }
+  }
+  return held;
+}
+
+size_t Lookup::ChooseGpu(const Reservation& batch, const BeginOptions& begin,
+                         std::span<const int> open_steps) const {
+  if (batch.named_gpu || tiers_.gpus.size() == 1) return batch.named_gpu.value_or(0);
+  std::vector<size_t> held(tiers_.gpus.size());
+  for (size_t gpu = 0; gpu < held.size(); ++gpu) held[gpu] = BlocksHeld(gpu, batch);
+
+  // Time is counted in moves of one block, and each open step is taken to be like this one.
+  const size_t holder = std::ranges::max_element(held) - held.begin();
+  const auto lacked_by = [&](size_t gpu) {
+    return static_cast<double>(batch.blocks.size() - held[gpu]);
+  };
+  const double step_time =
+      lacked_by(holder) +
+      (begin.cost ? begin.cost->other_seconds / uploader_.Cost(holder).seconds_per_block
+                  : kHitShareOfMove * static_cast<double>(batch.blocks.size()));
+  const auto merit = [&](size_t gpu) RECKV_NEEDS_LOCK {
+    const TierIndex& index = tiers_.gpus[gpu].index;
     // The last term sends new users to the device that has taken in the fewest blocks.
-    return std::tuple(held + index.available() >= batch.pages.size(),
-                      open_steps[gpu] < std::ranges::min(open_steps) + kOverloadSteps, held,
+    return std::tuple(held[gpu] + index.available() >= batch.pages.size(),
+                      -(open_steps[gpu] * step_time + kMoveWeight * lacked_by(gpu)),
                       -open_steps[gpu], -static_cast<int64_t>(index.blocks() + index.evictions()));
   };
   std::vector<decltype(merit(0))> merits;

@@ -21,8 +21,14 @@ class Lookup {
   Lookup(Context& context, Tiers& tiers, const Reader& reader, const Uploader& uploader)
       : context_(context), tiers_(tiers), reader_(reader), uploader_(uploader) {}
 
-  // The device that holds most of the batch, unless that one is overloaded or full.
-  size_t ChooseGpu(const Reservation& batch, std::span<const int> open_steps) const RECKV_MAY_YIELD;
+  // Says where each block of one history is. `found` starts blank.
+  void Peek(std::span<const BlockInfo> blocks,
+            std::span<BlockPresence> found) const RECKV_MAY_YIELD;
+
+  // The device that the caller has named. Otherwise the one that holds most of the batch, unless it
+  // is full, or the steps that are open there would take longer than moving the blocks.
+  size_t ChooseGpu(const Reservation& batch, const BeginOptions& begin,
+                   std::span<const int> open_steps) const RECKV_MAY_YIELD;
 
   // The blocks of the batch that are nowhere on this machine, as seen from its device.
   std::vector<BlockInfo> Missing(const Reservation& batch) const RECKV_MAY_YIELD;
@@ -32,6 +38,10 @@ class Lookup {
   Matches Match(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
 
  private:
+  // Whether a device is worth searching for the blocks of a history of `user`.
+  bool MayHold(size_t gpu, UserId user) const RECKV_NEEDS_LOCK;
+  size_t BlocksHeld(size_t gpu, const Reservation& batch) const RECKV_MAY_YIELD;
+
   Context& context_;
   Tiers& tiers_;
   const Reader& reader_;

@@ -31,6 +31,7 @@ struct Reservation {
   std::vector<BlockInfo> blocks;
   std::vector<Page> pages;
   Time arrived;
+  std::optional<size_t> named_gpu;  // The device that the caller has asked for.
   size_t gpu = 0;
   bool overtakes = false;  // The batch got its pages while others were waiting for theirs.
   bool asked = false;      // The shared tiers have just said which missing blocks they have.

@@ -17,15 +17,17 @@ Reservations::Reservations(Context& context, Tiers& tiers, Reader& reader, Uploa
       downloader_(downloader),
       lookup_(context, tiers, reader, uploader),
       open_steps_(tiers.gpus.size()),
-      open_pages_(tiers.gpus.size()) {}
+      open_pages_(tiers.gpus.size()),
+      announced_room_(tiers.gpus.size()),
+      queue_moved_at_(tiers.gpus.size()) {}
 
-std::vector<BlockInfo> Reservations::Missing(Reservation& batch) const {
-  batch.gpu = lookup_.ChooseGpu(batch, open_steps_);
+std::vector<BlockInfo> Reservations::Missing(Reservation& batch, const BeginOptions& begin) const {
+  batch.gpu = lookup_.ChooseGpu(batch, begin, open_steps_);
   return lookup_.Missing(batch);
 }
 
 double Reservations::EstimateSavedSeconds(Reservation& batch, const BeginOptions& begin) const {
-  batch.gpu = lookup_.ChooseGpu(batch, open_steps_);
+  batch.gpu = lookup_.ChooseGpu(batch, begin, open_steps_);
   const Matches matches = lookup_.Match(batch, begin);
   ReleasePages(batch);
   double saving = -batch.planned_stall_seconds;
@@ -40,7 +42,7 @@ double Reservations::EstimateSavedSeconds(Reservation& batch, const BeginOptions
 }
 
 bool Reservations::TryGrant(Reservation& batch, const BeginOptions& begin) {
-  batch.gpu = lookup_.ChooseGpu(batch, open_steps_);
+  batch.gpu = lookup_.ChooseGpu(batch, begin, open_steps_);
   const Matches matches = lookup_.Match(batch, begin);
   const size_t needed = batch.pages.size() - matches.shared_uploads - matches.unread -
                         std::ranges::count(matches.routes, Route::kResident);
@@ -138,17 +140,25 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
 }
 
 bool Reservations::MayOvertake(const Reservation& batch) const {
-  return waiters_.empty() || waiters_.MostPages() + overtaking_pages_ + batch.pages.size() <=
-                                 static_cast<size_t>(context_.shape.pages);
+  const RoomQueue::Rivals rivals = waiters_.RivalsOf(batch.named_gpu);
+  return rivals.count == 0 || rivals.most_pages + overtaking_pages_ + batch.pages.size() <=
+                                  static_cast<size_t>(context_.shape.pages);
 }
 
 bool Reservations::FitsBesideSteps(const Reservation& batch) const {
-  return open_pages_[batch.gpu] + waiters_.TotalPages() + batch.pages.size() <=
+  return open_pages_[batch.gpu] + waiters_.RivalsOf(batch.named_gpu).total_pages +
+             batch.pages.size() <=
          static_cast<size_t>(context_.shape.pages);
 }
 
-size_t Reservations::StepsOpenOrWaiting() const {
-  return std::reduce(open_steps_.begin(), open_steps_.end()) + waiters_.size();
+size_t Reservations::StepsAhead(const Reservation& batch) const {
+  return waiters_.RivalsOf(batch.named_gpu).count +
+         (batch.named_gpu ? open_steps_[batch.gpu]
+                          : std::reduce(open_steps_.begin(), open_steps_.end()));
+}
+
+Time Reservations::QueueMovedAt(const Reservation& batch) const {
+  return batch.named_gpu ? queue_moved_at_[batch.gpu] : std::ranges::max(queue_moved_at_);
 }
 
 void Reservations::LeaveUploads(Reservation& batch) {
@@ -201,7 +211,7 @@ void Reservations::End(std::unique_ptr<Reservation> batch, bool committed,
   if (batch->overtakes) {
     overtaking_pages_ -= batch->pages.size();
   } else if (!batch->pages.empty()) {
-    queue_moved_at_ = context_.Now();
+    queue_moved_at_[batch->gpu] = context_.Now();
   }
   ending_.push_back(std::move(batch));
   ReapCompleted();
@@ -283,9 +293,12 @@ void Reservations::Publish(Reservation& batch, const Sequence& sequence) {
 }
 
 void Reservations::AnnounceRoom() {
-  uint64_t room = 0;
-  for (const GpuTier& gpu : tiers_.gpus) room += gpu.index.available();
-  if (std::exchange(announced_room_, room) != room) waiters_.WakeFirst();
+  bool changed = false;
+  for (size_t gpu = 0; gpu < announced_room_.size(); ++gpu) {
+    const uint32_t room = tiers_.gpus[gpu].index.available();
+    changed |= std::exchange(announced_room_[gpu], room) != room;
+  }
+  if (changed) waiters_.WakeFirst();
 }
 
 Duration Reservations::NextWakeup() const { return ending_.empty() ? kIdle : kFencePoll; }

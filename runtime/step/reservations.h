@@ -18,7 +18,9 @@ class Reservations {
   Reservations(Context& context, Tiers& tiers, Reader& reader, Uploader& uploader,
                Downloader& downloader);
 
-  std::vector<BlockInfo> Missing(Reservation& batch) const RECKV_MAY_YIELD;
+  const Lookup& lookup() const { return lookup_; }
+  std::vector<BlockInfo> Missing(Reservation& batch,
+                                 const BeginOptions& begin) const RECKV_MAY_YIELD;
   // The seconds that the cache would save the batch at `begin.cost`.
   double EstimateSavedSeconds(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
   // Leases all the pages of `batch` and starts its loads, or holds none if the pool has no room.
@@ -31,9 +33,10 @@ class Reservations {
   // Whether the batch would fit beside the open steps and the waiting ones, so that only transfers
   // which are about to end can be in its way.
   bool FitsBesideSteps(const Reservation& batch) const RECKV_NEEDS_LOCK;
-  size_t StepsOpenOrWaiting() const RECKV_NEEDS_LOCK;
-  // When a step that had not gone ahead of others last ended.
-  Time queue_moved_at() const RECKV_NEEDS_LOCK { return queue_moved_at_; }
+  // The steps that are open, or wait for room, on the devices that the batch may use.
+  size_t StepsAhead(const Reservation& batch) const RECKV_NEEDS_LOCK;
+  // When a step that had not gone ahead of others last ended on one of those devices.
+  Time QueueMovedAt(const Reservation& batch) const RECKV_NEEDS_LOCK;
 
   // Lets go of some cached pages, which `fences` may still be reading, to compute them instead.
   void GiveUp(Reservation& batch, std::span<const size_t> pages,
@@ -84,8 +87,8 @@ class Reservations {
   std::unique_ptr<Reservation> abandoned_;  // A chain, so that adding to it allocates nothing.
   PendingOperations commits_;
   RoomQueue waiters_;
-  uint64_t announced_room_ = 0;
-  Time queue_moved_at_;
+  std::vector<uint32_t> announced_room_;  // Each pool's room, as the waiters last heard of it.
+  std::vector<Time> queue_moved_at_;      // QueueMovedAt for each device.
 };
 
 }  // namespace reckv

@@ -31,7 +31,38 @@ Status BlameOption(const char* name, double gib, const Status& status) {
   return InvalidArgument("%s is %g: %s; lower it", name, gib, status.message());
 }
 
+std::vector<uint32_t> EndsOf(std::span<const HostZone> zones) {
+  std::vector<uint32_t> ends(zones.size());
+  std::ranges::transform(zones, ends.begin(), &HostZone::end_slot);
+  return ends;
+}
+
+Result<Arena> MapZones(std::span<const HostZone> zones, uint64_t image_bytes) {
+  return Arena::MapForBlocks(zones.back().end_slot * image_bytes, [&](std::span<std::byte> memory) {
+    for (uint64_t begin = 0; const HostZone& zone : zones) {
+      const uint64_t end = zone.end_slot * image_bytes;
+      PreferNode(memory.subspan(begin, end - begin), zone.node);
+      begin = end;
+    }
+  });
+}
+
 }  // namespace
+
+HostTier::HostTier(Arena memory, std::vector<HostZone> zones, const ImageLayout& image,
+                   EvictionPolicy policy, bool retains)
+    : index(EndsOf(zones), policy, retains),
+      memory_(std::move(memory)),
+      zones_(std::move(zones)),
+      image_(image),
+      seals_(index.capacity()) {}
+
+std::optional<size_t> HostTier::ZoneNear(size_t gpu) const {
+  for (size_t zone = 0; zone < zones_.size(); ++zone) {
+    if ((zones_[zone].near_gpus >> gpu & 1) != 0) return zone;
+  }
+  return std::nullopt;
+}
 
 std::vector<std::span<std::byte>> HostTier::Pieces() const {
   const size_t piece_bytes = kGiB / image_.image_bytes() * image_.image_bytes();
@@ -52,12 +83,21 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
   if (!host_retains && !openers.empty()) {
     host_slots = std::clamp(kStagingBytes / image_bytes, kMinStagingSlots, kMaxStagingSlots);
   }
-  Result<Arena> memory = Arena::MapForBlocks(host_slots * image_bytes);
+
+  Result<Devices> devices = platform.open_devices(context.shape);
+  if (!devices.ok()) return BlameOption("gpu_cache_gb", options.gpu_cache_gb, devices.status());
+  if (devices->size() > kMaxGpus)
+    return InvalidArgument("device names %d GPUs; give at most %d", devices->size(), kMaxGpus);
+  std::vector<int> gpu_nodes(devices->size());
+  std::ranges::transform(*devices, gpu_nodes.begin(), &Device::numa_node);
+  const std::vector<HostZone> zones =
+      platform.topology.SplitHost(gpu_nodes, static_cast<uint32_t>(host_slots));
+  Result<Arena> memory = MapZones(zones, image_bytes);
   if (!memory.ok()) return BlameOption("cpu_cache_gb", options.cpu_cache_gb, memory.status());
   const KvLayout& layout = context.shape.layout;
   const EvictionPolicy policy(options.eviction, int64_t{layout.num_heads} * layout.head_dim);
   std::unique_ptr<Tiers> tiers(
-      new Tiers{.host = {*std::move(memory), context.image(), policy, host_retains}});
+      new Tiers{.host = {*std::move(memory), zones, context.image(), policy, host_retains}});
 
   RECKV_ASSIGN_OR_RETURN(const std::string folders, ExpandFolders(options.ssd_cache_dir));
   for (const std::string& folder : SplitFolders(folders)) {
@@ -66,8 +106,6 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
     if (error) return FileError("find", folder, error.value());
   }
 
-  Result<Devices> devices = platform.open_devices(context.shape);
-  if (!devices.ok()) return BlameOption("gpu_cache_gb", options.gpu_cache_gb, devices.status());
   for (std::unique_ptr<Device>& device : *devices)
     tiers->gpus.emplace_back(std::move(device), context.shape, policy);
   const LowerTierSetup setup = {context,

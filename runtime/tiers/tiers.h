@@ -37,11 +37,15 @@ class HostTier {
   // An image gets its header and checksums once, before the first write that sends it below.
   enum class Seal : uint8_t { kNone, kUnderWay, kDone };
 
-  HostTier(Arena memory, const ImageLayout& image, EvictionPolicy policy, bool retains)
-      : index(memory.size() / image.image_bytes(), policy, retains),
-        memory_(std::move(memory)),
-        image_(image),
-        seals_(index.capacity()) {}
+  HostTier(Arena memory, std::vector<HostZone> zones, const ImageLayout& image,
+           EvictionPolicy policy, bool retains);
+
+  // The zone that a device's blocks should go to, if it has one.
+  std::optional<size_t> ZoneNear(size_t gpu) const;
+  // A bit for each device on the slot's NUMA node.
+  uint64_t GpusNear(SlotId slot) const RECKV_NEEDS_LOCK {
+    return zones_[index.ZoneOf(slot)].near_gpus;
+  }
 
   std::byte* ImageOf(const Lease& page) const {
     return memory_.data() + Index(page.slot()) * image_.image_bytes();
@@ -67,11 +71,16 @@ class HostTier {
 
  private:
   Arena memory_;
+  const std::vector<HostZone> zones_;
   const ImageLayout image_;
   std::vector<Seal> seals_;
 };
 
 struct Tiers {
+  // A set of devices is the bits of a word.
+  static constexpr size_t kMaxGpus = 64;
+  static_assert(kMaxGpus <= EvictionOrder::kMaxZones);
+
   // Reserves all memory and disk space, and recovers what the lower tiers hold.
   static Result<std::unique_ptr<Tiers>> Open(Context& context,
                                              const Platform& platform) RECKV_NEEDS_LOCK;

@@ -118,7 +118,7 @@ bool Downloader::StartCall(size_t gpu) {
       downloads.queue.Done(*std::move(entry));
       continue;
     }
-    Lease host_page = host.Allocate();
+    Lease host_page = host.Allocate(tiers_.host.ZoneNear(gpu));
     for (int layer = 0; layer < context_.image().layers(); ++layer) {
       filled.copies.push_back(tiers_.host.LayerCopy(entry->source, host_page, layer));
     }

@@ -5,6 +5,7 @@
 
 #include "base/units.h"
 #include "runtime/plan/batch_plan.h"
+#include "runtime/transfer/upload.h"
 
 namespace reckv {
 namespace {
@@ -254,7 +255,10 @@ bool Reader::StartRead(LinkReads& reads, Time now) {
 
   reads.queue.Take(*turn, bytes, limits, now);
   next_link_ = fetch.link_index + 1;
-  if (!fetch.page) fetch.page = tiers_.host.index.Allocate();
+  if (!fetch.page) {
+    fetch.page = tiers_.host.index.Allocate(
+        fetch.uploads.empty() ? std::nullopt : tiers_.host.ZoneNear(fetch.uploads.front()->gpu));
+  }
   const Duration awake = context_.awake.elapsed();
   if (fetch.step) {
     if (end < image.layers()) fetch.step->started.push_back(turn->fetch);

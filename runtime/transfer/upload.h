@@ -64,10 +64,11 @@ struct Upload : std::enable_shared_from_this<Upload> {
   Lease page;      // The gpu page to fill, which is held until the upload has finished.
   Lease from;      // The page to copy, if the block is on the host or on a peer.
   FetchPtr fetch;  // The fetch to copy from, if the block is in a lower tier.
+  size_t gpu = 0;
 
   // Only the uploader uses the remaining fields.
   BlockKey key;
-  size_t gpu = 0;
+  UserId owner = 0;
   size_t peer = 0;
   absl::InlinedVector<LoadProgress*, 1> waiters;
   FencePtr last_fence;

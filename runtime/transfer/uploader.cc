@@ -89,11 +89,16 @@ UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin,
     std::fill_n(step.fences.begin(), upload->layers_sent, by_gpu_[gpu].newest_fence);
   if (origin.under_way == nullptr) {
     upload->key = key;
+    upload->owner = origin.owner;
     Connect(*upload, origin);
     if (context_.shape.stores_inputs() && origin.source != Source::kGpu) {
       upload->restores = SourceOf(*upload).info();
     } else {
-      by_gpu_[gpu].joinable[key] = upload.get();
+      GpuUploads& uploads = by_gpu_[gpu];
+      if (const auto stale = uploads.joinable.find(key); stale != uploads.joinable.end())
+        Unlist(*stale->second);
+      uploads.joinable[key] = upload.get();
+      ++uploads.joinable_by_owner[upload->owner];
     }
   }
   step.from_peers |= upload->source == Source::kGpu;
@@ -169,11 +174,11 @@ void Uploader::Fail(Upload& upload, LoadError error) {
 }
 
 void Uploader::Unlist(const Upload& upload) {
-  auto& joinable = by_gpu_[upload.gpu].joinable;
-  if (const auto entry = joinable.find(upload.key);
-      entry != joinable.end() && entry->second == &upload) {
-    joinable.erase(entry);
-  }
+  GpuUploads& uploads = by_gpu_[upload.gpu];
+  const auto entry = uploads.joinable.find(upload.key);
+  if (entry == uploads.joinable.end() || entry->second != &upload) return;
+  uploads.joinable.erase(entry);
+  if (--uploads.joinable_by_owner[upload.owner] == 0) uploads.joinable_by_owner.erase(upload.owner);
 }
 
 void Uploader::Reschedule(Upload& upload) {
@@ -237,7 +242,7 @@ void Uploader::Probe(size_t gpu, Time now) {
   for (uint64_t i = 0; i < blocks; ++i) {
     const UploadPtr upload = Start(gpu);
     upload->source = Source::kCompute;
-    upload->from = tiers_.host.index.Allocate();
+    upload->from = tiers_.host.index.Allocate(tiers_.host.ZoneNear(gpu));
     Reschedule(*upload);
   }
 }

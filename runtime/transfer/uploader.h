@@ -47,6 +47,14 @@ class Uploader {
 
   // Finds the nearest copy of a block. Shared tiers count only if they have just been `asked`.
   Origin Locate(size_t gpu, const BlockKey& key, bool asked) const RECKV_NEEDS_LOCK;
+  // Whether a step on `gpu` could join an upload of the block.
+  bool IsLoading(size_t gpu, const BlockKey& key) const RECKV_NEEDS_LOCK {
+    return by_gpu_[gpu].joinable.contains(key);
+  }
+  // False only if IsLoading is false for every block of `owner`.
+  bool MayBeLoadingFor(size_t gpu, UserId owner) const RECKV_NEEDS_LOCK {
+    return by_gpu_[gpu].joinable_by_owner.contains(owner);
+  }
   // Starts or joins the upload of a block just located. Starting takes a page, which must be
   // available. Each call is matched by one Leave.
   UploadPtr Join(size_t gpu, const BlockKey& key, const Origin& origin,
@@ -71,6 +79,7 @@ class Uploader {
   // The uploads to one device.
   struct GpuUploads {
     absl::flat_hash_map<BlockKey, Upload*, BlockKeyHash> joinable;
+    absl::flat_hash_map<UserId, int> joinable_by_owner;  // The number in `joinable`, unless 0.
     std::deque<UploadPtr> ready;  // The queued uploads, which take turns and so go layer by layer.
     std::deque<UploadPtr> awaiting_fence;  // The retired uploads, in the order of their fences.
     std::deque<InFlight> in_flight;

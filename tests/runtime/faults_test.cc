@@ -335,27 +335,14 @@ class TwoGpusTest : public FaultsTest {
   TwoGpusTest() { machine.emplace(/*seed=*/1, /*gpus=*/2); }
 };
 
-TEST_F(TwoGpusTest, UsersSpreadOutAndReturnToTheirGpu) {
-  const auto gpu_of = [&](UserId user) {
-    ToyPass pass = Begin({HistoryOf(user, 128)});
-    Must(pass.Finish());
-    return pass.step().pool().cuda_device;
-  };
-  EXPECT_THAT((std::array{gpu_of(1), gpu_of(2), gpu_of(2), gpu_of(1)}), ElementsAre(0, 1, 1, 0));
-  EXPECT_EQ(stats().peer_blocks, 0);
-}
-
-TEST_F(TwoGpusTest, OverloadedGpuSendsBlocksToItsPeerOrLowerTiersStandIn) {
+TEST_F(TwoGpusTest, BlocksComeFromAPeerOrLowerTiersStandIn) {
   for (const bool peer_fails : {false, true}) {
     machine->peer_failure_chance = peer_fails ? 1 : 0;
     const ToyHistory wanted = HistoryOf(peer_fails ? 1 : 2, 128);
-    Place(wanted, Tier::kGpu);
-    ToyPass first = Begin({wanted});
-    const ToyPass second = Begin({wanted});
-    ToyPass third = Begin({wanted});
-    EXPECT_NE(third.step().pool().cuda_device, first.step().pool().cuda_device);
-    ASSERT_OK(third.Finish());
-    EXPECT_EQ(third.tokens(), (peer_fails ? TokenCounts{.cpu = 128} : TokenCounts{.gpu = 128}));
+    Serve(wanted, {.device = 0});
+    ASSERT_OK(cache().Flush());
+    EXPECT_EQ(Serve(wanted, {.device = 1}),
+              (peer_fails ? TokenCounts{.cpu = 128} : TokenCounts{.gpu = 128}));
     EXPECT_EQ(stats().peer_blocks, 4);
   }
 }

@@ -64,6 +64,7 @@ class Simulation {
     machine_.longest_look = microseconds(Pick(1, 200));
     machine_.copies_with_cpu = Pick(0, 1) == 0;
     machine_.blocks_per_yield = Pick(0, 1) == 0 ? 256 : Pick(1, 8);
+    if (seed % 2 == 1) machine_.topology = {{{.id = 0}, {.id = 1}}};
     hostile_ = Pick(0, 2) > 0;
     if (hostile_) {
       InjectFaults(true);
@@ -283,6 +284,7 @@ class Simulation {
       pass.begin.cost = {.seconds_per_token = cost > 40 ? kDearSecondsPerToken : 1e-6 * cost};
     }
     if (!pass.begin.cost || Pick(0, 3) == 0) pass.begin.max_wait = milliseconds(Pick(0, 20));
+    if (Pick(0, 1) == 0) pass.begin.device = Pick(0, machine_.gpu_count() - 1);
     return pass;
   }
 
@@ -344,6 +346,9 @@ class Simulation {
               "the planner shunned a sound link");
     }
     if (!status.ok()) return false;
+    Require(!pass.begin.device ||
+                std::cmp_equal(*pass.begin.device, pass.toy.step().pool().cuda_device),
+            "a step is not on the device that it named");
     ForEachBlock(pass.toy, [&](UserId user, const std::vector<uint64_t>& prefix, Source source) {
       const std::set<UserId>& writers = writers_[prefix];
       const bool written = options_.share_prefixes ? !writers.empty() : writers.contains(user);

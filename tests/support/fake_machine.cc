@@ -318,6 +318,7 @@ class FakeMachine::Gpu final : public Device {
   }
 
   const PagePool& pool() const override { return pool_; }
+  int numa_node() const override { return pool_.cuda_device; }
   Status PinHost(std::span<std::byte> memory) override {
     machine_.pinned_bytes.push_back(memory.size());
     return {};
@@ -420,7 +421,7 @@ Platform FakeMachine::platform() {
   const auto open_remote_store = [this](const RemoteSetup& setup) {
     return Result<std::unique_ptr<RemoteStore>>(std::make_unique<Store>(*this, setup));
   };
-  return {"fake", open_devices, open_io_engine, clock_, open_remote_store};
+  return {"fake", open_devices, open_io_engine, clock_, open_remote_store, {}, topology};
 }
 
 FakeStream* FakeMachine::NewStream() {

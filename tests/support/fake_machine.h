@@ -71,6 +71,7 @@ class FakeMachine {
   std::function<void()> while_yielding;  // The same for a call that lets others have the lock.
   double device_failure_chance = 0;      // Of each call that starts a copy.
   double peer_failure_chance = 0;        // Of each peer copy, after it has started.
+  Topology topology;                     // GPU i is on the node whose id is i.
   std::vector<size_t> pinned_bytes;      // Each piece given to PinHost.
 
   Duration stopped{};       // In all, by StopProcess.
