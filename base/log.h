@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 #include "reckv/log.h"
 
 namespace reckv {
@@ -11,12 +11,12 @@ void Log(LogLevel level, std::string_view line);
 
 template <typename... Args>
 void LogInfo(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  Log(LogLevel::kInfo, absl::StrFormat(format, args...));
+  Log(LogLevel::kInfo, Formatted(format, args...));
 }
 
 template <typename... Args>
 void LogWarning(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  Log(LogLevel::kWarning, absl::StrFormat(format, args...));
+  Log(LogLevel::kWarning, Formatted(format, args...));
 }
 
 }  // namespace reckv

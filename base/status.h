@@ -4,24 +4,24 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 #include "reckv/status.h"
 
 namespace reckv {
 
 template <typename... Args>
 Status InvalidArgument(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return {StatusCode::kInvalidArgument, absl::StrFormat(format, args...)};
+  return {StatusCode::kInvalidArgument, Formatted(format, args...)};
 }
 
 template <typename... Args>
 Status ResourceExhausted(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return {StatusCode::kResourceExhausted, absl::StrFormat(format, args...)};
+  return {StatusCode::kResourceExhausted, Formatted(format, args...)};
 }
 
 template <typename... Args>
 Status Unavailable(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return {StatusCode::kUnavailable, absl::StrFormat(format, args...)};
+  return {StatusCode::kUnavailable, Formatted(format, args...)};
 }
 
 // Says which request an error is about, if the batch has several.
