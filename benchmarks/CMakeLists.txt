@@ -8,7 +8,6 @@ reckv_library(bench
           settings/outputs.cc settings/settings.cc settings/workload_flags.cc
           scenarios/check.cc scenarios/requests.cc scenarios/scenario_cache.cc scenarios/sweep.cc
           scenarios/sweep_sizes.cc
-          paced/paced_gpu.cc
           replay/replay.cc replay/send_load.cc replay/slo.cc
           sizing/advice.cc sizing/dry_cache.cc sizing/measure_costs.cc sizing/simulator.cc
           sizing/sizing.cc
@@ -20,6 +19,10 @@ reckv_library(bench
        nlohmann_json::nlohmann_json)
 # It runs once, and optimising JSON would double the time that this library takes to compile.
 set_source_files_properties(report/report_json.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+reckv_library(paced
+  SOURCES paced/paced_gpu.cc paced/simulated_engine.cc
+  LINK reckv::base reckv::engine reckv::hstu reckv::runtime absl::flat_hash_map absl::inlined_vector)
 
 add_executable(flexkv_bench main.cc)
 reckv_configure(flexkv_bench)

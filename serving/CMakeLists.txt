@@ -1,6 +1,8 @@
 reckv_library(engine
-  SOURCES engine.cc request_cost.cc request_queue.cc
-  LINK reckv::base absl::flat_hash_map absl::function_ref absl::str_format Threads::Threads)
+  SOURCES engine.cc job.cc request_cost.cc
+          queue/batch_schedule.cc queue/request_queue.cc queue/staging_order.cc
+  LINK reckv::base absl::cleanup absl::flat_hash_map absl::function_ref absl::inlined_vector
+       absl::str_format Threads::Threads)
 target_link_libraries(reckv_engine PUBLIC reckv::hstu reckv::runtime)
 
 if(RECKV_SERVER)

@@ -1,54 +1,53 @@
-// The threads that carry out what RequestQueue decides. Any of them takes any action, so a lone
-// request is staged and run by the one thread that it woke.
+// The threads that carry out what RequestQueue decides. Each processor has its own, and any of them
+// takes any of its actions.
 //
 // The cache announces loads under its own lock, so nothing here calls the cache, or drops a step,
-// while it holds the engine's.
+// while it holds the engine's. Nothing that runs on the threads allocates under that lock either,
+// so a request that has been admitted ends exactly once, even when memory has run out.
 #include "reckv/engine.h"
 
 #include <pthread.h>
+#include <sys/prctl.h>
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 #include <system_error>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/cleanup/cleanup.h"
 #include "base/bad_alloc.h"
 #include "base/config/option_table.h"
-#include "base/hash.h"
-#include "base/log.h"
 #include "base/mutex.h"
 #include "base/status.h"
-#include "base/units.h"
-#include "hstu/backend/backend_choice.h"
-#include "hstu/model.h"
-#include "serving/request_cost.h"
-#include "serving/request_queue.h"
-#include "serving/scheduled_pages.h"
+#include "serving/idle_threads.h"
+#include "serving/job.h"
 
 namespace reckv {
 namespace {
 
+using serving::BatchSchedule;
+using serving::EngineJob;
 using serving::RequestCost;
+using serving::RequestId;
 using serving::RequestQueue;
-using serving::ScheduledPages;
+using serving::ScheduledBatch;
 using Reason = RequestQueue::Reason;
 
-// Beginning a step waits for the remote store's answer.
-constexpr size_t kStagersWithRemote = 5;
+// For each device, where staging waits for the remote store or reads the weights file.
+constexpr size_t kStagersThatWait = 5;
 
 Time Now() { return std::chrono::steady_clock::now(); }
 
-serving::QueueLimits LimitsOf(const Runner& runner, const KvCache* cache, const Options& options) {
-  const bool on_cpu = runner.devices().is_cpu();
-  return {.devices = runner.device_count(),
+serving::QueueLimits LimitsOf(const serving::JobWorker& worker, const Options& options) {
+  return {.devices = worker.runner().device_count(),
+          .on_gpus = !worker.runner().devices().is_cpu(),
           .requests = static_cast<size_t>(options.max_queued_requests),
-          .batch_tokens = BatchTokens(options, on_cpu),
           .max_wait = std::chrono::milliseconds(options.max_queue_ms),
-          .pool_pages = cache ? static_cast<int64_t>(cache->Stats().capacity_blocks.gpu) : 0,
-          .stagers = options.remote_url.empty() ? 1 : kStagersWithRemote,
-          .batches_yield = on_cpu};
+          .pool_pages = worker.pool_pages(),
+          .stagers = worker.staging_waits() ? kStagersThatWait : 1};
 }
 
 }  // namespace
@@ -56,20 +55,20 @@ serving::QueueLimits LimitsOf(const Runner& runner, const KvCache* cache, const 
 class EngineCore : public std::enable_shared_from_this<EngineCore> {
  public:
   EngineCore(std::shared_ptr<ModelCore> model, std::optional<KvCache> cache, const Options& options)
-      : model_(std::move(model)),
-        runner_(model_->loaded().runner()),
-        cache_(std::move(cache)),
-        page_size_(options.page_size),
-        limits_(LimitsOf(runner_, this->cache(), options)),
-        pricer_(runner_, this->cache(), options),
-        queue_(limits_) {}
+      : worker_(std::move(model), std::move(cache), options),
+        limits_(LimitsOf(worker_, options)),
+        queue_(limits_) {
+    for (size_t processor = 0; processor <= limits_.devices; ++processor)
+      crews_.emplace_back(ThreadsFor(processor));
+  }
 
   Status StartThreads() {
-    // One more than can be busy, so that a request is shed on time.
-    const size_t count = limits_.devices * RequestQueue::kMaxBatchesPerDevice + limits_.stagers + 1;
     const MutexLock lock(threads_mutex_);
     try {
-      while (threads_.size() < count) threads_.emplace_back(&EngineCore::Work, this);
+      for (size_t processor = 0; processor <= limits_.devices; ++processor) {
+        for (size_t i = 0; i < ThreadsFor(processor); ++i)
+          threads_.emplace_back(&EngineCore::Work, this, processor);
+      }
     } catch (const std::system_error& error) {
       return ResourceExhausted("could not start the engine's threads (%s); raise their limit",
                                error.what());
@@ -79,26 +78,28 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
 
   Ticket Submit(Request request, Deadline deadline, Engine::Done done) {
     Ticket ticket;
-    const Status status =
+    Status status =
         CatchingBadAlloc([&] { return Enqueue(std::move(request), deadline, done, ticket); });
     if (status.ok()) return ticket;
     {
       const MutexLock lock(mutex_);
       ++(status.code() == StatusCode::kResourceExhausted ? stats_.shed : stats_.failed);
     }
-    done(status);
+    done(std::move(status));
     return ticket;
   }
 
-  void Cancel(uint64_t id) {
+  void Cancel(RequestId id) {
     std::shared_ptr<Step> waiting;
     {
       const MutexLock lock(mutex_);
-      if (queue_.Cancel(id)) {
-        jobs_.at(id)->abandoned = true;
+      const std::optional<size_t> processor = queue_.Cancel(id);
+      if (!processor) return;
+      if (queue_.IsStopped(id)) {
         waiting = jobs_.at(id)->step;
+        for (CondVar& turn : crews_[*processor].turns) turn.NotifyOne();
       }
-      work_.NotifyOne();
+      Dispatch(*processor);
     }
     if (waiting) waiting->Interrupt();
   }
@@ -106,8 +107,8 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
   EngineStats Stats() {
     const MutexLock lock(mutex_);
     EngineStats stats = stats_;
-    stats.running = queue_.running();
-    stats.queued = queue_.size() - stats.running;
+    stats.queued = queue_.queued();
+    stats.running = jobs_.size() - stats.queued;
     stats.overrun_seconds = queue_.OverrunSeconds(Now());
     return stats;
   }
@@ -116,197 +117,230 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     {
       const MutexLock lock(mutex_);
       closing_ = true;
-      work_.NotifyAll();
+      for (Crew& crew : crews_) crew.idle.WakeAll();
     }
     const MutexLock lock(threads_mutex_);
     for (std::thread& thread : std::exchange(threads_, {})) thread.join();
   }
 
  private:
-  struct Job {
-    Request request;
-    PreparedRequest prepared = {};  // It borrows from `request`.
-    Engine::Done done = {};
-    Time arrived;
-    Deadline deadline;
-    std::shared_ptr<Step> step = {};  // Shared only with a Cancel that interrupts it.
-    std::atomic<bool> abandoned = false;
-  };
+  using IdleThreads = serving::IdleThreads<RequestQueue::Action>;
+  // The threads of one processor.
+  struct Crew {
+    explicit Crew(size_t threads) : idle(threads) {}
 
-  KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
+    IdleThreads idle;
+    std::array<CondVar, BatchSchedule::kMaxBatches> turns;  // A paused batch waits on its own.
+  };
+  using Counter = uint64_t EngineStats::*;
+
+  // One more than can be busy, so that a request is shed on time.
+  size_t ThreadsFor(size_t processor) const {
+    const bool host = processor == limits_.devices;
+    return (host ? serving::kSizeClasses : BatchSchedule::kMaxBatches + limits_.stagers) + 1;
+  }
 
   // Takes `done` only if it succeeds.
   Status Enqueue(Request request, Deadline deadline, Engine::Done& done, Ticket& ticket) {
-    auto job = std::make_unique<Job>();
-    job->request = std::move(request);
-    job->arrived = Now();
-    job->deadline = deadline;
-    RECKV_ASSIGN_OR_RETURN(job->prepared, model_->Prepare(job->request, cache_.has_value()));
-    const PreparedRequest& prepared = job->prepared;
-    RequestQueue::Arrival arrival = {
-        .deadline = deadline,
-        .uses_cache = cache_ && DivCeil<int64_t>(prepared.history_tokens, page_size_) <=
-                                    limits_.pool_pages / static_cast<int64_t>(limits_.devices),
-        .history = Hash64(std::as_bytes(std::span(prepared.cache_tokens)),
-                          cache_ && cache_->shares_prefixes() ? 0 : prepared.user)};
-    std::vector<BlockPresence> blocks;
-    if (arrival.uses_cache) {
-      RECKV_ASSIGN_OR_RETURN(blocks, cache()->Peek(HistoryOf(runner_.config(), prepared)));
-    }
-    arrival.cost = pricer_.BeforeStep(prepared, blocks);
-    {
-      const MutexLock lock(mutex_);
-      if (closing_) return Unavailable("the engine is closed; send the request to another one");
-      jobs_.reserve(jobs_.size() + 1);
-      arrival.id = ++last_id_;
-      if (const std::optional<Reason> reason = queue_.Admit(arrival, Now()))
-        return Explain(*reason);
-      job->done = std::move(done);
-      jobs_.emplace(arrival.id, std::move(job));
-    }
-    work_.NotifyOne();
+    auto owned = std::make_unique<EngineJob>(EngineJob{std::move(request), Now(), deadline});
+    EngineJob& job = *owned;
+    RECKV_ASSIGN_OR_RETURN(RequestQueue::Arrival arrival, worker_.Prepare(job));
+
+    const MutexLock lock(mutex_);
+    if (closing_) return Unavailable("the engine is closed; send the request to another one");
+    job.id = arrival.id = ++last_id_;
+    const auto place = jobs_.emplace(job.id, nullptr).first;
+    absl::Cleanup vacate = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { jobs_.erase(place); };
+    const Time now = Now();
+    const std::variant<size_t, Reason> admitted = queue_.Admit(arrival, now);
+    if (const Reason* const reason = std::get_if<Reason>(&admitted)) return Explain(*reason);
+    std::move(vacate).Cancel();
+    job.done = std::move(done);
+    place->second = std::move(owned);
     ticket.core_ = weak_from_this();
-    ticket.id_ = arrival.id;
+    ticket.id_ = job.id;
+
+    // The history is in this core's cache, and staging it here spares waking a thread.
+    if (auto stage = worker_.staging_waits() ? std::nullopt : queue_.StageAtOnce(job.id, now)) {
+      if (stage->if_full == serving::IfFull::kWait) stage->if_full = serving::IfFull::kRetry;
+      Stage(*stage);
+    }
+    Dispatch(std::get<size_t>(admitted));
     return {};
   }
 
-  void Work() {
+  // Call it whenever something has happened to a processor's requests.
+  void Dispatch(size_t processor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    Crew& crew = crews_[processor];
+    for (const Time now = Now();;) {
+      if (const std::optional<size_t> batch = queue_.Resume(processor, now))
+        crew.turns[*batch].NotifyOne();
+      if (crew.idle.empty()) return;
+      const RequestQueue::Action action = queue_.Next(processor, now);
+      if (const auto* const idle = std::get_if<RequestQueue::Idle>(&action))
+        return crew.idle.WakeBy(idle->until);
+      crew.idle.Give(action);
+    }
+  }
+
+  void Work(size_t processor) {
     pthread_setname_np(pthread_self(), "reckv-engine");
+    prctl(PR_SET_TIMERSLACK, 1000);  // The default 50 µs would leave a GPU idle between batches.
+    if (processor < limits_.devices) worker_.BindThreadNear(processor);
+    // A thread's first exception allocates, which it cannot do once memory has run out.
+    [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
+
     const MutexLock lock(mutex_);
-    while (!closing_ || queue_.size() > 0) {
-      const RequestQueue::Action action = queue_.Next(Now());
-      // What a paused batch has yielded to may have changed.
-      device_free_.NotifyAll();
-      if (const auto* idle = std::get_if<RequestQueue::Idle>(&action)) {
-        idle->until == Time::max() ? work_.Wait(mutex_) : work_.WaitUntil(mutex_, idle->until);
-        continue;
-      }
-      const auto* const stage = std::get_if<RequestQueue::Stage>(&action);
-      // Another thread looks after the requests that this one leaves behind.
-      if (queue_.size() > queue_.running() + (stage != nullptr ? 1 : 0)) work_.NotifyOne();
-      if (stage != nullptr) {
+    IdleThreads& idle = crews_[processor].idle;
+    for (IdleThreads::Thread self; !closing_ || !jobs_.empty();) {
+      idle.Add(self);
+      Dispatch(processor);
+      if (!self.task) IdleThreads::Sleep(self, mutex_);
+      idle.Remove(self);
+      const std::optional<RequestQueue::Action> task = std::exchange(self.task, std::nullopt);
+      if (!task) continue;
+      if (const auto* const stage = std::get_if<RequestQueue::Stage>(&*task)) {
         Stage(*stage);
-      } else if (const auto* run = std::get_if<RequestQueue::Run>(&action)) {
+      } else if (const auto* const run = std::get_if<RequestQueue::Run>(&*task)) {
         Run(*run);
-      } else {
-        Drop(std::get<RequestQueue::Drop>(action));
+      } else if (const auto* const drop = std::get_if<RequestQueue::Drop>(&*task)) {
+        EngineJob* const job = jobs_.at(drop->id).get();
+        job->next = nullptr;
+        EndDropped(job, drop->reason);
       }
     }
-    work_.NotifyAll();
+    for (Crew& crew : crews_) crew.idle.WakeAll();
   }
 
   void Stage(const RequestQueue::Stage& stage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    Job& job = *jobs_.at(stage.id);
-    Status status;
-    RequestCost cost;
-    std::optional<size_t> device;
-    {
+    EngineJob& job = *jobs_.at(stage.id);
+    std::optional<RequestCost> cost;
+    try {
+      const MutexUnlock unlock(mutex_);
+      cost = worker_.Stage(job, stage, [this, stage] {
+        const MutexLock lock(mutex_);
+        queue_.Loaded(stage.id, stage.replans);
+        Dispatch(stage.device);
+      });
+    } catch (const std::bad_alloc&) {
       const MutexUnlock unlock(mutex_);
       job.step.reset();
-      Result<Step> step = Begin(job, stage);
-      status = step.status();
-      cost = step.ok() ? pricer_.OfStep(job.prepared, step->plan())
-                       : pricer_.BeforeStep(job.prepared, {});
-      if (step.ok()) {
-        device = runner_.DeviceOf(*step);
-        job.step = std::make_shared<Step>(*std::move(step));
-      } else if (status.code() != StatusCode::kResourceExhausted) {
-        LogWarning("running a request without the cache: %s", status.message());
-      }
+      cost = worker_.UncachedCost(job);
     }
-    if (status.code() == StatusCode::kResourceExhausted && !stage.may_wait) {
-      queue_.NoRoom(stage.id, Now());
-    } else {
-      queue_.Staged(stage.id, device, cost, Now());
-    }
-  }
-
-  Result<Step> Begin(Job& job, const RequestQueue::Stage& stage) {
-    BeginOptions options = {.queued_seconds = stage.queued_seconds,
-                            .on_loaded = [this, id = stage.id] {
-                              const MutexLock lock(mutex_);
-                              queue_.Loaded(id);
-                              work_.NotifyOne();
-                            }};
-    if (!stage.may_wait) options.max_wait = std::chrono::milliseconds::zero();
-    const HistoryGroup alone = {{&job.prepared}};
-    return BeginStep({&runner_, {&alone, 1}, cache(), job.arrived}, std::move(options));
+    cost ? queue_.Staged(stage.id, job.step != nullptr, *cost, Now())
+         : queue_.NoRoom(stage.id, Now());
   }
 
   void Run(const RequestQueue::Run& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::vector<Job*> batch;
-    batch.reserve(run.ids.size());
-    for (const uint64_t id : run.ids) batch.push_back(jobs_.at(id).get());
-    ++stats_.batches[std::min<size_t>(std::bit_width(batch.size() - 1), stats_.batches.size() - 1)];
-    stats_.batched_requests += batch.size();
-    Result<std::vector<Answer>> answers = std::vector<Answer>();
-    {
-      const MutexUnlock unlock(mutex_);
-      answers = CatchingBadAlloc([&] { return Score(run, batch); });
+    ScheduledBatch& batch = queue_.batch(run);
+    EngineJob* jobs = nullptr;
+    for (EngineJob** last = &jobs; const auto& [id, request] : batch.requests) {
+      *last = jobs_.at(id).get();
+      *(last = &(*last)->next) = nullptr;
     }
-    const Time now = Now();
-    queue_.Finished(run.ids.front(), now);
-    const bool cancelled = !answers.ok() && batch.front()->abandoned;
-    if (cancelled) answers = Explain(Reason::kCancelled);
-    (answers.ok() ? stats_.answered : cancelled ? stats_.cancelled : stats_.failed) += batch.size();
-    for (const Job* job : batch) stats_.late += answers.ok() && now > job->deadline ? 1 : 0;
-    // The device goes on while this thread delivers.
-    device_free_.NotifyAll();
-    if (queue_.size() > queue_.running()) work_.NotifyOne();
-    for (size_t i = 0; i < batch.size(); ++i)
-      End(run.ids[i], answers.ok() ? Result<Answer>(std::move((*answers)[i])) : answers.status());
+    const bool on_host = run.processor == queue_.host();
+    Status status = on_host ? Finish(*jobs, batch.pauses() ? &run : nullptr) : RunPass(*jobs, run);
+    const bool stopped = batch.stopped && !status.ok();
+    const Reason why = batch.requests.oldest().cancelled ? Reason::kCancelled : Reason::kDeadline;
+    queue_.Finished(run, status.ok(), Now());
+    if (status.ok() && !on_host && RemoveFinishingApart(jobs)) Dispatch(queue_.host());
+    if (jobs == nullptr) return;
+
+    Dispatch(run.processor);  // The device goes on while this thread ranks and delivers.
+    if (stopped) return EndDropped(jobs, why);
+    if (status.ok() && !on_host) status = Finish(*jobs, nullptr);
+    End(jobs, status.ok() ? &EngineStats::answered : &EngineStats::failed, [&] { return status; });
   }
 
-  // Either every job has a step, or none has.
-  Result<std::vector<Answer>> Score(const RequestQueue::Run& run, std::span<Job* const> jobs) {
-    std::vector<PreparedRequest> requests;
-    std::vector<Step*> steps;
-    std::vector<HistoryGroup> groups;
-    requests.reserve(jobs.size());
-    for (Job* const job : jobs) {
-      requests.push_back(std::move(job->prepared));
-      if (!job->step) continue;
-      steps.push_back(job->step.get());
-      groups.push_back({{&requests.back()}});
-    }
-    if (steps.empty()) groups = GroupByHistory(requests, cache());
+  Status RunPass(EngineJob& jobs, const RequestQueue::Run& run)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const ScheduledBatch& batch = queue_.batch(run);
+    const size_t count = batch.requests.size();
+    ++stats_.batches[std::min<size_t>(std::bit_width(count - 1), stats_.batches.size() - 1)];
+    stats_.batched_requests += count;
 
-    const Batch batch = {&runner_, groups, cache(), jobs.front()->arrived};
-    const ScheduledPages::Schedule schedule = {
-        .device = run.device,
-        .may_pause = run.may_pause,
-        .pause = [this, id = run.ids.front()] { return Pause(id); },
-        .resume = [this, id = run.ids.front()] { Resume(id); },
-        .abandoned = &jobs.front()->abandoned};
-    PageSources sources = steps.empty() ? ScratchPages(batch) : CachePages(batch, steps);
-    RECKV_RETURN_IF_ERROR(
-        model_->loaded().Run(batch, ScheduledPages::Wrap(std::move(sources), schedule)));
-    return model_->Finish(requests);
-  }
-
-  bool Pause(uint64_t batch) {
-    const MutexLock lock(mutex_);
-    if (!queue_.Pause(batch, Now())) return false;
-    device_free_.NotifyAll();
-    if (queue_.size() > queue_.running()) work_.NotifyOne();
-    return true;
-  }
-
-  void Resume(uint64_t batch) {
-    const MutexLock lock(mutex_);
-    while (!queue_.Resume(batch, Now())) device_free_.Wait(mutex_);
-  }
-
-  void End(uint64_t id, Result<Answer> answer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::unique_ptr<Job> job = std::move(jobs_.extract(id).mapped());
+    const auto await_load = [&] { AwaitLoad(run); };
+    const auto await_turn = [&] { return AwaitTurn(run); };
+    const serving::ScheduledPages::Schedule schedule = {
+        .device = run.processor,
+        .pauses = batch.pauses(),
+        .overlapped = batch.state == ScheduledBatch::State::kBehind,
+        .await_load = await_load,
+        .await_turn = await_turn};
+    // The CPU can pause at any layer. A GPU's layers are queued ahead, so it pauses between passes.
+    const int turns = limits_.on_gpus ? 1 : worker_.runner().config().num_layers;
+    const double slice_seconds =
+        batch.size_class > 0 ? turns * batch.requests.oldest().work().turn_seconds : 0;
     const MutexUnlock unlock(mutex_);
-    job->step = nullptr;
-    std::exchange(job, nullptr)->done(std::move(answer));
+    return CatchingBadAlloc([&] { return worker_.RunPass(jobs, schedule, slice_seconds); });
   }
 
-  void Drop(const RequestQueue::Drop& drop) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    ++(drop.reason == Reason::kCancelled ? stats_.cancelled : stats_.shed);
-    End(drop.id, Explain(drop.reason));
+  // Long work yields, and can be stopped, as the batch `pausing`.
+  Status Finish(EngineJob& jobs, const RequestQueue::Run* pausing)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const MutexUnlock unlock(mutex_);
+    return CatchingBadAlloc([&] {
+      return worker_.Finish(jobs, [&] {
+        return pausing == nullptr || AwaitTurn(*pausing) ? Status() : Unavailable("it was stopped");
+      });
+    });
+  }
+
+  // Those jobs are the host's from now on. True if there were any.
+  static bool RemoveFinishingApart(EngineJob*& jobs) {
+    bool removed = false;
+    for (EngineJob** link = &jobs; *link != nullptr;) {
+      if ((*link)->finishes_apart) {
+        *link = (*link)->next;
+        removed = true;
+      } else {
+        link = &(*link)->next;
+      }
+    }
+    return removed;
+  }
+
+  void AwaitLoad(const RequestQueue::Run& run) {
+    const MutexLock lock(mutex_);
+    queue_.AwaitLoad(run, Now());
+    if (!queue_.batch(run).computes()) Dispatch(run.processor);
+  }
+
+  // False if the batch has been stopped.
+  bool AwaitTurn(const RequestQueue::Run& run) {
+    const MutexLock lock(mutex_);
+    const ScheduledBatch& batch = queue_.batch(run);
+    queue_.AwaitTurn(run, Now());
+    Dispatch(run.processor);
+    while (!batch.computes() && !batch.stopped) crews_[run.processor].turns[run.index].Wait(mutex_);
+    return !batch.stopped;
+  }
+
+  void EndDropped(EngineJob* jobs, Reason reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    End(jobs, reason == Reason::kCancelled ? &EngineStats::cancelled : &EngineStats::shed,
+        [&] { return Explain(reason); });
+  }
+
+  // Counts a chain of jobs, and gives each its answer, or else the `failure`.
+  void End(EngineJob* jobs, Counter counter, absl::FunctionRef<Status()> failure)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool answered = counter == &EngineStats::answered;
+    const Time now = Now();
+    for (const EngineJob* job = jobs; job != nullptr; job = job->next) {
+      ++(stats_.*counter);
+      stats_.late += answered && now > job->deadline ? 1 : 0;
+      // The chain owns it from here.
+      [[maybe_unused]] const EngineJob* const same = jobs_.extract(job->id).mapped().release();
+    }
+    const MutexUnlock unlock(mutex_);
+    while (jobs != nullptr) {
+      std::unique_ptr<EngineJob> job(std::exchange(jobs, jobs->next));
+      const Engine::Done done = std::move(job->done);
+      Result<Answer> answer =
+          answered ? Result<Answer>(std::move(job->answer)) : CatchingBadAlloc(failure);
+      job = nullptr;  // Its pages and its memory are free before anyone hears of its end.
+      done(std::move(answer));
+    }
   }
 
   Status Explain(Reason reason) const {
@@ -324,20 +358,15 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
                              kRemedy);
   }
 
-  const std::shared_ptr<ModelCore> model_;
-  Runner& runner_;
-  std::optional<KvCache> cache_;
-  const int page_size_;
+  serving::JobWorker worker_;
   const serving::QueueLimits limits_;
-  const serving::Pricer pricer_;
 
   Mutex mutex_;
-  CondVar work_;         // Threads that have nothing to do wait on it.
-  CondVar device_free_;  // Paused batches wait on it.
   RequestQueue queue_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Crew> crews_ ABSL_GUARDED_BY(mutex_);  // One for each processor.
   // The thread that stages or runs a job uses it without the lock.
-  absl::flat_hash_map<uint64_t, std::unique_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
-  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::unordered_map<RequestId, std::unique_ptr<EngineJob>> jobs_ ABSL_GUARDED_BY(mutex_);
+  RequestId last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   EngineStats stats_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 

@@ -1,33 +1,41 @@
-// Prices a request for the queue, before and after it has a step.
+// Prices every stage of a request for the queue, before and after it has a step.
 #pragma once
 
 #include <span>
 
-#include "hstu/run/runner.h"
+#include "hstu/model.h"
 #include "reckv/kv_cache.h"
-#include "serving/request_queue.h"
+#include "serving/queue/request_queue.h"
 
 namespace reckv::serving {
 
 class Pricer {
  public:
-  // Borrows the runner. `cache` may be null.
-  Pricer(const Runner& runner, const KvCache* cache, const Options& options);
+  // Borrows the model. `cache` may be null.
+  Pricer(const ModelCore& model, const KvCache* cache, const Options& options);
 
-  // With no `blocks`, it gives the cost of running uncached.
-  RequestCost BeforeStep(const PreparedRequest& request,
-                         std::span<const BlockPresence> blocks) const;
-  RequestCost OfStep(const PreparedRequest& request, const Plan& plan) const;
+  // Fills in all but `id` and `deadline`. Without `blocks`, the request will run uncached.
+  RequestQueue::Arrival AtArrival(const PreparedRequest& request,
+                                  std::span<const BlockPresence> blocks) const;
+  // Prices the pass alone. Without a `plan`, the request runs uncached.
+  RequestCost OfStep(const PreparedRequest& request, const Plan* plan) const;
 
  private:
   // `sources` has one for each of the history's first pages. The rest is computed.
-  RequestCost Price(const PreparedRequest& request, std::span<const Source> sources) const;
+  RequestCost PricePass(const PassCosts& costs, const PreparedRequest& request,
+                        std::span<const Source> sources) const;
+  void PriceFinish(const PreparedRequest& request, RequestCost& cost) const;
+  Affinity AffinityOf(const PassCosts& costs, std::span<const BlockPresence> blocks) const;
 
+  const ModelCore& model_;
   const Runner& runner_;
   const int32_t page_size_;
+  const double batch_tokens_;
+  const double audit_share_;
   const bool restores_;
   const bool may_recompute_;
   const bool has_remote_;
+  const bool shares_prefixes_;
 };
 
 }  // namespace reckv::serving

@@ -2,11 +2,10 @@
 // between layers, and can give up on them.
 #pragma once
 
-#include <atomic>
-#include <functional>
 #include <memory>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "base/status.h"
 #include "hstu/run/page_source.h"
 
@@ -16,13 +15,12 @@ class ScheduledPages : public PageSource {
  public:
   struct Schedule {
     size_t device;
-    bool may_pause;
-    // These two surround each wait for a layer. `resume` is called only if `pause` gave up the
-    // device, and returns once the batch has it back.
-    std::function<bool()> pause;
-    std::function<void()> resume;
-    // If a source fails once this is set, nobody wants the batch run in another.
-    const std::atomic<bool>* abandoned;
+    bool pauses;
+    bool overlapped;
+    // If it `pauses`, these two surround each wait for a layer. The second returns once the batch
+    // has the device, or with false once nobody wants the batch run.
+    absl::FunctionRef<void()> await_load;
+    absl::FunctionRef<bool()> await_turn;
   };
 
   // The sources borrow `schedule`.
@@ -42,27 +40,30 @@ class ScheduledPages : public PageSource {
 
   Result<PagedWorks> Works(Pass& pass) override {
     RECKV_ASSIGN_OR_RETURN(PagedWorks paged, source_->Works(pass));
-    paged.pausing = schedule_.may_pause;
+    paged.pausing = schedule_.pauses;
+    paged.overlapped = schedule_.overlapped;
     return paged;
   }
 
   Result<LayerPages> WaitLayer(int layer, Stream stream) override {
-    const bool paused = schedule_.may_pause && schedule_.pause();
+    if (schedule_.pauses) schedule_.await_load();
     Result<LayerPages> ready = source_->WaitLayer(layer, stream);
-    if (paused) schedule_.resume();
+    stopped_ = schedule_.pauses && !schedule_.await_turn();
+    if (stopped_) return Unavailable("the batch was stopped");
     return ready;
   }
 
   void Commit(Stream stream) override { source_->Commit(stream); }
 
   PageSources Substitutes(const Status& failure) override {
-    if (*schedule_.abandoned) return {};
+    if (stopped_) return {};
     return Wrap(source_->Substitutes(failure), schedule_);
   }
 
  private:
   const std::unique_ptr<PageSource> source_;
   const Schedule& schedule_;
+  bool stopped_ = false;
 };
 
 }  // namespace reckv::serving

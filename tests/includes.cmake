@@ -15,7 +15,7 @@ set(order/hstu weights backend input output run .)
 set(order/hstu/weights . files)
 set(order/hstu/backend . cpu+cuda backend_choice)
 set(order/hstu/backend/cuda kernels activations attention .)
-set(order/serving . server)
+set(order/serving queue . server)
 set(order/cli . commands serve)
 set(order/benchmarks common+logs+paced+scratch workload settings scenarios replay+sizing report .+micro)
 

@@ -6,8 +6,8 @@ add_executable(reckv_microbench
 reckv_configure(reckv_microbench)
 target_include_directories(reckv_microbench PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(reckv_microbench PRIVATE
-  reckv::bench reckv::cli reckv::engine reckv::hstu reckv::runtime reckv::storage reckv::base
-  absl::flat_hash_map absl::strings hwy::hwy benchmark::benchmark)
+  reckv::bench reckv::cli reckv::engine reckv::hstu reckv::paced reckv::runtime reckv::storage
+  reckv::base absl::flat_hash_map absl::strings hwy::hwy benchmark::benchmark)
 
 reckv_simd_source(ceilings.cc)
 

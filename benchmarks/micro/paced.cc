@@ -4,9 +4,11 @@
 #include <random>
 #include <thread>
 
+#include "base/status.h"
 #include "base/units.h"
 #include "benchmarks/micro/compare.h"
 #include "benchmarks/paced/paced_gpu.h"
+#include "benchmarks/paced/simulated_engine.h"
 #include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/requests.h"
 #include "hstu/weights/random_weights.h"
@@ -241,6 +243,47 @@ BENCHMARK(EngineOverhead)
     ->ArgName("clients")
     ->Arg(1)
     ->Arg(64)
+    ->Apply(Once);
+
+// Eight GPUs under the real queue, in simulated time. The argument is the microseconds for which a
+// request keeps all others from the cache; paced/cache_lock measures that.
+void EightSimulatedGpus(benchmark::State& state) {
+  const PacedCosts paced;
+  bench::MachineCosts costs = {.fixed_seconds = paced.pass_seconds,
+                               .hit_seconds = paced.pass_seconds + 256 * paced.candidate_seconds,
+                               .history_seconds = 2048 * paced.history_seconds,
+                               .load_seconds = 1 / BusRate(paced),
+                               .batch_tokens = 8192,
+                               .on_gpus = true,
+                               .stage_seconds = 1e-6 * static_cast<double>(state.range(0)),
+                               .prepare_seconds = 10e-6,
+                               .commit_seconds = 10e-6};
+  const auto serve = [&](size_t gpus, double load) {
+    costs.devices = gpus;
+    const int count = 20'000 * static_cast<int>(gpus);
+    const double rate = load * static_cast<double>(gpus) * DeviceRate(paced);
+    bench::SimulatedRun run = SimulateEngine(costs, bench::PoissonRequests(count, rate, gpus));
+    if (!run.faults.empty()) OrExit(Unavailable("%s", run.faults.front()));
+    std::erase_if(run.requests, [](const auto& request) { return request.dropped.has_value(); });
+    return run;
+  };
+  const auto rate = [](const bench::SimulatedRun& run) {
+    return run.requests.size() / run.seconds;
+  };
+  for (auto _ : state) {
+    const bench::SimulatedRun even = serve(8, 0.8);
+    const auto moved = [](const auto& request) { return request.device != request.home; };
+    state.counters["moved_share"] =
+        1.0 * std::ranges::count_if(even.requests, moved) / even.requests.size();
+    const double eight = state.counters["per_s"] = rate(serve(8, 1.2));
+    const double one = state.counters["baseline_per_s"] = rate(serve(1, 1.2));
+    state.counters["ratio"] = eight / one;
+  }
+}
+BENCHMARK(EightSimulatedGpus)
+    ->Name("paced/eight_gpus/simulated")
+    ->ArgName("lock_us")
+    ->Arg(10)
     ->Apply(Once);
 
 // Eight GPUs under the real engine and cache. They are slowed, since the host's cores are few, so

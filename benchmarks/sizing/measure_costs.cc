@@ -51,7 +51,7 @@ Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
     return row.PerSample(row.bytes_loaded) / kGiB /
            std::max({load, row.stall_ms() / 1000, kLeastSeconds});
   };
-  const double flops = ComputeMeter(weights.config).Flops({&cached, 1});
+  const double flops = ComputeMeter(weights.config).Count(cached).total();
   return Costs{.tflops = flops / 1e12 / std::max(seconds_of(std::nullopt) - hit, kLeastSeconds),
                .fixed_ms = 1000 * hit,
                .bus_gb_per_s = gib_per_s(Source::kCpu),

@@ -26,12 +26,14 @@ bool Agree(std::span<const float> cached, std::span<const float> uncached, DType
   });
 }
 
-void Audit(const Batch& batch, const HistoryGroup& group, ModelStats& counted) {
+void Audit(const Batch& batch, const HistoryGroup& group, WrapSources wrap, ModelStats& counted) {
   std::vector<std::pair<std::vector<float>, TokenCounts>> cached;
   for (PreparedRequest* const request : group.members)
     cached.emplace_back(request->outputs, request->sources);
   ModelStats ignored;
-  const bool ran = batch.runner->Run(ScratchPages({batch.runner, {&group, 1}}), ignored).ok();
+  const Batch uncached = {
+      .runner = batch.runner, .groups = {&group, 1}, .slice_seconds = batch.slice_seconds};
+  const bool ran = batch.runner->Run(wrap(ScratchPages(uncached)), ignored).ok();
   counted.audits += ran ? 1 : 0;
 
   const ModelConfig& config = batch.runner->config();
@@ -56,12 +58,12 @@ void Audit(const Batch& batch, const HistoryGroup& group, ModelStats& counted) {
 
 }  // namespace
 
-void Auditor::Check(const Batch& batch, ModelStats& counted) {
+void Auditor::Check(const Batch& batch, WrapSources wrap, ModelStats& counted) {
   if (!enabled()) return;
   for (const HistoryGroup& group : batch.groups) {
     const TokenCounts& from = group.first().sources;
     const bool hit = from.gpu + from.cpu + from.ssd + from.remote > 0;
-    if (hit && group.candidates() > 0 && Picks()) Audit(batch, group, counted);
+    if (hit && group.candidates() > 0 && Picks()) Audit(batch, group, wrap, counted);
   }
 }
 

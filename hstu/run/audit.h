@@ -16,7 +16,7 @@ class Auditor {
 
   // Takes a batch that has been run. A wrong hit's blocks are dropped, and its requests get the
   // uncached outputs, so that a mismatch costs the answer nothing.
-  void Check(const Batch& batch, ModelStats& counted);
+  void Check(const Batch& batch, WrapSources wrap, ModelStats& counted);
 
  private:
   // Call it once for each hit. It picks the first, and evenly from then on.

@@ -57,6 +57,9 @@ class CacheSource : public PageSource {
             std::span(plan.inputs.slots).subspan(first_page, pages);
       }
     }
+    if (batch_.slice_seconds > 0)
+      paged.works = SliceWorks(paged.works, batch_.runner->meter().costs(), batch_.slice_seconds,
+                               paged.pool.page_size);
     return paged;
   }
 
@@ -115,16 +118,18 @@ History HistoryOf(const ModelConfig& config, const PreparedRequest& request) {
 }
 
 Result<Step> BeginStep(const Batch& batch, BeginOptions options) {
-  const ComputeMeter& meter = batch.runner->meter();
+  const PassCosts costs = batch.runner->meter().costs();
   std::vector<History> histories;
   histories.reserve(batch.groups.size());
-  double candidate_flops = 0;
+  ComputeCost cost = costs.history;
+  cost.other_seconds = costs.fixed_seconds;
   for (const HistoryGroup& group : batch.groups) {
     histories.push_back(HistoryOf(batch.runner->config(), group.first()));
     histories.back().repeats = static_cast<uint32_t>(group.members.size() - 1);
-    candidate_flops += meter.Flops({}, group.first().history_tokens, group.candidates());
+    cost.other_seconds += costs.CandidateSeconds(group.first().history_tokens) *
+                          static_cast<double>(group.candidates());
   }
-  options.cost = meter.Cost(candidate_flops);
+  if (costs.known()) options.cost = cost;
   options.arrived = batch.arrived;
   options.handles_inputs = true;
   // Without a cost, nothing says that waiting for room would pay.

@@ -1,5 +1,8 @@
 #include "hstu/run/loaded_model.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "base/config/option_table.h"
 #include "base/quote.h"
 #include "base/status.h"
@@ -18,21 +21,22 @@ std::string DescribeLayout(const KvLayout& layout) {
                          layout.head_dim, NameOf(layout.dtype), Quote(layout.model_version));
 }
 
-// Times an uncached pass over so many events and one candidate, if the model takes so many.
-std::optional<PassSample> TimePass(const Weights& weights, Runner& runner, int events) {
+// Times an uncached pass over so many events and candidates, if the model takes so many.
+std::optional<PassSample> TimePass(const Weights& weights, Runner& runner, int events,
+                                   int candidates) {
   const ModelConfig& config = weights.config;
   if (config.Tokens(events) > config.max_seq_len) return std::nullopt;
   Request request;
   std::vector<float> zeros;
   PreparedRequest prepared;
   if (config.kind == ModelKind::kStack) {
-    zeros.resize((events + size_t{1}) * config.hidden_size);
-    prepared =
-        TrustVectors(config, {.history = {zeros.data(), events}, .candidates = {zeros.data(), 1}});
+    zeros.resize(size_t{1} * std::max(events, candidates) * config.hidden_size);
+    prepared = TrustVectors(
+        config, {.history = {zeros.data(), events}, .candidates = {zeros.data(), candidates}});
   } else {
     for (size_t table = 0; table < config.context_tables.size(); ++table)
       request.context.push_back(weights.id_tables[table].IdOfRow(0));
-    request.candidates = {weights.item_ids().IdOfRow(0)};
+    request.candidates.assign(candidates, weights.item_ids().IdOfRow(0));
     request.items.assign(events, request.candidates[0]);
     if (config.action_table) request.actions.assign(events, weights.id_tables.back().IdOfRow(0));
     prepared = TrustIds(config, request);
@@ -40,7 +44,7 @@ std::optional<PassSample> TimePass(const Weights& weights, Runner& runner, int e
   const Time start = std::chrono::steady_clock::now();
   if (!runner.RunUncached({&prepared, 1}).ok()) return std::nullopt;
   const TokenRange all = {0, prepared.history_tokens};
-  return PassSample{runner.meter().Flops({&all, 1}, all.end, 1),
+  return PassSample{runner.meter().Count(all, all.end, candidates),
                     ToSeconds(std::chrono::steady_clock::now() - start)};
 }
 
@@ -80,7 +84,7 @@ Status LoadedModel::Load(const Options& options, LoadOverrides overrides) {
   runner_ =
       std::make_unique<Runner>(weights_, std::move(backends), devices, overrides.max_pass_bytes);
   // The first plan then already rests on measured costs.
-  runner_->meter().Calibrate([&](int events) { return TimePass(weights_, *runner_, events); });
+  runner_->meter().Calibrate(std::bind_front(TimePass, std::cref(weights_), std::ref(*runner_)));
   return weights_.CheckFile();
 }
 
@@ -117,14 +121,14 @@ Status LoadedModel::Run(std::span<PreparedRequest> requests, KvCache* cache, Tim
   if (cache != nullptr) RECKV_RETURN_IF_ERROR(CheckCache(*cache));
   const std::vector<HistoryGroup> groups = GroupByHistory(requests, cache);
   const Batch batch = {runner_.get(), groups, cache, arrived};
-  return Run(batch, cache != nullptr ? CachePages(batch) : ScratchPages(batch));
+  return Run(batch, cache != nullptr ? CachePages(batch) : ScratchPages(batch), std::identity());
 }
 
-Status LoadedModel::Run(const Batch& batch, PageSources sources) {
+Status LoadedModel::Run(const Batch& batch, PageSources sources, WrapSources wrap) {
   RECKV_RETURN_IF_ERROR(weights_.CheckFile());
   ModelStats counted;
-  RECKV_RETURN_IF_ERROR(runner_->Run(std::move(sources), counted));
-  auditor_.Check(batch, counted);
+  RECKV_RETURN_IF_ERROR(runner_->Run(wrap(std::move(sources)), counted));
+  auditor_.Check(batch, wrap, counted);
   for (const HistoryGroup& group : batch.groups) {
     for (PreparedRequest* const request : group.members) {
       request->sources.computed += request->last_token_is_candidate ? 1 : 0;

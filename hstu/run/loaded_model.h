@@ -44,8 +44,9 @@ class LoadedModel {
   // Fills in the requests' `outputs` and `sources`, audits the hits, and counts. `cache` may be
   // null.
   Status Run(std::span<PreparedRequest> requests, KvCache* cache, Time arrived);
-  // Does the same for a caller that has checked the batch's cache, and chosen its pages.
-  Status Run(const Batch& batch, PageSources sources);
+  // Does the same for a caller that has checked the batch's cache, and chosen its pages. Those,
+  // and the pages of any audit, go through `wrap`.
+  Status Run(const Batch& batch, PageSources sources, WrapSources wrap);
 
   ModelStats Stats() const;
 

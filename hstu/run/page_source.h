@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "base/time.h"
 #include "hstu/backend/backend.h"
 #include "hstu/input/history_group.h"
@@ -19,27 +20,30 @@ class Runner;
 // Histories that are run together. It borrows everything.
 struct Batch {
   Batch Part(size_t first, size_t count = std::dynamic_extent) const {
-    return {runner, groups.subspan(first, count), cache, arrived};
+    return {runner, groups.subspan(first, count), cache, arrived, slice_seconds};
   }
 
   Runner* runner;
   std::span<const HistoryGroup> groups;
   KvCache* cache = nullptr;
-  Time arrived = {};  // The parts of a split batch share the time at which it arrived.
+  Time arrived = {};         // The parts of a split batch share the time at which it arrived.
+  double slice_seconds = 0;  // Unless this is 0, the batch is cut into passes of about so long.
 };
 
 // What is left to compute, and where.
 struct PagedWorks {
   PagePool pool;
   std::vector<RequestWork> works;
-  bool loading = false;  // The first pass must wait for each layer.
-  bool pausing = false;  // Every pass calls WaitLayer, even with nothing to wait for.
+  bool loading = false;     // The first pass must wait for each layer.
+  bool pausing = false;     // Every pass calls WaitLayer, even with nothing to wait for.
+  bool overlapped = false;  // The device is still busy with other passes, so its time says nothing.
   OffloadCodec codec = OffloadCodec::kNone;
   const InputPlan* inputs = nullptr;  // It is null unless `codec` stores inputs.
 };
 
 class PageSource;
 using PageSources = std::vector<std::unique_ptr<PageSource>>;
+using WrapSources = absl::FunctionRef<PageSources(PageSources)>;
 
 // The runner calls these in order. Dropping a source lets go of its pages.
 class PageSource {

@@ -42,11 +42,52 @@ void PassBudget::AppendWorks(const HistoryGroup& group, std::span<const TokenRan
 size_t PassBudget::WorksInNextPass(std::span<const RequestWork> works) const {
   uint64_t bytes = 0;
   for (size_t count = 0; count < works.size(); ++count) {
-    bytes += Bytes(0, works[count].candidates());
-    for (const TokenRange& range : works[count].compute) bytes += Bytes(range.end - range.begin, 0);
-    if (count > 0 && bytes > max_bytes_) return count;
+    const RequestWork& work = works[count];
+    bytes += Bytes(0, work.candidates());
+    for (const TokenRange range : work.compute)
+      bytes += Bytes(work.Clip(range).end - work.Clip(range).begin, 0);
+    if (count > 0 && (bytes > max_bytes_ || work.starts_pass)) return count;
   }
   return works.size();
+}
+
+std::vector<RequestWork> SliceWorks(std::span<const RequestWork> works, const PassCosts& costs,
+                                    double seconds, int32_t page_size) {
+  constexpr size_t kCandidatesAtOnce = 32;  // Fewer would not share the reading of their history.
+  std::vector<RequestWork> slices;
+  double taken = 0;
+  // Says whether rows that take so long must go into the next pass.
+  const auto overflows = [&](double more) {
+    taken += more;
+    if (taken <= seconds || taken == more) return false;
+    taken = more;
+    return true;
+  };
+  for (const RequestWork& work : works) {
+    slices.push_back(work);
+    slices.back().most_candidates = 0;
+    for (const TokenRange range : work.compute) {
+      for (int32_t begin = range.begin; begin < range.end; begin += page_size) {
+        if (!overflows(costs.history.Seconds({begin, std::min(begin + page_size, range.end)})))
+          continue;
+        if (begin > 0) {
+          slices.push_back(slices.back());
+          slices.end()[-2].slice.end = slices.back().slice.begin = begin;
+        }
+        slices.back().starts_pass = true;
+      }
+    }
+    const double each = costs.CandidateSeconds(work.request->history_tokens);
+    for (size_t done = 0; done < work.candidates(); done += kCandidatesAtOnce) {
+      const size_t count = std::min(kCandidatesAtOnce, work.candidates() - done);
+      if (overflows(each * static_cast<double>(count))) {
+        slices.push_back({work.request, {}, work.pages, work.first_candidate + done, 0});
+        slices.back().starts_pass = true;
+      }
+      slices.back().most_candidates += count;
+    }
+  }
+  return slices;
 }
 
 PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> works) {
@@ -68,7 +109,8 @@ PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> works
       plan.stored.slot_of_page.resize(plan.pages.size(), InputPlan::kNothing);
       std::ranges::copy(work.input_slots, &plan.stored.slot_of_page[first_pages[i]]);
     }
-    for (const auto [begin, end] : work.compute) {
+    for (const TokenRange range : work.compute) {
+      const auto [begin, end] = work.Clip(range);
       if (begin == end) continue;
       plan.runs.push_back(
           {plan.rows(), end - begin, begin, first_pages[i], /*candidates=*/false, first_times[i]});
@@ -105,7 +147,7 @@ void PlanInputs(const Weights& weights, OffloadCodec codec, const InputPlan& inp
   stored.slots = inputs.pool;
   const int32_t page_size = inputs.pool.page_size;
   for (const RequestWork& work : restored) {
-    for (int32_t page = 0; page < std::ssize(work.input_slots); ++page) {
+    for (int32_t page = 0; work.restores() && page < std::ssize(work.input_slots); ++page) {
       if (work.input_slots[page] != InputPlan::kRestore) continue;
       stored.restored_pages.push_back(work.pages[page]);
       for (int32_t position = page * page_size; position < (page + 1) * page_size; ++position)

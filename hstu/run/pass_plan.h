@@ -8,11 +8,13 @@
 
 #include "hstu/backend/backend.h"
 #include "hstu/input/history_group.h"
+#include "hstu/run/compute_meter.h"
 #include "hstu/weights/weights.h"
 
 namespace reckv {
 
-// A batch that needs more workspace than this runs as several passes. A history is never cut.
+// A batch that needs more workspace than this runs as several passes. Only SliceWorks cuts
+// a history.
 inline constexpr uint64_t kMaxPassBytes = uint64_t{512} << 20;
 
 // What a pass does for one request: it computes some of the history, and some of the candidates.
@@ -21,14 +23,22 @@ struct RequestWork {
   size_t candidates() const {
     return std::min(request->candidates - first_candidate, most_candidates);
   }
+  // The part of a range of `compute` that this work computes.
+  TokenRange Clip(TokenRange range) const {
+    return {std::clamp(range.begin, slice.begin, slice.end),
+            std::clamp(range.end, slice.begin, slice.end)};
+  }
+  bool restores() const { return slice.begin == 0; }
 
   PreparedRequest* request;
   std::span<const TokenRange> compute;
   std::span<const int32_t> pages;  // They hold the whole history.
   size_t first_candidate = 0;
   size_t most_candidates = SIZE_MAX;
-  // A history's first work has the InputPlan::slots of `pages`.
+  // A history's first work, and each slice of that, has the InputPlan::slots of `pages`.
   std::span<const int32_t> input_slots = {};
+  TokenRange slice = {0, INT32_MAX};
+  bool starts_pass = false;
 };
 
 // Cuts a batch into passes, by about the workspace that each takes on any device.
@@ -57,6 +67,11 @@ class PassBudget {
   uint64_t row_bytes_;
   uint64_t candidate_bytes_;
 };
+
+// Cuts `works` into passes that take about `seconds` each: their candidates anywhere, and their
+// histories between pages. Every pass has some rows, however dear those are.
+std::vector<RequestWork> SliceWorks(std::span<const RequestWork> works, const PassCosts& costs,
+                                    double seconds, int32_t page_size);
 
 // The plan has no rows if there is nothing to compute, and is then not for a Pass.
 PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> works);

@@ -25,12 +25,15 @@ Status DeliverOutputs(size_t width, std::span<const RequestWork> works, const Pa
   return {};
 }
 
-double FlopsOf(const ComputeMeter& meter, const PagedWorks& paged) {
-  double flops = 0;
+Flops FlopsOf(const ComputeMeter& meter, const PagedWorks& paged) {
+  Flops flops;
   for (const RequestWork& work : paged.works) {
+    flops += meter.Count({}, work.request->history_tokens, work.candidates());
+    for (const TokenRange range : work.compute) flops += meter.Count(work.Clip(range));
+    if (!work.restores()) continue;
     const auto restored_pages = std::ranges::count(work.input_slots, InputPlan::kRestore);
-    flops += meter.Flops(work.compute, work.request->history_tokens, work.candidates()) +
-             meter.restore_flops() * static_cast<double>(restored_pages * paged.pool.page_size);
+    flops.rows += meter.history_flops().restore_seconds_per_token *
+                  static_cast<double>(restored_pages * paged.pool.page_size);
   }
   return flops;
 }
@@ -79,7 +82,7 @@ Status Runner::RunPasses(PageSource& source, ModelStats& counted) {
   Time start = Clock::now();
   RECKV_ASSIGN_OR_RETURN(PagedWorks paged, source.Works(*pass));
   // A GPU also waits for loads on its stream, where the waiting cannot be told from the work.
-  const bool is_timed = devices_.is_cpu() || !paged.loading;
+  const bool is_timed = devices_.is_cpu() || !(paged.loading || paged.overlapped);
 
   int restored_layers = 0;
   uint64_t unknown_ids = 0;

@@ -40,6 +40,9 @@ class ScratchSource : public PageSource {
       budget.AppendWorks(batch_.groups[i], {&ranges_[i], 1}, pages, paged.works);
     }
     if (paged.works.empty()) return paged;
+    if (batch_.slice_seconds > 0)
+      paged.works = SliceWorks(paged.works, batch_.runner->meter().costs(), batch_.slice_seconds,
+                               kScratchPageSize);
     // Within one pass no layer reads another's K and V, so the layers can share their pages.
     const bool one_pass = budget.WorksInNextPass(paged.works) == paged.works.size();
     RECKV_ASSIGN_OR_RETURN(paged.pool,

@@ -40,8 +40,8 @@ class EngineCore;
 // Names a submitted request. It may be copied, and may outlive the engine.
 class Ticket {
  public:
-  // The request ends soon with kUnavailable, unless it has ended, or is in a batch that has all
-  // its blocks.
+  // The request ends soon with kUnavailable, unless it has ended, or its batch is short and has
+  // started.
   void Cancel() const;
 
  private:
@@ -72,7 +72,8 @@ class Engine {
   ~Engine() { Close(); }
 
   // Both return at once. A request that is not expected to be answered by `deadline` is shed before
-  // anything is computed for it. One whose batch has started is answered, even if late.
+  // anything is computed for it. One that has started is answered even if a little late, but long
+  // work is shed once its deadline has passed.
   Ticket Submit(Request request, Deadline deadline, Done done);
   Submission Submit(Request request, Deadline deadline = kNoDeadline);
 

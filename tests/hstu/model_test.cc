@@ -396,6 +396,32 @@ TEST(PassPlanTest, AHugeBatchIsCutBetweenRequests) {
   EXPECT_LE(budget.PeakBytes(int64_t{100} * fitting_rows, 10), kMaxPassBytes);
 }
 
+TEST(PassPlanTest, SlicesTakeAboutTheirTimeAndCoverEveryRowOnce) {
+  const Weights weights = Must(RandomWeights(TestConfig(), 1));
+  std::mt19937_64 random(1);
+  const Request request = RandomRequest(weights, 200, 1000, random);
+  PreparedRequest prepared = TrustIds(weights.config, request);
+  const TokenRange compute[] = {{16, 160}, {240, 401}};
+  const std::vector<int32_t> pages(51);
+  const PassCosts costs = {.history = {1, 0.01}, .candidate = {1, 0.001}};
+  const RequestWork whole = {&prepared, compute, pages};
+  const std::vector<RequestWork> slices = SliceWorks({&whole, 1}, costs, 100, kPageSize);
+  int passes = 0;
+  int history_rows = 0;
+  int candidate_rows = 0;
+  for (std::span rest = slices; !rest.empty(); ++passes) {
+    const size_t count = PassBudget(weights.config).WorksInNextPass(rest);
+    const PassPlan plan = MakePassPlan(weights, rest.first(count));
+    EXPECT_LE(plan.rows(), 100);
+    history_rows += plan.history_rows;
+    candidate_rows += plan.candidate_rows();
+    rest = rest.subspan(count);
+  }
+  EXPECT_EQ(history_rows, 144 + 161);
+  EXPECT_EQ(candidate_rows, 1000);
+  EXPECT_LT(passes, 32);
+}
+
 class GoldenModelTest : public testing::TestWithParam<const char*> {};
 
 TEST_P(GoldenModelTest, MatchesCachedAndUncached) {

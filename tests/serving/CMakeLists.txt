@@ -1,1 +1,6 @@
-reckv_test(engine_test SOURCES engine_test.cc request_queue_test.cc LINK reckv::engine)
+reckv_test(engine_test SOURCES engine_test.cc LINK reckv::engine)
+reckv_test(out_of_memory_test SOURCES out_of_memory_test.cc LINK reckv::engine)
+if(RECKV_BUILD_PROGRAMS)
+  reckv_test(paced_test SOURCES paced_engine_test.cc request_queue_test.cc
+             LINK reckv::engine reckv::paced)
+endif()

@@ -152,6 +152,74 @@ TEST_F(EngineTest, WhatCannotBeServedIsShedWithoutTouchingTheCache) {
   EXPECT_EQ(engine.Submit(slow).answer.get().status().code(), StatusCode::kUnavailable);
 }
 
+TEST_F(EngineTest, LongWorkLetsOthersByAndStopsWhenItIsCancelled) {
+  KvCache cache = Open(CpuOptions());
+  for (const KvCache* const cached : {static_cast<KvCache*>(nullptr), &cache}) {
+    Engine engine = Start(cached, CpuOptions());
+    Request huge = NewRequest(400);
+    huge.candidates.resize(kMaxCandidates);
+    Engine::Submission running = engine.Submit(huge);
+    while (engine.Stats().running == 0) std::this_thread::yield();
+    Serve(engine, NewUsers(5, 20));
+    running.ticket.Cancel();
+    EXPECT_THAT(running.answer.get().status().message(), HasSubstr("cancelled"));
+    EXPECT_EQ(cache.Stats().leased_blocks, 0);
+  }
+}
+
+TEST_F(EngineTest, SlicesChangeNoBitAndStoreEveryBlock) {
+  LoadedModel& model = ModelCore::Of(model_)->loaded();
+  for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInputs}) {
+    const TempFolder ssd;
+    Options options = SsdOptions();
+    options.ssd_cache_dir = ssd.path();
+    options.offload_codec = codec;
+    KvCache cache = Open(options);
+    Request user = NewRequest(30, 100);
+    const auto run_in_slices = [&](KvCache* cached) {
+      PreparedRequest prepared = Must(ModelCore::Of(model_)->Prepare(user, /*for_cache=*/true));
+      const HistoryGroup group = {{&prepared}};
+      const Batch batch = {&model.runner(),
+                           {&group, 1},
+                           cached,
+                           std::chrono::steady_clock::now(),
+                           /*slice_seconds=*/1e-12};
+      EXPECT_OK(
+          model.Run(batch, cached ? CachePages(batch) : ScratchPages(batch), std::identity()));
+      EXPECT_TRUE(
+          LogitsIdentical(prepared.outputs, Must(twin_.forward_nokvcache({&user, 1}))[0].logits));
+      return prepared.sources;
+    };
+    run_in_slices(nullptr);
+    run_in_slices(&cache);
+    PushToSsd(cache);
+    AppendEvents(weights_, 20, random_, user);
+    EXPECT_EQ(run_in_slices(&cache), (TokenCounts{.ssd = 56, .computed = 45}));
+    PushToSsd(cache);
+    EXPECT_EQ(Score({user}, cache).ssd, 96);
+  }
+}
+
+TEST_F(EngineTest, RetrievalsThatQueueForTheHostGetTheAnswersOfDirectCalls) {
+  ModelConfig config = TestConfig();
+  config.format = 2;
+  config.kind = ModelKind::kRetrieval;
+  config.head_sizes.clear();
+  const Model model = MakeModel(1, CpuOptions(), config);
+  KvCache cache = Must(KvCache::Open(CpuOptions(), model.kv_layout()));
+  Engine engine = Must(Engine::Start(model, &cache, CpuOptions()));
+  std::vector<Request> requests;
+  std::vector<Engine::Submission> submissions;
+  for (const int64_t retrieve : {10'000, 0, 10, 1, 0, 5000, 10, 10}) {
+    requests.push_back(RandomRequest(WeightsOf(model), 9, retrieve == 0 ? 3 : 0, random_));
+    requests.back().retrieve = retrieve;
+    submissions.push_back(engine.Submit(requests.back()));
+  }
+  const std::vector<Answer> direct = Must(model.forward_nokvcache(requests));
+  for (size_t i = 0; i < requests.size(); ++i)
+    EXPECT_EQ(Must(submissions[i].answer.get()).ranked, direct[i].ranked) << i;
+}
+
 TEST_F(EngineTest, ChunksOfOneNewUsersCandidatesComputeTheHistoryOnce) {
   KvCache cache = Open(CpuOptions());
   Engine engine = Start(&cache, CpuOptions());

@@ -1,60 +1,108 @@
 // The engine's policy in simulated time.
+#include <gmock/gmock.h>
+
 #include <algorithm>
+#include <random>
 
-#include "tests/serving/simulated_engine.h"
+#include "benchmarks/paced/simulated_engine.h"
 
-namespace reckv::serving {
+namespace reckv::bench {
 namespace {
 
-using Kind = SimulatedEngine::Kind;
-using Reason = RequestQueue::Reason;
-using Visit = SimulatedEngine::Visit;
+using Kind = SimulatedRequest::Kind;
+using Reason = serving::RequestQueue::Reason;
+using Visit = SimulatedRequest;
 using Visits = std::vector<Visit>;
 
-// Like `pattern`, but for every `period`th, which is of the `other` kind.
-Visits Poisson(int count, double rate, Visit pattern = {}, int period = 0,
-               Kind other = Kind::kLoad) {
-  std::mt19937_64 random(1);
-  Visits visits;
-  for (int i = 0; i < count; ++i) {
-    pattern.arrives += std::exponential_distribution(rate)(random);
-    visits.push_back(pattern);
-    if (period > 0 && i % period == 0) visits.back().kind = other;
-  }
-  return visits;
+// Estimates for the default model, with one drive. Neither is a measurement.
+constexpr MachineCosts kLikeH100 = {0.33e-3, 0.44e-3, 0.5e-3, 9.6e-3, 8192, true};
+constexpr MachineCosts kLikeCpu = {5e-3, 100e-3, 500e-3, 30e-3, 512, false};
+constexpr int64_t kHuge = 1 << 22;
+
+SimulatedRun Serve(const MachineCosts& costs, Visits visits) {
+  SimulatedRun run = SimulateEngine(costs, std::move(visits));
+  EXPECT_THAT(run.faults, testing::IsEmpty());
+  return run;
 }
 
-Visits Burst(int count, Kind kind) { return Visits(count, {kind}); }
+Visits Burst(int count, Kind kind, size_t devices = 1) {
+  return PoissonRequests(count, INFINITY, devices, {kind});
+}
 
-double Span(const Visits& visits) { return std::ranges::max(visits, {}, &Visit::ends).ends; }
-
-double P99(const Visits& visits, int skipped_period = 0) {
+// Of the answered requests that are like `like`.
+double P99(const Visits& visits, const Visit& like = {}) {
   std::vector<double> latencies;
-  for (size_t i = 0; i < visits.size(); ++i) {
-    if (!visits[i].dropped && (skipped_period == 0 || i % skipped_period != 0))
-      latencies.push_back(visits[i].latency());
+  for (const Visit& visit : visits) {
+    if (!visit.dropped && visit.kind == like.kind && visit.candidates == like.candidates &&
+        visit.scans == like.scans) {
+      latencies.push_back(visit.latency());
+    }
   }
   std::ranges::sort(latencies);
   return latencies.at(latencies.size() * 99 / 100);
 }
 
 double Capacity(const MachineCosts& costs) {
-  return 500 / Span(SimulatedEngine(costs).Serve(Burst(500, Kind::kHit)));
+  const int count = 480 * static_cast<int>(costs.devices);
+  return count / Serve(costs, Burst(count, Kind::kHit, costs.devices)).seconds;
+}
+
+int64_t Dropped(const Visits& visits) {
+  return std::ranges::count_if(visits,
+                               [](const Visit& visit) { return visit.dropped.has_value(); });
 }
 
 class EachMachine : public testing::TestWithParam<MachineCosts> {
  protected:
+  double TurnSeconds() const {
+    return costs_.fixed_seconds +
+           (costs_.hit_seconds - costs_.fixed_seconds) * costs_.batch_tokens / 256;
+  }
+
   MachineCosts costs_ = GetParam();
 };
 
 TEST_P(EachMachine, ALoneRequestStartsAtOnceAndIsNoSlowerThanRecomputing) {
   costs_.noise = 0;
   for (const Kind kind : {Kind::kHit, Kind::kLoad, Kind::kMiss}) {
-    const Visit visit = SimulatedEngine(costs_).Serve({{kind}})[0];
+    const Visit visit = Serve(costs_, {{kind}}).requests[0];
     EXPECT_EQ(visit.starts, 0);
     EXPECT_LE(visit.latency(),
               1.001 * (costs_.hit_seconds + (kind == Kind::kHit ? 0 : costs_.history_seconds)));
   }
+}
+
+// Each kind runs once without a deadline, and then with no more time than that took. The estimates
+// are off by up to a factor of 2, and other kinds have run in between.
+TEST_P(EachMachine, AnIdleEngineShedsNothingThatItCouldHaveAnsweredInTime) {
+  costs_.noise = 0;
+  std::mt19937_64 random(1);
+  for (const double slowness : {0.51, 1.0, 2.0}) {
+    costs_.slowness = slowness;
+    costs_.may_recompute = random() % 2 == 0;
+    Visits visits(120);
+    for (size_t i = 0; i < visits.size(); ++i) {
+      visits[i] = {.kind = static_cast<Kind>(random() % 3),
+                   .arrives = 1000.0 * i,
+                   .candidates = int64_t{1} << random() % 18,
+                   .scans = random() % 2 == 0};
+    }
+    const Visits unhurried = Serve(costs_, visits).requests;
+    for (size_t i = 0; i < visits.size(); ++i) visits[i].deadline = 1.001 * unhurried[i].latency();
+    EXPECT_EQ(Dropped(Serve(costs_, visits).requests), 0) << slowness;
+  }
+}
+
+TEST_P(EachMachine, WorkThatCannotBeInTimeIsShedAtOnceOrAtItsDeadline) {
+  const double seconds = Serve(costs_, {{.candidates = kHuge}}).seconds;
+  for (const Visit& hopeless : {Visit{.deadline = seconds / 10, .candidates = kHuge},
+                                Visit{.deadline = costs_.scan_seconds / 10, .scans = true}}) {
+    EXPECT_EQ(Serve(costs_, {hopeless}).seconds, 0);
+  }
+  costs_.slowness = 10;
+  const Visit late = Serve(costs_, {{.deadline = seconds, .candidates = kHuge}}).requests[0];
+  EXPECT_EQ(late.dropped, Reason::kDeadline);
+  EXPECT_LT(late.latency(), 1.05 * seconds);
 }
 
 TEST_P(EachMachine, ALinkAtTheDevicesPaceCostsLittleThroughput) {
@@ -62,29 +110,29 @@ TEST_P(EachMachine, ALinkAtTheDevicesPaceCostsLittleThroughput) {
   costs_.load_seconds = 1 / capacity;
   for (const bool may_recompute : {false, true}) {
     costs_.may_recompute = may_recompute;
-    EXPECT_GT(500 / Span(SimulatedEngine(costs_).Serve(Burst(500, Kind::kLoad))), 0.9 * capacity)
+    EXPECT_GT(1000 / Serve(costs_, Burst(1000, Kind::kLoad)).seconds, 0.9 * capacity)
         << may_recompute;
   }
 }
 
 TEST_P(EachMachine, UnderLoadASlowLinkAndTheDeviceAreBothKeptBusy) {
   costs_.load_seconds = costs_.hit_seconds + costs_.history_seconds;
-  SimulatedEngine engine(costs_);
-  const double span = Span(engine.Serve(Burst(500, Kind::kLoad)));
-  EXPECT_GT(engine.link_seconds, 0.9 * span);
-  EXPECT_GT(engine.busy_seconds[0], 0.9 * span);
-  EXPECT_LT(span, 0.7 * 500 * costs_.load_seconds);
+  const SimulatedRun run = Serve(costs_, Burst(500, Kind::kLoad));
+  EXPECT_GT(run.link_seconds, 0.9 * run.seconds);
+  EXPECT_GT(run.busy_seconds, 0.9 * run.seconds);
+  EXPECT_LT(run.seconds, 0.7 * 500 * costs_.load_seconds);
 }
 
 TEST_P(EachMachine, HitsHardlyNoticeOtherUsersSlowLoads) {
-  const double rate = 0.3 / costs_.hit_seconds;
-  costs_.load_seconds = 30 * costs_.hit_seconds;
-  const double resident = P99(SimulatedEngine(costs_).Serve(Poisson(4000, rate)), 20);
+  Visits visits = PoissonRequests(4000, 0.3 / costs_.hit_seconds);
+  const double resident = P99(Serve(costs_, visits).requests);
+  for (size_t i = 0; i < visits.size(); i += 20) visits[i].kind = Kind::kLoad;
   costs_.may_recompute = false;
-  EXPECT_LT(P99(SimulatedEngine(costs_).Serve(Poisson(4000, rate, {}, 20)), 20), 1.1 * resident);
   // Nor does a disk that falls ever further behind take the whole pool.
-  costs_.load_seconds *= 10;
-  EXPECT_LT(P99(SimulatedEngine(costs_).Serve(Poisson(4000, rate, {}, 20)), 20), 1.1 * resident);
+  for (const int hits : {30, 300}) {
+    costs_.load_seconds = hits * costs_.hit_seconds;
+    EXPECT_LT(P99(Serve(costs_, visits).requests), 1.1 * resident) << hits;
+  }
 }
 
 TEST_P(EachMachine, OverloadKeepsItsThroughputAndItsDeadlines) {
@@ -92,22 +140,70 @@ TEST_P(EachMachine, OverloadKeepsItsThroughputAndItsDeadlines) {
     costs_.slowness = slowness;
     const double capacity = Capacity(costs_);
     const double deadline = 100 / capacity;
-    const Visits visits =
-        SimulatedEngine(costs_).Serve(Poisson(6000, 2 * capacity, {.deadline = deadline}));
-    const auto useful = std::ranges::count_if(
-        visits, [&](const Visit& visit) { return !visit.dropped && visit.latency() <= deadline; });
-    EXPECT_GT(useful / Span(visits), 0.9 * capacity) << slowness;
-    EXPECT_LE(P99(visits), deadline) << slowness;
+    const SimulatedRun run =
+        Serve(costs_, PoissonRequests(6000, 2 * capacity, 1, {.deadline = deadline}));
+    const auto useful = std::ranges::count_if(run.requests, [&](const Visit& visit) {
+      return !visit.dropped && visit.latency() <= deadline;
+    });
+    EXPECT_GT(useful / run.seconds, 0.9 * capacity) << slowness;
+    EXPECT_LE(P99(run.requests), deadline) << slowness;
     const auto shed_late = std::ranges::count_if(
-        visits, [](const Visit& visit) { return visit.dropped && visit.latency() > 0; });
+        run.requests, [](const Visit& visit) { return visit.dropped && visit.latency() > 0; });
     EXPECT_LT(shed_late, 300) << slowness;
   }
+}
+
+TEST_P(EachMachine, HugeRequestsTakeTheirShareAndShedNobody) {
+  costs_.max_wait_seconds = 20 * TurnSeconds();
+  const double alone = Serve(costs_, {{.candidates = kHuge / 8}}).seconds;
+  Visits visits = PoissonRequests(600, 600 / alone);
+  for (size_t i = 0; i < visits.size(); i += 100) visits[i].candidates = 3 * costs_.batch_tokens;
+  for (size_t i = 50; i < visits.size(); i += 100) visits[i].kind = Kind::kMiss;
+  visits.insert(visits.begin(), {.candidates = kHuge / 8});
+  visits = Serve(costs_, visits).requests;
+  EXPECT_EQ(Dropped(visits), 0);
+  EXPECT_LT(P99(visits), 8 * TurnSeconds());
+  EXPECT_LT(visits[0].latency(), 2.1 * alone);
+}
+
+TEST_P(EachMachine, ShortRequestsCannotStarveALongOne) {
+  const Visit lone = {.candidates = 10 * costs_.batch_tokens};
+  Visits visits = Burst(2000, Kind::kHit);
+  visits.push_back(lone);
+  EXPECT_LT(Serve(costs_, visits).requests.back().latency(), 2.6 * Serve(costs_, {lone}).seconds);
+}
+
+TEST_P(EachMachine, CancelledWorkStopsWithinATurn) {
+  const SimulatedRun run = Serve(costs_, {{.cancels = 5 * TurnSeconds(), .candidates = kHuge}});
+  EXPECT_EQ(run.requests[0].dropped, Reason::kCancelled);
+  EXPECT_LT(run.seconds, 6.1 * TurnSeconds());
+}
+
+TEST_P(EachMachine, ScansShareTheCatalogueAndLeaveTheDeviceFree) {
+  costs_.scan_seconds = 50 * costs_.hit_seconds;
+  Visits visits = PoissonRequests(2000, 0.3 / costs_.hit_seconds);
+  const double without = P99(Serve(costs_, visits).requests);
+  for (size_t i = 0; i < visits.size(); i += 4) visits[i].scans = true;
+  visits = Serve(costs_, visits).requests;
+  EXPECT_LT(P99(visits), 1.1 * without);
+  EXPECT_LT(P99(visits, {.scans = true}), 5 * costs_.scan_seconds);
 }
 
 TEST_P(EachMachine, SeveralDevicesShareTheWork) {
   const double one = Capacity(costs_);
   costs_.devices = 4;
-  EXPECT_GT(Capacity(costs_), 3.3 * one);
+  costs_.load_seconds = costs_.history_seconds;
+  EXPECT_GT(Capacity(costs_), 3.6 * one);
+  // That holds too if one of them has every history.
+  EXPECT_GT(1000 / Serve(costs_, Burst(1000, Kind::kHit)).seconds, 1.3 * one);
+}
+
+TEST_P(EachMachine, HitsStayWithTheirBlocksUnderAnEvenLoad) {
+  const double rate = 0.7 * 8 * Capacity(costs_);
+  costs_.devices = 8;
+  const Visits visits = Serve(costs_, PoissonRequests(4000, rate, 8)).requests;
+  EXPECT_LT(std::ranges::count_if(visits, [](const Visit& one) { return one.device != one.home; }),
+            80);
 }
 
 // The simulation itself checks that each ends once, and that batches and devices are not
@@ -121,26 +217,30 @@ TEST_P(EachMachine, NobodyStarvesInAnyMix) {
     costs.pool_histories = 1 + static_cast<int64_t>(random() % 12);
     costs.may_recompute = random() % 2 == 0;
     costs.load_seconds = costs.hit_seconds * static_cast<double>(1 + random() % 8);
+    costs.scan_seconds = costs.hit_seconds;
+    costs.stage_seconds = costs.hit_seconds / 50;
     costs.noise = 0.5;
-    Visits visits = Poisson(300, 1 / costs.hit_seconds);
+    Visits visits = PoissonRequests(300, 1 / costs.hit_seconds, costs.devices);
     for (Visit& visit : visits) {
       visit.kind = static_cast<Kind>(random() % 6 < 4 ? 0 : 1 + random() % 2);
+      visit.scans = random() % 8 == 0;
+      if (random() % 30 == 0) visit.candidates = costs.batch_tokens << random() % 10;
       if (random() % 8 == 0)
         visit.deadline = costs.hit_seconds * static_cast<double>(random() % 30);
       if (random() % 8 == 0) visit.cancels = costs.hit_seconds * static_cast<double>(random() % 10);
     }
-    visits = SimulatedEngine(costs).Serve(visits);
-    // At worst each request takes the link and then the device, after those before it, and yields
-    // as much again.
-    const double worst = 2 * 1.5 * (costs.hit_seconds + costs.history_seconds) + costs.load_seconds;
+    visits = Serve(costs, visits).requests;
+    // At worst each short request takes the link, the device and the host after those before it,
+    // and every other class gets as much, and a turn.
+    const double worst = 4 * 1.5 * (2 * costs.hit_seconds + costs.history_seconds + TurnSeconds()) +
+                         costs.load_seconds;
     for (size_t i = 0; i < visits.size(); ++i) {
       const Visit& visit = visits[i];
-      EXPECT_EQ(visit.dropped.has_value(), std::isinf(visit.starts));
       EXPECT_TRUE(!visit.dropped || std::isfinite(visit.deadline) || std::isfinite(visit.cancels));
       const auto ahead = std::count_if(visits.begin(), visits.begin() + i, [&](const Visit& other) {
         return other.ends > visit.arrives;
       });
-      EXPECT_LE(visit.latency(), (ahead + 2) * worst) << "request " << i;
+      EXPECT_TRUE(visit.candidates > 256 || visit.latency() <= (ahead + 2) * worst) << i;
     }
   }
 }
@@ -148,44 +248,48 @@ TEST_P(EachMachine, NobodyStarvesInAnyMix) {
 INSTANTIATE_TEST_SUITE_P(Like, EachMachine, testing::Values(kLikeH100, kLikeCpu),
                          [](const auto& info) { return info.index == 0 ? "H100" : "Cpu"; });
 
+TEST(RequestQueueTest, TheHostPreparesABatchWhileAGpuComputesTheOneBefore) {
+  MachineCosts costs = kLikeH100;
+  costs.prepare_seconds = costs.commit_seconds = 10e-6;
+  const SimulatedRun run = Serve(costs, Burst(2000, Kind::kHit));
+  EXPECT_GT(run.busy_seconds, 0.98 * run.seconds);
+}
+
 TEST(RequestQueueTest, AShortRequestGoesBetweenTheLayersOfALongOne) {
-  Visits visits = Poisson(200, 100 / kLikeCpu.hit_seconds);
+  Visits visits = PoissonRequests(200, 100 / kLikeCpu.hit_seconds);
   visits.insert(visits.begin(), {Kind::kMiss});
-  visits = SimulatedEngine(kLikeCpu).Serve(visits);
+  visits = Serve(kLikeCpu, visits).requests;
   const double miss = kLikeCpu.hit_seconds + kLikeCpu.history_seconds;
   EXPECT_LT(visits[1].starts, miss / 4);
   EXPECT_LT(visits[0].latency(), 2.1 * miss);
 }
 
 TEST(RequestQueueTest, ALoadThatHidBehindCancelledWorkIsPlannedAgain) {
-  MachineCosts costs = kLikeH100;
   Visits visits(60, {.cancels = 1e-6});
   visits.push_back({Kind::kLoad});
-  const Visit last = SimulatedEngine(costs).Serve(visits).back();
-  EXPECT_LT(last.latency(), costs.load_seconds / 4);
+  EXPECT_LT(Serve(kLikeH100, visits).requests.back().latency(), kLikeH100.load_seconds / 4);
 }
 
 TEST(RequestQueueTest, TheQueueIsBoundedInCountAndInTime) {
-  const auto count = [](const Visits& visits, Reason reason) {
-    return std::ranges::count(visits, reason, &Visit::dropped);
+  const auto count = [](const MachineCosts& costs, Kind kind, Reason reason) {
+    return std::ranges::count(Serve(costs, Burst(30, kind)).requests, reason, &Visit::dropped);
   };
-  EXPECT_EQ(count(SimulatedEngine(kLikeCpu, 10).Serve(Burst(30, Kind::kHit)), Reason::kFull), 20);
+  MachineCosts costs = kLikeCpu;
+  costs.max_requests = 10;
+  EXPECT_EQ(count(costs, Kind::kHit, Reason::kFull), 20);
   // A request that takes longer than the limit is still served when it need not wait.
-  const Visits visits = SimulatedEngine(kLikeCpu, 4096, 0.5).Serve(Burst(30, Kind::kMiss));
-  EXPECT_EQ(count(visits, Reason::kWait), 29);
-  EXPECT_FALSE(visits[0].dropped);
+  costs.max_wait_seconds = 0.5;
+  EXPECT_EQ(count(costs, Kind::kMiss, Reason::kWait), 29);
 }
 
 TEST(RequestQueueTest, EstimatesThatShedEverythingAreCorrected) {
   MachineCosts costs = kLikeCpu;
   costs.slowness = 0.1;
   const Visits visits =
-      SimulatedEngine(costs).Serve(Poisson(1000, 20, {.deadline = costs.hit_seconds / 2}));
+      Serve(costs, PoissonRequests(1000, 20, 1, {.deadline = costs.hit_seconds / 3})).requests;
   EXPECT_EQ(visits.front().dropped, Reason::kDeadline);
-  EXPECT_LT(std::count_if(visits.end() - 100, visits.end(),
-                          [](const Visit& visit) { return visit.dropped; }),
-            10);
+  EXPECT_LT(Dropped({visits.end() - 100, visits.end()}), 10);
 }
 
 }  // namespace
-}  // namespace reckv::serving
+}  // namespace reckv::bench
