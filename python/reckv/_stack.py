@@ -62,6 +62,8 @@ class Packed(NamedTuple):
 
 def _in_stream_order(tensor: Any, stream: int, *, written: bool = False) -> Any:
     """A tensor's library makes the stream that DLPack names wait for its own."""
+    if tensor is None:
+        return None
     tensor = tensor.detach() if hasattr(tensor, "detach") else tensor
     if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] != _DLPACK_CUDA:
         return tensor

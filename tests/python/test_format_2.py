@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import types
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from safetensors.numpy import save_file
 
 import reckv
+from reckv.torch._call import Call, on_host
 
 WIDTH = 8
 IDS = np.array([-5, 30, 2**40, 7, 8, 9])
@@ -117,6 +119,58 @@ def test_a_tensor_is_exported_while_its_gpu_is_the_current_one(stack, monkeypatc
     histories = ITEMS[ROWS], torch.from_numpy(ITEMS[ROWS]).as_subclass(OnSecondGpu)
     plain, other = stack.forward([{"history": h, "timestamps": TIMES} for h in histories], None)
     np.testing.assert_array_equal(other.states, plain.states)
+
+
+class Operations(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, kinds, args=(), kwargs=None):
+        self.names.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
+def test_a_padded_batch_takes_no_tensor_operation_for_a_row(stack, dtype):
+    vectors = torch.from_numpy(ITEMS)
+    [alone] = stack.forward([{"history": vectors[1:5], "timestamps": range(1, 5)}], None)
+    operations = []
+    for rows in 2, 9:
+        real = torch.tensor([False, True, True, True, True, False]).repeat(rows, 1)
+        times, batch = torch.arange(6, dtype=dtype).repeat(rows, 1), vectors.repeat(rows, 1, 1)
+        with Operations() as seen:
+            states = Call.of_padded(batch, real, times).run(stack, None, range(rows))
+        np.testing.assert_allclose(states[:, 4], alone.states.repeat(rows, 0), 2e-4, 2e-4)
+        operations.append(seen.names)
+    assert operations[0] == operations[1]
+
+
+@pytest.mark.parametrize("time", [1.5, np.inf, np.nan, 1e30])
+def test_only_padding_may_have_a_time_that_is_no_whole_second(stack, time):
+    vectors, times = torch.from_numpy(ITEMS)[None, :3], torch.tensor([[0, 1, time]])
+    Call.of_padded(vectors, torch.tensor([[True, True, False]]), times).run(stack, None, [0])
+    with pytest.raises(reckv.InvalidArgumentError, match="give whole seconds"):
+        Call.of_padded(vectors, torch.ones(1, 3), times).run(stack, None, [0])
+
+
+def test_tensors_come_to_the_host_with_one_wait_for_their_gpu(monkeypatch):
+    events = []
+
+    class OnSecondGpu(torch.Tensor):
+        device, is_cuda = torch.device("cuda:1"), True
+
+        def to(self, device, non_blocking):
+            events.append("queue a copy" if non_blocking else "copy and wait")
+            return self.as_subclass(torch.Tensor)
+
+    def current_stream(device):
+        return types.SimpleNamespace(synchronize=lambda: events.append(f"wait for {device}"))
+
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    copies = on_host(*(torch.arange(n).as_subclass(OnSecondGpu) for n in (2, 3)), torch.arange(1))
+    assert [copy.tolist() for copy in copies] == [[0, 1], [0, 1, 2], [0]]
+    assert events == ["queue a copy", "queue a copy", "wait for cuda:1"]
 
 
 @pytest.mark.parametrize("place", [(-1, 2, 0), (3, 2, 0), (0, 7, 0), (0, 5, 2), (0, 0, 0)])

@@ -222,15 +222,22 @@ class Rechub(Library):
         return items, bias
 
     def _logits(self, states: Tensor, real: Tensor) -> Tensor:
-        """Scores each history's last event, and one state of zeros for all the padding."""
+        """Scores each history's last event, and one state of zeros for all the padding.
+
+        It never indexes by a mask, which would wait for the GPU.
+        """
+        batch = len(real)
+        rows = torch.arange(batch, device=real.device)
         last = real & (real.cumsum(1) == real.sum(1, keepdim=True))
-        scored = torch.cat([states[last], states.new_zeros(1, states.shape[2])])
+        scored = torch.nn.functional.pad(states[rows, last.int().argmax(1)], (0, 0, 0, 1))
         if self._model.score_norm == "l2":
             scored = torch.nn.functional.normalize(scored, eps=self._model.l2_norm_eps)
         scores = torch.nn.functional.linear(scored, *self._catalogue()) / self._model.temperature
-        logits = _empty((*real.shape, scores.shape[1]), scores).fill_(torch.nan)
-        logits[last] = scores[:-1]
-        logits[~real] = scores[-1]
+        # Row `batch` is for the padding, and the next is for the events that were not computed.
+        choices = torch.nn.functional.pad(scores, (0, 0, 0, 1), value=torch.nan)
+        chosen = torch.where(last, rows[:, None], batch + real.long())
+        logits = _empty((*real.shape, scores.shape[1]), scores)
+        torch.index_select(choices, 0, chosen.flatten(), out=logits.flatten(0, 1))
         return logits
 
     def warn_of_settings(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reckv.errors import InvalidArgumentError
-from reckv.torch._call import Call, Row
+from reckv.torch._call import Call, Row, on_host
 from reckv.torch._description import Affine, Description
 from reckv.torch._library import Library, class_names, require_plain
 from reckv.torch._probe import Kind, Probe
@@ -130,10 +130,12 @@ class Stu(Library):
                     "call the stack without it",
                 )
                 return None
-        ranges = list(itertools.pairwise(given["x_offsets"].tolist()))
-        targets = given.get("num_targets")
+        offsets, targets = given["x_offsets"], given.get("num_targets")
+        if targets is not None:
+            offsets, targets = on_host(offsets, targets)
+        ranges = list(itertools.pairwise(offsets.tolist()))
         counts = [0] * len(ranges) if targets is None else targets.tolist()
-        longest = int(given["max_seq_len"])
+        tokens, longest = len(given["x"]), int(given["max_seq_len"])
         if len(counts) != len(ranges):
             raise InvalidArgumentError(
                 f"num_targets has {len(counts)} values for {len(ranges)} rows; give one for each"
@@ -141,7 +143,7 @@ class Stu(Library):
         rows = []
         for row, ((first, end), count) in enumerate(zip(ranges, counts, strict=True)):
             history = end - first - count
-            if not (0 <= first <= end <= len(given["x"]) and end - first <= longest) or not (
+            if not (0 <= first <= end <= tokens and end - first <= longest) or not (
                 count >= 0 and history >= self._settings["contextual_seq_len"]
             ):
                 raise InvalidArgumentError(
