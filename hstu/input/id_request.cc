@@ -19,9 +19,9 @@ Status CheckId(const IdTable& table, const char* field, size_t index, int64_t id
 }
 
 Status CheckIds(const IdTable& table, const char* field, std::span<const int64_t> ids) {
-  for (size_t index = 0; index < ids.size(); ++index) {
-    if (!table.Accepts(ids[index])) return CheckId(table, field, index, ids[index]);
-  }
+  if (table.AcceptsAll(ids)) return {};
+  for (size_t index = 0; index < ids.size(); ++index)
+    RECKV_RETURN_IF_ERROR(CheckId(table, field, index, ids[index]));
   return {};
 }
 

@@ -9,6 +9,8 @@
 namespace reckv {
 namespace {
 
+constexpr RowInput kBlankRow = {.table_row = IdTable::kUnlisted, .table = 0, .position_row = 0};
+
 // Context counts as part of the first event.
 size_t EventAt(const ModelConfig& config, int32_t position) {
   return std::max<int64_t>(position - config.Tokens(0), 0) / config.tokens_per_event();
@@ -18,30 +20,38 @@ int64_t EventTime(const PreparedRequest& request, size_t event) {
   return event < request.timestamps.size() ? request.timestamps[event] : request.now;
 }
 
-// Gives the row at `position`, without its id or vector.
-RowInput PlacedRow(const ModelConfig& config, const PreparedRequest& request, int32_t position) {
-  const int32_t distance = config.positions_from_end ? request.history_tokens - position : position;
-  RowInput row = {.table_row = IdTable::kUnlisted,
-                  .table = 0,
-                  .position_row = std::min(distance, std::max(config.position_buckets - 1, 0))};
-  if (!config.uses_time()) return row;
+void PlaceInTime(const ModelConfig& config, const PreparedRequest& request, int32_t position,
+                 RowInput& row) {
   const size_t event = EventAt(config, position);
   const int64_t own = EventTime(request, event);
   row.age_row = BucketOf(config.age_buckets, std::max<int64_t>(request.now - own, 0));
-  if (config.form.time_buckets.empty()) return row;
+  if (config.form.time_buckets.empty()) return;
   row.query_time = config.form.next_time ? EventTime(request, event + 1) : own;
   row.own_bucket = BucketOf(config.form.time_buckets, std::abs(row.query_time - own));
-  return row;
+}
+
+// Sets all that the row at `position` has, apart from its id or vector.
+void Place(const ModelConfig& config, const PreparedRequest& request, int32_t position,
+           RowInput& row) {
+  const int32_t distance = config.positions_from_end ? request.history_tokens - position : position;
+  row.position_row = std::min(distance, std::max(config.position_buckets - 1, 0));
+  if (config.uses_time()) PlaceInTime(config, request, position, row);
+}
+
+// Points `row` at the token's gathered embedding, if there is one.
+bool SetGathered(const Weights& weights, const GatheredRows& gathered, IdToken token,
+                 RowInput& row) {
+  const Tensor& table = weights.embeddings[token.table];
+  if (!table.only_in_file()) return false;
+  const auto found = gathered.rows.find(token);
+  if (found == gathered.rows.end()) return false;
+  row.vector = found->second;
+  row.vector_dtype = table.dtype;
+  return true;
 }
 
 void SetToken(const Weights& weights, const GatheredRows& gathered, IdToken token, RowInput& row) {
-  if (!gathered.rows.empty() && weights.embeddings[token.table].only_in_file()) {
-    if (const auto found = gathered.rows.find(token); found != gathered.rows.end()) {
-      row.vector = found->second;
-      row.vector_dtype = weights.embeddings[token.table].dtype;
-      return;
-    }
-  }
+  if (!gathered.rows.empty() && SetGathered(weights, gathered, token, row)) return;
   row.table = token.table;
   row.table_row = weights.id_tables[token.table].RowOfId(token.id);
 }
@@ -53,31 +63,48 @@ void SetVector(const VectorInputs& inputs, const std::byte* vector, DType dtype,
   row.scaling_seqlen = inputs.scaling_seqlen;
 }
 
-}  // namespace
-
-RowInput HistoryRow(const Weights& weights, const PreparedRequest& request, int32_t position) {
-  RowInput row = PlacedRow(weights.config, request, position);
-  if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
-    SetToken(weights, request.gathered, ids->HistoryToken(position), row);
-    return row;
-  }
-  const auto& inputs = std::get<VectorInputs>(request.inputs);
-  SetVector(inputs, RowOf(weights.config, inputs.history, position), inputs.history.dtype, row);
-  return row;
+std::span<RowInput> Append(size_t count, const RowInput& row, std::vector<RowInput>& rows) {
+  rows.insert(rows.end(), count, row);
+  return std::span(rows).last(count);
 }
 
-RowInput CandidateRow(const Weights& weights, const PreparedRequest& request, size_t index) {
+}  // namespace
+
+void AppendHistoryRows(const Weights& weights, const PreparedRequest& request, TokenRange tokens,
+                       std::vector<RowInput>& rows) {
   const ModelConfig& config = weights.config;
-  RowInput row = PlacedRow(config, request, request.history_tokens);
+  const auto* const ids = std::get_if<IdInputs>(&request.inputs);
+  int32_t position = tokens.begin;
+  for (RowInput& row : Append(tokens.end - tokens.begin, kBlankRow, rows)) {
+    Place(config, request, position, row);
+    if (ids != nullptr) {
+      SetToken(weights, request.gathered, ids->HistoryToken(position), row);
+    } else {
+      const auto& inputs = std::get<VectorInputs>(request.inputs);
+      SetVector(inputs, RowOf(config, inputs.history, position), inputs.history.dtype, row);
+    }
+    ++position;
+  }
+}
+
+void AppendCandidateRows(const Weights& weights, const PreparedRequest& request, size_t first,
+                         size_t count, std::vector<RowInput>& rows) {
+  const ModelConfig& config = weights.config;
+  RowInput placed = kBlankRow;  // All candidates have one position and one time.
+  Place(config, request, request.history_tokens, placed);
+  const std::span<RowInput> added = Append(count, placed, rows);
   if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
-    SetToken(weights, request.gathered, ids->CandidateToken(index), row);
-    return row;
+    for (size_t i = 0; i < count; ++i)
+      SetToken(weights, request.gathered, ids->CandidateToken(first + i), added[i]);
+    return;
   }
   const auto& inputs = std::get<VectorInputs>(request.inputs);
-  SetVector(inputs, RowOf(config, inputs.candidates, static_cast<int64_t>(index)),
-            inputs.candidates.dtype, row);
-  if (inputs.gpu_states != nullptr) row.gpu_state = inputs.gpu_states + index * config.hidden_size;
-  return row;
+  for (size_t i = 0; i < count; ++i) {
+    SetVector(inputs, RowOf(config, inputs.candidates, static_cast<int64_t>(first + i)),
+              inputs.candidates.dtype, added[i]);
+    if (inputs.gpu_states != nullptr)
+      added[i].gpu_state = inputs.gpu_states + (first + i) * config.hidden_size;
+  }
 }
 
 int64_t KeyTime(const ModelConfig& config, const PreparedRequest& request, int32_t position) {
@@ -90,7 +117,8 @@ void SetCacheTokens(const ModelConfig& config, std::vector<uint64_t> keys,
   tokens.resize(request.history_tokens);
   if (!config.uses_time() && !config.positions_from_end) return;
   for (int32_t position = 0; position < request.history_tokens; ++position) {
-    const RowInput row = PlacedRow(config, request, position);
+    RowInput row = kBlankRow;
+    Place(config, request, position, row);
     const std::array<int64_t, 5> parts = {
         static_cast<int64_t>(tokens[position]), row.position_row, row.age_row, row.query_time,
         config.form.time_buckets.empty() ? 0 : KeyTime(config, request, position)};
@@ -100,9 +128,14 @@ void SetCacheTokens(const ModelConfig& config, std::vector<uint64_t> keys,
 
 void SetCacheTokens(const ModelConfig& config, PreparedRequest& request) {
   const auto& ids = std::get<IdInputs>(request.inputs);
-  std::vector<uint64_t> keys(request.history_tokens);
-  for (int32_t position = 0; position < std::ssize(keys); ++position)
-    keys[position] = static_cast<uint64_t>(ids.HistoryToken(position).id);
+  std::vector<uint64_t> keys(ids.context.size() + ids.items.size() + ids.actions.size());
+  // These loops follow IdInputs::HistoryToken, and vectorise.
+  const auto events = std::ranges::copy(ids.context, keys.begin()).out;
+  if (ids.actions.empty()) std::ranges::copy(ids.items, events);
+  for (ptrdiff_t event = 0; event < std::ssize(ids.actions); ++event) {
+    events[2 * event] = ids.items[event];
+    events[2 * event + 1] = ids.actions[event];
+  }
   SetCacheTokens(config, std::move(keys), request);
 }
 

@@ -10,8 +10,11 @@
 
 namespace reckv {
 
-RowInput HistoryRow(const Weights& weights, const PreparedRequest& request, int32_t position);
-RowInput CandidateRow(const Weights& weights, const PreparedRequest& request, size_t index);
+// The rows may point into `request.gathered`.
+void AppendHistoryRows(const Weights& weights, const PreparedRequest& request, TokenRange tokens,
+                       std::vector<RowInput>& rows);
+void AppendCandidateRows(const Weights& weights, const PreparedRequest& request, size_t first,
+                         size_t count, std::vector<RowInput>& rows);
 // Gives the time of the event that the token at `position` belongs to.
 int64_t KeyTime(const ModelConfig& config, const PreparedRequest& request, int32_t position);
 

@@ -114,8 +114,7 @@ PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> works
       if (begin == end) continue;
       plan.runs.push_back(
           {plan.rows(), end - begin, begin, first_pages[i], /*candidates=*/false, first_times[i]});
-      for (int32_t position = begin; position < end; ++position)
-        plan.inputs.push_back(HistoryRow(weights, request, position));
+      AppendHistoryRows(weights, request, {begin, end}, plan.inputs);
     }
   }
   plan.history_rows = plan.rows();
@@ -133,8 +132,8 @@ PassPlan MakePassPlan(const Weights& weights, std::span<const RequestWork> works
           {plan.rows(), 0, position, first_pages[i], /*candidates=*/true, first_times[i]});
     }
     plan.runs.back().rows += static_cast<int32_t>(work.candidates());
-    for (size_t index = 0; index < work.candidates(); ++index)
-      plan.inputs.push_back(CandidateRow(weights, *work.request, work.first_candidate + index));
+    AppendCandidateRows(weights, *work.request, work.first_candidate, work.candidates(),
+                        plan.inputs);
   }
   return plan;
 }
@@ -150,8 +149,8 @@ void PlanInputs(const Weights& weights, OffloadCodec codec, const InputPlan& inp
     for (int32_t page = 0; work.restores() && page < std::ssize(work.input_slots); ++page) {
       if (work.input_slots[page] != InputPlan::kRestore) continue;
       stored.restored_pages.push_back(work.pages[page]);
-      for (int32_t position = page * page_size; position < (page + 1) * page_size; ++position)
-        stored.restored_rows.push_back(HistoryRow(weights, *work.request, position));
+      AppendHistoryRows(weights, *work.request, {page * page_size, (page + 1) * page_size},
+                        stored.restored_rows);
     }
   }
 }

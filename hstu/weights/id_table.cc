@@ -35,6 +35,16 @@ int64_t IdTable::IdOfRow(int64_t row) const {
   return id;
 }
 
+// An id is out of range if it or its distance from the last row is negative. Gathering those signs
+// takes no branch, so the loop vectorises.
+bool IdTable::AcceptsAll(std::span<const int64_t> ids) const {
+  if (!ids_.empty()) return true;
+  const uint64_t last_row = rows_ - 1;
+  uint64_t signs = 0;
+  for (const uint64_t id : ids) signs |= id | (last_row - id);
+  return static_cast<int64_t>(signs) >= 0;
+}
+
 uint32_t* IdTable::FindSlot(int64_t id) const {
   auto* const slots = reinterpret_cast<uint32_t*>(slots_->data());
   const size_t count = rows_ * kSlotsPerRow;

@@ -32,6 +32,7 @@ class IdTable {
   int64_t IdOfRow(int64_t row) const;
   // A table that lists its ids accepts any id; the others accept their row numbers.
   bool Accepts(int64_t id) const { return !ids_.empty() || (id >= 0 && id < rows_); }
+  bool AcceptsAll(std::span<const int64_t> ids) const;
   // The row of an accepted id, or kUnlisted.
   int64_t RowOfId(int64_t id) const { return ids_.empty() ? id : int64_t{*FindSlot(id)} - 1; }
 

@@ -4,6 +4,7 @@
 #include "device/cuda/api.h"
 #include "device/device_choice.h"
 #include "hstu/backend/cuda/cuda_backend.h"
+#include "hstu/input/gather_rows.h"
 #include "hstu/weights/files/model_files.h"
 #include "runtime/transfer/fence_poller.h"
 #include "tests/cuda/devices.h"
@@ -137,6 +138,31 @@ TEST_F(SimulatedGpu, TablesInTheFileAreUploadedOrGatheredUntilItIsCut) {
     EXPECT_TRUE(refused(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1})));
   }
   EXPECT_TRUE(refused(cuda::OpenBackend(weights, 0, {})));
+}
+
+TEST_F(SimulatedGpu, RowsGatheredForOneGpuGiveTheSameLogitsOnAny) {
+  const Weights weights =
+      Must(LoadWeights(RECKV_TEST_DATA_DIR "/models/context", /*max_copied_table_bytes=*/0));
+  const auto roomy = Must(cuda::OpenBackend(weights, 0, {}));
+  const auto full = Must(cuda::OpenBackend(weights, 0, {.table_budget_bytes = 0}));
+  EXPECT_FALSE(ReadsRowsFromFile(weights, *roomy));
+  EXPECT_TRUE(ReadsRowsFromFile(weights, *full));
+  std::mt19937_64 random;
+  const Request request = RandomRequest(weights, 4, 2, random);
+  Answer plain;
+  ASSERT_OK(ForwardUncached(weights, *full, {&request, 1}, {&plain, 1}));
+
+  PreparedRequest prepared = TrustIds(weights.config, request);
+  const TokenRange some = {1, 6};
+  ASSERT_OK(GatherRows(weights, *roomy, {&some, 1}, prepared));
+  EXPECT_TRUE(prepared.gathered.rows.empty());
+  ASSERT_OK(GatherRows(weights, *full, {&some, 1}, prepared));
+  EXPECT_FALSE(prepared.gathered.rows.empty());
+  for (Backend* const backend : {full.get(), roomy.get()}) {
+    prepared.outputs.clear();
+    ASSERT_OK(Runner(weights, {backend}).RunUncached({&prepared, 1}));
+    EXPECT_TRUE(LogitsIdentical(prepared.outputs, plain.logits));
+  }
 }
 
 // Fails each call of an open and three passes in turn. Whatever follows a failure must work.

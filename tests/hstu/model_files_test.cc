@@ -183,6 +183,11 @@ TEST(IdTableTest, FindsFullWidthIdsInAnyOrder) {
   EXPECT_EQ(table.RowOfId(7), IdTable::kUnlisted);
 
   const IdTable plain("item", 3);
+  for (const int64_t id : {INT64_MIN, INT64_MIN + 2, -1L, 0L, 2L, 3L, INT64_MAX}) {
+    const int64_t some[] = {1, id, 0};
+    EXPECT_EQ(plain.AcceptsAll(some), plain.Accepts(id)) << id;
+    EXPECT_TRUE(table.AcceptsAll(some));
+  }
   EXPECT_EQ(plain.RowOfId(2), 2);
   EXPECT_FALSE(plain.Accepts(3));
   EXPECT_FALSE(plain.Accepts(-1));
