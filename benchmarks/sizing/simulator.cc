@@ -78,11 +78,12 @@ ComputeCost Simulator::CostOf(int32_t history_tokens, uint32_t candidates,
   const double candidate_flops =
       meter_.candidate_flops().Seconds({history_tokens, history_tokens + 1});
   const double seconds_per_flop = 1e-12 / costs_.tflops;
-  return {meter_.history_flops().seconds_per_token * seconds_per_flop,
-          meter_.history_flops().seconds_per_token_pair * seconds_per_flop,
-          costs_.fixed_ms / 1000 + candidates * candidate_flops * seconds_per_flop,
-          StoresInputs(codec) ? meter_.restore_flops() * seconds_per_flop : 0,
-          meter_.history_flops().window};
+  return {
+      meter_.history_flops().seconds_per_token * seconds_per_flop,
+      meter_.history_flops().seconds_per_token_pair * seconds_per_flop,
+      costs_.fixed_ms / 1000 + candidates * candidate_flops * seconds_per_flop,
+      StoresInputs(codec) ? meter_.history_flops().restore_seconds_per_token * seconds_per_flop : 0,
+      meter_.history_flops().window};
 }
 
 Result<size_t> Simulator::CountThreads(const std::vector<SimulatedPoint>& points) const {
