@@ -12,7 +12,8 @@ reckv_library(hstu
           input/request_rows.cc input/request_times.cc input/vector_request.cc
           run/arithmetic.cc run/audit.cc run/cache_pages.cc run/compute_meter.cc run/loaded_model.cc
           run/pass_plan.cc run/runner.cc run/scratch_pages.cc
-          output/catalogue.cc output/ranking.cc
+          output/catalogue.cc output/finish_meter.cc output/finisher.cc output/ranking.cc
+          output/ranking_rates.cc output/scan.cc output/shortlist.cc
   LINK reckv::runtime reckv::device reckv::storage reckv::base absl::cleanup absl::function_ref
        absl::hash absl::str_format absl::strings hwy::hwy absl::flat_hash_map
        absl::flat_hash_set Threads::Threads)

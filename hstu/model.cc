@@ -2,6 +2,7 @@
 
 #include "base/bad_alloc.h"
 #include "base/status.h"
+#include "hstu/input/gather_rows.h"
 #include "hstu/input/id_request.h"
 #include "hstu/input/request_rows.h"
 #include "hstu/output/ranking.h"
@@ -19,6 +20,16 @@ ModelDescription DescriptionOf(const ModelConfig& config) {
           .max_seq_len = config.max_seq_len,
           .hidden_size = config.hidden_size,
           .num_outputs = retrieves ? 1 : config.pass_outputs()};
+}
+
+// The most that GatherRows keeps for a request of so many tokens and candidates.
+uint64_t GatheredBytes(LoadedModel& model, uint64_t rows) {
+  constexpr uint64_t kIndexBytesPerRow = 160;
+  if (!ReadsRowsFromFile(model.weights(), model.first_backend())) return 0;
+  uint64_t row_bytes = 1;
+  for (const Tensor& table : model.weights().embeddings)
+    row_bytes = std::max<uint64_t>(row_bytes, table.row_bytes());
+  return std::min(rows, kMaxGatheredBytes / row_bytes) * (row_bytes + kIndexBytesPerRow);
 }
 
 Result<std::vector<Answer>> Score(const ModelCore& core, std::span<const Request> batch,
@@ -46,7 +57,8 @@ ModelCore::ModelCore(std::unique_ptr<LoadedModel> loaded, const Options& options
     : loaded_(std::move(loaded)),
       description_(DescriptionOf(loaded_->config())),
       cap_(options, loaded_->weights()),
-      ranking_defaults_(ranking_defaults) {}
+      ranking_defaults_(ranking_defaults),
+      finisher_(loaded_->catalogue(), description_.num_outputs) {}
 
 Result<Model> ModelCore::Open(Weights weights, const Options& options,
                               const RankingOptions& ranking_defaults, LoadOverrides overrides) {
@@ -80,32 +92,31 @@ Result<PreparedRequest> ModelCore::Prepare(const Request& request, bool for_cach
 
 Result<std::vector<Answer>> ModelCore::Finish(std::span<PreparedRequest> requests,
                                               absl::FunctionRef<Status()> checkpoint) const {
-  Time checked = std::chrono::steady_clock::now();
-  std::vector<Answer> answers(requests.size());
-  for (size_t i = 0; i < requests.size(); ++i) {
-    if (std::chrono::steady_clock::now() - checked > std::chrono::milliseconds(2)) {
-      RECKV_RETURN_IF_ERROR(checkpoint());
-      checked = std::chrono::steady_clock::now();
-    }
-    PreparedRequest& request = requests[i];
-    answers[i].tokens = request.sources;
-    if (description_.retrieves) continue;
-    answers[i].logits = std::move(request.outputs);
-    answers[i].ranked =
-        Rank(*request.given, answers[i].logits, description_.num_outputs, request.ranking);
-  }
-  if (description_.retrieves) loaded_->catalogue()->Complete(requests, answers);
-  return answers;
+  Pacer pacer(checkpoint);
+  return finisher_.Finish(requests, pacer);
 }
 
-FinishCost ModelCore::FinishCostOf(const PreparedRequest& request) const {
-  constexpr double kSecondsPerRanked = 1e-7;
-  constexpr double kBytesPerSecond = 3e10;
-  const Tensor& items = loaded_->weights().catalogue.weight;
-  const Request& given = *request.given;
-  const double scan = given.retrieve > 0 ? items.size_bytes() / kBytesPerSecond : 0;
-  const size_t ranked = given.candidates.size() + std::min(given.retrieve, items.rows);
-  return {scan, scan / 16 + ranked * kSecondsPerRanked};
+uint64_t ModelCore::PeakBytes(const Request& request) const {
+  // The request's places in the engine's and the cache's records.
+  constexpr uint64_t kRecordBytes = 4 * kKiB;
+  // A token has a name for the cache, and a share of its block's records. A cap copies its id and
+  // its time.
+  constexpr uint64_t kBytesPerToken = 40;
+  const ModelConfig& config = loaded_->config();
+  const uint64_t ids = request.context.capacity() + request.items.capacity() +
+                       request.actions.capacity() + request.candidates.capacity() +
+                       request.timestamps.capacity();
+  const uint64_t tokens =
+      std::min<int64_t>(config.Tokens(std::ssize(request.items)), config.max_seq_len);
+  // A cap lists the events, and may sort them.
+  const uint64_t prepared = 2 * request.items.size() * sizeof(size_t) + tokens * kBytesPerToken;
+  const uint64_t rows = description_.retrieves ? 1 : request.candidates.size();
+  const uint64_t outputs =
+      rows * config.pass_outputs() * sizeof(float) * (loaded_->audits() ? 2 : 1);
+  const Result<RankingOptions> ranking =
+      ResolveRanking(request.ranking, ranking_defaults_, description_.num_outputs);
+  return kRecordBytes + ids * sizeof(int64_t) + prepared + GatheredBytes(*loaded_, tokens + rows) +
+         outputs + (ranking.ok() ? finisher_.PeakBytes(request, *ranking) : 0);
 }
 
 Result<Model> Model::Load(const std::filesystem::path& folder, const Options& options,
@@ -126,15 +137,7 @@ std::string_view Model::cpu_math() const {
   return core_->loaded().cpu_math() == CpuMath::kInt16 ? "int16" : "fp32";
 }
 
-uint64_t Model::PeakBytes(const Request& request) const {
-  const int64_t items = core_->loaded().weights().catalogue.weight.rows;
-  const uint64_t ranked =
-      request.candidates.size() + std::clamp<int64_t>(request.retrieve, 0, items);
-  const uint64_t history = request.context.size() + request.items.size() + request.actions.size() +
-                           request.timestamps.size();
-  return 4 * kKiB + description().hidden_size * 2 * sizeof(float) + history * 4 * sizeof(int64_t) +
-         ranked * (3 * sizeof(RankedItem) + num_outputs() * sizeof(float));
-}
+uint64_t Model::PeakBytes(const Request& request) const { return core_->PeakBytes(request); }
 
 Status Model::CheckHealth() const {
   return CatchingBadAlloc([&] { return core_->loaded().weights().CheckFile(); });

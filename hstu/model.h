@@ -7,17 +7,12 @@
 
 #include "absl/functional/function_ref.h"
 #include "hstu/input/history_cap.h"
+#include "hstu/output/finisher.h"
 #include "hstu/run/loaded_model.h"
 #include "reckv/hstu.h"
 #include "reckv/stack.h"
 
 namespace reckv {
-
-// The time that ModelCore::Finish takes for a request.
-struct FinishCost {
-  double shared_seconds = 0;  // A batch pays this once, however many of its requests have it.
-  double seconds = 0;         // The request adds this.
-};
 
 class ModelCore {
  public:
@@ -38,7 +33,10 @@ class ModelCore {
       std::span<PreparedRequest> requests,
       absl::FunctionRef<Status()> checkpoint = [] { return Status(); }) const;
   // The request comes from Prepare, and need not have been run.
-  FinishCost FinishCostOf(const PreparedRequest& request) const;
+  FinishCost FinishCostOf(const PreparedRequest& request) const {
+    return finisher_.CostOf(request);
+  }
+  uint64_t PeakBytes(const Request& request) const;
 
  private:
   ModelCore(std::unique_ptr<LoadedModel> loaded, const Options& options,
@@ -48,6 +46,7 @@ class ModelCore {
   const ModelDescription description_;
   const HistoryCap cap_;
   const RankingOptions ranking_defaults_;
+  const Finisher finisher_;
 };
 
 // These are Model::Load and Stack::Load, for weights that are already in memory.

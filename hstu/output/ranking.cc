@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/config/nearest_name.h"
@@ -51,50 +49,6 @@ Status ForEachRule(const Visit& visit) {
   return status;
 }
 
-void Penalize(std::span<const int64_t> history, double repetition, double presence,
-              std::span<RankedItem> ranked) {
-  if (repetition == 1 && presence == 0) return;
-  const absl::flat_hash_set<int64_t> seen(history.begin(), history.end());
-  for (auto& [item, score] : ranked) {
-    if (!seen.contains(item)) continue;
-    score = (score > 0 ? score / repetition : score * repetition) - presence;
-  }
-}
-
-// Each item's probability over the best one's. Items that tie with the best, even at infinity,
-// count as much as it does.
-std::vector<double> RelativeOdds(std::span<const RankedItem> sorted, double temperature) {
-  const double best = sorted.front().score;
-  std::vector<double> odds;
-  odds.reserve(sorted.size());
-  for (const auto& [item, score] : sorted) {
-    if (score == best || std::isnan(best)) {
-      odds.push_back(1);
-    } else {
-      odds.push_back(std::isnan(score) ? 0 : std::exp((score - best) / temperature));
-    }
-  }
-  return odds;
-}
-
-// Each filter keeps a head of the list, and judges by probabilities over all of it.
-size_t ItemsKept(std::span<const RankedItem> sorted, double temperature, size_t top_k, double top_p,
-                 double min_p) {
-  if (sorted.empty()) return 0;
-  if (temperature == 0) return 1;
-  const size_t most = top_k == 0 ? sorted.size() : std::min(top_k, sorted.size());
-  if (top_p == 1 && min_p == 0) return most;
-  const std::vector<double> odds = RelativeOdds(sorted, temperature);
-  // A sum reaches its total early when the last terms are too small to add.
-  const double enough =
-      top_p == 1 ? INFINITY : top_p * std::accumulate(odds.begin(), odds.end(), 0.0);
-  size_t kept = 1;
-  for (double sum = odds[0]; kept < most && sum < enough && odds[kept] >= min_p; ++kept) {
-    sum += odds[kept];
-  }
-  return kept;
-}
-
 }  // namespace
 
 Status RankingOptions::Set(std::string_view name, std::string_view text) {
@@ -136,20 +90,39 @@ Result<RankingOptions> ResolveRanking(const RankingOptions& request, const Ranki
   return resolved;
 }
 
-std::vector<RankedItem> Rank(const Request& request, std::span<const float> logits, int num_outputs,
-                             const RankingOptions& resolved) {
-  std::vector<RankedItem> ranked(request.candidates.size());
-  for (size_t i = 0; i < ranked.size(); ++i) {
-    ranked[i] = {request.candidates[i], logits[i * num_outputs + resolved.task.value()]};
+Result<std::vector<RankedItem>> Rank(const Request& request, std::span<const float> logits,
+                                     int num_outputs, const RankingOptions& resolved,
+                                     Pacer& pacer) {
+  const RankingShape shape = RankingShape::Of(request, resolved);
+  absl::flat_hash_set<int64_t> seen;
+  seen.reserve(shape.history);
+  RECKV_RETURN_IF_ERROR(pacer.For(shape.history, [&](size_t begin, size_t end) {
+    seen.insert(request.items.data() + begin, request.items.data() + end);
+  }));
+
+  Shortlist shortlist(shape, resolved);
+  std::vector<RankedItem> piece;
+  for (size_t first = 0; first < shape.offered; first += piece.size()) {
+    piece.resize(std::min(Shortlist::kPieceItems, shape.offered - first));
+    const float* const scores = &logits[first * num_outputs + *resolved.task];
+    for (size_t i = 0; i < piece.size(); ++i)
+      piece[i] = {request.candidates[first + i], scores[i * num_outputs]};
+    if (!seen.empty()) {
+      for (auto& [item, score] : piece) {
+        if (seen.contains(item)) score = Penalized(score, resolved);
+      }
+    }
+    RECKV_RETURN_IF_ERROR(shortlist.Add(shortlist.Sift(piece), pacer));
+    RECKV_RETURN_IF_ERROR(pacer.Count(piece.size()));
   }
-  Penalize(request.items, resolved.repetition_penalty.value(), resolved.presence_penalty.value(),
-           ranked);
-  std::stable_sort(ranked.begin(), ranked.end(), [](const RankedItem& a, const RankedItem& b) {
-    return a.score > b.score || (std::isnan(b.score) && !std::isnan(a.score));
-  });
-  ranked.resize(ItemsKept(ranked, resolved.temperature.value(), resolved.top_k.value(),
-                          resolved.top_p.value(), resolved.min_p.value()));
-  return ranked;
+  return std::move(shortlist).Finish(pacer);
+}
+
+uint64_t RankPeakBytes(const RankingShape& shape) {
+  // A hash set has a byte beside each slot, and is at least 7/16 full.
+  return shape.history * (sizeof(int64_t) + 1) * 16 / 7 +
+         std::min(Shortlist::kPieceItems, shape.offered) * sizeof(RankedItem) +
+         Shortlist::PeakBytes(shape);
 }
 
 }  // namespace reckv

@@ -1,9 +1,11 @@
-// From logits to a slate: penalties, a stable sort, and the filters of RankingOptions.
+// From a request's options and its candidates' logits to a slate.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "hstu/output/pacer.h"
+#include "hstu/output/shortlist.h"
 #include "reckv/hstu.h"
 
 namespace reckv {
@@ -12,8 +14,11 @@ namespace reckv {
 Result<RankingOptions> ResolveRanking(const RankingOptions& request, const RankingOptions& defaults,
                                       int num_outputs);
 
-// `resolved` comes from ResolveRanking. The request has its full history, whatever the model saw.
-std::vector<RankedItem> Rank(const Request& request, std::span<const float> logits, int num_outputs,
-                             const RankingOptions& resolved);
+// Ranks the request's candidates. `resolved` comes from ResolveRanking. The request has its full
+// history, whatever the model saw.
+Result<std::vector<RankedItem>> Rank(const Request& request, std::span<const float> logits,
+                                     int num_outputs, const RankingOptions& resolved, Pacer& pacer);
+// The most memory that Rank holds, with its result.
+uint64_t RankPeakBytes(const RankingShape& shape);
 
 }  // namespace reckv

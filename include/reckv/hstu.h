@@ -116,8 +116,8 @@ class Model {
   ModelStats Stats() const;
 
   // The most memory that `request` holds from its submission until its answer is dropped, itself
-  // and the answer included. It leaves out the workspace of the pass. It takes constant time, and
-  // the request need not be valid.
+  // and the answer included. It leaves out the workspaces that a batch shares. It takes constant
+  // time, and the request need not be valid.
   uint64_t PeakBytes(const Request& request) const;
 
   // Both give one answer for each request, or refuse the whole batch if one request is invalid.

@@ -18,7 +18,8 @@ std::vector<RankedItem> Ranked(const std::vector<float>& logits, const RankingOp
                                std::vector<int64_t> history = {}) {
   Request request{.items = std::move(history), .candidates = std::vector<int64_t>(logits.size())};
   std::iota(request.candidates.begin(), request.candidates.end(), 0);
-  return Rank(request, logits, 1, Must(ResolveRanking(options, {}, 1)));
+  Pacer pacer;
+  return Must(Rank(request, logits, 1, Must(ResolveRanking(options, {}, 1)), pacer));
 }
 
 std::vector<int64_t> Items(const std::vector<float>& logits, const RankingOptions& options = {}) {
@@ -62,8 +63,10 @@ TEST(RankingTest, ARequestBeatsADefaultAndZeroIsAValue) {
   EXPECT_EQ(resolved.top_k, 0);
   EXPECT_EQ(resolved.top_p, 0.5);
   EXPECT_EQ(resolved.temperature, 1);
-  EXPECT_THAT(Rank({.candidates = {7, 8}}, std::vector<float>{9, 0, 0, 5}, 2, resolved),
-              ElementsAre(RankedItem{8, 5}));
+  Pacer pacer;
+  EXPECT_THAT(
+      Must(Rank({.candidates = {7, 8}}, std::vector<float>{9, 0, 0, 5}, 2, resolved, pacer)),
+      ElementsAre(RankedItem{8, 5}));
 }
 
 TEST(RankingTest, ValuesOutOfRangeAreErrors) {
