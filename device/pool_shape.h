@@ -74,12 +74,21 @@ struct PoolShape {
   std::byte* PageLayer(const PagePool& pool, int32_t page, int32_t layer) const {
     return pool.layer(layer) + page * page_layer_bytes();
   }
+  // The device's side of a copy, from the start of the pool.
+  size_t UploadOffset(const HostCopy& copy) const {
+    return (first_stored_layer() + copy.layer) * layer_stride_bytes() +
+           copy.page * page_layer_bytes();
+  }
+  size_t DownloadOffset(const HostCopy& copy) const {
+    if (!stores_inputs()) return UploadOffset(copy);
+    return InputsOffset() +
+           (size_t{1} * copy.layer * input_slots() + copy.page) * host_layer_bytes();
+  }
   std::byte* UploadTarget(const PagePool& pool, const HostCopy& copy) const {
-    return PageLayer(pool, copy.page, first_stored_layer() + copy.layer);
+    return pool.data + UploadOffset(copy);
   }
   std::byte* DownloadSource(const PagePool& pool, const HostCopy& copy) const {
-    if (!stores_inputs()) return UploadTarget(pool, copy);
-    return InputPoolAfter(pool).layer(copy.layer) + copy.page * host_layer_bytes();
+    return pool.data + DownloadOffset(copy);
   }
 
  private:

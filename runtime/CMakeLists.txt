@@ -9,8 +9,8 @@ reckv_library(runtime
           tiers/ssd/ssd_doubts.cc tiers/ssd/ssd_eraser.cc tiers/ssd/ssd_folder.cc
           tiers/ssd/ssd_recovery.cc tiers/ssd/ssd_tier.cc
           transfer/downloader.cc transfer/read_queue.cc transfer/reader.cc
-          transfer/remote_lookup.cc transfer/uploader.cc transfer/uploader_jobs.cc
-          transfer/write_queue.cc transfer/writer.cc
+          transfer/remote_lookup.cc transfer/uploader.cc transfer/uploader_calls.cc
+          transfer/uploader_jobs.cc transfer/write_queue.cc transfer/writer.cc
   LINK reckv::device reckv::storage reckv::base absl::btree absl::cleanup absl::function_ref
        absl::fixed_array absl::flat_hash_map
        absl::flat_hash_set absl::inlined_vector absl::str_format absl::strings Threads::Threads)

@@ -20,6 +20,9 @@ namespace {
 // For queued write-backs at close, and again for the I/O that is then in flight.
 constexpr Duration kClosingTime = std::chrono::seconds(2);
 
+// A round that starts later than this has had to wait for a core.
+constexpr Duration kUsualWakeUp = std::chrono::microseconds(100);
+
 // One worker verifies and copies about as fast as one drive reads.
 int WorkersFor(const Options& options, const Tiers& tiers) {
   if (options.transfer_threads > 0) return options.transfer_threads;
@@ -60,18 +63,38 @@ void LeakOnPurpose(std::unique_ptr<CacheState> state) {
   last->next_leaked = kept.exchange(last);
 }
 
+// Collects what the devices have finished.
+void PollDevices(CacheState& cache) RECKV_MAY_YIELD {
+  const Time now = cache.context.Now();
+  FencePoller fences;
+  if (now >= cache.next_background_poll || !cache.reservations.waiters().empty()) {
+    cache.next_background_poll = now + kBackgroundPoll;
+    cache.reservations.Watch(fences);
+    cache.downloader.Watch(fences);
+  }
+  for (size_t gpu = 0; gpu < cache.tiers->gpus.size(); ++gpu) cache.uploader.Watch(gpu, fences);
+  cache.uploader.WatchPeers(fences);
+  fences.Poll(cache.context.lock);
+  cache.downloader.Reap(fences, cache.context.Now());
+  cache.uploader.Reap(fences);
+  cache.reservations.Reap(fences);
+}
+
 // One turn of the control thread: collects what has ended, and starts what can start. Says how long
 // that thread may then sleep.
 Duration AdvanceTransfers(CacheState& cache) RECKV_MAY_YIELD {
   Context& context = cache.context;
-  context.awake.Advance(context.Now());
+  const Time began = context.Now();
+  context.awake.Advance(began);
+  if (const Time due = std::exchange(context.round_due_at, Time::max()); due < began - kUsualWakeUp)
+    context.control_delay += began - due;
   for (Job& job : context.scheduler.TakeFinished()) {
     if (job.out_of_memory) throw std::bad_alloc();
     if (job.done) job.done();
     context.lock.Checkpoint();
   }
   for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) tier->Poll(context.Now());
-  cache.reservations.ReapCompleted();
+  PollDevices(cache);
 
   // Whatever has happened so far, the rest of this round sees to.
   context.lock.TakeWakeUp();
@@ -87,6 +110,7 @@ Duration AdvanceTransfers(CacheState& cache) RECKV_MAY_YIELD {
   cache.writer.Advance();
   for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) tier->Submit();
   cache.reservations.AnnounceRoom();
+  context.collected_at = began;
   context.lock.NotifyChanged();
 
   // What a later part has done may be what an earlier one was waiting for.
@@ -142,7 +166,8 @@ Status CacheCore::Start() {
     for (size_t gpu = 0; gpu < state->tiers->gpus.size(); ++gpu) state->uploader.Probe(gpu, Now());
   }
   state_ = std::move(state);
-  Status started = platform_.scheduler->Start([this] { return RunRound(); }, workers);
+  Status started = platform_.scheduler->Start([this] { return RunRound(); },
+                                              {workers, platform_.topology, gpu_nodes_});
   if (!started.ok()) state_ = nullptr;
   return started;
 }
@@ -182,7 +207,9 @@ Duration CacheCore::RunRound() {
   try {
     const CacheLock::Hold hold(lock_);
     lock_.Yield();  // Rounds that follow each other at once would otherwise keep callers out.
-    return AdvanceTransfers(*state_);
+    const Duration sleep = AdvanceTransfers(*state_);
+    state_->context.round_due_at = Now() + sleep;
+    return sleep;
   } catch (const std::bad_alloc&) {
     return kIdle;
   }

@@ -21,6 +21,7 @@ struct CacheState {
   Writer writer{context, *tiers};
   Downloader downloader{context, *tiers, writer};
   Reservations reservations{context, *tiers, reader, uploader, downloader};
+  Time next_background_poll;  // When the fences that no step waits for are polled again.
   // Links the states that are leaked on purpose, because I/O may still touch their pages.
   CacheState* next_leaked = nullptr;
 };

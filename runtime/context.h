@@ -72,6 +72,11 @@ struct Context {
   AwakeClock awake{kMinTimeout / 4, scheduler.Now()};
   // When a transfer last made progress, by `awake`.
   Duration progressed_at ABSL_GUARDED_BY(cache_lock) = {};
+  // The control thread has collected whatever had completed by this time.
+  Time collected_at ABSL_GUARDED_BY(cache_lock) = {};
+  // When its next round is due, and the sum of the times by which it has been kept from rounds.
+  Time round_due_at ABSL_GUARDED_BY(cache_lock) = Time::max();
+  Duration control_delay ABSL_GUARDED_BY(cache_lock) = {};
   int workers = 1;
   ForgetLog forgotten ABSL_GUARDED_BY(cache_lock) = ForgetLog();
   CacheStats stats ABSL_GUARDED_BY(cache_lock){};

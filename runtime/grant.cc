@@ -37,7 +37,7 @@ RoomDeadline DeadlineFor(CacheState& cache, Reservation& batch, const BeginOptio
     seconds += options.cost->Seconds({0, sequence.blocks * cache.context.shape.page_size});
   }
   const auto ahead = static_cast<double>(std::max<size_t>(reservations.StepsAhead(batch), 1));
-  room.turn = FromSeconds(std::max(seconds, kMinLatenessSeconds) * ahead);
+  room.turn = FromSeconds(std::max(seconds, LeastWaitSeconds(batch, *options.cost)) * ahead);
   if (reservations.FitsBesideSteps(batch))
     room.deadline = std::max(room.deadline, began + kLongestWriteBack);
   return room;
@@ -47,7 +47,6 @@ RoomDeadline DeadlineFor(CacheState& cache, Reservation& batch, const BeginOptio
 bool AskSharedTiers(CacheState& cache, Reservation& batch,
                     const BeginOptions& options) RECKV_MAY_YIELD {
   Context& context = cache.context;
-  cache.reservations.ReapCompleted();
   const std::vector<BlockInfo> missing = cache.reservations.Missing(batch, options);
   if (missing.empty()) return false;
 
@@ -61,7 +60,7 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch,
       worth += options.cost->Seconds({begin, begin + context.shape.page_size}) / 2;
     }
     if (!cache.remote_lookup.MayAnswerWithin(FromSeconds(worth), start)) return false;
-    late_at = start + FromSeconds(std::max(worth, kMinLatenessSeconds));
+    late_at = start + FromSeconds(std::max(worth, LeastWaitSeconds(batch, *options.cost)));
   }
   const std::shared_ptr<RemoteQuery> query = cache.remote_lookup.Ask(missing, /*prefetch=*/false);
   Timeout timeout(std::chrono::milliseconds(context.options.load_timeout_ms), start);
@@ -78,11 +77,18 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch,
 
 }  // namespace
 
+double LeastWaitSeconds(const Reservation& batch, const ComputeCost& cost) {
+  constexpr double kWakingSeconds = 0.25e-3;
+  double uncached = cost.other_seconds;
+  for (const Sequence& sequence : batch.sequences) uncached += cost.Seconds({0, sequence.tokens});
+  return std::clamp(uncached / 2, kWakingSeconds, kSchedulingSeconds);
+}
+
 Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& options) {
   Context& context = cache.context;
   Reservations& reservations = cache.reservations;
+  for (const Sequence& sequence : batch.sequences) reservations.ReapCommitsFor(sequence.user);
   batch.asked = cache.tiers->HasSharedTier() && AskSharedTiers(cache, batch, options);
-  reservations.ReapCompleted();
   batch.overtakes = reservations.waiters().RivalsOf(batch.named_gpu).count > 0;
   if (reservations.MayOvertake(batch) && reservations.TryGrant(batch, options)) return {};
 
@@ -125,7 +131,7 @@ Status ReplacePages(CacheState& cache, Reservation& batch, std::span<const size_
       }
     }
     wait = std::max(std::min(FromSeconds(saving), MaxWait(context, options)),
-                    FromSeconds(kMinLatenessSeconds));
+                    FromSeconds(LeastWaitSeconds(batch, *options.cost)));
   }
   // Ahead of the steps that have not begun, since this one holds pages that they wait for.
   RoomQueue::Waiter waiter(cache.reservations.waiters(), batch.named_gpu, pages.size(),

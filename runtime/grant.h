@@ -7,8 +7,12 @@
 
 namespace reckv {
 
-// Below this, lateness is the operating system's scheduling and not a disk's.
-inline constexpr double kMinLatenessSeconds = 2e-3;
+// Lateness of up to this is the operating system's scheduling, if it is a thread that is late.
+inline constexpr double kSchedulingSeconds = 2e-3;
+
+// The least that a batch waits before it gives up on anything: half of its uncached time, but at
+// least what waking a few threads takes, and at most kSchedulingSeconds.
+double LeastWaitSeconds(const Reservation& batch, const ComputeCost& cost);
 
 // Asks the shared tiers about the blocks that this machine lacks, waits for room if that pays, and
 // leases the batch's pages. After a failure it holds nothing.

@@ -151,7 +151,7 @@ Result<std::vector<BlockPresence>> KvCache::Peek(const History& history) const {
     const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
     std::vector<BlockPresence> found(blocks.size());
     const CacheLock::Hold hold(core_->lock_);
-    core_->state_->reservations.ReapCompleted();
+    core_->state_->reservations.ReapCommitsFor(history.user);
     core_->state_->reservations.lookup().Peek(blocks, found);
     return found;
   });

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <deque>
 #include <exception>
 #include <new>
 #include <system_error>
@@ -37,11 +38,26 @@ class ThreadScheduler final : public Scheduler {
 
   Time Now() override { return std::chrono::steady_clock::now(); }
 
-  Status Start(Round round, int workers) override {
+  Status Start(Round round, const Threads& threads) override {
+    const std::span<const int> nodes = threads.device_nodes;
+    const bool on_one_node = std::ranges::count(nodes, nodes.front()) == std::ssize(nodes);
+    const int shared_node = on_one_node ? nodes.front() : kAnyNode;
+    const auto start = [&](const char* name, int node, std::function<void()> body) {
+      threads_.emplace_back([&topology = threads.topology, name, node, body = std::move(body)] {
+        pthread_setname_np(pthread_self(), name);
+        topology.BindThread(node);
+        // A thread's first exception allocates, which it cannot do once memory has run out.
+        [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
+        body();
+      });
+    };
+    devices_.resize(nodes.size() > 1 ? nodes.size() : 0);
     try {
-      threads_.reserve(workers + 1);
-      for (int i = 0; i < workers; ++i) threads_.emplace_back([this] { Work(); });
-      threads_.emplace_back([this, round = std::move(round)] { Control(round); });
+      for (int i = 0; i < threads.workers; ++i)
+        start("reckv-worker", shared_node, [this] { Work(workers_); });
+      for (size_t i = 0; i < devices_.size(); ++i)
+        start("reckv-device", nodes[i], [this, i] { Work(devices_[i]); });
+      start("reckv-control", shared_node, [this, round = std::move(round)] { Control(round); });
     } catch (const std::system_error& error) {
       Stop();
       return Unavailable(
@@ -57,12 +73,14 @@ class ThreadScheduler final : public Scheduler {
       MutexLock lock(mutex_);
       stopping_ = true;
     }
-    has_work_.NotifyAll();
+    workers_.has_work.NotifyAll();
+    for (Crew& device : devices_) device.has_work.NotifyAll();
     doorbell_->Ring();
     for (std::thread& thread : std::exchange(threads_, {})) thread.join();
     MutexLock lock(mutex_);
     posted_.clear();
-    waiting_ = {};
+    workers_.waiting = {};
+    devices_.clear();
     finished_.clear();
   }
 
@@ -84,8 +102,25 @@ class ThreadScheduler final : public Scheduler {
   uint32_t blocks_per_yield() const override { return 256; }
 
  private:
+  // Threads that share their jobs.
+  struct Crew {
+    void Wake() {
+      for (; to_wake > 0; --to_wake) has_work.NotifyOne();
+    }
+
+    size_t to_wake = 0;  // Only the control thread uses this count. `mutex_` guards the rest.
+    CondVar has_work;
+    std::array<std::list<Job>, kJobKinds> waiting;
+    size_t idle = 0;
+  };
+
+  // Null for the control thread.
+  Crew* CrewFor(const Job& job) {
+    if (job.kind == Job::Kind::kDevice) return devices_.empty() ? nullptr : &devices_[job.device];
+    return job.kind == Job::Kind::kInline ? nullptr : &workers_;
+  }
+
   void Control(const Round& round) {
-    pthread_setname_np(pthread_self(), "reckv-control");
     prctl(PR_SET_TIMERSLACK, 1000);  // The default 50 µs would double a poll of the GPU.
     while (!stopping_) {
       const Duration sleep = round();
@@ -97,18 +132,18 @@ class ThreadScheduler final : public Scheduler {
   bool Dispatch() {
     if (posted_.empty()) return false;
     std::list<Job> own;
-    size_t wanted = 0;
     {
       MutexLock lock(mutex_);
       while (!posted_.empty()) {
-        const bool here = posted_.front().kind == Job::Kind::kInline;
-        std::list<Job>& queue = here ? own : waiting_[static_cast<size_t>(posted_.front().kind)];
+        Crew* const crew = CrewFor(posted_.front());
+        std::list<Job>& queue =
+            crew == nullptr ? own : crew->waiting[static_cast<size_t>(posted_.front().kind)];
         queue.splice(queue.end(), posted_, posted_.begin());
-        wanted += here ? 0 : 1;
+        if (crew != nullptr) crew->to_wake = std::min(crew->to_wake + 1, crew->idle);
       }
-      wanted = std::min(wanted, idle_workers_);
     }
-    for (; wanted > 0; --wanted) has_work_.NotifyOne();
+    workers_.Wake();
+    for (Crew& device : devices_) device.Wake();
 
     for (Job& job : own) RunJob(job);
     own.remove_if([](const Job& job) { return !job.done && !job.out_of_memory; });
@@ -118,11 +153,8 @@ class ThreadScheduler final : public Scheduler {
     return true;
   }
 
-  void Work() {
-    pthread_setname_np(pthread_self(), "reckv-worker");
-    // A thread's first exception allocates, which it cannot do once memory has run out.
-    [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
-    for (std::list<Job> taken; Take(taken);) {
+  void Work(Crew& crew) {
+    for (std::list<Job> taken; Take(crew, taken);) {
       RunJob(taken.front());
       bool ring = false;
       {
@@ -131,7 +163,7 @@ class ThreadScheduler final : public Scheduler {
         const Job::Kind kind = taken.front().kind;
         finished_.splice(finished_.end(), taken);
         const bool can_wait = kind == Job::Kind::kVerify && finished_.size() < kResultsPerRound &&
-                              !waiting_[static_cast<size_t>(kind)].empty();
+                              !crew.waiting[static_cast<size_t>(kind)].empty();
         ring = !can_wait && !std::exchange(rung_, true);
       }
       if (ring) doorbell_->Ring();
@@ -139,17 +171,17 @@ class ThreadScheduler final : public Scheduler {
   }
 
   // Sleeps until there is a job, and moves the most urgent one to `taken`. False at Stop.
-  bool Take(std::list<Job>& taken) {
+  bool Take(Crew& crew, std::list<Job>& taken) {
     MutexLock lock(mutex_);
     while (!stopping_) {
-      for (std::list<Job>& queue : waiting_) {
+      for (std::list<Job>& queue : crew.waiting) {
         if (queue.empty()) continue;
         taken.splice(taken.end(), queue, queue.begin());
         return true;
       }
-      ++idle_workers_;
-      has_work_.Wait(mutex_);
-      --idle_workers_;
+      ++crew.idle;
+      crew.has_work.Wait(mutex_);
+      --crew.idle;
     }
     return false;
   }
@@ -160,11 +192,10 @@ class ThreadScheduler final : public Scheduler {
   std::atomic<bool> stopping_ = false;
 
   Mutex mutex_;
-  CondVar has_work_;
-  std::array<std::list<Job>, kJobKinds> waiting_ ABSL_GUARDED_BY(mutex_);
+  Crew workers_;
+  std::deque<Crew> devices_;  // One thread for each device, if there are several.
   std::list<Job> finished_ ABSL_GUARDED_BY(mutex_);
   bool rung_ ABSL_GUARDED_BY(mutex_) = false;  // The doorbell has rung for `finished_`.
-  size_t idle_workers_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

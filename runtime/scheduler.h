@@ -6,9 +6,11 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <span>
 
 #include "base/fair_mutex.h"
 #include "base/time.h"
+#include "device/topology.h"
 #include "reckv/status.h"
 #include "storage/io/doorbell.h"
 
@@ -17,9 +19,12 @@ namespace reckv {
 // Work that is done without the cache's lock, on memory that its owner has set aside under leases.
 struct Job {
   enum class Kind : uint8_t {
-    // Quicker to do than to hand over, so the control thread runs it: queueing work with a
-    // device or the kernel, and the smallest loads.
+    // Quicker to do than to hand over, so the control thread runs it: queueing work with the
+    // kernel, and the smallest loads.
     kInline,
+    // Queues copies with the job's `device`. One thread runs all of a device's jobs, in order: the
+    // control thread if there is only one device, and otherwise the device's own.
+    kDevice,
     // The rest go to the workers, most urgent first.
     kSubmit,  // Hands a large batch of I/O to the kernel.
     kCopy,    // Loads from the host tier.
@@ -30,6 +35,7 @@ struct Job {
   Kind kind = Kind::kInline;
   std::function<void()> run;
   std::function<void()> done;  // If set, `done` runs in a later round, under the lock.
+  size_t device = 0;
   bool out_of_memory = false;  // `run` threw.
 };
 
@@ -41,11 +47,18 @@ class Scheduler {
   // Says how soon it wants to be called again, even if the doorbell does not ring.
   using Round = std::function<Duration()>;
 
+  struct Threads {
+    int workers;
+    // The threads are bound to the nodes of the devices that they serve. Both must outlive them.
+    const Topology& topology;
+    std::span<const int> device_nodes;
+  };
+
   virtual ~Scheduler() = default;
 
   virtual Time Now() = 0;
   // Calls `round` from the control thread until Stop returns. Stop drops the jobs not yet begun.
-  virtual Status Start(Round round, int workers) = 0;
+  virtual Status Start(Round round, const Threads& threads) = 0;
   virtual void Stop() = 0;
 
   // Ringing it starts a round. Finished jobs ring it too.

@@ -62,6 +62,9 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
     step->device_ = cache.state_->tiers->gpus[batch->gpu].device.get();
     step->batch_ = std::move(batch);
     if (LoadProgress* const loads = step->batch_->loads.get()) {
+      Context& context = cache.state_->context;
+      context.round_due_at = std::min(context.round_due_at, context.Now());
+      step->control_delay_at_begin_ = context.control_delay;
       loads->on_loaded = std::move(step->options_.on_loaded);
       loads->AnnounceIfLoaded();
     }
@@ -165,7 +168,7 @@ StepState::WaitOutcome StepState::AwaitLayer(CacheState& cache, int layer) {
   if (waited) return *waited;
 
   const Time began = context.Now();
-  const Time late_at = LateAt(context, layer, began);
+  const Lateness late = LateAt(context, layer, began);
   // A read that hangs fails its fetch. This is for when nothing at all moves.
   Timeout stuck(std::chrono::milliseconds(context.options.load_timeout_ms), began);
   Duration progressed_at = context.progressed_at;
@@ -177,8 +180,16 @@ StepState::WaitOutcome StepState::AwaitLayer(CacheState& cache, int layer) {
         cache.reader.IsPacing(now)) {
       stuck.Restart();
     }
-    if (stuck.expired() || now >= late_at) break;
-    context.lock.Await(loads.changed, std::min(late_at, stuck.NextCheck(now)));
+    if (stuck.expired() || now >= late.of_thread) break;
+    // No link is to blame for the time in which the control thread could not feed it.
+    Time look_at = late.of_link + std::min(context.control_delay - control_delay_at_begin_,
+                                           late.of_thread - late.of_link);
+    if (now >= look_at) {
+      if (!ThreadsAreBehind(cache, look_at)) break;
+      context.lock.WakeControl();
+      look_at = now + kUrgentPoll;
+    }
+    context.lock.Await(loads.changed, std::min(look_at, stuck.NextCheck(now)));
   }
   loads.awaited_layer = -1;
   stalled_ += now - began;
@@ -186,10 +197,18 @@ StepState::WaitOutcome StepState::AwaitLayer(CacheState& cache, int layer) {
   return waited.value_or(stuck.expired() ? WaitOutcome::kTimedOut : WaitOutcome::kLate);
 }
 
+// Whether what the links had delivered by `since` may still be waiting for a thread to get a core.
+bool StepState::ThreadsAreBehind(CacheState& cache, Time since) const {
+  return cache.context.collected_at < since ||
+         std::ranges::any_of(batch_->pages, [&](const Reservation::Page& page) RECKV_NEEDS_LOCK {
+           return page.upload && cache.uploader.WaitsForThread(*page.upload);
+         });
+}
+
 // Waiting stops paying once it has overrun the plan by what giving up would cost: computing the
 // outstanding blocks, and running the layers so far again. So a bad guess costs at most double.
-Time StepState::LateAt(Context& context, int layer, Time now) const {
-  if (context.options.restore != Restore::kAuto || !options_.cost) return Time::max();
+StepState::Lateness StepState::LateAt(Context& context, int layer, Time now) const {
+  if (context.options.restore != Restore::kAuto || !options_.cost) return {};
   const int32_t page_size = context.shape.page_size;
   double outstanding = 0;
   double pass = options_.cost->other_seconds;
@@ -204,9 +223,11 @@ Time StepState::LateAt(Context& context, int layer, Time now) const {
       if (page.upload->layers_sent < stored_layers()) outstanding += seconds - restore;
     }
   }
-  const double giving_up = std::max(
-      outstanding + pass * (layer + layers() - stored_layers()) / layers(), kMinLatenessSeconds);
-  return now - stalled_ + FromSeconds(batch_->planned_stall_seconds + giving_up);
+  const double giving_up = outstanding + pass * (layer + layers() - stored_layers()) / layers();
+  const auto after = [&](double least) {
+    return now - stalled_ + FromSeconds(batch_->planned_stall_seconds + std::max(giving_up, least));
+  };
+  return {after(LeastWaitSeconds(*batch_, *options_.cost)), after(kSchedulingSeconds)};
 }
 
 // The first replan after a failure gives up only what has failed. Any other gives up all that is
@@ -216,6 +237,9 @@ Status StepState::Replan(CacheState& cache, WaitOutcome reason) {
   if (replans_ == 2) {
     return Unavailable("the device failed a copy that it had accepted; run the batch uncached");
   }
+  Result<std::vector<StreamMark>> marks = std::vector<StreamMark>();
+  cache.context.lock.WhileUnlocked([&] { marks = MarkStreams(); });
+  RECKV_RETURN_IF_ERROR(marks.status());
   ++stats.replans;
   if (reason == WaitOutcome::kLate) ++stats.late_loads;
   if (reason == WaitOutcome::kTimedOut) ++stats.load_timeouts;
@@ -242,8 +266,7 @@ Status StepState::Replan(CacheState& cache, WaitOutcome reason) {
       lost.push_back(sequence.first_page + --sequence.unread);
   }
 
-  RECKV_ASSIGN_OR_RETURN(std::vector<FencePtr> fences, MarkStreams());
-  cache.reservations.GiveUp(*batch_, lost, std::move(fences));
+  cache.reservations.GiveUp(*batch_, lost, *std::move(marks));
   RECKV_RETURN_IF_ERROR(ReplacePages(cache, *batch_, lost, options_));
   plan_ = batch_->ToPlan(core_->shape_, pool());
   plan_.loading = true;
@@ -256,13 +279,15 @@ void StepState::UseStream(Stream stream) {
   if (std::ranges::find(streams_, stream) == streams_.end()) streams_.push_back(stream);
 }
 
-Result<std::vector<FencePtr>> StepState::MarkStreams() {
-  std::vector<FencePtr> fences;
+Result<std::vector<StreamMark>> StepState::MarkStreams() {
+  std::vector<StreamMark> marks;
   for (const Stream stream : streams_) {
     RECKV_ASSIGN_OR_RETURN(FencePtr fence, device_->Mark(stream));
-    if (fence) fences.push_back(std::move(fence));
+    // A fence that has failed is kept, and fails again when it is polled.
+    const Result<bool> reached = fence ? fence->Reached() : true;
+    if (!reached.ok() || !*reached) marks.push_back({stream, std::move(fence)});
   }
-  return fences;
+  return marks;
 }
 
 Status StepState::Commit(Stream stream) {
@@ -283,11 +308,11 @@ Status StepState::Commit(Stream stream) {
 }
 
 Status StepState::End(bool commit) {
-  Result<std::vector<FencePtr>> fences = MarkStreams();
+  Result<std::vector<StreamMark>> marks = MarkStreams();
   const CacheLock::Hold hold(core_->lock_);
   CacheState& cache = *core_->state_;
-  if (!fences.ok()) cache.context.NoteDeviceError(fences.status());
-  commit &= fences.ok();
+  if (!marks.ok()) cache.context.NoteDeviceError(marks.status());
+  commit &= marks.ok();
   if (commit) {
     CacheStats& stats = cache.context.stats;
     stats.requests += requests_;
@@ -297,8 +322,8 @@ Status StepState::End(bool commit) {
     for (const TokenCounts& tokens : plan_.tokens) stats.tokens += tokens;
   }
   cache.reservations.End(std::move(batch_), commit && !restarted_blindly_,
-                         fences.ok() ? std::move(*fences) : std::vector<FencePtr>());
-  return fences.status();
+                         marks.ok() ? std::move(*marks) : std::vector<StreamMark>());
+  return marks.status();
 }
 
 }  // namespace reckv

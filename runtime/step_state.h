@@ -34,16 +34,23 @@ class StepState {
 
  private:
   enum class WaitOutcome : uint8_t { kReady, kFailed, kLate, kTimedOut, kInterrupted };
+  // When to give up on a layer, which depends on what is holding it up.
+  struct Lateness {
+    Time of_link = Time::max();
+    Time of_thread = Time::max();
+  };
 
   int stored_layers() const { return core_->shape_.stored_layers(); }
   int layers() const { return core_->shape_.layout.num_layers; }
   Status CheckOrder(int layer) const;
   WaitOutcome AwaitLayer(CacheState& cache, int layer) RECKV_MAY_YIELD;
-  Time LateAt(Context& context, int layer, Time now) const RECKV_MAY_YIELD;
+  Lateness LateAt(Context& context, int layer, Time now) const RECKV_MAY_YIELD;
+  bool ThreadsAreBehind(CacheState& cache, Time since) const RECKV_NEEDS_LOCK;
   Status Replan(CacheState& cache, WaitOutcome reason) RECKV_MAY_YIELD;
   void NoteReroutes() RECKV_NEEDS_LOCK;
   void UseStream(Stream stream);
-  Result<std::vector<FencePtr>> MarkStreams();
+  // Leaves out the streams that have finished their work. Call it without the lock.
+  Result<std::vector<StreamMark>> MarkStreams();
   Status End(bool commit);
 
   const std::shared_ptr<CacheCore> core_;
@@ -63,6 +70,7 @@ class StepState {
   // pages, or it may merely have waited again; so it is no error, but nothing is published.
   bool restarted_blindly_ = false;
   Duration stalled_{};
+  Duration control_delay_at_begin_{};
   bool interrupted_ ABSL_GUARDED_BY(cache_lock) = false;
 };
 

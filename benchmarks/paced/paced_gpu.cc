@@ -10,6 +10,7 @@
 
 #include "base/mutex.h"
 #include "base/status.h"
+#include "device/copy_planner.h"
 #include "hstu/model.h"
 #include "runtime/cache_core.h"
 
@@ -51,7 +52,8 @@ class Timeline {
   double booked_seconds_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// A Stream points to one of these, which holds the time at which its work so far ends.
+// A Stream points to one of these, which holds the time at which its work so far ends. The null
+// stream has no work, and waits for nothing.
 using PacedStream = std::atomic<Time>;
 
 class PacedGpu {
@@ -83,6 +85,7 @@ class PacedFence final : public Fence {
     return PacedNow() >= reached_at_;
   }
   Status Precede(Stream stream) override {
+    if (stream == nullptr) return {};
     auto& ends = *static_cast<PacedStream*>(stream);
     ends = std::max(ends.load(), reached_at_);
     return {};
@@ -95,19 +98,33 @@ class PacedFence final : public Fence {
 
 class PacedDevice final : public Device {
  public:
-  PacedDevice(PacedGpu& gpu, int ordinal, const PoolShape& shape)
-      : gpu_(gpu), shape_(shape), pool_({nullptr, 0, shape.pages, shape.page_size, ordinal}) {}
+  // The devices of one cache share the starts of its pinned ranges, which come in ascending order.
+  using Pinned = std::shared_ptr<std::vector<const std::byte*>>;
+
+  PacedDevice(PacedGpu& gpu, int ordinal, const PoolShape& shape, Pinned pinned)
+      : gpu_(gpu),
+        shape_(shape),
+        pool_({nullptr, 0, shape.pages, shape.page_size, ordinal}),
+        planner_(shape, gpu.costs.max_pitch_bytes),
+        pinned_(std::move(pinned)) {}
 
   const PagePool& pool() const override { return pool_; }
-  Status PinHost(std::span<std::byte> /*memory*/) override { return {}; }
+  Status PinHost(std::span<std::byte> memory) override {
+    pinned_->push_back(memory.data());
+    return {};
+  }
 
   Result<FencePtr> Upload(std::span<const HostCopy> copies) override {
-    gpu_.upload_descriptors += copies.size();
-    return Copy(gpu_.uploads, copies.size(), copies.size() * shape_.host_layer_bytes());
+    const size_t descriptors =
+        CopyPlanner::CountCopies(planner_.Plan(/*up=*/true, copies, *pinned_));
+    gpu_.upload_descriptors += descriptors;
+    return Copy(gpu_.uploads, descriptors, copies.size() * shape_.host_layer_bytes());
   }
   Result<FencePtr> Download(std::span<const HostCopy> copies) override {
-    gpu_.download_descriptors += copies.size();
-    return Copy(gpu_.downloads, copies.size(), copies.size() * shape_.host_layer_bytes());
+    const size_t descriptors =
+        CopyPlanner::CountCopies(planner_.Plan(/*up=*/false, copies, *pinned_));
+    gpu_.download_descriptors += descriptors;
+    return Copy(gpu_.downloads, descriptors, copies.size() * shape_.host_layer_bytes());
   }
 
   // A peer's pages come over the bus, as they do on a machine without NVLink.
@@ -117,6 +134,7 @@ class PacedDevice final : public Device {
   }
 
   Result<FencePtr> Mark(Stream stream) override {
+    if (stream == nullptr) return FencePtr();
     return {std::make_shared<PacedFence>(gpu_, static_cast<PacedStream*>(stream)->load())};
   }
 
@@ -133,6 +151,8 @@ class PacedDevice final : public Device {
   PacedGpu& gpu_;
   const PoolShape shape_;
   const PagePool pool_;
+  const CopyPlanner planner_;
+  const Pinned pinned_;
 };
 
 class PacedPass final : public Pass {
@@ -211,9 +231,10 @@ Result<KvCache> PacedMachine::OpenCache(const Options& options, const KvLayout& 
   RECKV_ASSIGN_OR_RETURN(Platform platform, Platform::For({.device = "cpu"}));
   platform.device_name = DeviceChoice::FirstGpus(gpus_.size()).name();
   platform.open_devices = [this](const PoolShape& shape) -> Result<Devices> {
+    const auto pinned = std::make_shared<std::vector<const std::byte*>>();
     Devices devices;
     for (const std::unique_ptr<PacedGpu>& gpu : gpus_)
-      devices.push_back(std::make_unique<PacedDevice>(*gpu, std::ssize(devices), shape));
+      devices.push_back(std::make_unique<PacedDevice>(*gpu, std::ssize(devices), shape, pinned));
     return devices;
   };
   return CacheCore::Open(options, layout, std::move(platform));

@@ -19,11 +19,12 @@ struct PacedCosts {
   double history_seconds = 0.50e-3 / 2048;   // and for each history token that it computes.
   double bus_bytes_per_second = 50e9;        // In each direction.
   double descriptor_seconds = 0.5e-6;        // The caller spends this on each copy that it queues.
+  size_t max_pitch_bytes = INT32_MAX;  // Lower it to copy as if the pool were that much larger.
 
   // With a GPU so many times slower, a few cores can drive eight.
   PacedCosts Slowed(double times) const {
-    return {pass_seconds * times, candidate_seconds * times, history_seconds * times,
-            bus_bytes_per_second / times, descriptor_seconds};
+    return {pass_seconds * times,         candidate_seconds * times, history_seconds * times,
+            bus_bytes_per_second / times, descriptor_seconds,        max_pitch_bytes};
   }
 };
 

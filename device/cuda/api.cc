@@ -3,11 +3,15 @@
 #include <cuda.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <array>
+#include <fstream>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "device/cuda/shared_library.h"
+#include "device/topology.h"
 
 namespace reckv::cuda {
 namespace {
@@ -152,7 +156,18 @@ Result<GpuTraits> ReadTraits(int ordinal) {
       cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
   RECKV_CUDA_TRY(cudaDeviceGetAttribute(&gpu.uses_host_pointers,
                                         cudaDevAttrCanUseHostPointerForRegisteredMem, ordinal));
+  RECKV_CUDA_TRY(cudaDeviceGetAttribute(&gpu.max_pitch, cudaDevAttrMaxPitch, ordinal));
   return gpu;
+}
+
+int NumaNodeOf(int ordinal) {
+  std::array<char, 32> slot = {};  // Such as 0000:3B:00.0.
+  if (!Check(cudaDeviceGetPCIBusId(slot.data(), slot.size(), ordinal), "cudaDeviceGetPCIBusId")
+           .ok())
+    return kAnyNode;
+  std::ifstream file("/sys/bus/pci/devices/" + absl::AsciiStrToLower(slot.data()) + "/numa_node");
+  int node = 0;
+  return file >> node && node >= 0 ? node : kAnyNode;
 }
 
 }  // namespace reckv::cuda

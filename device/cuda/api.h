@@ -104,9 +104,12 @@ struct GpuTraits {
   int minor = 0;
   int multiprocessors = 0;
   int uses_host_pointers = 0;  // Registered memory has its host address on the GPU too.
+  int max_pitch = 0;           // Of a strided copy, in bytes.
 };
 
 Result<GpuTraits> ReadTraits(int ordinal);
+// The NUMA node of the GPU's PCI slot, or kAnyNode if that cannot be told.
+int NumaNodeOf(int ordinal);
 
 }  // namespace reckv::cuda
 

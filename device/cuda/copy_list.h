@@ -8,8 +8,9 @@
 
 namespace reckv::cuda {
 
-// Collects independent copies and queues them in as few calls as the driver allows: one batch where
-// it has cudaMemcpyBatchAsync, else one call for each run of neighbours. For one thread.
+// Collects independent copies and queues them in as few calls as the driver allows: a batch of the
+// plain ones and a batch of the strided ones from CUDA 12.8 on, else a call for each. For one
+// thread.
 class CopyList {
  public:
   enum class Route : uint8_t {
@@ -21,21 +22,36 @@ class CopyList {
 
   explicit CopyList(Route route) : route_(route), batches_(route != Route::kBusOneByOne) {}
 
-  // The copy joins the one before if it continues it on both sides, unless `starts_range` says that
-  // a new pinned range begins here. CUDA refuses a copy that spans two.
-  void Add(std::byte* to, const std::byte* from, size_t bytes, bool starts_range = false);
+  struct Rows {
+    std::byte* to;
+    size_t to_pitch;
+    std::byte* from;
+    size_t from_pitch;
+    size_t row_bytes;
+    size_t count;
+  };
+
+  // The copy joins the one before if it continues it on both sides.
+  void Add(std::byte* to, const std::byte* from, size_t bytes);
+  // This one joins no other. A single row needs no pitches.
+  void Add(const Rows& rows);
 
   // Queues the copies on `stream` of the current GPU, and empties the list even if that fails.
   Status Submit(cudaStream_t stream);
 
  private:
-  Status Queue(cudaStream_t stream);
-  cudaError_t QueueBatch(cudaStream_t stream);
+  // Whether a batch was refused because the driver has no such call, which is then not tried again.
+  bool FallsBack(cudaError_t result);
+  Status QueuePlain(cudaStream_t stream);
+  Status QueueStrided(cudaStream_t stream);
+  cudaError_t QueuePlainBatch(cudaStream_t stream);
+  cudaError_t QueueStridedBatch(cudaStream_t stream) const;
 
   const Route route_;
   std::vector<void*> to_;
   std::vector<void*> from_;  // Not const, because CUDA 12's signature is not.
   std::vector<size_t> bytes_;
+  std::vector<Rows> strided_;
   bool batches_;  // Until the driver says otherwise.
 };
 

@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 #include "base/mutex.h"
-#include "base/units.h"
+#include "device/copy_planner.h"
 #include "device/cuda/api.h"
 #include "device/cuda/codec_kernels.h"
 #include "device/cuda/copy_list.h"
@@ -19,19 +19,20 @@ namespace {
 
 // Enough for a fence per layer of some dozens of steps in flight.
 constexpr int kReservedEvents = 512;
-constexpr size_t kStageBytes = 16 * kMiB;
+static_assert(CopyPlanner::kMaxStagedLayers <= kMaxCodecPieces);
 
 // What the GPUs of one cache have in common. It goes with the last of them.
 struct Shared {
   std::unique_ptr<PeerLinks> links;  // Null with one GPU, or without NCCL.
 
   Mutex mutex;
-  // The start of each pinned range.
-  std::vector<PinnedRange> pinned ABSL_GUARDED_BY(mutex);
+  std::vector<PinnedRange> pinned ABSL_GUARDED_BY(mutex);  // In ascending order.
 
-  bool StartsPinnedRange(const std::byte* host) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
-    return std::any_of(pinned.begin(), pinned.end(),
-                       [&](const auto& start) { return start.get() == host; });
+  std::vector<const std::byte*> PinnedStarts() {
+    const MutexLock lock(mutex);
+    std::vector<const std::byte*> starts(pinned.size());
+    std::ranges::transform(pinned, starts.begin(), &PinnedRange::get);
+    return starts;
   }
 };
 
@@ -40,7 +41,9 @@ class CudaDevice final : public Device {
   CudaDevice(const GpuTraits& gpu, int rank, const PoolShape& shape, std::shared_ptr<Shared> shared)
       : ordinal_(gpu.ordinal),
         rank_(rank),
+        numa_node_(NumaNodeOf(gpu.ordinal)),
         shape_(shape),
+        planner_(shape, gpu.max_pitch),
         shared_(std::move(shared)),
         events_(gpu.ordinal),
         copies_(gpu.uses_host_pointers != 0 ? CopyList::Route::kBus
@@ -63,12 +66,13 @@ class CudaDevice final : public Device {
   }
 
   const PagePool& pool() const override { return pool_; }
+  int numa_node() const override { return numa_node_; }
 
   Status PinHost(std::span<std::byte> memory) override {
     if (memory.empty()) return {};
     RECKV_ASSIGN_OR_RETURN(PinnedRange range, Pin(ordinal_, memory));
     const MutexLock lock(shared_->mutex);
-    shared_->pinned.push_back(std::move(range));
+    shared_->pinned.insert(std::ranges::upper_bound(shared_->pinned, range), std::move(range));
     return {};
   }
 
@@ -113,8 +117,9 @@ class CudaDevice final : public Device {
 
   Status OpenStage(Direction& direction) {
     RECKV_ON_GPU(ordinal_);
-    RECKV_ASSIGN_OR_RETURN(direction.stage,
-                           AllocateDevice(ordinal_, stage_layers_ * stage_stride_bytes_));
+    RECKV_ASSIGN_OR_RETURN(
+        direction.stage,
+        AllocateDevice(ordinal_, planner_.stage_layers() * planner_.stage_stride_bytes()));
     // A kernel's first launch may stop the whole GPU to load it, so that happens here, on a free
     // page.
     const HostCopy first = {.page = 0, .layer = 0, .host = nullptr};
@@ -127,7 +132,7 @@ class CudaDevice final : public Device {
   Status QueueCodec(const Direction& direction, std::span<const HostCopy> copies, bool encode) {
     const EncodedLayer layer = shape_.encoded();
     CodecArgs args = {.stage = direction.stage.get(),
-                      .stride_bytes = stage_stride_bytes_,
+                      .stride_bytes = planner_.stage_stride_bytes(),
                       .rows = static_cast<int32_t>(layer.rows),
                       .head_dim = layer.head_dim,
                       .code_bytes = layer.code_bytes(),
@@ -140,28 +145,29 @@ class CudaDevice final : public Device {
   }
 
   // Between the host and the pool, or under a codec the stage.
-  Status QueueCopies(const Direction& direction, std::span<const HostCopy> copies) {
-    {
-      const MutexLock lock(shared_->mutex);
-      for (size_t i = 0; i < copies.size(); ++i) {
-        std::byte* const host = copies[i].host;
-        std::byte* const gpu = direction.stage ? direction.stage.get() + i * stage_stride_bytes_
-                               : direction.up  ? shape_.UploadTarget(pool_, copies[i])
-                                               : shape_.DownloadSource(pool_, copies[i]);
-        copies_.Add(direction.up ? gpu : host, direction.up ? host : gpu, shape_.host_layer_bytes(),
-                    shared_->StartsPinnedRange(host));
+  Status QueueCopies(const Direction& direction, std::span<const StridedCopy> copies) {
+    for (const StridedCopy& copy : copies) {
+      std::byte* const gpu =
+          (direction.stage ? direction.stage.get() : pool_.data) + copy.device_offset;
+      CopyList::Rows rows = {
+          gpu, copy.device_pitch, copy.host, copy.host_pitch, copy.row_bytes, copy.rows};
+      if (!direction.up) {
+        std::swap(rows.to, rows.from);
+        std::swap(rows.to_pitch, rows.from_pitch);
       }
+      copies_.Add(rows);
     }
     return copies_.Submit(direction.stream.get());
   }
 
-  Status QueueThroughStage(const Direction& direction, std::span<const HostCopy> copies) {
-    while (!copies.empty()) {
-      const auto some = copies.first(std::min(copies.size(), stage_layers_));
-      if (!direction.up) RECKV_RETURN_IF_ERROR(QueueCodec(direction, some, /*encode=*/true));
-      RECKV_RETURN_IF_ERROR(QueueCopies(direction, some));
-      if (direction.up) RECKV_RETURN_IF_ERROR(QueueCodec(direction, some, /*encode=*/false));
-      copies = copies.subspan(some.size());
+  Status Queue(const Direction& direction, std::span<const HostCopy> copies) {
+    for (const CopyPlanner::Batch& batch :
+         planner_.Plan(direction.up, copies, shared_->PinnedStarts())) {
+      if (direction.stage && !direction.up)
+        RECKV_RETURN_IF_ERROR(QueueCodec(direction, batch.layers, /*encode=*/true));
+      RECKV_RETURN_IF_ERROR(QueueCopies(direction, batch.copies));
+      if (direction.stage && direction.up)
+        RECKV_RETURN_IF_ERROR(QueueCodec(direction, batch.layers, /*encode=*/false));
     }
     return {};
   }
@@ -169,8 +175,7 @@ class CudaDevice final : public Device {
   Result<FencePtr> Transfer(const Direction& direction, std::span<const HostCopy> copies) {
     RECKV_ON_GPU(ordinal_);
     cudaStream_t stream = direction.stream.get();
-    const Status queued =
-        direction.stage ? QueueThroughStage(direction, copies) : QueueCopies(direction, copies);
+    const Status queued = Queue(direction, copies);
     Result<FencePtr> fence = queued.ok() ? events_.Record(stream) : queued;
     // The caller will reuse the memory of a failed call, part of which may have been queued. If the
     // wait fails too, the GPU is lost and runs nothing more.
@@ -180,10 +185,9 @@ class CudaDevice final : public Device {
 
   const int ordinal_;
   const int rank_;
+  const int numa_node_;
   const PoolShape shape_;
-  const size_t stage_stride_bytes_ = RoundUp<size_t>(shape_.host_layer_bytes(), 64);
-  const size_t stage_layers_ =
-      std::clamp<size_t>(kStageBytes / stage_stride_bytes_, 1, kMaxCodecPieces);
+  const CopyPlanner planner_;
   const std::shared_ptr<Shared> shared_;
   DeviceMemory memory_;
   PagePool pool_;

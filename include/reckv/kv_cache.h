@@ -74,8 +74,9 @@ struct BeginOptions {
   // The work that the device will do before this step, for a caller that begins steps ahead of
   // their turn. Loads hide behind that work, so fewer blocks are recomputed.
   double queued_seconds = 0;
-  // Called once if the plan is `loading`, when WaitLayer would no longer wait. It runs on any
-  // thread and under the cache's lock, so it must be brief and must not call the cache.
+  // Called once if the plan is `loading`, unless the step ends first: when every layer has arrived
+  // in the pool, or a load has failed and WaitLayer would no longer wait. It runs on any thread and
+  // under the cache's lock, so it must be brief and must not call the cache.
   std::function<void()> on_loaded;
 
   // The place, among the cache's devices, of the one that gives the step its pages. By default the

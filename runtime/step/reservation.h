@@ -13,6 +13,12 @@
 
 namespace reckv {
 
+// The point that a step's work on one of its streams had reached.
+struct StreamMark {
+  Stream stream;
+  FencePtr fence;
+};
+
 // A batch's blocks and pages, from Begin until the device has finished with them.
 struct Reservation {
   struct Page {
@@ -33,16 +39,18 @@ struct Reservation {
   Time arrived;
   std::optional<size_t> named_gpu;  // The device that the caller has asked for.
   size_t gpu = 0;
-  bool overtakes = false;  // The batch got its pages while others were waiting for theirs.
-  bool asked = false;      // The shared tiers have just said which missing blocks they have.
-  Duration ask_time{};     // How long the batch waited for the shared tiers' answers.
+  bool adds_blocks = false;  // Its commit may publish blocks that the pool lacks.
+  bool overtakes = false;    // The batch got its pages while others were waiting for theirs.
+  bool asked = false;        // The shared tiers have just said which missing blocks they have.
+  Duration ask_time{};       // How long the batch waited for the shared tiers' answers.
   double planned_stall_seconds = 0;
   double load_seconds = 0;
   std::unique_ptr<LoadProgress> loads;  // A batch that loads nothing has no progress to track.
 
   // The remaining fields are set when the step ends.
   std::optional<uint64_t> commit;  // The step's number among the commits, if it committed.
-  std::vector<FencePtr> fences;
+  std::vector<StreamMark> marks;   // The marks that the device has not been seen to reach.
+  bool device_failed = false;
   std::unique_ptr<Reservation> next_abandoned;
 };
 

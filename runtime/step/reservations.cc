@@ -4,9 +4,21 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/transfer/fence_poller.h"
+#include "runtime/index/ascending_slots.h"
 
 namespace reckv {
+namespace {
+
+// A commit also waits to hear that its loads have arrived, since its new blocks rest on them.
+bool IsOver(const Reservation& batch) {
+  const auto is_arriving = [](const Reservation::Page& page) {
+    return page.upload && page.upload->state != Upload::State::kFinished;
+  };
+  return batch.marks.empty() &&
+         !(batch.commit && batch.loads && std::ranges::any_of(batch.pages, is_arriving));
+}
+
+}  // namespace
 
 Reservations::Reservations(Context& context, Tiers& tiers, Reader& reader, Uploader& uploader,
                            Downloader& downloader)
@@ -44,8 +56,9 @@ double Reservations::EstimateSavedSeconds(Reservation& batch, const BeginOptions
 bool Reservations::TryGrant(Reservation& batch, const BeginOptions& begin) {
   batch.gpu = lookup_.ChooseGpu(batch, begin, open_steps_);
   const Matches matches = lookup_.Match(batch, begin);
-  const size_t needed = batch.pages.size() - matches.shared_uploads - matches.unread -
-                        std::ranges::count(matches.routes, Route::kResident);
+  const size_t in_place = matches.unread + std::ranges::count(matches.routes, Route::kResident);
+  batch.adds_blocks = in_place < batch.blocks.size();
+  const size_t needed = batch.pages.size() - matches.shared_uploads - in_place;
   bool fits = needed <= tiers_.gpus[batch.gpu].index.available();
   // Filling fails only if other threads have taken the room meanwhile.
   for (const Sequence& sequence : batch.sequences)
@@ -88,12 +101,28 @@ void Reservations::LeaseInputSlots(Reservation& batch) {
   std::optional<PoolIndex>& slots = tiers_.gpus[batch.gpu].inputs;
   if (!slots) return;
   for (const Sequence& sequence : batch.sequences) {
-    for (Reservation::Page& page :
-         std::span(batch.pages).subspan(sequence.first_page, sequence.blocks)) {
-      if (page.source == Source::kCompute && !page.inputs) page.inputs = slots->Allocate();
+    const auto pages = std::span(batch.pages).subspan(sequence.first_page, sequence.blocks);
+    const auto lacks_slot = [](const Reservation::Page& page) {
+      return page.source == Source::kCompute && !page.inputs;
+    };
+    AscendingSlots fresh(*slots, std::ranges::count_if(pages, lacks_slot));
+    for (Reservation::Page& page : pages) {
+      if (lacks_slot(page)) page.inputs = fresh.Take();
       context_.lock.Checkpoint();
     }
   }
+}
+
+size_t Reservations::PagesToFill(const Reservation& batch, const Sequence& sequence,
+                                 std::span<const Route> routes) const {
+  size_t pages = sequence.pages - sequence.blocks;
+  for (int32_t i = sequence.unread; i < sequence.blocks; ++i) {
+    if (routes[i] == Route::kResident) continue;
+    const BlockKey& key = batch.blocks[sequence.first_block + i].key;
+    if (routes[i] == Route::kCompute || !uploader_.IsLoading(batch.gpu, key)) ++pages;
+    context_.lock.Checkpoint();
+  }
+  return pages;
 }
 
 // Gives each page that is not resident its load or a fresh page. Blocks are looked for again, since
@@ -101,6 +130,7 @@ void Reservations::LeaseInputSlots(Reservation& batch) {
 bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<const Route> routes,
                         bool prefix_only) {
   PoolIndex& pool = tiers_.gpus[batch.gpu].index;
+  AscendingSlots fresh(pool, PagesToFill(batch, sequence, routes));
   bool prefix_ended = false;
   for (int32_t i = 0; i < sequence.pages; ++i, context_.lock.Checkpoint()) {
     Reservation::Page& page = batch.pages[sequence.first_page + i];
@@ -118,13 +148,14 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
       }
       if (const Origin origin = uploader_.Locate(batch.gpu, key, batch.asked);
           IsLoad(origin.route)) {
-        if (origin.under_way == nullptr && pool.available() == 0) return false;
+        Lease target = origin.under_way == nullptr ? fresh.Take() : Lease();
+        if (origin.under_way == nullptr && !target) return false;
         if (!batch.loads) {
           batch.loads = std::make_unique<LoadProgress>(++last_step_, context_.image().layers());
           batch.loads->asked = batch.ask_time;
         }
         page.source = origin.source;
-        page.upload = uploader_.Join(batch.gpu, key, origin, *batch.loads);
+        page.upload = uploader_.Join(batch.gpu, key, origin, std::move(target), *batch.loads);
         page.lease = page.upload->page.Share();
         continue;
       }
@@ -133,7 +164,7 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
     if (sequence.unread > 0 && i < sequence.blocks && routes[i] != Route::kCompute) return false;
     prefix_ended = prefix_only;
     page.lease = {};
-    page.lease = pool.Allocate();
+    page.lease = fresh.Take();
     if (!page.lease) return false;
   }
   return true;
@@ -177,9 +208,10 @@ void Reservations::ReleasePages(Reservation& batch) const {
 }
 
 void Reservations::GiveUp(Reservation& batch, std::span<const size_t> pages,
-                          std::vector<FencePtr> fences) {
+                          std::vector<StreamMark> marks) {
   auto given_up = std::make_unique<Reservation>();
-  given_up->fences = std::move(fences);
+  given_up->gpu = batch.gpu;
+  given_up->marks = std::move(marks);
   for (const size_t index : pages) {
     const Reservation::Page& page =
         given_up->pages.emplace_back(std::exchange(batch.pages[index], {}));
@@ -187,25 +219,24 @@ void Reservations::GiveUp(Reservation& batch, std::span<const size_t> pages,
     context_.lock.Checkpoint();
   }
   leased_pages_ += pages.size();
-  ending_.push_back(std::move(given_up));
-  ReapCompleted();
-  if (!ending_.empty()) context_.lock.WakeControl();
+  FinishWhenOver(std::move(given_up));
 }
 
 bool Reservations::TryReplace(Reservation& batch, std::span<const size_t> pages) {
   TierIndex& pool = tiers_.gpus[batch.gpu].index;
   if (pages.size() > pool.available()) return false;
-  for (const size_t page : pages) batch.pages[page].lease = pool.Allocate();
+  AscendingSlots fresh(pool, pages.size());
+  for (const size_t page : pages) batch.pages[page].lease = fresh.Take();
   AnnounceRoom();
   LeaseInputSlots(batch);
   return true;
 }
 
 void Reservations::End(std::unique_ptr<Reservation> batch, bool committed,
-                       std::vector<FencePtr> fences) {
+                       std::vector<StreamMark> marks) {
   if (committed) batch->commit = commits_.Open();
   LeaveUploads(*batch);
-  batch->fences = std::move(fences);
+  batch->marks = std::move(marks);
   --open_steps_[batch->gpu];
   open_pages_[batch->gpu] -= batch->pages.size();
   if (batch->overtakes) {
@@ -213,36 +244,63 @@ void Reservations::End(std::unique_ptr<Reservation> batch, bool committed,
   } else if (!batch->pages.empty()) {
     queue_moved_at_[batch->gpu] = context_.Now();
   }
-  ending_.push_back(std::move(batch));
-  ReapCompleted();
-  if (!ending_.empty()) context_.lock.WakeControl();
+  FinishWhenOver(std::move(batch));
 }
 
-void Reservations::ReapCompleted() {
-  FencePoller fences;
-  const auto is_over = [&](const FencePtr& fence) { return fences.Over(fence); };
-  decltype(ending_) over;
-  for (auto batch = ending_.begin(); batch != ending_.end();) {
-    const auto current = batch++;
-    if (std::ranges::all_of((*current)->fences, is_over)) over.splice(over.end(), ending_, current);
+void Reservations::FinishWhenOver(std::unique_ptr<Reservation> batch) {
+  if (IsOver(*batch)) {
+    Finish(std::move(batch));
+    return AnnounceRoom();
   }
-  // After the batches' fences were polled, so that the uploads that they waited for show as done.
-  uploader_.ReapCompleted();
+  if (ending_.empty()) context_.lock.WakeControl();  // Otherwise it is polling already.
+  ending_.push_back(std::move(batch));
+}
 
-  for (std::unique_ptr<Reservation>& batch : over) {
-    Finish(*batch, std::ranges::any_of(batch->fences, [&](const FencePtr& fence) RECKV_NEEDS_LOCK {
-      const Result<bool>& reached = fences.Reached(fence);
-      if (!reached.ok()) context_.NoteDeviceError(reached.status());
-      return !reached.ok();
-    }));
-    // Giving back megabytes takes the kernel a while.
-    if (context_.lock.IsLong(batch->pages.size()))
-      context_.lock.WhileUnlocked([&] { batch.reset(); });
+void Reservations::Watch(FencePoller& fences) const {
+  for (const std::unique_ptr<Reservation>& batch : ending_) {
+    for (const auto& [stream, fence] : batch->marks)
+      fences.Add(fence, &tiers_.gpus[batch->gpu], stream);
   }
+}
+
+void Reservations::Reap(const FencePoller& fences) {
+  decltype(ending_) over;
+  for (auto next = ending_.begin(); next != ending_.end();) {
+    const auto current = next++;
+    Reservation& batch = **current;
+    std::erase_if(batch.marks, [&](const StreamMark& mark) RECKV_NEEDS_LOCK {
+      const std::optional<Status> outcome = fences.OutcomeOf(mark.fence);
+      if (outcome && !outcome->ok() && !std::exchange(batch.device_failed, true))
+        context_.NoteDeviceError(*outcome);
+      return outcome.has_value();
+    });
+    if (IsOver(batch)) over.splice(over.end(), ending_, current);
+  }
+  for (std::unique_ptr<Reservation>& batch : over) Finish(std::move(batch));
   AnnounceRoom();
 }
 
-void Reservations::Finish(Reservation& batch, bool device_failed) {
+// Uploads are polled after steps, so that those which a step's stream has waited for show as done.
+void Reservations::ReapCompleted() {
+  FencePoller fences;
+  Watch(fences);
+  for (size_t gpu = 0; gpu < tiers_.gpus.size(); ++gpu) uploader_.Watch(gpu, fences);
+  fences.Poll(context_.lock);
+  uploader_.Reap(fences);
+  Reap(fences);
+}
+
+void Reservations::ReapCommitsFor(UserId user) {
+  const auto adds_blocks = [&](const std::unique_ptr<Reservation>& batch) {
+    return batch->commit && batch->adds_blocks &&
+           (context_.options.share_prefixes ||
+            std::ranges::count(batch->sequences, user, &Sequence::user) > 0);
+  };
+  if (std::ranges::any_of(ending_, adds_blocks)) ReapCompleted();
+}
+
+void Reservations::Finish(std::unique_ptr<Reservation> ended) {
+  Reservation& batch = *ended;
   if (batch.commit) {
     bool load_failed = false;
     for (size_t i = 0; batch.loads && !load_failed && i < batch.pages.size(); ++i) {
@@ -250,7 +308,7 @@ void Reservations::Finish(Reservation& batch, bool device_failed) {
       load_failed = batch.pages[i].upload && batch.pages[i].upload->failed();
     }
     for (const Sequence& sequence : batch.sequences) {
-      if (!device_failed && !load_failed) Publish(batch, sequence);
+      if (!batch.device_failed && !load_failed) Publish(batch, sequence);
     }
     commits_.Close(*batch.commit);
     context_.lock.NotifyChanged();
@@ -262,6 +320,8 @@ void Reservations::Finish(Reservation& batch, bool device_failed) {
     context_.lock.Checkpoint();
   }
   leased_pages_ -= batch.pages.size();
+  // Giving back megabytes takes the kernel a while.
+  if (context_.lock.IsLong(batch.pages.size())) context_.lock.WhileUnlocked([&] { ended.reset(); });
 }
 
 void Reservations::Publish(Reservation& batch, const Sequence& sequence) {
@@ -301,6 +361,9 @@ void Reservations::AnnounceRoom() {
   if (changed) waiters_.WakeFirst();
 }
 
-Duration Reservations::NextWakeup() const { return ending_.empty() ? kIdle : kFencePoll; }
+Duration Reservations::NextWakeup() const {
+  if (ending_.empty()) return kIdle;
+  return waiters_.empty() ? kBackgroundPoll : kUrgentPoll;
+}
 
 }  // namespace reckv

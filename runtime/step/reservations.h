@@ -38,22 +38,29 @@ class Reservations {
   // When a step that had not gone ahead of others last ended on one of those devices.
   Time QueueMovedAt(const Reservation& batch) const RECKV_NEEDS_LOCK;
 
-  // Lets go of some cached pages, which `fences` may still be reading, to compute them instead.
+  // Lets go of some cached pages, which `marks` may still be reading, to compute them instead.
   void GiveUp(Reservation& batch, std::span<const size_t> pages,
-              std::vector<FencePtr> fences) RECKV_MAY_YIELD;
+              std::vector<StreamMark> marks) RECKV_MAY_YIELD;
   // Leases fresh pages in place of those that were given up, all or none.
   bool TryReplace(Reservation& batch, std::span<const size_t> pages) RECKV_MAY_YIELD;
 
-  // Ends a step. Its pages are released, and if `committed` published, once `fences` are reached.
+  // Ends a step. Its pages are released, and if `committed` published, once `marks` are reached.
   void End(std::unique_ptr<Reservation> batch, bool committed,
-           std::vector<FencePtr> fences) RECKV_MAY_YIELD;
+           std::vector<StreamMark> marks) RECKV_MAY_YIELD;
   // For a step that had no memory to end. Its pages stay leased until the cache closes.
   void Abandon(std::unique_ptr<Reservation> batch) RECKV_NEEDS_LOCK {
     batch->next_abandoned = std::move(abandoned_);
     abandoned_ = std::move(batch);
   }
-  // Publishes and releases the pages of the ended steps and uploads whose fences are reached.
+  // Adds the fences of the ended steps.
+  void Watch(FencePoller& fences) const RECKV_NEEDS_LOCK;
+  // Publishes and releases the pages of the ended steps that are over, as far as `fences` know.
+  void Reap(const FencePoller& fences) RECKV_MAY_YIELD;
+  // Polls the fences of every ended step and upload, and reaps them.
   void ReapCompleted() RECKV_MAY_YIELD;
+  // The same for the commits that may add blocks to `user`'s histories. So a caller that has waited
+  // for its stream finds what it has committed, and other requests poll nothing.
+  void ReapCommitsFor(UserId user) RECKV_MAY_YIELD;
   // Tells the first waiter if the room in the pools has changed.
   void AnnounceRoom() RECKV_NEEDS_LOCK;
   Duration NextWakeup() const RECKV_NEEDS_LOCK;
@@ -63,12 +70,16 @@ class Reservations {
   const PendingOperations& commits() const RECKV_NEEDS_LOCK { return commits_; }
 
  private:
+  size_t PagesToFill(const Reservation& batch, const Sequence& sequence,
+                     std::span<const Route> routes) const RECKV_MAY_YIELD;
   bool Fill(Reservation& batch, const Sequence& sequence, std::span<const Route> routes,
             bool prefix_only) RECKV_MAY_YIELD;
   void LeaveUploads(Reservation& batch) RECKV_MAY_YIELD;
   void ReleasePages(Reservation& batch) const RECKV_MAY_YIELD;
   void LeaseInputSlots(Reservation& batch) RECKV_MAY_YIELD;
-  void Finish(Reservation& batch, bool device_failed) RECKV_MAY_YIELD;
+  // Finishes an ended batch, now or once the device is done with its pages.
+  void FinishWhenOver(std::unique_ptr<Reservation> batch) RECKV_MAY_YIELD;
+  void Finish(std::unique_ptr<Reservation> ended) RECKV_MAY_YIELD;
   void Publish(Reservation& batch, const Sequence& sequence) RECKV_MAY_YIELD;
 
   Context& context_;

@@ -4,14 +4,15 @@
 #include <utility>
 
 #include "base/units.h"
-#include "runtime/transfer/fence_poller.h"
+#include "runtime/index/ascending_slots.h"
 
 namespace reckv {
 namespace {
 
-// A load may have to wait while a worker makes a call, but not while a copy engine does.
+// A load may have to wait while a worker makes a call, but not while a copy engine does. The
+// engine needs a copy for each layer of a call, however many neighbouring blocks that has.
 constexpr uint64_t kWorkerCallBytes = kMiB;
-constexpr uint64_t kEngineCallBytes = 4 * kMiB;
+constexpr uint64_t kEngineCallBytes = 16 * kMiB;
 constexpr size_t kMaxCallBlocks = 128;
 constexpr size_t kMinCallsInFlight = 4;
 constexpr Duration kLongestWithoutPage = std::chrono::milliseconds(2);
@@ -84,10 +85,10 @@ void Downloader::OfferAll(Time now) {
 }
 
 void Downloader::Advance(Time now) {
-  const size_t most_calls = std::max<size_t>(kMinCallsInFlight, size_t{2} * context_.workers);
   bool wants_page = false;
   for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) {
-    ReapCompleted(gpu, now);
+    const size_t workers = tiers_.gpus[gpu].device->copies_with_cpu() ? context_.workers : 0;
+    const size_t most_calls = std::max(kMinCallsInFlight, 2 * workers);
     GpuDownloads& downloads = by_gpu_[gpu];
     while (downloads.queue.has_waiting() && downloads.calls.size() < most_calls && StartCall(gpu)) {
       without_page_since_.reset();
@@ -108,7 +109,8 @@ bool Downloader::StartCall(size_t gpu) {
   DownloadCall filled;
   while (downloads.queue.has_waiting() && filled.downloads.size() < kMaxCallBlocks &&
          filled.downloads.size() * context_.image().image_bytes() < call_bytes) {
-    if (host.available() == 0 || (waits_for_writer && !writer_.HasRoomFor(downloads_ + 1))) {
+    if (host.available() == filled.downloads.size() ||
+        (waits_for_writer && !writer_.HasRoomFor(downloads_ + 1))) {
       downloads.queue.Stall();
       break;
     }
@@ -118,49 +120,63 @@ bool Downloader::StartCall(size_t gpu) {
       downloads.queue.Done(*std::move(entry));
       continue;
     }
-    Lease host_page = host.Allocate(tiers_.host.ZoneNear(gpu));
-    for (int layer = 0; layer < context_.image().layers(); ++layer) {
-      filled.copies.push_back(tiers_.host.LayerCopy(entry->source, host_page, layer));
-    }
-    filled.downloads.push_back({*std::move(entry), std::move(host_page)});
+    filled.downloads.push_back({*std::move(entry)});
     ++downloads_;
   }
   if (filled.downloads.empty()) return false;
 
+  AscendingSlots host_pages(host, filled.downloads.size(), tiers_.host.ZoneNear(gpu));
+  for (auto& [entry, host_page] : filled.downloads) {
+    host_page = host_pages.Take();
+    for (int layer = 0; layer < context_.image().layers(); ++layer)
+      filled.copies.push_back(tiers_.host.LayerCopy(entry.source, host_page, layer));
+  }
   DownloadCall& call = downloads.calls.emplace_back(std::move(filled));
-  context_.scheduler.Post({device.copies_with_cpu() ? Job::Kind::kWriteBack : Job::Kind::kInline,
+  context_.scheduler.Post({device.copies_with_cpu() ? Job::Kind::kWriteBack : Job::Kind::kDevice,
                            [&call, &device] { call.outcome = device.Download(call.copies); },
-                           [&call] { call.returned = true; }});
+                           [&call] { call.returned = true; }, gpu});
   return true;
 }
 
-void Downloader::ReapCompleted(size_t gpu, Time now) {
-  GpuDownloads& downloads = by_gpu_[gpu];
-  for (FencePoller fences; !downloads.calls.empty() && downloads.calls.front().returned;
-       downloads.calls.pop_front()) {
-    DownloadCall& call = downloads.calls.front();
-    const std::optional<Status> status = fences.OutcomeOf(call.outcome);
-    if (!status) return;
-    if (!status->ok()) context_.NoteDeviceError(*status);
-    for (auto& [entry, host_page] : call.downloads) {
-      if (status->ok() && context_.MayCopy(entry.source)) {
-        tiers_.gpus[gpu].write_back_source().NoteDownload(entry.source);
-        if (tiers_.host.Publish(host_page, entry.source.info(), entry.source.reused())) {
-          writer_.Offer(host_page.slot(), /*counts_refusals=*/true, now);
-        }
-      }
-      downloads.queue.Done(std::move(entry));
+void Downloader::Watch(FencePoller& fences) const {
+  for (const GpuDownloads& downloads : by_gpu_) {
+    for (const DownloadCall& call : downloads.calls) {
+      if (call.returned && call.outcome.ok()) fences.Add(*call.outcome, &downloads);
     }
-    downloads_ -= call.downloads.size();
-    context_.NoteProgress();
   }
+}
+
+void Downloader::Reap(const FencePoller& fences, Time now) {
+  for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) {
+    for (std::list<DownloadCall>& calls = by_gpu_[gpu].calls;
+         !calls.empty() && calls.front().returned; calls.pop_front()) {
+      const std::optional<Status> outcome = fences.OutcomeOfCall(calls.front().outcome);
+      if (!outcome) break;
+      Publish(gpu, calls.front(), *outcome, now);
+    }
+  }
+}
+
+void Downloader::Publish(size_t gpu, DownloadCall& call, const Status& outcome, Time now) {
+  if (!outcome.ok()) context_.NoteDeviceError(outcome);
+  for (auto& [entry, host_page] : call.downloads) {
+    if (outcome.ok() && context_.MayCopy(entry.source)) {
+      tiers_.gpus[gpu].write_back_source().NoteDownload(entry.source);
+      if (tiers_.host.Publish(host_page, entry.source.info(), entry.source.reused())) {
+        writer_.Offer(host_page.slot(), /*counts_refusals=*/true, now);
+      }
+    }
+    by_gpu_[gpu].queue.Done(std::move(entry));
+  }
+  downloads_ -= call.downloads.size();
+  context_.NoteProgress();
 }
 
 Duration Downloader::NextWakeup() const {
   const bool polling = std::ranges::any_of(by_gpu_, [](const GpuDownloads& downloads) {
     return !downloads.calls.empty() && downloads.calls.front().returned;
   });
-  return polling ? kFencePoll : kIdle;
+  return polling ? kBackgroundPoll : kIdle;
 }
 
 }  // namespace reckv

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/plan/placement.h"
+#include "runtime/transfer/fence_poller.h"
 #include "runtime/transfer/writer.h"
 
 namespace reckv {
@@ -29,13 +30,17 @@ class Downloader {
   // pace, so that none is skipped.
   void OfferAll(Time now) RECKV_MAY_YIELD;
 
+  void Watch(FencePoller& fences) const RECKV_NEEDS_LOCK;
+  // Publishes the host pages whose copies have ended, as far as `fences` know.
+  void Reap(const FencePoller& fences, Time now) RECKV_NEEDS_LOCK;
+  // Starts the copies that may start.
   void Advance(Time now) RECKV_NEEDS_LOCK;
   Duration NextWakeup() const RECKV_NEEDS_LOCK;
 
  private:
   struct Download {
     WriteQueue::Entry entry;
-    Lease host_page;
+    Lease host_page = {};
   };
   // One call to a device.
   struct DownloadCall {
@@ -52,7 +57,7 @@ class Downloader {
   // Queues a listed page whose block the host lacks, if its placement calls for a download.
   void Offer(size_t gpu, SlotId page, bool fill_vacancy, Time now) RECKV_NEEDS_LOCK;
   bool StartCall(size_t gpu) RECKV_NEEDS_LOCK;
-  void ReapCompleted(size_t gpu, Time now) RECKV_NEEDS_LOCK;
+  void Publish(size_t gpu, DownloadCall& call, const Status& outcome, Time now) RECKV_NEEDS_LOCK;
 
   Context& context_;
   Tiers& tiers_;

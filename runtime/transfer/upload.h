@@ -22,7 +22,8 @@ struct LoadProgress {
   bool HasOutcome(int layer) const { return missing[layer] <= failed || timed_out > 0; }
 
   void AnnounceIfLoaded() {
-    if (on_loaded && HasOutcome(static_cast<int>(missing.size()) - 1))
+    if (on_loaded &&
+        (unfinished == 0 || (failed > 0 && HasOutcome(static_cast<int>(missing.size()) - 1))))
       std::exchange(on_loaded, {})();
   }
 
@@ -31,8 +32,9 @@ struct LoadProgress {
   // For each layer, a fence after its copies so far. A step may order its stream after a fence only
   // once it exists, because waiting for a CUDA event that is not recorded yet waits for nothing.
   std::vector<FencePtr> fences;
-  size_t blocks = 0;  // The number of uploads that the step has joined.
-  int failed = 0;     // The number of its uploads that have failed, timeouts included.
+  size_t blocks = 0;   // The number of uploads that the step has joined.
+  int unfinished = 0;  // The number of its uploads that have yet to arrive in full, or to end.
+  int failed = 0;      // The number of its uploads that have failed, timeouts included.
   int timed_out = 0;
   bool from_peers = false;  // Some blocks come from another device, and so as K and V.
   bool rerouted = false;    // A peer has failed, and another tier has stood in.
@@ -47,12 +49,14 @@ struct LoadProgress {
 // an inputs codec its fetch.
 struct Upload : std::enable_shared_from_this<Upload> {
   enum class State : uint8_t {
-    kWaiting,  // The upload waits for its fetch to deliver another layer.
-    kQueued,   // The upload has a layer to send, and is in line for a job.
-    kCopying,  // A job or a peer is writing the page. A failure takes effect once that is over.
-    kRetired,  // The upload will send nothing more, though the device may still be copying.
+    kWaiting,   // The upload waits for its fetch to deliver another layer.
+    kQueued,    // The upload has a layer to send, and is in line for a job.
+    kCopying,   // A job or a peer is writing the page. A failure takes effect once that is over.
+    kRetired,   // The upload will send nothing more, though the device may still be copying.
+    kFinished,  // Nothing is copying any more, and the upload holds no lease.
   };
 
+  bool retired() const { return state >= State::kRetired; }
   bool failed() const { return error != LoadError::kNone; }
 
   State state = State::kWaiting;
@@ -71,7 +75,7 @@ struct Upload : std::enable_shared_from_this<Upload> {
   UserId owner = 0;
   size_t peer = 0;
   absl::InlinedVector<LoadProgress*, 1> waiters;
-  FencePtr last_fence;
+  int running_calls = 0;  // The calls with its layers whose fences have not been seen to end.
 };
 
 using UploadPtr = std::shared_ptr<Upload>;

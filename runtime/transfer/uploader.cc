@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/units.h"
-#include "runtime/transfer/fence_poller.h"
+#include "runtime/index/ascending_slots.h"
 
 namespace reckv {
 namespace {
@@ -69,24 +69,25 @@ Origin Uploader::LocateBelow(const BlockKey& key, bool asked) const {
           .at = *at};
 }
 
-UploadPtr Uploader::Start(size_t gpu) {
+UploadPtr Uploader::Start(size_t gpu, Lease page) {
   auto upload = std::make_shared<Upload>();
   upload->gpu = gpu;
-  upload->page = tiers_.gpus[gpu].index.Allocate();
+  upload->page = std::move(page);
   by_gpu_[gpu].unsent_layers += layers_;
   context_.lock.WakeControl();
   return upload;
 }
 
-UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin,
+UploadPtr Uploader::Join(size_t gpu, const BlockKey& key, const Origin& origin, Lease page,
                          LoadProgress& step) {
-  UploadPtr upload =
-      origin.under_way != nullptr ? origin.under_way->shared_from_this() : Start(gpu);
+  UploadPtr upload = origin.under_way != nullptr ? origin.under_way->shared_from_this()
+                                                 : Start(gpu, std::move(page));
   upload->waiters.push_back(&step);
   ++step.blocks;
+  ++step.unfinished;
   for (int layer = upload->layers_sent; layer < layers_; ++layer) ++step.missing[layer];
-  if (upload->last_fence)
-    std::fill_n(step.fences.begin(), upload->layers_sent, by_gpu_[gpu].newest_fence);
+  if (const UploadCalls& on_bus = by_gpu_[gpu].on_bus; upload->running_calls > 0 && !on_bus.empty())
+    std::fill_n(step.fences.begin(), upload->layers_sent, *on_bus.back().outcome);
   if (origin.under_way == nullptr) {
     upload->key = key;
     upload->owner = origin.owner;
@@ -123,9 +124,10 @@ void Uploader::Connect(Upload& upload, const Origin& origin) {
 void Uploader::Leave(Upload& upload, LoadProgress& step) {
   upload.waiters.erase(std::ranges::find(upload.waiters, &step));
   for (int layer = upload.layers_sent; layer < layers_; ++layer) --step.missing[layer];
+  step.unfinished -= upload.state != Upload::State::kFinished ? 1 : 0;
   step.failed -= upload.failed() ? 1 : 0;
   step.timed_out -= upload.error == LoadError::kTimedOut ? 1 : 0;
-  if (upload.state == Upload::State::kRetired || !upload.waiters.empty()) return;
+  if (upload.retired() || !upload.waiters.empty()) return;
   Reschedule(upload);
   context_.lock.WakeControl();
 }
@@ -146,14 +148,12 @@ void Uploader::NoteSent(Upload& upload, int layers, const FencePtr& fence) {
   by_gpu_[upload.gpu].unsent_layers -= layers - upload.layers_sent;
   CountLoad(upload.source, (layers - upload.layers_sent) * context_.image().layer_bytes(),
             context_.stats);
-  if (fence) upload.last_fence = fence;
   for (; upload.layers_sent < layers; ++upload.layers_sent) {
     const int layer = upload.layers_sent;
     for (LoadProgress* step : upload.waiters) {
       if (fence && step->fences[layer] != fence) step->fences[layer] = fence;
       --step->missing[layer];
       if (layer == step->awaited_layer && step->HasOutcome(layer)) step->changed.notify_one();
-      step->AnnounceIfLoaded();
     }
   }
 }
@@ -182,18 +182,27 @@ void Uploader::Unlist(const Upload& upload) {
 }
 
 void Uploader::Reschedule(Upload& upload) {
-  if (upload.state == Upload::State::kCopying || upload.state == Upload::State::kRetired) return;
-  GpuUploads& uploads = by_gpu_[upload.gpu];
+  if (upload.state == Upload::State::kCopying || upload.retired()) return;
   if (upload.layers_sent < layers_ && !upload.failed()) {
     if (!IsWanted(upload)) return Fail(upload);
-    if (upload.layers_sent < LayersAvailable(upload) && upload.state == Upload::State::kWaiting) {
-      upload.state = Upload::State::kQueued;
-      uploads.ready.push_back(upload.shared_from_this());
-    }
+    if (upload.layers_sent < LayersAvailable(upload) && upload.state == Upload::State::kWaiting)
+      Enqueue(upload);
     return;
   }
   upload.state = Upload::State::kRetired;
-  upload.last_fence ? uploads.awaiting_fence.push_back(upload.shared_from_this()) : Finish(upload);
+  if (upload.running_calls == 0) Finish(upload);
+}
+
+void Uploader::Enqueue(Upload& upload) {
+  GpuUploads& uploads = by_gpu_[upload.gpu];
+  // A probe starts only when nothing else is unsent, so it is older than any step.
+  const uint64_t step = upload.waiters.empty() ? 0 : upload.waiters.front()->step;
+  std::deque<UploadPtr>& queue = upload.source == Source::kGpu ? uploads.for_peers
+                                 : CopiesWithCpu(upload.gpu)
+                                     ? uploads.for_workers
+                                     : uploads.for_bus[{step, upload.layers_sent}];
+  upload.state = Upload::State::kQueued;
+  queue.push_back(upload.shared_from_this());
 }
 
 void Uploader::Finish(Upload& upload) {
@@ -213,25 +222,41 @@ void Uploader::Finish(Upload& upload) {
   }
   upload.from = {};
   upload.page = {};
-  upload.last_fence = nullptr;
+  upload.state = Upload::State::kFinished;
+  for (LoadProgress* step : upload.waiters) {
+    --step->unfinished;
+    step->AnnounceIfLoaded();
+  }
 }
 
-void Uploader::ReapCompleted() {
-  FencePoller fences;
-  for (GpuUploads& uploads : by_gpu_) {
-    while (!uploads.awaiting_fence.empty() &&
-           fences.Over(uploads.awaiting_fence.front()->last_fence)) {
-      const UploadPtr upload = std::move(uploads.awaiting_fence.front());
-      uploads.awaiting_fence.pop_front();
-      if (const Result<bool>& arrived = fences.Reached(upload->last_fence); !arrived.ok()) {
-        context_.NoteDeviceError(arrived.status());
-        Fail(*upload);
-      }
-      Finish(*upload);
-      context_.lock.WakeControl();  // A read may have been waiting for its host page.
-      context_.lock.Checkpoint();
-    }
+bool Uploader::WaitsForThread(const Upload& upload) const {
+  if (upload.source == Source::kGpu) return false;
+  return upload.state == Upload::State::kCopying ||
+         (upload.state == Upload::State::kQueued && CopiesWithCpu(upload.gpu)) ||
+         (upload.fetch && upload.fetch->state == Fetch::State::kVerifying);
+}
+
+void Uploader::Advance(Time now) {
+  for (const FetchPtr& fetch : reader_.TakeChanged()) RescheduleFetch(fetch);
+  for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) {
+    by_gpu_[gpu].meter.Sample();
+    StartCopies(gpu, now);
+    StartBusCall(gpu, now);
+    StartPeerCalls(gpu);
   }
+  StartVerifying();
+}
+
+Duration Uploader::NextWakeup() const {
+  const bool has_room = WorkersHaveRoom(0);
+  bool polling = !peer_calls_.empty();
+  for (const GpuUploads& uploads : by_gpu_) {
+    if (!uploads.for_peers.empty() || (!uploads.for_workers.empty() && has_room))
+      return Duration::zero();
+    polling |= !uploads.on_bus.empty();
+  }
+  if (!unverified_.empty() && has_room) return Duration::zero();
+  return polling ? kUrgentPoll : kIdle;
 }
 
 void Uploader::Probe(size_t gpu, Time now) {
@@ -239,10 +264,12 @@ void Uploader::Probe(size_t gpu, Time now) {
   const uint64_t blocks = std::min<uint64_t>(
       {DivCeil(kBusProbeBytes, context_.image().image_bytes()),
        tiers_.gpus[gpu].index.available() / 8, tiers_.host.index.available() / 8, 256});
+  AscendingSlots pages(tiers_.gpus[gpu].index, blocks);
+  AscendingSlots host_pages(tiers_.host.index, blocks, tiers_.host.ZoneNear(gpu));
   for (uint64_t i = 0; i < blocks; ++i) {
-    const UploadPtr upload = Start(gpu);
+    const UploadPtr upload = Start(gpu, pages.Take());
     upload->source = Source::kCompute;
-    upload->from = tiers_.host.index.Allocate(tiers_.host.ZoneNear(gpu));
+    upload->from = host_pages.Take();
     Reschedule(*upload);
   }
 }

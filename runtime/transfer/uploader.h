@@ -1,14 +1,18 @@
 // Fills gpu pages, layer by layer: from host pages, from fetches as they arrive, or from a peer.
-// uploader.cc keeps the uploads, and uploader_jobs.cc hands their layers to workers and devices.
+// uploader.cc keeps the uploads. uploader_jobs.cc hands their layers to workers, and
+// uploader_calls.cc to copy engines.
 #pragma once
 
 #include <deque>
 #include <list>
 #include <optional>
+#include <utility>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
 #include "runtime/plan/link_meter.h"
+#include "runtime/transfer/fence_poller.h"
 #include "runtime/transfer/reader.h"
 #include "runtime/transfer/upload.h"
 
@@ -55,9 +59,9 @@ class Uploader {
   bool MayBeLoadingFor(size_t gpu, UserId owner) const RECKV_NEEDS_LOCK {
     return by_gpu_[gpu].joinable_by_owner.contains(owner);
   }
-  // Starts or joins the upload of a block just located. Starting takes a page, which must be
-  // available. Each call is matched by one Leave.
-  UploadPtr Join(size_t gpu, const BlockKey& key, const Origin& origin,
+  // Starts the upload of a block just located into `page`, or with an empty one joins that which is
+  // under way. Each call is matched by one Leave.
+  UploadPtr Join(size_t gpu, const BlockKey& key, const Origin& origin, Lease page,
                  LoadProgress& step) RECKV_NEEDS_LOCK;
   void Leave(Upload& upload, LoadProgress& step) RECKV_NEEDS_LOCK;
 
@@ -65,39 +69,51 @@ class Uploader {
   void Probe(size_t gpu, Time now) RECKV_NEEDS_LOCK;
   LinkCost Cost(size_t gpu) const RECKV_NEEDS_LOCK;
 
-  // Publishes the pages whose copies the devices have finished.
-  void ReapCompleted() RECKV_MAY_YIELD;
+  // Whether the upload is waiting for one of the cache's threads, and not for a link.
+  bool WaitsForThread(const Upload& upload) const RECKV_NEEDS_LOCK;
+
+  // These two add the fences of the copies under way: over one device's bus, and from peers.
+  void Watch(size_t gpu, FencePoller& fences) const RECKV_NEEDS_LOCK;
+  void WatchPeers(FencePoller& fences) const RECKV_NEEDS_LOCK;
+  // Publishes the pages whose copies have ended, as far as `fences` know.
+  void Reap(const FencePoller& fences) RECKV_MAY_YIELD;
   // Starts the jobs that may start.
   void Advance(Time now) RECKV_NEEDS_LOCK;
   Duration NextWakeup() const RECKV_NEEDS_LOCK;
 
  private:
-  struct InFlight {
-    FencePtr fence;
-    uint64_t bytes;
-  };
-  // The uploads to one device.
-  struct GpuUploads {
-    absl::flat_hash_map<BlockKey, Upload*, BlockKeyHash> joinable;
-    absl::flat_hash_map<UserId, int> joinable_by_owner;  // The number in `joinable`, unless 0.
-    std::deque<UploadPtr> ready;  // The queued uploads, which take turns and so go layer by layer.
-    std::deque<UploadPtr> awaiting_fence;  // The retired uploads, in the order of their fences.
-    std::deque<InFlight> in_flight;
-    FencePtr newest_fence;
-    LinkMeter meter{/*bytes_per_second=*/10e9, /*latency_seconds=*/10e-6};
-    uint64_t unsent_layers = 0;
-  };
   // One call to a device that has a copy engine.
   struct UploadCall {
+    struct Part {
+      UploadPtr upload;
+      int end_layer;  // The call sends the upload's layers up to this one.
+    };
     size_t gpu;
     std::optional<size_t> peer;
-    std::vector<UploadPtr> uploads = {};
+    std::vector<Part> parts = {};
     std::vector<HostCopy> copies = {};
     std::vector<PeerCopy> peer_copies = {};
     Result<FencePtr> outcome = FencePtr();
   };
   using UploadCalls = std::list<UploadCall>;
+  // The uploads to one device.
+  struct GpuUploads {
+    absl::flat_hash_map<BlockKey, Upload*, BlockKeyHash> joinable;
+    absl::flat_hash_map<UserId, int> joinable_by_owner;  // The number in `joinable`, unless 0.
+    // The queued uploads. Those for workers take turns, and so go layer by layer. Those for the bus
+    // are ordered by their oldest step, and then by their next layer.
+    std::deque<UploadPtr> for_workers;
+    absl::btree_map<std::pair<uint64_t, int>, std::deque<UploadPtr>> for_bus;
+    std::deque<UploadPtr> for_peers;
+    bool is_calling = false;  // A call for the bus has yet to return.
+    UploadCalls on_bus;       // The calls whose copies are running, oldest first.
+    LinkMeter meter{/*bytes_per_second=*/10e9, /*latency_seconds=*/10e-6};
+    uint64_t unsent_layers = 0;
+  };
   using WorkerJobs = std::list<std::vector<LoadPiece>>;
+
+  // A round holds the lock for some tenths of a microsecond a piece.
+  static constexpr size_t kMaxPiecesPerRound = 512;
 
   static const Lease& SourceOf(const Upload& upload) {
     return upload.fetch ? upload.fetch->slot : upload.from;
@@ -109,7 +125,7 @@ class Uploader {
     return !upload.waiters.empty() || upload.source == Source::kCompute;
   }
   Origin LocateBelow(const BlockKey& key, bool asked) const RECKV_NEEDS_LOCK;
-  UploadPtr Start(size_t gpu) RECKV_NEEDS_LOCK;
+  UploadPtr Start(size_t gpu, Lease page) RECKV_NEEDS_LOCK;
   void Connect(Upload& upload, const Origin& origin) RECKV_NEEDS_LOCK;
   void FallBackFromPeer(Upload& upload, const Status& error) RECKV_NEEDS_LOCK;
   void NoteSent(Upload& upload, int layers, const FencePtr& fence) RECKV_NEEDS_LOCK;
@@ -117,6 +133,7 @@ class Uploader {
   void Unlist(const Upload& upload) RECKV_NEEDS_LOCK;
   // Puts the upload in line for its next job, or retires it, unless a job is copying for it.
   void Reschedule(Upload& upload) RECKV_NEEDS_LOCK;
+  void Enqueue(Upload& upload) RECKV_NEEDS_LOCK;
   void Finish(Upload& upload) RECKV_NEEDS_LOCK;
 
   int LayersAvailable(const Upload& upload) const {
@@ -130,8 +147,14 @@ class Uploader {
   void StartCopies(size_t gpu, Time now) RECKV_NEEDS_LOCK;
   void PostPieces(Job::Kind kind, std::vector<LoadPiece> pieces) RECKV_NEEDS_LOCK;
   void PiecesEnded(WorkerJobs::iterator job) RECKV_NEEDS_LOCK;
-  void CallReturned(UploadCalls::iterator call) RECKV_NEEDS_LOCK;
-  void ReapPeerCopies() RECKV_NEEDS_LOCK;
+
+  bool BusHasRoom(const GpuUploads& uploads) const RECKV_NEEDS_LOCK;
+  void StartBusCall(size_t gpu, Time now) RECKV_NEEDS_LOCK;
+  void StartPeerCalls(size_t gpu) RECKV_NEEDS_LOCK;
+  void PostCall(UploadCall call) RECKV_NEEDS_LOCK;
+  void BusCallReturned(UploadCalls::iterator call) RECKV_NEEDS_LOCK;
+  void BusCallEnded(const UploadCall& call, const Status& outcome) RECKV_MAY_YIELD;
+  void PeerCallEnded(const UploadCall& call, const Status& outcome) RECKV_NEEDS_LOCK;
 
   Context& context_;
   Tiers& tiers_;

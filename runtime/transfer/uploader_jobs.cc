@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "base/units.h"
-#include "runtime/transfer/fence_poller.h"
 #include "runtime/transfer/uploader.h"
 
 namespace reckv {
@@ -15,8 +14,6 @@ constexpr uint64_t kMaxJobBytes = 2 * kMiB;
 constexpr uint64_t kInlineStepBytes = kMiB;
 // Enough that no worker runs dry while the control thread sleeps.
 constexpr uint64_t kQueuedBytesPerWorker = 16 * kMiB;
-// A round holds the lock for some tenths of a microsecond a piece.
-constexpr size_t kMaxPiecesPerRound = 512;
 
 int LayersIn(const LoadPiece& piece) { return piece.end_layer - piece.first_layer; }
 
@@ -35,33 +32,6 @@ void RunLoadPieces(const ImageLayout& layout, std::vector<LoadPiece>& pieces) {
 }
 
 }  // namespace
-
-void Uploader::Advance(Time now) {
-  FencePoller fences;
-  for (GpuUploads& uploads : by_gpu_) {
-    for (; !uploads.in_flight.empty() && fences.Over(uploads.in_flight.front().fence);
-         uploads.in_flight.pop_front()) {
-      uploads.meter.Ended(uploads.in_flight.front().bytes, now);
-      context_.NoteProgress();
-    }
-    uploads.meter.Sample();
-  }
-  ReapPeerCopies();
-  for (const FetchPtr& fetch : reader_.TakeChanged()) RescheduleFetch(fetch);
-  for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) StartCopies(gpu, now);
-  StartVerifying();
-}
-
-Duration Uploader::NextWakeup() const {
-  const bool has_room = WorkersHaveRoom(0);
-  bool polling = !peer_calls_.empty();
-  for (size_t gpu = 0; gpu < by_gpu_.size(); ++gpu) {
-    if (!by_gpu_[gpu].ready.empty() && (has_room || !CopiesWithCpu(gpu))) return Duration::zero();
-    polling |= !by_gpu_[gpu].in_flight.empty() || !by_gpu_[gpu].awaiting_fence.empty();
-  }
-  if (!unverified_.empty() && has_room) return Duration::zero();
-  return polling ? kFencePoll : kIdle;
-}
 
 bool Uploader::WorkersHaveRoom(size_t pieces) const {
   return pieces < kMaxPiecesPerRound && worker_bytes_ < kQueuedBytesPerWorker * context_.workers;
@@ -110,56 +80,23 @@ void Uploader::StartVerifying() {
   PostPieces(Job::Kind::kVerify, std::move(pieces));
 }
 
-// A device with a copy engine gets the next layer of every upload that has it in one call.
 void Uploader::StartCopies(size_t gpu, Time now) {
   GpuUploads& uploads = by_gpu_[gpu];
-  const bool with_cpu = CopiesWithCpu(gpu);
-  const uint64_t layer_bytes = context_.image().layer_bytes();
   std::vector<LoadPiece> pieces;
-  UploadCalls calls;
-  for (size_t taken = 0;
-       !uploads.ready.empty() && (with_cpu ? WorkersHaveRoom(taken) : taken < kMaxPiecesPerRound);
-       uploads.ready.pop_front(), ++taken) {
-    Upload& upload = *uploads.ready.front();
-    if (upload.state == Upload::State::kRetired) continue;  // It failed while it was in line.
-    const int first = upload.layers_sent;
-    const auto peer = upload.source == Source::kGpu ? std::optional(upload.peer) : std::nullopt;
-    if (with_cpu && !peer) {
-      LoadPiece& piece = pieces.emplace_back(
-          LoadPiece{.first_layer = first,
-                    .end_layer = std::min(first + layers_per_piece_, LayersAvailable(upload)),
-                    .image = tiers_.host.ImageOf(HostPageOf(upload))});
-      AttachUpload(upload, piece);
-      worker_bytes_ += LayersIn(piece) * layer_bytes;
-      uploads.meter.Started(LayersIn(piece) * layer_bytes, now);
-      continue;
-    }
-    auto call = std::ranges::find(calls, peer, &UploadCall::peer);
-    if (call == calls.end()) call = calls.insert(call, {gpu, peer});
-    upload.state = Upload::State::kCopying;
-    call->uploads.push_back(uploads.ready.front());
-    if (peer) {
-      for (int layer = 0; layer < context_.shape.layout.num_layers; ++layer) {
-        call->peer_copies.push_back({PageOf(upload.from), PageOf(upload.page), layer});
-      }
-    } else {
-      call->copies.push_back(tiers_.host.LayerCopy(upload.page, HostPageOf(upload), first));
-      uploads.meter.Started(layer_bytes, now);
-    }
+  for (size_t taken = 0; !uploads.for_workers.empty() && WorkersHaveRoom(taken);
+       uploads.for_workers.pop_front(), ++taken) {
+    Upload& upload = *uploads.for_workers.front();
+    if (upload.retired()) continue;  // It failed while it was in line.
+    LoadPiece& piece = pieces.emplace_back(LoadPiece{
+        .first_layer = upload.layers_sent,
+        .end_layer = std::min(upload.layers_sent + layers_per_piece_, LayersAvailable(upload)),
+        .image = tiers_.host.ImageOf(HostPageOf(upload))});
+    AttachUpload(upload, piece);
+    const uint64_t bytes = LayersIn(piece) * context_.image().layer_bytes();
+    worker_bytes_ += bytes;
+    uploads.meter.Started(bytes, now);
   }
   PostPieces(Job::Kind::kCopy, std::move(pieces));
-
-  for (auto call = calls.begin(); call != calls.end(); ++call) {
-    const auto run = [this, call] {
-      Device& device = *tiers_.gpus[call->gpu].device;
-      call->outcome = call->peer
-                          ? device.CopyFromPeer(*tiers_.gpus[*call->peer].device, call->peer_copies)
-                          : device.Upload(call->copies);
-    };
-    context_.scheduler.Post(
-        {Job::Kind::kInline, run, [this, call]() RECKV_NEEDS_LOCK { CallReturned(call); }});
-  }
-  calls_.splice(calls_.end(), calls);
 }
 
 void Uploader::PostPieces(Job::Kind kind, std::vector<LoadPiece> pieces) {
@@ -215,43 +152,6 @@ void Uploader::PiecesEnded(WorkerJobs::iterator job) {
     if (piece.verified) RescheduleFetch(piece.verified);
   }
   worker_jobs_.erase(job);
-}
-
-void Uploader::CallReturned(UploadCalls::iterator call) {
-  context_.NoteProgress();
-  if (call->peer) return peer_calls_.splice(peer_calls_.end(), calls_, call);
-  GpuUploads& uploads = by_gpu_[call->gpu];
-  const FencePtr fence = call->outcome.ok() ? *call->outcome : nullptr;
-  uploads.in_flight.push_back({fence, call->copies.size() * context_.image().layer_bytes()});
-  if (fence) uploads.newest_fence = fence;
-  if (!call->outcome.ok()) context_.NoteDeviceError(call->outcome.status());
-  for (const UploadPtr& upload : call->uploads) {
-    upload->state = Upload::State::kWaiting;
-    if (call->outcome.ok()) NoteSent(*upload, upload->layers_sent + 1, fence);
-    call->outcome.ok() ? Reschedule(*upload) : Fail(*upload);
-  }
-  calls_.erase(call);
-}
-
-// A peer's copy may fail half-way, so its layers count as sent only once all have arrived.
-void Uploader::ReapPeerCopies() {
-  FencePoller fences;
-  peer_calls_.remove_if([&](const UploadCall& call) RECKV_NEEDS_LOCK {
-    const std::optional<Status> status = fences.OutcomeOf(call.outcome);
-    if (!status) return false;
-    for (const UploadPtr& upload : call.uploads) {
-      upload->state = Upload::State::kWaiting;
-      if (!status->ok()) {
-        FallBackFromPeer(*upload, *status);
-        continue;
-      }
-      ++context_.stats.peer_blocks;
-      NoteSent(*upload, layers_, nullptr);
-      Reschedule(*upload);
-    }
-    context_.lock.WakeControl();  // A fall-back leaves the reader work.
-    return true;
-  });
 }
 
 }  // namespace reckv

@@ -6,7 +6,6 @@
 #include "hstu/backend/cuda/cuda_backend.h"
 #include "hstu/input/gather_rows.h"
 #include "hstu/weights/files/model_files.h"
-#include "runtime/transfer/fence_poller.h"
 #include "tests/cuda/devices.h"
 #include "tests/cuda/models.h"
 #include "tests/cuda/sim/simulator.h"
@@ -77,6 +76,48 @@ TEST_F(SimulatedGpu, AnUploadIsOneBatchOrElseMergedCopies) {
   }
 }
 
+// The host holds 8 blocks, each with its layers together, in two pinned ranges. So does the sink.
+TEST_F(SimulatedGpu, BlocksMoveInStridedCopiesWithinTheLimitsOnPitchAndRanges) {
+  struct Case {
+    sim::Setup setup;
+    int layers;
+    int page_step;
+    int64_t strided_copies;
+  };
+  for (const auto& [setup, layers, page_step, strided_copies] : {
+           Case{{}, 3, 1, 6},  // Each layer of each range.
+           Case{{.has_batch_copies = false}, 3, 1, 6},
+           Case{{.uses_host_pointers = false}, 3, 1, 6},
+           Case{{}, 6, 1, 8},                        // Each block,
+           Case{{.max_pitch = 6 * 4096}, 6, 1, 12},  // unless the pool's layers are too far apart.
+           Case{{}, 3, 7, 8},                        // No pitch is negative.
+           Case{{.max_pitch = 4096}, 3, 1, 0},
+       }) {
+    sim::Reset(setup);
+    PoolShape shape = kSmallPool;
+    shape.layout.num_layers = layers;
+    CopyBench bench(Must(cuda::OpenGpus({{0}}, shape)), shape);
+    const auto blocks_in = [&, step = page_step](std::span<std::byte> host) {
+      std::vector<HostCopy> copies;
+      for (int i = 0; i < shape.pages * shape.layout.num_layers; ++i) {
+        copies.push_back({i / shape.layout.num_layers * step % shape.pages,
+                          i % shape.layout.num_layers, &host[i * shape.page_layer_bytes()]});
+      }
+      return copies;
+    };
+    ASSERT_OK(Await(bench.device().Upload(blocks_in(bench.source()))));
+    EXPECT_EQ(sim::ReadCounters().strided_copies, strided_copies);
+    // One layer at a time, so that a mistake in the upload is not undone by its twin.
+    for (const HostCopy& copy : blocks_in(bench.sink()))
+      ASSERT_OK(Await(bench.device().Download({&copy, 1})));
+    EXPECT_TRUE(bench.SinkEqualsSource());
+    std::ranges::fill(bench.sink(), std::byte{0});
+    ASSERT_OK(Await(bench.device().Download(blocks_in(bench.sink()))));
+    EXPECT_EQ(sim::ReadCounters().strided_copies, 2 * strided_copies);
+    EXPECT_TRUE(bench.SinkEqualsSource());
+  }
+}
+
 TEST_F(SimulatedGpu, UnderWsl2HostCopiesAreNotBatched) {
   sim::Reset({.uses_host_pointers = false});
   CopyBench bench(Must(cuda::OpenGpus({{0, 1}}, kSmallPool)));
@@ -93,7 +134,7 @@ TEST_F(SimulatedGpu, AFailedQueryEndsAFenceOnlyIfTheContextIsLost) {
   ASSERT_OK(Await(bench.device().Upload(bench.Whole(bench.source()))));
   const FencePtr fence = Must(bench.device().Download(bench.Whole(bench.sink())));
   sim::FailCall(0);
-  EXPECT_FALSE(FencePoller().Over(fence));
+  EXPECT_FALSE(Must(fence->Reached()));
   EXPECT_THAT(TakeWarnings(), HasSubstr("cudaEventQuery"));
   ASSERT_OK(Await(fence));
   EXPECT_TRUE(bench.SinkEqualsSource());

@@ -176,6 +176,34 @@ TEST_F(PromiseTest, ReplanWaitsForRoomNoLongerThanItsHitsWouldSave) {
   EXPECT_LT(Timed([&] { EXPECT_TRUE(Fails(pass.RunLayer(), kExhausted)); }), milliseconds(5));
 }
 
+// At a GPU's pace, where the history takes 1 ms to compute and far less to load.
+class QuickWorkTest : public PromiseTest {
+ protected:
+  QuickWorkTest() {
+    options.restore = Restore::kAuto;
+    layout.head_dim = 16;
+    Size(16, 32, 64);
+    Place(history, Tier::kSsd);
+  }
+};
+
+TEST_F(QuickWorkTest, AHungDiskCostsLittleMoreThanTheUncachedTime) {
+  machine->disk_fault = [](int, const IoRequest&) { return DiskFault{DiskFault::kHang}; };
+  EXPECT_LT(Timed([&] { EXPECT_EQ(Serve(history, {.cost = cost}).ssd, 0); }), microseconds(1600));
+  EXPECT_EQ(stats().late_loads, 1);
+  machine->disk_fault = nullptr;
+  machine->Unhang();
+}
+
+TEST_F(QuickWorkTest, ThreadsThatLoseTheirCoresForAMomentCauseNoReplan) {
+  ToyPass pass = Begin({history}, {.cost = cost});
+  const TokenCounts planned = pass.tokens();
+  ASSERT_GT(planned.ssd, 0);
+  machine->threads_starve_until = machine->now() + microseconds(1600);
+  EXPECT_GT(Timed([&] { EXPECT_OK(pass.Finish()); }), microseconds(1500));
+  EXPECT_EQ(pass.tokens(), planned);
+}
+
 TEST_F(PromiseTest, MissWaitsForWriteBacksSoThatASmallPoolStoresEveryone) {
   for (UserId user = 0; user < 3; ++user) Serve(HistoryOf(user, 512), {.cost = cost});
   EXPECT_EQ(stats().requests, 3);

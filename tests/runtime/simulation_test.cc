@@ -76,6 +76,7 @@ class Simulation {
   }
 
   ~Simulation() {
+    machine_.in_driver = nullptr;
     passes_.clear();
     machine_.Unhang();
     InjectFaults(false);
@@ -161,9 +162,20 @@ class Simulation {
   void Open() {
     SizeTiers(options_, layout_, Pick(8, 40), Pick(0, 3) == 0 ? 0 : Pick(1, 50), Pick(2, 60));
     cache_ = Must(CacheCore::Open(options_, layout_, machine_.platform()));
+    // Another thread collects what has finished while this one polls.
+    machine_.in_driver = [this] {
+      if (Pick(0, 15) == 0) others_time_ += Timed([&] { PollAlone(); });
+    };
+  }
+
+  void PollAlone() {
+    const auto yielding = std::exchange(machine_.while_yielding, nullptr);
+    cache_->Stats();
+    machine_.while_yielding = yielding;
   }
 
   void Close(bool crash) {
+    machine_.in_driver = nullptr;
     passes_.clear();
     queued_.clear();
     if (crash) {

@@ -26,6 +26,13 @@ void Postpone(Pending& pending, Duration duration) {
   }
 }
 
+void RunOthers(std::function<void()>& hook) {
+  if (auto others = std::exchange(hook, nullptr)) {
+    others();
+    hook = std::move(others);
+  }
+}
+
 }  // namespace
 
 // A round runs only when the doorbell rings or its rest is over, as the real thread's does, so a
@@ -35,7 +42,8 @@ class FakeMachine::Clock final : public Scheduler {
   explicit Clock(FakeMachine& machine) : machine_(machine) {}
 
   Time Now() override { return machine_.Look(); }
-  Status Start(Round round, int /*workers*/) override {
+  Status Start(Round round, const Threads& threads) override {
+    has_device_threads_ = threads.device_nodes.size() > 1;
     round_ = std::move(round);
     due_ = machine_.now_;
     return {};
@@ -80,26 +88,27 @@ class FakeMachine::Clock final : public Scheduler {
     in_round_ = false;
     due_ = machine_.now_ + rest;
     for (auto job = waiting_.begin(); job != waiting_.end();) {
-      if (const auto next = job++; next->kind == Job::Kind::kInline) Run(next);
+      const auto next = job++;
+      if (next->kind == Job::Kind::kInline ||
+          (next->kind == Job::Kind::kDevice && !has_device_threads_))
+        Run(next);
     }
   }
   // False if the workers have nothing to do.
   bool Work() {
     const bool busy = !waiting_.empty();
     while (!waiting_.empty() && machine_.Chance(0.6)) {
-      Run(std::next(waiting_.begin(),
-                    static_cast<ptrdiff_t>(machine_.random_() % waiting_.size())));
+      const auto job =
+          std::next(waiting_.begin(), static_cast<ptrdiff_t>(machine_.random_() % waiting_.size()));
+      Run(std::find_if(waiting_.begin(), job, [&](const Job& earlier) {
+        return job->kind == Job::Kind::kDevice && earlier.kind == job->kind &&
+               earlier.device == job->device;
+      }));
     }
     return busy;
   }
 
  private:
-  static void RunOthers(std::function<void()>& hook) {
-    if (auto others = std::exchange(hook, nullptr)) {
-      others();
-      hook = std::move(others);
-    }
-  }
   void Run(std::list<Job>::iterator job) {
     job->run();
     if (job->done) doorbell_->Ring();
@@ -109,6 +118,7 @@ class FakeMachine::Clock final : public Scheduler {
   FakeMachine& machine_;
   const std::shared_ptr<Doorbell> doorbell_ = Must(Doorbell::Create());
   Round round_;
+  bool has_device_threads_ = false;
   bool in_round_ = false;
   Time due_;
   std::list<Job> waiting_;
@@ -326,6 +336,7 @@ class FakeMachine::Gpu final : public Device {
 
   bool copies_with_cpu() const override { return with_cpu_; }
   Result<FencePtr> Upload(std::span<const HostCopy> copies) override {
+    if (machine_.on_copy) machine_.on_copy(/*up=*/true, copies);
     return Copy(queues[0], copies, [this](const HostCopy& copy) {
       std::byte* const page = shape_.UploadTarget(pool_, copy);
       if (!shape_.encodes_kv()) return codec_.copy(copy.host, shape_.host_layer_bytes(), page);
@@ -333,6 +344,7 @@ class FakeMachine::Gpu final : public Device {
     });
   }
   Result<FencePtr> Download(std::span<const HostCopy> copies) override {
+    if (machine_.on_copy) machine_.on_copy(/*up=*/false, copies);
     return Copy(queues[1], copies, [this](const HostCopy& copy) {
       const std::byte* const page = shape_.DownloadSource(pool_, copy);
       if (!shape_.encodes_kv()) return codec_.copy(page, shape_.host_layer_bytes(), copy.host);
@@ -349,21 +361,25 @@ class FakeMachine::Gpu final : public Device {
     return Copy(queues[2], copies, copy_one, fails);
   }
   Result<FencePtr> Mark(Stream stream) override {
-    return stream == nullptr ? nullptr : Event::After(*static_cast<FakeStream*>(stream), false);
+    RunOthers(machine_.in_driver);
+    return stream == nullptr ? nullptr
+                             : Event::After(machine_, *static_cast<FakeStream*>(stream), false);
   }
 
   std::array<FakeStream, 3> queues;
 
  private:
   struct Event final : Fence, std::enable_shared_from_this<Event> {
-    static FencePtr After(FakeStream& queue, bool fails) {
+    static FencePtr After(FakeMachine& machine, FakeStream& queue, bool fails) {
       auto event = std::make_shared<Event>();
+      event->machine = &machine;
       event->queue = &queue;
       event->fails = fails;
       queue.work.emplace_back([event] { event->reached = true; });
       return event;
     }
     Result<bool> Reached() override {
+      RunOthers(machine->in_driver);
       if (reached && fails) return Unavailable("injected failure of a copy");
       return reached;
     }
@@ -375,6 +391,7 @@ class FakeMachine::Gpu final : public Device {
       return {};
     }
 
+    FakeMachine* machine = nullptr;
     FakeStream* queue = nullptr;
     bool reached = false;
     bool fails = false;
@@ -390,7 +407,7 @@ class FakeMachine::Gpu final : public Device {
     queue.work.emplace_back([copy_one, all = std::vector(copies.begin(), copies.end())] {
       for (const auto& copy : all) copy_one(copy);
     });
-    return Event::After(queue, fails);
+    return Event::After(machine_, queue, fails);
   }
 
   std::byte* Page(int32_t page, int32_t layer) const { return pool_.layer(layer) + page * bytes_; }
@@ -453,14 +470,16 @@ bool FakeMachine::Tick(Time limit) {
     while (!queue.work.empty() && Chance(0.6)) queue.RunOne();
   };
   for (const auto& stream : streams_) run_some(*stream);
-  for (Gpu* gpu : gpus_) std::ranges::for_each(gpu->queues, run_some);
+  for (Gpu* gpu : gpus_)
+    std::ranges::for_each(std::span(gpu->queues).subspan(uploads_hang ? 1 : 0), run_some);
 
   for (Disk* disk : disks_) {
     while (disk->Due() <= now_) disk->CompleteNext();
   }
   while (store_ != nullptr && store_->Due() <= now_) store_->CompleteNext();
-  busy |= clock_->Work();
-  if (clock_->Due() <= now_) {
+  const bool starving = now_ < threads_starve_until;
+  busy |= starving || clock_->Work();
+  if (!starving && clock_->Due() <= now_) {
     busy = true;
     if (Chance(0.8)) clock_->Turn();
   }

@@ -62,6 +62,7 @@ class FakeMachine {
   std::map<std::pair<uint64_t, uint64_t>, std::vector<std::byte>> remote_values;  // By key.
   // Each look at the clock takes up to this long, as it may when the thread loses its core.
   Duration longest_look = std::chrono::microseconds(1);
+  Time threads_starve_until;  // The cache's own threads get no core before then.
   // Whether devices opened from now on copy on the workers, as the CPU device does.
   bool copies_with_cpu = false;
   // A loop under the cache's lock lets the rest of the machine work after so many blocks.
@@ -69,10 +70,14 @@ class FakeMachine {
   // Runs now and then while a call waits in the cache, as another thread would.
   std::function<void()> while_waiting;
   std::function<void()> while_yielding;  // The same for a call that lets others have the lock.
-  double device_failure_chance = 0;      // Of each call that starts a copy.
-  double peer_failure_chance = 0;        // Of each peer copy, after it has started.
-  Topology topology;                     // GPU i is on the node whose id is i.
-  std::vector<size_t> pinned_bytes;      // Each piece given to PinHost.
+  // Runs whenever a fence is made or polled. It may call the cache, whose lock must then be free.
+  std::function<void()> in_driver;
+  bool uploads_hang = false;  // Queued uploads run only if a stream waits for them.
+  std::function<void(bool up, std::span<const HostCopy>)> on_copy;  // Sees each call to a device.
+  double device_failure_chance = 0;  // Of each call that starts a copy.
+  double peer_failure_chance = 0;    // Of each peer copy, after it has started.
+  Topology topology;                 // GPU i is on the node whose id is i.
+  std::vector<size_t> pinned_bytes;  // Each piece given to PinHost.
 
   Duration stopped{};       // In all, by StopProcess.
   Duration longest_idle{};  // For which a call waited with no disk, store or device at work.

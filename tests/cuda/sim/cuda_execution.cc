@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <utility>
 
 #include "tests/cuda/sim/lanes.h"
@@ -96,6 +97,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ord
   if (attribute == cudaDevAttrComputeCapabilityMinor) *value = call->setup.minor;
   if (attribute == cudaDevAttrCanUseHostPointerForRegisteredMem)
     *value = call->setup.uses_host_pointers ? 1 : 0;
+  if (attribute == cudaDevAttrMaxPitch) *value = call->setup.max_pitch;
+  return cudaSuccess;
+}
+
+// No machine has this slot.
+cudaError_t cudaDeviceGetPCIBusId(char* slot, int bytes, int ordinal) {
+  std::snprintf(slot, bytes, "FFFF:FF:%02X.0", ordinal);
   return cudaSuccess;
 }
 

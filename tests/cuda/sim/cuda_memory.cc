@@ -64,6 +64,35 @@ struct Copy {
   Place from_place;
 };
 
+// Appends the rows of a strided copy. Each side must lie within one allocation or pinned range,
+// gaps included.
+cudaError_t AppendRows(const Call& call, void* to, size_t to_pitch, const void* from,
+                       size_t from_pitch, size_t width, size_t height, std::vector<Copy>& rows) {
+  if (width == 0 || height == 0) return cudaErrorInvalidValue;
+  if (std::min(to_pitch, from_pitch) < width ||
+      std::cmp_greater(std::max(to_pitch, from_pitch), call->setup.max_pitch)) {
+    return cudaErrorInvalidPitchValue;
+  }
+  for (const Place place : {Locate(to, (height - 1) * to_pitch + width),
+                            Locate(from, (height - 1) * from_pitch + width)}) {
+    if (place == Place::kInvalid) return cudaErrorInvalidValue;
+    Require(place != Place::kPageable, "a strided copy touches memory that is not pinned");
+  }
+  for (size_t row = 0; row < height; ++row) {
+    rows.emplace_back(static_cast<std::byte*>(to) + row * to_pitch,
+                      static_cast<const std::byte*>(from) + row * from_pitch, width);
+  }
+  ++call->counters.strided_copies;
+  return cudaSuccess;
+}
+
+void QueueInAnyOrder(const Call& call, CUstream_st& stream, std::vector<Copy> copies) {
+  std::shuffle(copies.begin(), copies.end(), call->random);
+  call->Queue(stream, {[copies = std::move(copies)] {
+                for (const Copy& copy : copies) copy.Run();
+              }});
+}
+
 cudaError_t Pin(const Call& call, void* memory, size_t bytes) {
   call->CurrentGpu();
   if (Locate(memory, bytes) != Place::kPageable) return cudaErrorHostMemoryAlreadyRegistered;
@@ -192,9 +221,44 @@ cudaError_t cudaMemcpyBatchAsync(void* const* to, const void* const* from, const
             "a copy within a GPU is forced onto the copy engine");
   }
   ++call->counters.batch_copies;
-  std::shuffle(copies.begin(), copies.end(), call->random);  // A batch has no order within it.
-  call->Queue(target, {[copies = std::move(copies)] {
-                for (const Copy& copy : copies) copy.Run();
-              }});
+  QueueInAnyOrder(call, target, std::move(copies));
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                              size_t width, size_t height, cudaMemcpyKind kind,
+                              cudaStream_t stream) {
+  const Call call;
+  if (call.Fails()) return cudaErrorUnknown;
+  std::vector<Copy> rows;
+  const cudaError_t result = AppendRows(call, to, to_pitch, from, from_pitch, width, height, rows);
+  if (result != cudaSuccess) return result;
+  if (!rows.front().Valid(kind)) return cudaErrorInvalidValue;
+  ++call->counters.single_copies;
+  QueueInAnyOrder(call, call->Resolve(stream), std::move(rows));
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy3DBatchAsync(size_t count, cudaMemcpy3DBatchOp* operations,
+                                   unsigned long long flags, cudaStream_t stream) {
+  const Call call;
+  if (call.Fails()) return cudaErrorUnknown;
+  if (!call->setup.has_batch_copies) return cudaErrorCallRequiresNewerDriver;
+  if (stream == nullptr || count == 0 || flags != 0) return cudaErrorInvalidValue;
+  CUstream_st& target = call->Resolve(stream);
+  if (target.capture) return cudaErrorStreamCaptureUnsupported;
+  Require(call->setup.uses_host_pointers,
+          "a batch of strided copies is made where the GPU cannot use host addresses");
+  std::vector<Copy> rows;
+  for (const auto& [from, to, extent, order, copy_flags] : std::span(operations, count)) {
+    Require(from.type == cudaMemcpyOperandTypePointer && to.type == from.type && extent.depth == 1,
+            "only flat copies between pointers are simulated");
+    if (order == cudaMemcpySrcAccessOrderInvalid) return cudaErrorInvalidValue;
+    const cudaError_t result = AppendRows(call, to.op.ptr.ptr, to.op.ptr.rowLength, from.op.ptr.ptr,
+                                          from.op.ptr.rowLength, extent.width, extent.height, rows);
+    if (result != cudaSuccess) return result;
+  }
+  ++call->counters.batch_copies;
+  QueueInAnyOrder(call, target, std::move(rows));
   return cudaSuccess;
 }

@@ -29,6 +29,7 @@ struct Setup {
   size_t graph_bytes = 0;      // What each executable graph takes of that.
   int driver_version = 13000;  // 0 for none.
   bool has_batch_copies = true;
+  int max_pitch = INT32_MAX;
   bool uses_host_pointers = true;  // False under WSL2, where a batch must not name host memory.
   bool loads_kernels = true;  // False for a GPU that gets only PTX, under a driver too old for it.
   bool has_cublas = true;
@@ -50,6 +51,7 @@ struct Counters {
   float product_ms = 0;  // Of those that have run. It is the clock, since nothing else takes time.
   int64_t single_copies = 0;
   int64_t batch_copies = 0;
+  int64_t strided_copies = 0;  // Whether single or in a batch.
   int64_t nccl_messages = 0;
   int64_t live_resources = 0;  // Memory, streams, events, graphs, handles and descriptors.
 };

@@ -20,6 +20,7 @@ enum cudaError_t {
   cudaErrorMemoryAllocation = 2,
   cudaErrorCudartUnloading = 4,
   cudaErrorInvalidConfiguration = 9,
+  cudaErrorInvalidPitchValue = 12,
   cudaErrorInsufficientDriver = 35,
   cudaErrorCallRequiresNewerDriver = 36,
   cudaErrorNoDevice = 100,
@@ -49,6 +50,7 @@ enum cudaDeviceAttr {
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrComputeCapabilityMinor,
   cudaDevAttrCanUseHostPointerForRegisteredMem,
+  cudaDevAttrMaxPitch,
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaStreamCaptureMode {
@@ -79,6 +81,30 @@ struct cudaMemcpyAttributes {
   unsigned flags;
 };
 
+enum cudaMemcpy3DOperandType { cudaMemcpyOperandTypePointer = 1 };
+
+struct cudaMemcpy3DOperand {
+  cudaMemcpy3DOperandType type;
+  struct {
+    struct {
+      void* ptr;
+      size_t rowLength;
+    } ptr;
+  } op;
+};
+
+struct cudaExtent {
+  size_t width, height, depth;
+};
+
+struct cudaMemcpy3DBatchOp {
+  cudaMemcpy3DOperand src;
+  cudaMemcpy3DOperand dst;
+  cudaExtent extent;
+  cudaMemcpySrcAccessOrder srcAccessOrder;
+  unsigned flags;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
@@ -94,6 +120,7 @@ cudaError_t cudaGetDevice(int* ordinal);
 cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal);
+cudaError_t cudaDeviceGetPCIBusId(char* slot, int bytes, int ordinal);
 
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes);
 cudaError_t cudaMalloc(void** memory, size_t bytes);
@@ -107,6 +134,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 cudaError_t cudaMemcpyBatchAsync(void* const* to, const void* const* from, const size_t* bytes,
                                  size_t count, cudaMemcpyAttributes* attributes,
                                  size_t* first_copies, size_t attribute_count, cudaStream_t stream);
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                              size_t width, size_t height, cudaMemcpyKind kind,
+                              cudaStream_t stream);
+cudaError_t cudaMemcpy3DBatchAsync(size_t count, cudaMemcpy3DBatchOp* operations,
+                                   unsigned long long flags, cudaStream_t stream);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "runtime/index/tier_index.h"
+
+namespace reckv {
+
+// Allocates the slots for a history's blocks, and hands them out in ascending order. Victims are
+// mostly an older history's neighbouring slots, but a pool gives those up from the last. Only
+// blocks that ascend in both tiers can move between them in one strided copy.
+class AscendingSlots {
+ public:
+  // It allocates at most `expected` slots before they are asked for.
+  AscendingSlots(TierIndex& tier, size_t expected, std::optional<size_t> zone = std::nullopt)
+      : tier_(tier), expected_(expected), zone_(zone) {}
+
+  // Empty if every slot is leased.
+  Lease Take() {
+    if (ready_.empty()) Refill();
+    if (ready_.empty()) return {};
+    Lease lowest = std::move(ready_.back());
+    ready_.pop_back();
+    return lowest;
+  }
+
+ private:
+  void Refill() {
+    constexpr size_t kMostAtOnce = 256;  // The cache's lock is held throughout.
+    const size_t count =
+        std::min<size_t>(std::clamp<size_t>(expected_, 1, kMostAtOnce), tier_.available());
+    expected_ -= std::min(expected_, count);
+    ready_.reserve(count);
+    while (ready_.size() < count) ready_.push_back(tier_.Allocate(zone_));
+    std::ranges::sort(ready_, std::greater(), &Lease::slot);
+  }
+
+  TierIndex& tier_;
+  size_t expected_;
+  const std::optional<size_t> zone_;
+  std::vector<Lease> ready_;
+};
+
+}  // namespace reckv
