@@ -219,30 +219,31 @@ void QueueDepth(benchmark::State& state) {
 BENCHMARK(QueueDepth)->Name("paced/queue_depth")->Apply(Once);
 
 // CPU time for a gpu hit of one candidate, with so many unanswered, against a direct call with a
-// batch of as many.
+// batch of so many.
 void EngineOverhead(benchmark::State& state) {
   const auto clients = static_cast<size_t>(state.range(0));
-  const size_t requests = 512 * std::min<size_t>(clients, 16);
+  const auto batch = static_cast<size_t>(state.range(1));
   PacedRig rig({.users = 64, .gpu_users = 72, .candidates = 1});
+  const auto requests_for = [](size_t together) { return 256 * std::min<size_t>(together, 32); };
   const auto directly = [&] {
-    for (size_t first = 0; first < requests; first += clients) {
+    for (size_t first = 0; first < requests_for(batch); first += batch) {
       // The engine's caller makes its requests too.
-      const auto some = std::span(rig.requests).subspan(first % rig.requests.size(), clients);
+      const auto some = std::span(rig.requests).subspan(first % rig.requests.size(), batch);
       OrExit(rig.model.forward_with_kvcache(std::vector(some.begin(), some.end()), rig.cache));
     }
   };
+  const auto queued = [&] { rig.Send({.requests = requests_for(clients), .clients = clients}); };
   ReportRatios(state, 15, "cpu_us", [&] {
-    const double direct = CpuMicroseconds(requests, directly);
-    return std::pair(
-        CpuMicroseconds(requests, [&] { rig.Send({.requests = requests, .clients = clients}); }),
-        direct);
+    const double direct = CpuMicroseconds(requests_for(batch), directly);
+    return std::pair(CpuMicroseconds(requests_for(clients), queued), direct);
   });
 }
 BENCHMARK(EngineOverhead)
     ->Name("paced/engine_overhead")
-    ->ArgName("clients")
-    ->Arg(1)
-    ->Arg(64)
+    ->ArgNames({"clients", "batch"})
+    ->Args({1, 1})
+    ->Args({64, 1})
+    ->Args({64, 64})
     ->Apply(Once);
 
 // Eight GPUs under the real queue, in simulated time. The argument is the microseconds for which a

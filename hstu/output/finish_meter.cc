@@ -68,9 +68,7 @@ FinishMeter::FinishMeter(const Catalogue* catalogue) : catalogue_(catalogue) {
 
 // Gives the threads that score so many items for one user.
 double FinishMeter::ThreadsFor(double items) const {
-  constexpr double kPoolCostPerThread = 1 << 20;
-  return std::clamp<double>(std::floor(catalogue_->PoolCost(items) / kPoolCostPerThread), 1,
-                            catalogue_->pool().threads());
+  return catalogue_->pool().ThreadsFor(catalogue_->PoolCost(items));
 }
 
 void FinishMeter::ScanRate::Scale(double factor) {

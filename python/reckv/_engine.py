@@ -98,7 +98,7 @@ class Engine:
         )
 
     def submit(self, request: RequestLike, timeout: float | None = None) -> Future[Answer]:
-        """Returns at once. The future may be cancelled, which spares the work unless it has begun.
+        """Returns at once. Cancelling the future spares the work, or stops it if it is long.
 
         A request that would not be answered within `timeout` seconds is shed, with
         ResourceExhaustedError. That and a bad request's error come through the future.

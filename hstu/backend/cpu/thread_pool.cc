@@ -80,9 +80,12 @@ ThreadPool::~ThreadPool() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
+int ThreadPool::ThreadsFor(double cost) const {
+  return static_cast<int>(std::clamp<double>(cost / kCostPerThread, 1, threads()));
+}
+
 void ThreadPool::For(int64_t tasks, double cost, Body body) {
-  const auto thread_count = static_cast<int>(std::min(
-      {cost / kCostPerThread, static_cast<double>(tasks), static_cast<double>(threads())}));
+  const auto thread_count = static_cast<int>(std::min<int64_t>(ThreadsFor(cost), tasks));
   if (thread_count <= 1) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;

@@ -29,6 +29,8 @@ class ThreadPool {
   // tasks in order while it can. `cost` is the whole loop's, in multiply-adds; a cheap loop stays
   // on the caller.
   void For(int64_t tasks, double cost, Body body);
+  // The threads that a loop of this `cost` takes, if it has enough tasks.
+  int ThreadsFor(double cost) const;
 
  private:
   struct Loop;
