@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 
 namespace reckv::cli {
 namespace {
@@ -27,8 +27,8 @@ std::string StringJson(std::string_view text) { return Dump(text); }
 
 // Part of every answer, so it builds no tree.
 std::string TokensJson(const TokenCounts& tokens) {
-  return absl::StrFormat(R"({"gpu":%d,"cpu":%d,"ssd":%d,"remote":%d,"computed":%d})", tokens.gpu,
-                         tokens.cpu, tokens.ssd, tokens.remote, tokens.computed);
+  return Formatted(R"({"gpu":%d,"cpu":%d,"ssd":%d,"remote":%d,"computed":%d})", tokens.gpu,
+                   tokens.cpu, tokens.ssd, tokens.remote, tokens.computed);
 }
 
 std::string StatsJson(const CacheStats& stats) {

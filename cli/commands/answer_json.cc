@@ -27,10 +27,10 @@ void AppendFloats(std::span<const float> values, std::string& json) {
   json += ']';
 }
 
-std::string RankedJson(std::span<const RankedItem> ranked, bool signed_items) {
-  std::string json = "[";
+void AppendRanked(std::span<const RankedItem> ranked, bool signed_items, std::string& json) {
+  json += '[';
   for (const auto& [item, score] : ranked) {
-    json += json.size() == 1 ? R"({"item":)" : R"(,{"item":)";
+    json += json.back() == '[' ? R"({"item":)" : R"(,{"item":)";
     json += signed_items ? std::to_string(item) : std::to_string(static_cast<uint64_t>(item));
     json += R"(,"score":)";
     // A score that no penalty has changed is spelt as its logit is.
@@ -41,40 +41,55 @@ std::string RankedJson(std::span<const RankedItem> ranked, bool signed_items) {
     }
     json += '}';
   }
-  return json + ']';
+  json += ']';
 }
 
-std::string AnswerJson(const AnswerForm& form, const Answer& answer, size_t outputs) {
-  std::string json = R"({"user":)" + form.user + R"(,"logits":)" +
-                     LogitsJson(answer.logits, outputs) + R"(,"ranked":)" +
-                     RankedJson(answer.ranked, form.signed_items);
+void AppendAnswer(const AnswerForm& form, const Answer& answer, size_t outputs, std::string& json) {
+  json += R"({"user":)" + form.user + R"(,"logits":)";
+  AppendLogitsJson(answer.logits, outputs, json);
+  json += R"(,"ranked":)";
+  AppendRanked(answer.ranked, form.signed_items, json);
   if (form.user_vector) {
     json += R"(,"user_vector":)";
     AppendFloats(answer.user_vector, json);
   }
-  return json + R"(,"tokens":)" + cli::TokensJson(answer.tokens) + '}';
+  json += R"(,"tokens":)" + cli::TokensJson(answer.tokens) + '}';
 }
 
 }  // namespace
 
-std::string LogitsJson(std::span<const float> logits, size_t outputs) {
-  std::string json = "[";
+void AppendLogitsJson(std::span<const float> logits, size_t outputs, std::string& json) {
+  json += '[';
   for (size_t first = 0; first < logits.size(); first += outputs) {
     if (first > 0) json += ',';
     AppendFloats(logits.subspan(first, outputs), json);
   }
-  return json + ']';
+  json += ']';
 }
 
-std::string AnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
-                        size_t outputs) {
-  std::string json;
+void AppendAnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
+                       size_t outputs, std::string& json) {
+  if (line.is_batch) json += '[';
   for (size_t i = 0; i < answers.size(); ++i) {
     if (i > 0) json += ',';
-    json += answers[i].ok() ? AnswerJson(line.forms[i], *answers[i], outputs)
-                            : ErrorJson(answers[i].status());
+    if (answers[i].ok()) {
+      AppendAnswer(line.forms[i], *answers[i], outputs, json);
+    } else {
+      json += ErrorJson(answers[i].status());
+    }
   }
-  return line.is_batch ? '[' + json + ']' : json;
+  if (line.is_batch) json += ']';
+}
+
+uint64_t MaxJsonBytes(const Result<Answer>& answer) {
+  constexpr size_t kFixedBytes = 256;
+  constexpr size_t kEscapeBytes = 6;
+  constexpr size_t kFloatBytes = sizeof("[-1.17549435e-38]");
+  constexpr size_t kRankedBytes =
+      sizeof(R"({"item":18446744073709551615,"score":-2.2250738585072014e-308})");
+  if (!answer.ok()) return kFixedBytes + kEscapeBytes * answer.status().message().size();
+  return kFixedBytes + kFloatBytes * (answer->logits.size() + answer->user_vector.size()) +
+         kRankedBytes * answer->ranked.size();
 }
 
 std::string ErasureJson(std::span<const uint64_t> erased_blocks) {

@@ -10,14 +10,16 @@
 namespace reckv::tools {
 
 // The answer to a line of requests, from the outcome of each. It does not read `line.requests`.
-std::string AnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
-                        size_t outputs);
+void AppendAnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
+                       size_t outputs, std::string& json);
+// The most that the outcome of one request adds to it.
+uint64_t MaxJsonBytes(const Result<Answer>& answer);
 std::string ErrorJson(const Status& error);
 // The answer to `forget`, from the count of each of its users.
 std::string ErasureJson(std::span<const uint64_t> erased_blocks);
 
 // Rows of `outputs` logits, each in the fewest digits that read back to the same float. JSON has no
 // NaN or infinity, so those are null.
-std::string LogitsJson(std::span<const float> logits, size_t outputs);
+void AppendLogitsJson(std::span<const float> logits, size_t outputs, std::string& json);
 
 }  // namespace reckv::tools

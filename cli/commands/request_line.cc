@@ -34,7 +34,7 @@ Status StoreIds(JsonValue list, std::vector<int64_t>& ids) {
   ids.reserve(list.size());
   for (const JsonValue value : list) {
     const std::optional<int64_t> id = value.integer();
-    if (!id) return Misplaced(absl::StrFormat("%s[%d]", list.key(), ids.size()), value, kAnInteger);
+    if (!id) return Misplaced(Formatted("%s[%d]", list.key(), ids.size()), value, kAnInteger);
     ids.push_back(*id);
   }
   return {};
@@ -166,7 +166,7 @@ Result<RequestLine> ParseRequestLine(std::string_view text,
   for (const JsonValue object : root) {
     const size_t index = line.requests.size();
     if (const Status status = ReadObject(object, line); !status.ok())
-      return status.At(absl::StrFormat("request %d", index));
+      return status.At(Formatted("request %d", index));
   }
   return line;
 }

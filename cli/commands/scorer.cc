@@ -99,7 +99,9 @@ Result<std::string> AnswerRequests(const RequestLine& line, Scorer& scorer) {
     }
     results.emplace_back(std::move(answer));
   }
-  return AnswersJson(line, results, model.num_outputs());
+  std::string json;
+  AppendAnswersJson(line, results, model.num_outputs(), json);
+  return json;
 }
 
 }  // namespace

@@ -28,9 +28,6 @@ class JsonModels {
     std::shared_ptr<serving::Call> call;
   };
 
-  Status CheckCount(size_t requests) const;
-  Status Rank(std::span<const std::string_view> lines, serving::ServedModel& served,
-              serving::Call& call) const;
   Status Forget(std::span<const std::string_view> lines, serving::Call& call);
   // Forgetting waits for disks and servers. All that is asked for meanwhile shares the next turn.
   void Erase();
@@ -39,7 +36,6 @@ class JsonModels {
   Mutex mutex_;
   CondVar changed_;
   std::vector<Erasure> erasures_ ABSL_GUARDED_BY(mutex_);
-  size_t waiting_users_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread eraser_;
 };

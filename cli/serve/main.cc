@@ -1,8 +1,10 @@
 // `reckv serve`: flags, start-up in order, and a clean end.
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <string>
 
+#include "base/machine.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "base/text_file.h"
@@ -19,10 +21,13 @@ namespace {
 constexpr const char* kDefaultModelName = "hstu_model";
 // A library's caller may want every answer, however late. A server's client has long gone.
 constexpr int kDefaultMaxQueueMs = 5000;
+constexpr int kMinCallMemoryMiB = 32;
 
 struct ServeSettings {
   serving::RepositorySettings models;
   serving::TransportSettings transport;
+  serving::CallLimits limits;
+  uint64_t max_connections = 1024;  // On each port.
   std::string host = "127.0.0.1";
   int http_port = 8000;
   int grpc_port = 8001;
@@ -50,11 +55,21 @@ Status CheckSettings(const ServeSettings& settings) {
   return models.options.Validate();
 }
 
+// Enough for the largest legal request, unless the machine is too small for that.
+uint64_t DefaultCallMemoryBytes(const ServeSettings& settings) {
+  const uint64_t wanted = std::max<uint64_t>(2 * kGiB, 64 * settings.limits.max_body_bytes);
+  const uint64_t available = AvailableMemoryBytes();
+  const uint64_t left =
+      available - std::min(available, FromGiB(settings.models.options.cpu_cache_gb));
+  return std::clamp<uint64_t>(left / 4, kMinCallMemoryMiB * kMiB, wanted);
+}
+
 // Nothing if the flags asked only for help.
 Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
   ServeSettings settings = {.models = {.reserved_names = kJsonModelNames}};
   serving::RepositorySettings& models = settings.models;
-  int body_mib = static_cast<int>(settings.transport.max_body_bytes / kMiB);
+  int body_mib = static_cast<int>(settings.limits.max_body_bytes / kMiB);
+  int memory_mib = 0;
   int timeout_ms = static_cast<int>(settings.transport.client_timeout.count());
   cli::OptionFlags option_flags;
   cli::Command command{
@@ -79,8 +94,11 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
         "Shed a request that would wait longer for its batch; 0 is no limit [5000]",
         [&](const std::string& text) { return option_flags.Set("max_queue_ms", text); }},
        {"--max-body-mb", "N", "Most MiB in a request [32]", cli::StoreNumber(body_mib, 1, 1024)},
+       {"--call-memory-mb", "N",
+        "Most MiB that all calls hold together [2048, or a quarter of what is free]",
+        cli::StoreNumber(memory_mib, kMinCallMemoryMiB, 1 << 24)},
        {"--max-connections", "N", "On each port [1024]",
-        cli::StoreNumber<uint64_t>(settings.transport.max_connections, 1, 1 << 20)},
+        cli::StoreNumber<uint64_t>(settings.max_connections, 1, 1 << 20)},
        {"--client-timeout-ms", "N", "To send a whole request, or to take a whole response [10000]",
         cli::StoreNumber(timeout_ms, 10, 3'600'000)},
        {"--tls-cert", "FILE", "A certificate chain in PEM, for TLS on both ports",
@@ -95,9 +113,13 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
   models.options = chosen.options;
   if (!chosen.given.contains("max_queue_ms")) models.options.max_queue_ms = kDefaultMaxQueueMs;
   if (!models.model_dir.empty() && models.model_name.empty()) models.model_name = kDefaultModelName;
-  settings.transport.max_body_bytes = body_mib * kMiB;
+  settings.limits.max_body_bytes = body_mib * kMiB;
   settings.transport.client_timeout = std::chrono::milliseconds(timeout_ms);
   RECKV_RETURN_IF_ERROR(CheckSettings(settings));
+  const uint64_t memory_bytes =
+      memory_mib > 0 ? memory_mib * kMiB : DefaultCallMemoryBytes(settings);
+  settings.transport.grpc_buffer_bytes = memory_bytes / 4;
+  settings.limits.memory_bytes = memory_bytes - settings.transport.grpc_buffer_bytes;
   return std::optional(std::move(settings));
 }
 
@@ -113,21 +135,21 @@ void RaiseFileLimit() {
 Status ServeUntilStopped(const ServeSettings& settings, serving::Repository& repository) {
   using serving::Listener;
   JsonModels json_models(repository);
-  serving::Service service(repository, json_models.Aliases());
+  serving::Service service(repository, json_models.Aliases(), settings.limits);
   RECKV_ASSIGN_OR_RETURN(const auto http, StartHttp(service, settings.transport));
   RECKV_ASSIGN_OR_RETURN(const auto grpc, StartGrpc(service, settings.transport));
-  RECKV_ASSIGN_OR_RETURN(const auto http_port,
-                         Listener::Open(settings.host, settings.http_port, *http));
-  RECKV_ASSIGN_OR_RETURN(const auto grpc_port,
-                         Listener::Open(settings.host, settings.grpc_port, *grpc));
+  RECKV_ASSIGN_OR_RETURN(const auto http_port, Listener::Open(settings.host, settings.http_port,
+                                                              settings.max_connections, *http));
+  RECKV_ASSIGN_OR_RETURN(const auto grpc_port, Listener::Open(settings.host, settings.grpc_port,
+                                                              settings.max_connections, *grpc));
   const std::future<void> stopped = cli::CatchStopSignal();
   RECKV_RETURN_IF_ERROR(repository.Open());
 
   cli::StartLog(settings.models.options);
   service.StartAdmitting();
-  cli::Log(absl::StrFormat("serving on %s:%d, and gRPC on port %d%s", settings.host,
-                           http_port->port(), grpc_port->port(),
-                           settings.transport.certificate.empty() ? "" : ", with TLS"));
+  cli::Log(Formatted("serving on %s:%d, and gRPC on port %d%s", settings.host, http_port->port(),
+                     grpc_port->port(),
+                     settings.transport.certificate.empty() ? "" : ", with TLS"));
   stopped.wait();
   cli::Log("stopping: finishing the requests that were accepted");
   service.Drain();

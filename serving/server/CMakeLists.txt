@@ -6,10 +6,11 @@ if(${CMAKE_CURRENT_SOURCE_DIR}/inference.proto IS_NEWER_THAN ${generated})
                   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
+set(core cache_set.cc call.cc hstu_tensors.cc http_json.cc http_routes.cc inflate.cc listener.cc
+         memory_budget.cc protocol.cc repository.cc server_metrics.cc service.cc shape_folders.cc
+         submission.cc upload.cc workers.cc)
 reckv_library(server
-  SOURCES cache_set.cc call.cc grpc_call.cc grpc_methods.cc grpc_server.cc hstu_tensors.cc
-          http_json.cc http_routes.cc http_server.cc listener.cc protocol.cc repository.cc
-          server_metrics.cc service.cc shape_folders.cc ${generated}
+  SOURCES ${core} grpc_call.cc grpc_methods.cc grpc_server.cc http_server.cc ${generated}
   LINK reckv::engine reckv::storage reckv::base reckv_server_libraries absl::cleanup
        absl::function_ref absl::str_format absl::strings
        nlohmann_json::nlohmann_json Threads::Threads)
@@ -22,6 +23,4 @@ set_source_files_properties(${generated} PROPERTIES SKIP_UNITY_BUILD_INCLUSION O
 # The files that include gRPC's or Boost's large headers are compiled apart from the rest.
 set_target_properties(reckv_server PROPERTIES UNITY_BUILD_MODE GROUP)
 set_source_files_properties(grpc_call.cc grpc_methods.cc grpc_server.cc PROPERTIES UNITY_GROUP grpc)
-set_source_files_properties(cache_set.cc call.cc hstu_tensors.cc http_json.cc http_routes.cc
-                            listener.cc protocol.cc repository.cc server_metrics.cc service.cc
-                            shape_folders.cc PROPERTIES UNITY_GROUP core)
+set_source_files_properties(${core} PROPERTIES UNITY_GROUP core)

@@ -136,7 +136,7 @@ Status CacheSet::Divide(std::span<const KvLayout> layouts) {
   roots_.clear();
   if (shapes.size() == 1) return opened.status();
   return opened.status().At(
-      absl::StrFormat("with each size divided among %d shapes of model", shapes.size()));
+      Formatted("with each size divided among %d shapes of model", shapes.size()));
 }
 
 std::optional<KvCache> CacheSet::Share(const KvLayout& layout) const {

@@ -1,102 +1,140 @@
 #include "serving/server/call.h"
 
+#include <algorithm>
 #include <utility>
 
-#include "base/bad_alloc.h"
-#include "base/status.h"
+#include "serving/server/inflate.h"
 
 namespace reckv::serving {
+namespace {
 
-using Outcome = ServerMetrics::Outcome;
+// Assigning an empty string would keep the buffer.
+void Free(std::string& text) { std::string().swap(text); }
 
-Call::Call(InferResponse response, std::string served, Deadline deadline, Reply reply,
-           ServerMetrics& metrics)
-    : response_(std::move(response)),
-      served_(std::move(served)),
-      deadline_(deadline),
-      reply_(std::move(reply)),
-      metrics_(metrics) {}
+}  // namespace
 
-void Call::Rank(Engine& engine, std::vector<Request> requests, BadRequests bad_requests,
-                Encode encode) {
-  encode_ = std::move(encode);
-  answers_.assign(requests.size(), Answer());
-  open_ = requests.size() + 1;
-  size_t submitted = 0;
-  for (bool failed = false; submitted < requests.size() && !failed; ++submitted) {
-    const Ticket ticket =
-        engine.Submit(std::move(requests[submitted]), deadline_,
-                      [self = shared_from_this(), submitted, bad_requests](Result<Answer> answer) {
-                        self->Deliver(submitted, std::move(answer), bad_requests);
-                      });
-    const MutexLock lock(mutex_);
-    tickets_.push_back(ticket);
-    failed = !failure_.ok();
-    if (failed) ticket.Cancel();
-  }
-  Release(requests.size() - submitted + 1);
+Call::Call(CallContext& context, std::unique_ptr<Exchange> exchange, Reservation memory)
+    : context_(context), memory_(std::move(memory)), exchange_(std::move(exchange)) {}
+
+void Call::Read(Decoded decoded) {
+  constexpr size_t kCopiesPerParse = 8;
+  decoded_ = std::move(decoded);
+  Then(exchange_->body_bytes() / kCopiesPerParse, [this] { return Join(); });
 }
 
-void Call::Deliver(size_t index, Result<Answer> answer, BadRequests bad_requests) {
-  if (answer.ok() || (answer.status().code() == StatusCode::kInvalidArgument &&
-                      bad_requests == BadRequests::kFailAlone)) {
-    answers_[index] = std::move(answer);
-  } else {
-    const Status failure = AtRequest(answer.status(), index, answers_.size());
-    {
-      const MutexLock lock(mutex_);
-      if (failure_.ok()) failure_ = failure;
-    }
-    CancelTickets();
-  }
-  Release(1);
+void Call::Peek() {
+  if (exchange_->body_bytes() <= Workers::kLimits.front())
+    static_cast<void>(exchange_->Decode(exchange_->TakeBody()));
 }
 
-void Call::Release(size_t count) {
-  if (open_.fetch_sub(count) != count) return;
-  Status failure;
-  {
-    const MutexLock lock(mutex_);
-    failure = failure_;
-  }
-  if (failure.code() == StatusCode::kResourceExhausted && answers_.size() > 1) {
-    failure = ResourceExhausted("%s. A call's users also wait for each other, so split a large one",
-                                failure.message());
-  }
-  if (!failure.ok()) return Fail(failure);
-  Result<std::vector<Tensor>> outputs =
-      CatchingBadAlloc([&]() -> Result<std::vector<Tensor>> { return encode_(answers_); });
-  answers_ = {};
-  outputs.ok() ? Finish(*std::move(outputs)) : Fail(outputs.status());
+Status Call::Join() {
+  const size_t bytes = exchange_->body_bytes();
+  if (memory_.bytes() < bytes) RECKV_RETURN_IF_ERROR(memory_.ResizeForUpload(bytes, bytes));
+  RECKV_RETURN_IF_ERROR(Grow(bytes));
+  body_ = exchange_->TakeBody();
+  memory_.ShrinkTo(bytes);
+  Then(bytes, [this] { return exchange_->IsCompressed(body_) ? Unpack(0) : Decode(); });
+  return {};
 }
 
-void Call::Finish(std::vector<Tensor> outputs) {
-  metrics_.CountCall(served_, response_.version,
-                     partly_failed_ ? Outcome::kFailed : Outcome::kAnswered,
-                     std::chrono::steady_clock::now() - arrived_);
+Status Call::Unpack(size_t limit_index) {
+  const auto room_of = [most = context_.max_body_bytes](size_t index) {
+    return index < Workers::kLimits.size() ? std::min(Workers::kLimits[index], most) : most;
+  };
+  const size_t room = room_of(limit_index);
+  RECKV_RETURN_IF_ERROR(memory_.Resize(body_.size() + room));
+  RECKV_ASSIGN_OR_RETURN(std::optional<std::string> plain, Inflate(body_, room));
+  if (plain) {
+    body_ = *std::exchange(plain, std::nullopt);
+    return Decode();
+  }
+  if (room == context_.max_body_bytes)
+    return InvalidArgument("the body unpacks to over %d bytes (--max-body-mb); split it", room);
+  memory_.ShrinkTo(body_.size());
+  Then(room_of(limit_index + 1), [this, limit_index] { return Unpack(limit_index + 1); });
+  return {};
+}
+
+Status Call::Decode() {
+  RECKV_RETURN_IF_ERROR(memory_.Resize(body_.size() + exchange_->DecodingBytes(body_)));
+  const Status status = exchange_->Decode(body_);
+  Free(body_);
+  if (status.ok()) RECKV_RETURN_IF_ERROR(memory_.Resize(BaseBytes() + request().HeldBytes()));
+  return decoded_(*this, status);
+}
+
+uint64_t Call::BaseBytes() const {
+  // The id is in the request, the response and the reply.
+  return 4 * kKiB + 3 * exchange_->request.id.size();
+}
+
+void Call::SetModel(const ModelInfo& served) {
+  response_.model = request().model;
+  response_.version = served.version;
+  served_name_ = served.name;
+}
+
+Status Call::DropInputs(uint64_t kept_bytes) {
+  request().inputs.clear();
+  request().parameters.clear();
+  return memory_.Resize(BaseBytes() + kept_bytes);
+}
+
+Status Call::Finish(std::vector<Tensor> outputs) {
+  response_.id = request().id;
   response_.outputs = std::move(outputs);
-  std::exchange(reply_, nullptr)(std::move(response_));
+  uint64_t output_bytes = 0;
+  for (const Tensor& output : response_.outputs) output_bytes += output.bytes.size();
+  const uint64_t reply_bytes = exchange_->EncodingBytes(response_);
+  RECKV_RETURN_IF_ERROR(DropInputs(output_bytes + reply_bytes));
+  Then(reply_bytes, [this]() -> Status {
+    RECKV_RETURN_IF_ERROR(exchange_->Encode(
+        {response_.model, response_.version, response_.id, std::move(response_.outputs)}));
+    End(std::nullopt);
+    return {};
+  });
+  return {};
 }
 
-void Call::Fail(const Status& status) {
-  const bool shed = status.code() == StatusCode::kResourceExhausted;
-  metrics_.CountCall(served_, response_.version,
-                     cancelled_ ? Outcome::kCancelled
-                     : shed     ? Outcome::kShed
-                                : Outcome::kFailed,
-                     {});
-  std::exchange(
-      reply_, nullptr)(cancelled_ ? Error{Fault::kCancelled, status.message()} : Error::Of(status));
+void Call::Fail(const Status& status) noexcept { Fail(Error::Of(status, memory_.too_large())); }
+
+void Call::Fail(Error error) noexcept {
+  if (!exchange_) return;
+  if (cancelled_) error.fault = Fault::kCancelled;
+  Free(body_);
+  request().inputs.clear();
+  response_.outputs.clear();
+  End(std::move(error));
+}
+
+void Call::End(std::optional<Error> error) noexcept {
+  using Outcome = ServerMetrics::Outcome;
+  const Outcome outcome = !error ? (partly_failed_ ? Outcome::kFailed : Outcome::kAnswered)
+                          : error->fault == Fault::kCancelled ? Outcome::kCancelled
+                          : error->fault == Fault::kShed      ? Outcome::kShed
+                                                              : Outcome::kFailed;
+  if (!served_name_.empty()) {
+    context_.metrics.CountCall(served_name_, response_.version, outcome,
+                               std::chrono::steady_clock::now() - arrived_);
+  }
+  std::exchange(exchange_, nullptr)->End(std::move(error), std::move(memory_));
+  context_.open.Remove(number_);
 }
 
 void Call::Cancel() {
-  cancelled_ = true;
-  CancelTickets();
+  std::function<void()> stop;
+  {
+    const MutexLock lock(mutex_);
+    cancelled_ = true;
+    stop.swap(stop_);
+  }
+  if (stop) stop();
 }
 
-void Call::CancelTickets() {
+bool Call::OnCancel(std::function<void()> stop) {
   const MutexLock lock(mutex_);
-  for (const Ticket& ticket : std::exchange(tickets_, {})) ticket.Cancel();
+  stop_ = std::move(stop);
+  return !cancelled_;
 }
 
 }  // namespace reckv::serving

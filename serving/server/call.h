@@ -4,56 +4,128 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <span>
 #include <vector>
 
+#include "base/bad_alloc.h"
 #include "base/mutex.h"
+#include "serving/server/exchange.h"
+#include "serving/server/open_calls.h"
 #include "serving/server/server_metrics.h"
+#include "serving/server/workers.h"
 
 namespace reckv::serving {
 
-// It ends with exactly one Finish or Fail, on any thread.
+struct CallLimits {
+  size_t max_body_bytes = 32 * kMiB;
+  uint64_t memory_bytes = kGiB;  // Of all calls together.
+};
+
+// What all calls share. It outlives the end of each.
+struct CallContext {
+  const size_t max_body_bytes;
+  MemoryBudget budget;
+  ServerMetrics metrics = {};
+  OpenCalls open = {};
+  Workers workers = {};
+};
+
+// A call is a chain of steps, of which one runs at a time. The last thing that a step does is to
+// pass the call on: to Then, Read or Finish, or to something that will call Then. If it returns an
+// error or throws instead, the call fails. So the call ends exactly once.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  // Makes the outputs. An answer is an error only if it was a bad request, and those are allowed.
-  using Encode = std::function<std::vector<Tensor>(std::span<Result<Answer>>)>;
-  enum class BadRequests : uint8_t { kFailTheCall, kFailAlone };
+  // Gets the outcome of decoding the request.
+  using Decoded = std::function<Status(Call&, const Status&)>;
 
-  // `response` lacks only its outputs. The call is counted under `served`, which may be another
-  // name.
-  Call(InferResponse response, std::string served, Deadline deadline, Reply reply,
-       ServerMetrics& metrics);
+  // `memory` may already cover the body.
+  Call(CallContext& context, std::unique_ptr<Exchange> exchange, Reservation memory);
 
-  // Submits the requests, and ends the call when all have ended. If one is shed, so are the rest.
-  void Rank(Engine& engine, std::vector<Request> requests, BadRequests bad_requests, Encode encode);
+  // Runs `step`, which gives a Status, on a thread that suits its `work_bytes`.
+  template <typename Step>
+  void Then(uint64_t work_bytes, Step step) noexcept {
+    Run(work_bytes, [self = shared_from_this(), step = std::move(step)] {
+      const Status status = self->cancelled_ ? Cancelled() : CatchingBadAlloc(step);
+      if (!status.ok()) self->Fail(status);
+    });
+  }
+  // As Workers::Run. The task is no step, and runs even if the call is cancelled.
+  template <typename Task>
+  void Run(uint64_t work_bytes, const Task& task) noexcept {
+    context_.workers.Run(work_bytes, arrived_, task);
+  }
 
-  void Finish(std::vector<Tensor> outputs);
-  void Fail(const Status& status);
+  // Joins, unpacks and decodes the body.
+  void Read(Decoded decoded);
+  // Decodes the body here and now if it is small, so that a refusal can name the request.
+  void Peek();
+  Status Finish(std::vector<Tensor> outputs);
+  // Does nothing if the call has ended.
+  void Fail(Error error) noexcept;
+  void Fail(const Status& status) noexcept;
+
+  Time arrived() const { return arrived_; }
+  InferRequest& request() { return exchange_->request; }
+  // Names the version that answers. The call is counted under it from now on.
+  void SetModel(const ModelInfo& served);
   // For an error that the outputs report.
   void CountAsFailed() { partly_failed_ = true; }
+
+  // Reserves for what the step is about to allocate.
+  Status Grow(uint64_t bytes) { return memory_.Resize(memory_.bytes() + bytes); }
+  // Frees the request's tensors, and reserves only `kept_bytes` for what the steps have made.
+  Status DropInputs(uint64_t kept_bytes);
+
+  // As in OpenCalls.
+  void MarkSubmitted() { context_.open.MarkSubmitted(number_); }
+  void AwaitSubmittedCalls() { context_.open.AwaitSubmitted(); }
+
+  // Says that nobody waits for the reply any more. It still comes, but not from within this. Any
+  // thread may call it at any time.
   void Cancel();
+  // Gives false if the call is already cancelled.
+  bool OnCancel(std::function<void()> stop);
+  bool cancelled() const { return cancelled_; }
+  // Its message is so short that it needs no allocation.
+  static Status Cancelled() { return {StatusCode::kUnavailable, "cancelled"}; }
 
  private:
-  void Deliver(size_t index, Result<Answer> answer, BadRequests bad_requests);
-  // Of so many requests. The last ends the call.
-  void Release(size_t count);
-  void CancelTickets();
+  Status Join();
+  // Tries with room for one of the workers' limits, and passes a larger body on to the next.
+  Status Unpack(size_t limit_index);
+  Status Decode();
+  // What the call holds until it ends.
+  uint64_t BaseBytes() const;
+  void End(std::optional<Error> error) noexcept;
 
+  CallContext& context_;
   const Time arrived_ = std::chrono::steady_clock::now();
+  Reservation memory_;
+  std::unique_ptr<Exchange> exchange_;  // Null once the call has ended.
+  std::string body_;
+  Decoded decoded_;
+  std::string served_name_;  // It differs from the response's if an alias was called.
   InferResponse response_;
-  const std::string served_;
-  const Deadline deadline_;
-  Reply reply_;
-  ServerMetrics& metrics_;
-  std::atomic<bool> partly_failed_ = false;
-  std::atomic<bool> cancelled_ = false;
+  bool partly_failed_ = false;
 
-  Encode encode_;
-  std::vector<Result<Answer>> answers_;  // Each is written by its own request's callback.
-  std::atomic<size_t> open_ = 0;
   Mutex mutex_;
-  std::vector<Ticket> tickets_ ABSL_GUARDED_BY(mutex_);
-  Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> cancelled_ = false;
+  std::function<void()> stop_ ABSL_GUARDED_BY(mutex_);
+  const uint64_t number_ = context_.open.Add();  // Last, so that nothing throws after it.
+};
+
+// What a transport keeps of a call, in order to cancel it. It may be empty, or outlive the call.
+class CallHandle {
+ public:
+  CallHandle() = default;
+  explicit CallHandle(std::weak_ptr<Call> call) : call_(std::move(call)) {}
+
+  bool is_open() const { return !call_.expired(); }
+  void Cancel() const {
+    if (const std::shared_ptr<Call> call = call_.lock()) call->Cancel();
+  }
+
+ private:
+  std::weak_ptr<Call> call_;
 };
 
 }  // namespace reckv::serving

@@ -3,7 +3,8 @@
 
 #include <grpcpp/generic/async_generic_service.h>
 
-#include <map>
+#include <algorithm>
+#include <boost/intrusive/list.hpp>
 
 #include "absl/functional/function_ref.h"
 #include "base/mutex.h"
@@ -13,39 +14,54 @@ namespace reckv::serving {
 
 class GrpcCall;
 
-// Calls that wait for their clients, each until a time of its own.
+// Calls that wait for their clients, each until a time of its own. It never allocates.
 class WaitingCalls {
  public:
-  void Add(GrpcCall* call, Time until) {
+  // A call's place on one list.
+  struct Entry : boost::intrusive::list_base_hook<> {
+    explicit Entry(GrpcCall* owner) : call(owner) {}
+
+    GrpcCall* const call;
+    Time until;
+  };
+
+  void Add(Entry& entry, Time until) {
     const MutexLock lock(mutex_);
-    calls_[call] = until;
+    entry.until = until;
+    entries_.push_back(entry);
   }
   // Gives false if the call was not on the list.
-  bool Take(GrpcCall* call) {
+  bool Take(Entry& entry) {
     const MutexLock lock(mutex_);
-    return calls_.erase(call) > 0;
+    if (!entry.is_linked()) return false;
+    entries_.erase(entries_.iterator_to(entry));
+    return true;
   }
-  // `taken` runs under the list's lock.
-  void TakeOverdue(Time now, absl::FunctionRef<void(GrpcCall*)> taken) {
+  // `taken` runs under the list's lock. Gives false if no call is overdue.
+  bool TakeOneOverdue(Time now, absl::FunctionRef<void(GrpcCall*)> taken) {
     const MutexLock lock(mutex_);
-    std::erase_if(calls_, [&](const auto& entry) {
-      if (entry.second <= now) taken(entry.first);
-      return entry.second <= now;
-    });
+    const auto found = std::find_if(entries_.begin(), entries_.end(),
+                                    [&](const Entry& entry) { return entry.until <= now; });
+    if (found == entries_.end()) return false;
+    GrpcCall* const call = found->call;
+    entries_.erase(found);
+    taken(call);
+    return true;
   }
 
  private:
   Mutex mutex_;
-  std::map<GrpcCall*, Time> calls_ ABSL_GUARDED_BY(mutex_);
+  boost::intrusive::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 class GrpcCalls final : public grpc::CallbackGenericService {
  public:
-  GrpcCalls(Service& service, Duration client_timeout)
-      : service_(service), client_timeout_(client_timeout) {}
+  // The calls of `spare` connections are answered only about health.
+  GrpcCalls(Service& service, Duration client_timeout, bool spare)
+      : service_(service), client_timeout_(client_timeout), spare_(spare) {}
 
   // Ends the calls that have waited for a message past their time, once their answers are written.
-  void EndOverdueReads(Time now, const Error& error);
+  void EndOverdueReads(Time now, Fault fault, const char* message);
   void CancelOverdueWrites(Time now);
 
  private:
@@ -55,6 +71,7 @@ class GrpcCalls final : public grpc::CallbackGenericService {
 
   Service& service_;
   const Duration client_timeout_;
+  const bool spare_;
   WaitingCalls readers_;  // These wait for a message. Whoever takes one off goes on with it.
   WaitingCalls writers_;  // The clients of these calls are taking a response.
 };

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 
 #include "absl/strings/str_cat.h"
-#include "base/bad_alloc.h"
 #include "base/quote.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/wire_format_lite.h"
 #include "inference.pb.h"
+#include "serving/server/inflate.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {
@@ -32,7 +33,7 @@ std::string TextOf(const wire::Parameter::Value& value) {
     case Value::kNatural:
       return absl::StrCat(value.natural());
     case Value::kNumber:
-      return absl::StrFormat("%.17g", value.number());
+      return Formatted("%.17g", value.number());
     case Value::kText:
     case Value::KIND_NOT_SET:
       break;
@@ -40,20 +41,31 @@ std::string TextOf(const wire::Parameter::Value& value) {
   return value.text();
 }
 
-// An empty entry takes two bytes here and some hundred once parsed, so they are counted first.
-bool HasFewFields(const std::string& message) {
+// gRPC would unpack a message without any limit, so it is told to leave that to us. It does not say
+// which messages are packed. But no request starts as gzip does, or with an odd-numbered integer
+// field, as zlib does.
+bool IsPacked(std::string_view message) {
+  return !message.empty() && (message[0] == '\x1f' || (message[0] & 0x8f) == 0x08);
+}
+
+// The bytes of the raw inputs. Nothing if the message has more fields than any valid one.
+std::optional<size_t> RawInputBytes(std::string_view message) {
   using Format = google::protobuf::internal::WireFormatLite;
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(message.data()),
                                                static_cast<int>(message.size()));
+  size_t bytes = 0;
   for (size_t fields = 0; fields <= 4 * kMaxParts; ++fields) {
     const uint32_t tag = input.ReadTag();
-    if (tag == 0 || !Format::SkipField(&input, tag)) return true;
+    const int start = input.CurrentPosition();
+    if (tag == 0 || !Format::SkipField(&input, tag)) return bytes;
+    if (tag == Format::MakeTag(wire::InferRequest::kRawInputsFieldNumber,
+                               Format::WIRETYPE_LENGTH_DELIMITED))
+      bytes += input.CurrentPosition() - start;
   }
-  return false;
+  return std::nullopt;
 }
 
-Result<InferRequest> ReadRequest(wire::InferRequest& message, Deadline deadline) {
-  InferRequest request = {.id = message.id(), .deadline = deadline};
+Status ReadRequest(wire::InferRequest& message, InferRequest& request) {
   const bool raw = message.raw_inputs_size() > 0;
   if (raw && message.raw_inputs_size() != message.inputs_size()) {
     return InvalidArgument("raw_input_contents has %d entries for %d inputs; give one for each",
@@ -84,7 +96,7 @@ Result<InferRequest> ReadRequest(wire::InferRequest& message, Deadline deadline)
   }
   for (const wire::Parameter& parameter : message.parameters())
     request.parameters.push_back({parameter.name(), TextOf(parameter.value())});
-  return request;
+  return {};
 }
 
 template <typename Described>
@@ -104,38 +116,85 @@ void WriteResponse(InferResponse& response, wire::InferResponse& message) {
   }
 }
 
-Cancel Infer(Service& service, bool streams, const std::string& bytes, Deadline deadline,
-             GrpcReply reply) {
-  wire::InferRequest message;
-  Result<InferRequest> request = CatchingBadAlloc([&]() -> Result<InferRequest> {
-    if (HasFewFields(bytes) && message.ParseFromString(bytes))
-      return ReadRequest(message, deadline);
+class GrpcExchange final : public Exchange {
+ public:
+  GrpcExchange(Service& service, bool streams, GrpcMessage message, GrpcReply reply)
+      : service_(service),
+        streams_(streams),
+        message_(std::move(message)),
+        reply_(std::move(reply)) {}
+
+  size_t body_bytes() const override { return message_.bytes; }
+  std::string TakeBody() override { return message_.take(); }
+  bool IsCompressed(std::string_view body) const override { return IsPacked(body); }
+
+  uint64_t DecodingBytes(std::string_view body) const override {
+    // An empty entry takes two bytes in a message, and about a hundred once parsed.
+    constexpr uint64_t kParsedFactor = 48;
+    const size_t raw_bytes = RawInputBytes(body).value_or(body.size());
+    return raw_bytes + kParsedFactor * (body.size() - raw_bytes);
+  }
+
+  Status Decode(std::string_view body) override {
+    wire::InferRequest message;
+    const bool parsed =
+        RawInputBytes(body) && message.ParseFromArray(body.data(), static_cast<int>(body.size()));
+    request.model = std::move(*message.mutable_model());
+    request.version = std::move(*message.mutable_version());
+    request.id = std::move(*message.mutable_id());
+    if (parsed) return ReadRequest(message, request);
     return InvalidArgument("the message is no ModelInferRequest of at most %d tensors; send one",
                            kMaxParts);
-  });
-  const Reply answer = [&service, streams, id = message.id(),
-                        reply = std::move(reply)](std::variant<InferResponse, Error> outcome) {
+  }
+
+  uint64_t EncodingBytes(const InferResponse& response) const override {
+    uint64_t bytes = 2 * kKiB + 2 * response.id.size();
+    for (const Tensor& tensor : response.outputs) bytes += tensor.bytes.size();
+    return bytes;
+  }
+
+  Status Encode(InferResponse response) override {
+    if (EncodingBytes(response) > INT_MAX)
+      return InvalidArgument("the response would be over gRPC's limit of 2 GiB; split the call");
     wire::StreamResponse whole;
-    if (const Error* const error = std::get_if<Error>(&outcome)) {
-      if (!streams) return reply(*error);
-      service.metrics().CountError("grpc", error->fault);
-      whole.set_error(error->message);
-      whole.mutable_response()->set_id(id);
-    } else {
-      WriteResponse(std::get<InferResponse>(outcome), *whole.mutable_response());
-    }
-    if (streams) {
-      wire::Parameter& last = *whole.mutable_response()->add_parameters();
-      last.set_name("triton_final_response");
-      last.mutable_value()->set_flag(true);
-    }
-    reply(streams ? whole.SerializeAsString() : whole.response().SerializeAsString());
-  };
-  if (request.ok() || !message.model().empty())
-    return service.Infer(message.model(), message.version(), std::move(request), answer);
-  answer(Error::Of(request.status()));
-  return {};
-}
+    WriteResponse(response, *whole.mutable_response());
+    encoded_ = Serialize(whole);
+    return {};
+  }
+
+  void End(std::optional<Error> error, Reservation memory) noexcept override {
+    if (error && !(streams_ && EncodeError(*error))) return reply_(*std::move(error), {});
+    memory.ShrinkTo(encoded_.size());
+    reply_(std::move(encoded_), std::move(memory));
+  }
+
+ private:
+  std::string Serialize(wire::StreamResponse& whole) const {
+    if (!streams_) return whole.response().SerializeAsString();
+    wire::Parameter& last = *whole.mutable_response()->add_parameters();
+    last.set_name("triton_final_response");
+    last.mutable_value()->set_flag(true);
+    return whole.SerializeAsString();
+  }
+
+  // Gives false if there is no memory for it.
+  bool EncodeError(const Error& error) try {
+    wire::StreamResponse whole;
+    whole.set_error(error.message);
+    whole.mutable_response()->set_id(std::move(request.id));
+    encoded_ = Serialize(whole);
+    service_.metrics().CountError("grpc", error.fault);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+
+  Service& service_;
+  const bool streams_;
+  GrpcMessage message_;
+  const GrpcReply reply_;
+  std::string encoded_;
+};
 
 Outcome Verdict(bool yes) {
   wire::Verdict verdict;
@@ -209,6 +268,19 @@ struct Query {
   Outcome (*answer)(Service&, const std::string& message);
 };
 
+Outcome Ask(Service& service, const Query& query, const GrpcMessage& message) {
+  constexpr size_t kMaxBytes = 32 * kKiB;
+  if (message.bytes <= kMaxBytes) {
+    const std::string bytes = message.take();
+    if (!IsPacked(bytes)) return query.answer(service, bytes);
+    const Result<std::optional<std::string>> plain = Inflate(bytes, kMaxBytes);
+    if (!plain.ok()) return Error::Of(plain.status());
+    if (*plain) return query.answer(service, **plain);
+  }
+  return Error{Fault::kTooLarge,
+               "the message is over 32 KiB; send at most a model's name and version"};
+}
+
 const Query* FindQuery(std::string_view method) {
   static constexpr auto kQueries = std::to_array<Query>({
       {"ServerLive",
@@ -236,13 +308,20 @@ bool IsGrpcMethod(std::string_view method) {
   return NameOf(method) == "ModelInfer" || IsGrpcStream(method) || FindQuery(method) != nullptr;
 }
 
-Cancel CallGrpcMethod(Service& service, std::string_view method, const std::string& message,
-                      Deadline deadline, GrpcReply reply) {
-  const Query* const query = FindQuery(method);
-  if (query == nullptr)
-    return Infer(service, IsGrpcStream(method), message, deadline, std::move(reply));
-  reply(query->answer(service, message));
-  return {};
+bool IsGrpcProbe(std::string_view method) {
+  return NameOf(method) == "ServerLive" || NameOf(method) == "ServerReady";
+}
+
+CallHandle CallGrpcMethod(Service& service, std::string_view method, GrpcMessage message,
+                          Deadline deadline, GrpcReply reply) {
+  if (const Query* const query = FindQuery(method)) {
+    reply(Ask(service, *query, message), {});
+    return {};
+  }
+  auto exchange = std::make_unique<GrpcExchange>(service, IsGrpcStream(method), std::move(message),
+                                                 std::move(reply));
+  exchange->request.deadline = deadline;
+  return service.Infer(std::move(exchange), Reservation(service.budget()));
 }
 
 }  // namespace reckv::serving

@@ -10,16 +10,25 @@
 
 namespace reckv::serving {
 
-// Runs once, on any thread, and perhaps before the call that it was given to has returned.
-using GrpcReply = std::function<void(std::variant<std::string, Error>)>;
+// A message that has arrived. `take` joins its pieces, and frees them.
+struct GrpcMessage {
+  size_t bytes;
+  std::function<std::string()> take;
+};
+
+// Runs once, on any thread, and perhaps before the call that it was given to has returned. It must
+// not throw, and keeps the reservation until the message is written.
+using GrpcReply = std::function<void(std::variant<std::string, Error>, Reservation)>;
 
 // `method` is a whole path, such as "/inference.GRPCInferenceService/ModelInfer".
 bool IsGrpcMethod(std::string_view method);
 // Such a method takes any number of messages, and reports their errors within its own.
 bool IsGrpcStream(std::string_view method);
+// Whether it asks for health, which is answered however busy the server is.
+bool IsGrpcProbe(std::string_view method);
 
-// Takes any bytes.
-Cancel CallGrpcMethod(Service& service, std::string_view method, const std::string& message,
-                      Deadline deadline, GrpcReply reply);
+// Takes any bytes, which may be compressed. If it throws, `reply` does not run.
+CallHandle CallGrpcMethod(Service& service, std::string_view method, GrpcMessage message,
+                          Deadline deadline, GrpcReply reply);
 
 }  // namespace reckv::serving

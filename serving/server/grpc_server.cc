@@ -2,10 +2,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <map>
 #include <thread>
 
 #include "base/status.h"
@@ -16,85 +13,90 @@ namespace reckv::serving {
 namespace {
 
 constexpr int kMaxCallsOnAConnection = 1024;
-// All the messages that are being received may hold so many times the limit on one.
-constexpr size_t kMessagesAtOnce = 32;
+// A client that is refused for its connection makes a new one after so long, which may find room.
+constexpr auto kSpareLifetime = std::chrono::seconds(1);
+constexpr size_t kSpareBufferBytes = 32 * kMiB;
 
-ino_t InodeOf(int socket) {
-  struct stat facts {};
-  return fstat(socket, &facts) == 0 ? facts.st_ino : 0;
-}
-
-class GrpcServer final : public Transport {
+// A gRPC server for the regular connections of a port, or for its spare ones.
+class Endpoint {
  public:
-  GrpcServer(Service& service, TransportSettings settings)
-      : service_(service),
-        settings_(std::move(settings)),
-        calls_(service, settings_.client_timeout) {}
+  Endpoint(Service& service, const TransportSettings& settings, bool spare)
+      : calls_(service, settings.client_timeout, spare) {
+    const auto ms = [](Duration time) { return static_cast<int>(1000 * ToSeconds(time)); };
+    grpc::ServerBuilder builder;
+    builder.RegisterCallbackGenericService(&calls_);
+    builder.SetMaxReceiveMessageSize(static_cast<int>(service.max_body_bytes()));
+    builder.SetResourceQuota(
+        grpc::ResourceQuota().Resize(spare ? kSpareBufferBytes : settings.grpc_buffer_bytes));
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOnAConnection);
+    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, ms(settings.client_timeout));
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, ms(kIdleTimeout));
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, ms(kIdleTimeout));
+    if (spare) builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, ms(kSpareLifetime));
+    grpc::SslServerCredentialsOptions tls;
+    tls.pem_key_cert_pairs.push_back({settings.private_key, settings.certificate});
+    // Its own listener could not limit the connections.
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        settings.certificate.empty() ? grpc::InsecureServerCredentials()
+                                     : grpc::SslServerCredentials(tls));
+    server_ = builder.BuildAndStart();
+  }
 
-  ~GrpcServer() override {
-    stop_.set_value();
+  ~Endpoint() {
     if (!server_) return;
-    sweeper_.join();
-    calls_.EndOverdueReads(Time::max(),
-                           {Fault::kUnavailable, "the server is shutting down; try another one"});
+    calls_.EndOverdueReads(Time::max(), Fault::kUnavailable,
+                           "the server is shutting down; try another one");
     // It would wait out its deadline for clients that keep an idle connection open.
     server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
   }
 
-  Status Start() {
-    const auto ms = [](Duration time) { return static_cast<int>(1000 * ToSeconds(time)); };
-    grpc::ServerBuilder builder;
-    builder.RegisterCallbackGenericService(&calls_);
-    builder.SetMaxReceiveMessageSize(static_cast<int>(settings_.max_body_bytes));
-    builder.SetResourceQuota(
-        grpc::ResourceQuota().Resize(kMessagesAtOnce * settings_.max_body_bytes));
-    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOnAConnection);
-    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, ms(settings_.client_timeout));
-    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, ms(kIdleTimeout));
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, ms(kIdleTimeout));
-    grpc::SslServerCredentialsOptions tls;
-    tls.pem_key_cert_pairs.push_back({settings_.private_key, settings_.certificate});
-    // Its own listener could not limit the connections.
-    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
-        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        settings_.certificate.empty() ? grpc::InsecureServerCredentials()
-                                      : grpc::SslServerCredentials(tls));
-    server_ = builder.BuildAndStart();
-    if (!server_) return Unavailable("gRPC did not start; see its own lines above");
-    sweeper_ = std::thread([this, stopped = stop_.get_future()] {
-      while (stopped.wait_for(settings_.client_timeout / 4) == std::future_status::timeout) {
-        const Time now = std::chrono::steady_clock::now();
-        calls_.CancelOverdueWrites(now);
-        calls_.EndOverdueReads(
-            now, {Fault::kTimedOut,
-                  "the message came too slowly (--client-timeout-ms); send it at once"});
-      }
-    });
-    return {};
-  }
+  bool started() const { return server_ != nullptr; }
 
-  void Adopt(int socket) override {
-    // gRPC does not say when it closes one, but its descriptor then names another file or none.
-    if (inodes_.size() >= settings_.max_connections)
-      std::erase_if(inodes_, [](const auto& open) { return InodeOf(open.first) != open.second; });
-    if (inodes_.size() >= settings_.max_connections) {
-      service_.metrics().CountError("grpc", Fault::kUnavailable);
-      close(socket);
-      return;
-    }
-    inodes_[socket] = InodeOf(socket);
+  void Adopt(int socket) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
     connection.fd = socket;
     acceptor_->HandleNewConnection(&connection);
   }
 
+  void EndOverdueCalls() {
+    const Time now = std::chrono::steady_clock::now();
+    calls_.CancelOverdueWrites(now);
+    calls_.EndOverdueReads(now, Fault::kTimedOut,
+                           "the message came too slowly (--client-timeout-ms); send it at once");
+  }
+
  private:
-  Service& service_;
-  const TransportSettings settings_;
   GrpcCalls calls_;
-  std::map<int, ino_t> inodes_;  // Of the sockets that may still be open.
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
+};
+
+class GrpcServer final : public Transport {
+ public:
+  GrpcServer(Service& service, const TransportSettings& settings)
+      : regular_(service, settings, /*spare=*/false), spare_(service, settings, /*spare=*/true) {
+    sweeper_ =
+        std::thread([this, stopped = stop_.get_future(), pause = settings.client_timeout / 4] {
+          while (stopped.wait_for(pause) == std::future_status::timeout) {
+            regular_.EndOverdueCalls();
+            spare_.EndOverdueCalls();
+          }
+        });
+  }
+
+  ~GrpcServer() override {
+    stop_.set_value();
+    sweeper_.join();
+  }
+
+  bool started() const { return regular_.started() && spare_.started(); }
+  void Adopt(int socket, bool spare) override { (spare ? spare_ : regular_).Adopt(socket); }
+
+ private:
+  Endpoint regular_;
+  Endpoint spare_;
   std::promise<void> stop_;
   std::thread sweeper_;
 };
@@ -103,7 +105,7 @@ class GrpcServer final : public Transport {
 
 Result<std::unique_ptr<Transport>> StartGrpc(Service& service, const TransportSettings& settings) {
   auto server = std::make_unique<GrpcServer>(service, settings);
-  RECKV_RETURN_IF_ERROR(server->Start());
+  if (!server->started()) return Unavailable("gRPC did not start; see its own lines above");
   return std::unique_ptr<Transport>(std::move(server));
 }
 

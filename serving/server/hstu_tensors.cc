@@ -7,6 +7,7 @@
 #include "base/config/option_table.h"
 #include "base/quote.h"
 #include "base/status.h"
+#include "serving/server/submission.h"
 
 namespace reckv::serving {
 namespace {
@@ -99,8 +100,12 @@ Status SplitTimes(const InferRequest& request, std::span<Request> requests) {
 }
 
 // Gives one request for each user.
-Result<std::vector<Request>> ReadRequests(const InferRequest& request,
-                                          const ModelDescription& model, size_t max_users) {
+Result<std::vector<Request>> ReadRequests(Call& call, const ModelDescription& model,
+                                          size_t max_users) {
+  const InferRequest& request = call.request();
+  // Each id is widened to 64 bits, and then copied to its request.
+  for (const Tensor& input : request.inputs)
+    RECKV_RETURN_IF_ERROR(call.Grow(input.bytes.size() * (input.datatype == "INT32" ? 4 : 2)));
   RECKV_ASSIGN_OR_RETURN(const Ids users, request.Input("USER_IDS")->Integers());
   if (users.empty() || users.size() > max_users) {
     return InvalidArgument("USER_IDS has %d values; give from 1 to %d (max_queued_requests)",
@@ -108,6 +113,7 @@ Result<std::vector<Request>> ReadRequests(const InferRequest& request,
   }
   RECKV_ASSIGN_OR_RETURN(Request common, ReadParameters(request.parameters));
   common.user_vector = std::ranges::count(request.outputs, "USER_VECTOR") > 0;
+  RECKV_RETURN_IF_ERROR(call.Grow(users.size() * sizeof(Request)));
   std::vector requests(users.size(), common);
   for (size_t i = 0; i < users.size(); ++i) requests[i].user = users[i];
 
@@ -123,6 +129,13 @@ Result<std::vector<Request>> ReadRequests(const InferRequest& request,
   RECKV_RETURN_IF_ERROR(SplitTokens(model, lengths, tokens, candidates, requests));
   if (model.uses_time) RECKV_RETURN_IF_ERROR(SplitTimes(request, requests));
   return requests;
+}
+
+// How many elements AppendAnswer appends.
+size_t CountElements(const Answer& answer, const TensorInfo& output) {
+  if (output.name == "OUTPUT") return answer.logits.size();
+  if (output.name == "RANKED_ITEMS" || output.name == "RANKED_SCORES") return answer.ranked.size();
+  return output.shape.size() > 1 ? output.shape[1] : 1;
 }
 
 // Appends one user's part of an output.
@@ -145,15 +158,18 @@ void AppendAnswer(const Answer& answer, Tensor& output) {
   }
 }
 
-std::vector<Tensor> WriteOutputs(std::span<const TensorInfo> wanted,
-                                 std::span<const Result<Answer>> answers) {
+Result<std::vector<Tensor>> WriteOutputs(Call& call, std::span<const TensorInfo> wanted,
+                                         std::span<const Result<Answer>> answers) {
   std::vector<Tensor> outputs;
   for (const TensorInfo& info : wanted) {
+    size_t elements = 0;
+    for (const Result<Answer>& answer : answers) elements += CountElements(*answer, info);
+    const size_t bytes = elements * (info.datatype == "FP32" ? sizeof(float) : sizeof(int64_t));
+    RECKV_RETURN_IF_ERROR(call.Grow(bytes));
     Tensor& output = outputs.emplace_back(Tensor{info.name, info.datatype, info.shape});
+    output.bytes.reserve(bytes);
     for (const Result<Answer>& answer : answers) AppendAnswer(*answer, output);
-    const int64_t element_bytes = info.datatype == "FP32" ? sizeof(float) : sizeof(int64_t);
-    const int64_t columns = info.shape.size() > 1 ? info.shape[1] : 1;
-    output.shape[0] = std::ssize(output.bytes) / element_bytes / columns;
+    output.shape[0] = static_cast<int64_t>(elements) / (info.shape.size() > 1 ? info.shape[1] : 1);
   }
   return outputs;
 }
@@ -177,18 +193,19 @@ ModelInfo DescribeTensors(std::string name, std::string version, const ModelDesc
   return info;
 }
 
-Status RankTensors(const InferRequest& request, size_t max_users, ServedModel& served, Call& call) {
-  RECKV_ASSIGN_OR_RETURN(std::vector<Request> requests,
-                         ReadRequests(request, served.model->description(), max_users));
+Status RankTensors(const ModelLease& served, Call& call) {
+  RECKV_ASSIGN_OR_RETURN(
+      std::vector<Request> requests,
+      ReadRequests(call, served->model->description(), served->max_queued_requests));
+  const InferRequest& request = call.request();
   std::vector<std::string> names = request.outputs;
   if (names.empty() && request.parameters.empty()) names = {"OUTPUT"};
   if (names.empty()) names = {"OUTPUT", "RANKED_ITEMS", "RANKED_SCORES", "RANKED_LENGTHS"};
   std::vector<TensorInfo> wanted;
   for (const std::string& name : names)
-    wanted.push_back(*std::ranges::find(served.info.outputs, name, &TensorInfo::name));
-  call.Rank(served.engine, std::move(requests), Call::BadRequests::kFailTheCall,
-            std::bind_front(WriteOutputs, std::move(wanted)));
-  return {};
+    wanted.push_back(*std::ranges::find(served->info.outputs, name, &TensorInfo::name));
+  return Submission::Start(call, served, std::move(requests),
+                           {std::bind_front(WriteOutputs, std::ref(call), std::move(wanted))});
 }
 
 }  // namespace reckv::serving

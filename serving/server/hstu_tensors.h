@@ -9,8 +9,8 @@ namespace reckv::serving {
 
 ModelInfo DescribeTensors(std::string name, std::string version, const ModelDescription& model);
 
-// `request` has passed CheckTensorNames, and has only the model's own parameters left. Unless this
-// fails, it ends the call, now or later.
-Status RankTensors(const InferRequest& request, size_t max_users, ServedModel& served, Call& call);
+// A step of a call whose request has passed CheckTensorNames, and has only the model's own
+// parameters left.
+Status RankTensors(const ModelLease& served, Call& call);
 
 }  // namespace reckv::serving

@@ -1,5 +1,6 @@
 #include "serving/server/http_json.h"
 
+#include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -8,13 +9,11 @@
 #include "base/json.h"
 #include "base/quote.h"
 #include "base/status.h"
+#include "base/units.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {
 namespace {
-
-// What a description or an error is written from.
-using Json = nlohmann::json;
 
 Result<std::string> TextOf(JsonValue object, const char* key, const char* place) {
   if (const JsonValue value = object[key]; value.string()) return value.Text();
@@ -80,9 +79,12 @@ Result<Tensor> ParseInput(JsonValue input, std::string_view& binary) {
   return tensor;
 }
 
-std::string Dump(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+// No tree is built of these, since nlohmann's allocates in its destructor.
+std::string Dump(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
+
+bool NeedsEscape(char letter) { return letter == '"' || letter == '\\'; }
 
 template <typename Number>
 void AppendNumbers(std::string_view bytes, std::string& json) {
@@ -97,33 +99,43 @@ void AppendNumbers(std::string_view bytes, std::string& json) {
 void AppendValues(const Tensor& tensor, std::string& json) {
   if (tensor.datatype == "FP32") return AppendNumbers<float>(tensor.bytes, json);
   if (tensor.datatype == "INT64") return AppendNumbers<int64_t>(tensor.bytes, json);
-  json += absl::StrJoin(*tensor.Strings(), ",",
-                        [](std::string* out, std::string_view text) { *out += Dump(text); });
-}
-
-Json TensorsJson(std::span<const TensorInfo> tensors) {
-  Json list = Json::array();
-  for (const TensorInfo& tensor : tensors)
-    list.push_back({{"name", tensor.name}, {"datatype", tensor.datatype}, {"shape", tensor.shape}});
-  return list;
-}
-
-Json ConfigTensorsJson(std::span<const TensorInfo> tensors) {
-  Json list = Json::array();
-  for (const TensorInfo& tensor : tensors) {
-    list.push_back(
-        {{"name", tensor.name},
-         {"data_type", "TYPE_" + (tensor.datatype == "BYTES" ? "STRING" : tensor.datatype)},
-         {"dims", tensor.shape}});
-    if (tensor.optional) list.back()["optional"] = true;
+  const std::vector<std::string_view> texts = *tensor.Strings();
+  for (const std::string_view& text : texts) {
+    json += &text == texts.data() ? "\"" : ",\"";
+    for (const char letter : text) {
+      if (NeedsEscape(letter)) json += '\\';
+      json += letter;
+    }
+    json += '"';
   }
-  return list;
+}
+
+// The most that AppendValues appends.
+uint64_t MaxValuesBytes(const Tensor& tensor) {
+  constexpr size_t kFloatLetters = sizeof("-1.17549435e-38");
+  constexpr size_t kIntegerLetters = sizeof("-9223372036854775808");
+  const size_t bytes = tensor.bytes.size();
+  if (tensor.datatype == "FP32") return bytes / sizeof(float) * kFloatLetters;
+  if (tensor.datatype == "INT64") return bytes / sizeof(int64_t) * kIntegerLetters;
+  return bytes + std::ranges::count_if(tensor.bytes, NeedsEscape);
+}
+
+void AppendMetadata(std::string* json, const TensorInfo& tensor) {
+  *json += Formatted(R"({"datatype":"%s","name":"%s","shape":[%s]})", tensor.datatype, tensor.name,
+                     absl::StrJoin(tensor.shape, ","));
+}
+
+void AppendConfig(std::string* json, const TensorInfo& tensor) {
+  *json += Formatted(R"({"data_type":"TYPE_%s","dims":[%s],"name":"%s"%s})",
+                     tensor.datatype == "BYTES" ? "STRING" : tensor.datatype,
+                     absl::StrJoin(tensor.shape, ","), tensor.name,
+                     tensor.optional ? R"(,"optional":true)" : "");
 }
 
 }  // namespace
 
-Result<InferRequest> ParseInferJson(std::string_view json, std::string_view binary,
-                                    BinaryOutputs& outputs) {
+Status ParseInferJson(std::string_view json, std::string_view binary, InferRequest& request,
+                      BinaryOutputs& outputs) {
   constexpr const char* kRemedy =
       R"(send {"inputs": [...]}, with Inference-Header-Content-Length if binary data follows)";
   RECKV_ASSIGN_OR_RETURN(const JsonDocument document, JsonDocument::Parse(json, {kRemedy}));
@@ -133,7 +145,6 @@ Result<InferRequest> ParseInferJson(std::string_view json, std::string_view bina
   RECKV_RETURN_IF_ERROR(CheckParts(body["outputs"], /*is_list=*/true));
   RECKV_RETURN_IF_ERROR(CheckParts(body["parameters"], /*is_list=*/false));
 
-  InferRequest request;
   if (!body["id"].is_null_or_absent()) {
     RECKV_ASSIGN_OR_RETURN(request.id, TextOf(body, "id", "the request"));
   }
@@ -160,13 +171,14 @@ Result<InferRequest> ParseInferJson(std::string_view json, std::string_view bina
     std::erase_if(request.parameters, [&](const Parameter& other) { return other.name == name; });
     if (!value.is_null_or_absent()) request.parameters.push_back({name, value.Text()});
   }
-  return request;
+  return {};
 }
 
-std::string InferJson(const InferResponse& response, const BinaryOutputs& outputs) {
+void AppendInferJson(const InferResponse& response, const BinaryOutputs& outputs,
+                     std::string& json) {
   // Models' and tensors' names need no escapes.
-  std::string json = absl::StrCat(R"({"model_name":")", response.model, R"(","model_version":")",
-                                  response.version, "\"");
+  absl::StrAppend(&json, R"({"model_name":")", response.model, R"(","model_version":")",
+                  response.version, "\"");
   if (!response.id.empty()) absl::StrAppend(&json, R"(,"id":)", Dump(response.id));
   json += R"(,"outputs":[)";
   for (const Tensor& tensor : response.outputs) {
@@ -182,36 +194,42 @@ std::string InferJson(const InferResponse& response, const BinaryOutputs& output
     }
   }
   json += "]}";
-  return json;
 }
 
-std::string ErrorJson(std::string_view message) { return Dump({{"error", message}}); }
+uint64_t MaxInferBytes(const InferResponse& response, const BinaryOutputs& outputs) {
+  constexpr size_t kLettersOfAnEscape = 6;
+  uint64_t bytes = kKiB + kLettersOfAnEscape * response.id.size();
+  for (const Tensor& tensor : response.outputs)
+    bytes += 256 + (outputs.Has(tensor.name) ? tensor.bytes.size() : MaxValuesBytes(tensor));
+  return bytes;
+}
+
+std::string ErrorJson(std::string_view message) { return R"({"error":)" + Dump(message) + '}'; }
 
 std::string ServerJson() {
-  return Dump({{"name", kServerName}, {"version", RECKV_VERSION}, {"extensions", kExtensions}});
+  return Formatted(R"({"extensions":["%s"],"name":"%s","version":"%s"})",
+                   absl::StrJoin(kExtensions, R"(",")"), kServerName, RECKV_VERSION);
 }
 
 std::string MetadataJson(const ModelInfo& model) {
-  return Dump({{"name", model.name},
-               {"versions", Json::array({model.version})},
-               {"platform", kServerName},
-               {"inputs", TensorsJson(model.inputs)},
-               {"outputs", TensorsJson(model.outputs)}});
+  return Formatted(
+      R"({"inputs":[%s],"name":"%s","outputs":[%s],"platform":"%s","versions":["%s"]})",
+      absl::StrJoin(model.inputs, ",", AppendMetadata), model.name,
+      absl::StrJoin(model.outputs, ",", AppendMetadata), kServerName, model.version);
 }
 
 std::string ConfigJson(const ModelInfo& model) {
-  return Dump({{"name", model.name},
-               {"platform", kServerName},
-               {"max_batch_size", 0},
-               {"input", ConfigTensorsJson(model.inputs)},
-               {"output", ConfigTensorsJson(model.outputs)}});
+  return Formatted(R"({"input":[%s],"max_batch_size":0,"name":"%s","output":[%s],"platform":"%s"})",
+                   absl::StrJoin(model.inputs, ",", AppendConfig), model.name,
+                   absl::StrJoin(model.outputs, ",", AppendConfig), kServerName);
 }
 
 std::string IndexJson(std::span<const ModelInfo> models) {
-  Json list = Json::array();
-  for (const ModelInfo& model : models)
-    list.push_back({{"name", model.name}, {"version", model.version}, {"state", "READY"}});
-  return Dump(list);
+  const auto append = [](std::string* json, const ModelInfo& model) {
+    *json +=
+        Formatted(R"({"name":"%s","state":"READY","version":"%s"})", model.name, model.version);
+  };
+  return '[' + absl::StrJoin(models, ",", append) + ']';
 }
 
 }  // namespace reckv::serving

@@ -19,11 +19,16 @@ struct BinaryOutputs {
 };
 
 // Takes any bytes. `binary` is what follows the JSON in the body.
-Result<InferRequest> ParseInferJson(std::string_view json, std::string_view binary,
-                                    BinaryOutputs& outputs);
+Status ParseInferJson(std::string_view json, std::string_view binary, InferRequest& request,
+                      BinaryOutputs& outputs);
 
-// It gives only the size of a binary output, whose bytes must follow the JSON.
-std::string InferJson(const InferResponse& response, const BinaryOutputs& outputs);
+// It gives only the size of a binary output, whose bytes must follow the JSON. The strings of a
+// BYTES output must be JSON themselves, on one line.
+void AppendInferJson(const InferResponse& response, const BinaryOutputs& outputs,
+                     std::string& json);
+// The most that the JSON and the binary outputs take together.
+uint64_t MaxInferBytes(const InferResponse& response, const BinaryOutputs& outputs);
+
 std::string ErrorJson(std::string_view message);
 std::string ServerJson();
 std::string MetadataJson(const ModelInfo& model);

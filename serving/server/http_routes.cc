@@ -1,73 +1,89 @@
 #include "serving/server/http_routes.h"
 
-#include <zlib.h>
-
-#include <array>
 #include <optional>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "base/bad_alloc.h"
 #include "base/quote.h"
 #include "serving/server/http_json.h"
 
 namespace reckv::serving {
 namespace {
 
-// Of gzip or zlib, whichever it is.
-Result<std::string> Inflate(std::string& packed, size_t max_bytes) {
-  constexpr int kEitherHeader = MAX_WBITS + 32;
-  z_stream stream = {.next_in = reinterpret_cast<Bytef*>(packed.data()),
-                     .avail_in = static_cast<uInt>(packed.size())};
-  int state = inflateInit2(&stream, kEitherHeader);
-  const absl::Cleanup end = [&] { inflateEnd(&stream); };
-  std::string plain;
-  std::array<char, 1 << 14> piece;
-  while (state == Z_OK && plain.size() <= max_bytes) {
-    stream.next_out = reinterpret_cast<Bytef*>(piece.data());
-    stream.avail_out = piece.size();
-    state = inflate(&stream, Z_NO_FLUSH);
-    plain.append(piece.data(), piece.size() - stream.avail_out);
-  }
-  if (plain.size() > max_bytes)
-    return InvalidArgument("the body unpacks to over %d bytes (--max-body-mb); split it",
-                           max_bytes);
-  if (state == Z_STREAM_END) return plain;
-  return InvalidArgument("the body is not whole gzip or deflate data; correct Content-Encoding");
-}
+class HttpExchange final : public Exchange {
+ public:
+  HttpExchange(Service& service, HttpRequest http, std::function<void(HttpResponse)> respond)
+      : service_(service), http_(std::move(http)), respond_(std::move(respond)) {}
 
-Result<InferRequest> ReadBody(HttpRequest& request, size_t max_bytes, BinaryOutputs& outputs) {
-  if (request.encoding == "gzip" || request.encoding == "deflate") {
-    RECKV_ASSIGN_OR_RETURN(request.body, Inflate(request.body, max_bytes));
-  } else if (!request.encoding.empty() && request.encoding != "identity") {
-    return InvalidArgument("Content-Encoding is %s; use gzip, deflate or none",
-                           Quote(request.encoding));
+  size_t body_bytes() const override { return http_.body.size; }
+  std::string TakeBody() override { return http_.body.Join(); }
+  bool IsCompressed(std::string_view /*body*/) const override {
+    return http_.encoding == "gzip" || http_.encoding == "deflate";
   }
-  const std::string_view body = request.body;
-  size_t json_bytes = body.size();
-  if (!request.json_length.empty() &&
-      (!absl::SimpleAtoi(request.json_length, &json_bytes) || json_bytes > body.size())) {
+
+  uint64_t DecodingBytes(std::string_view body) const override {
+    return body.size() + kParsedJsonFactor * JsonBytes(body).value_or(0);
+  }
+
+  Status Decode(std::string_view body) override {
+    if (!IsCompressed(body) && !http_.encoding.empty() && http_.encoding != "identity") {
+      return InvalidArgument("Content-Encoding is %s; use gzip, deflate or none",
+                             Quote(http_.encoding));
+    }
+    if (const std::optional<size_t> bytes = JsonBytes(body))
+      return ParseInferJson(body.substr(0, *bytes), body.substr(*bytes), request, outputs_);
     return InvalidArgument(
         "Inference-Header-Content-Length is %s; give the length of the JSON, within the body's %d "
         "bytes",
-        Quote(request.json_length), body.size());
+        Quote(http_.json_length), body.size());
   }
-  return ParseInferJson(body.substr(0, json_bytes), body.substr(json_bytes), outputs);
-}
 
-HttpResponse WriteBody(const InferResponse& answer, const BinaryOutputs& outputs) {
-  HttpResponse response = {.body = InferJson(answer, outputs)};
-  const size_t json_bytes = response.body.size();
-  for (const Tensor& tensor : answer.outputs) {
-    if (!outputs.Has(tensor.name)) continue;
-    response.body += tensor.bytes;
-    response.content_type = "application/octet-stream";
-    response.json_bytes = json_bytes;
+  uint64_t EncodingBytes(const InferResponse& answer) const override {
+    return MaxInferBytes(answer, outputs_);
   }
-  return response;
-}
+
+  Status Encode(InferResponse answer) override {
+    HttpResponse response;
+    response.body.reserve(EncodingBytes(answer));
+    AppendInferJson(answer, outputs_, response.body);
+    const size_t json_bytes = response.body.size();
+    for (const Tensor& tensor : answer.outputs) {
+      if (!outputs_.Has(tensor.name)) continue;
+      response.body += tensor.bytes;
+      response.content_type = "application/octet-stream";
+      response.json_bytes = json_bytes;
+    }
+    response_ = std::move(response);
+    return {};
+  }
+
+  void End(std::optional<Error> error, Reservation memory) noexcept override {
+    if (error) response_ = HttpResponse::Of(*error, service_);
+    memory.ShrinkTo(response_.body.size());
+    response_.memory = std::move(memory);
+    respond_(std::move(response_));
+  }
+
+ private:
+  // Nothing if the header is wrong.
+  std::optional<size_t> JsonBytes(std::string_view body) const {
+    size_t bytes = body.size();
+    if (http_.json_length.empty() ||
+        (absl::SimpleAtoi(http_.json_length, &bytes) && bytes <= body.size())) {
+      return bytes;
+    }
+    return std::nullopt;
+  }
+
+  Service& service_;
+  HttpRequest http_;
+  const std::function<void(HttpResponse)> respond_;
+  BinaryOutputs outputs_;
+  HttpResponse response_;
+};
+
+std::string_view PathOf(std::string_view target) { return target.substr(0, target.find('?')); }
 
 // /v2/models/NAME[/versions/VERSION][/ACTION]
 struct ModelPath {
@@ -116,28 +132,32 @@ std::optional<HttpResponse> Get(Service& service, const std::string& path) {
 
 }  // namespace
 
-HttpResponse HttpResponse::Of(const Error& error, Service& service) {
+HttpResponse HttpResponse::Of(const Error& error, Service& service) noexcept {
   service.metrics().CountError("http", error.fault);
-  return {static_cast<int>(error.fault), ErrorJson(error.message)};
+  try {
+    return {static_cast<int>(error.fault), ErrorJson(error.message)};
+  } catch (const std::bad_alloc&) {
+    return {static_cast<int>(error.fault)};
+  }
 }
 
-Cancel RouteHttp(Service& service, HttpRequest request, size_t max_body_bytes,
-                 std::function<void(HttpResponse)> respond) {
-  const std::string path = request.target.substr(0, request.target.find('?'));
+bool IsHttpProbe(std::string_view target) {
+  const std::string_view path = PathOf(target);
+  return path == "/v2/health/live" || path == "/v2/health/ready" || path == "/metrics";
+}
+
+CallHandle RouteHttp(Service& service, HttpRequest request,
+                     std::function<void(HttpResponse)> respond) {
+  const std::string path(PathOf(request.target));
   const std::optional<ModelPath> model = ParseModelPath(path);
   const bool infers = model && model->action == "infer";
   const bool posts = request.method == "POST";
   if (infers && posts) {
-    BinaryOutputs outputs;
-    Result<InferRequest> parsed =
-        CatchingBadAlloc([&] { return ReadBody(request, max_body_bytes, outputs); });
-    return service.Infer(model->name, model->version, std::move(parsed),
-                         [&service, outputs, respond = std::move(respond)](
-                             std::variant<InferResponse, Error> outcome) {
-                           const Error* const error = std::get_if<Error>(&outcome);
-                           respond(error ? HttpResponse::Of(*error, service)
-                                         : WriteBody(std::get<InferResponse>(outcome), outputs));
-                         });
+    Reservation memory = std::move(request.body.memory);
+    auto exchange = std::make_unique<HttpExchange>(service, std::move(request), std::move(respond));
+    exchange->request.model = model->name;
+    exchange->request.version = model->version;
+    return service.Infer(std::move(exchange), std::move(memory));
   }
   const bool lists = path == "/v2/repository/index";
   std::optional<HttpResponse> response =

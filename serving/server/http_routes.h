@@ -5,13 +5,14 @@
 #include <string>
 
 #include "serving/server/service.h"
+#include "serving/server/upload.h"
 
 namespace reckv::serving {
 
 struct HttpRequest {
   std::string method;
   std::string target;
-  std::string body = {};
+  Upload body;
   // The headers Inference-Header-Content-Length and Content-Encoding; empty if absent.
   std::string json_length = {};
   std::string encoding = {};
@@ -19,16 +20,21 @@ struct HttpRequest {
 
 struct HttpResponse {
   // Counts it too.
-  static HttpResponse Of(const Error& error, Service& service);
+  static HttpResponse Of(const Error& error, Service& service) noexcept;
 
   int status = 200;
   std::string body = {};
   const char* content_type = "application/json";
-  size_t json_bytes = 0;  // Above 0 if binary tensors follow.
+  size_t json_bytes = 0;    // Above 0 if binary tensors follow.
+  Reservation memory = {};  // For `body`.
 };
 
-// `respond` runs once, on any thread, and perhaps before this returns.
-Cancel RouteHttp(Service& service, HttpRequest request, size_t max_body_bytes,
-                 std::function<void(HttpResponse)> respond);
+// Whether it asks for health or metrics, which are answered however busy the server is.
+bool IsHttpProbe(std::string_view target);
+
+// Unless this throws, `respond` runs once, on any thread, and perhaps before this returns. It must
+// not throw.
+CallHandle RouteHttp(Service& service, HttpRequest request,
+                     std::function<void(HttpResponse)> respond);
 
 }  // namespace reckv::serving

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/ssl.hpp>
@@ -10,15 +9,14 @@
 #include <boost/asio/write.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/string_body.hpp>
 #include <deque>
 #include <set>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
+#include "serving/server/event_loop.h"
 #include "serving/server/http_routes.h"
 #include "serving/server/transport.h"
 
@@ -29,55 +27,78 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using ErrorCode = boost::system::error_code;
 using Socket = asio::basic_stream_socket<asio::ip::tcp, asio::io_context::executor_type>;
-using KeepRunning = asio::executor_work_guard<asio::io_context::executor_type>;
 
 constexpr size_t kMaxHeaderBytes = 32 * kKiB;
-constexpr size_t kReadBytes = 64 * kKiB;
-// All the bodies that are being received may hold so many times the limit on one.
-constexpr size_t kBodiesAtOnce = 32;
-// So many connections beyond the limit are told why they are closed.
-constexpr size_t kMaxRefusals = 64;
+// The most that a connection reads or writes in one turn.
+constexpr size_t kTurnBytes = 64 * kKiB;
+constexpr auto kHangUpPollInterval = std::chrono::milliseconds(20);
+
+// Makes Beast's parser fill an Upload.
+struct UploadBody {
+  struct value_type {
+    Upload upload;
+    Status refusal;
+  };
+
+  class reader {
+   public:
+    template <typename Header>
+    reader(Header& /*header*/, value_type& body) : body_(body) {}
+
+    void init(const boost::optional<uint64_t>& length, ErrorCode& error) {
+      body_.upload.declared_bytes = length.value_or(0);
+      error = {};
+    }
+    size_t put(asio::const_buffer bytes, ErrorCode& error) {
+      body_.refusal = CatchingBadAlloc([&] {
+        return body_.upload.Append({static_cast<const char*>(bytes.data()), bytes.size()});
+      });
+      error = body_.refusal.ok() ? ErrorCode() : http::error::bad_alloc;
+      return bytes.size();
+    }
+    void finish(ErrorCode& error) { error = {}; }
+
+   private:
+    value_type& body_;
+  };
+};
 
 class Connection;
 
-// A thread, and the connections that only it touches.
-struct EventLoop {
-  asio::io_context context{1};
-  KeepRunning running{context.get_executor()};
+// An event loop, and the connections that only it touches.
+struct Shard {
   std::set<Connection*> connections;
   bool stopping = false;
-  std::thread thread;
+  HandlerSlot stop;
+  EventLoop loop;
 };
 
 struct Shared {
   Service& service;
   const TransportSettings settings;
   std::optional<asio::ssl::context> tls = {};
-  std::atomic<size_t> connections = 0;
-  std::atomic<size_t> body_bytes = 0;
 };
 
 // Reads a request, waits for its response, writes that, and starts again. Pending work keeps it
-// alive.
+// alive. Health checks aside, all but the first read and write of a request wait for their turn.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Shared& shared, EventLoop& loop, int socket)
-      : shared_(shared), loop_(loop), socket_(loop.context.get_executor()), timer_(loop.context) {
-    ErrorCode error;
-    if (socket_.assign(asio::ip::tcp::v4(), socket, error)) close(socket);
+  // Takes over the socket, unless it throws.
+  Connection(Shared& shared, Shard& shard, int socket, bool spare)
+      : shared_(shared),
+        shard_(shard),
+        spare_(spare),
+        socket_(shard.loop.context().get_executor()),
+        timer_(shard.loop.context()) {
     if (shared.tls) tls_.emplace(socket_, *shared.tls);
-    loop_.connections.insert(this);
+    socket_.assign(asio::ip::tcp::v4(), socket);
   }
-  ~Connection() {
-    loop_.connections.erase(this);
-    shared_.body_bytes -= body_bytes_;
-    --shared_.connections;
-  }
+  ~Connection() { shard_.connections.erase(this); }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
-  void Start(bool over_limit) {
-    over_limit_ = over_limit;
+  void Start() {
+    shard_.connections.insert(this);
     AwaitRequest(shared_.settings.client_timeout);
     if (!tls_) return Read();
     tls_->async_handshake(
@@ -102,7 +123,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void TimerEnded() {
-    if (state_ == State::kServing || timer_.expiry() > std::chrono::steady_clock::now()) return;
+    if (timer_.expiry() > std::chrono::steady_clock::now()) return;
+    if (state_ == State::kServing) return CheckForHangUp();
     if (state_ == State::kReading || state_ == State::kWriting)
       shared_.service.metrics().CountError("http", Fault::kTimedOut);
     Close();
@@ -116,23 +138,31 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void AwaitRequest(Duration limit) {
     parser_.emplace();
     parser_->header_limit(kMaxHeaderBytes);
-    parser_->body_limit(shared_.settings.max_body_bytes);
+    parser_->body_limit(shared_.service.max_body_bytes());
+    parser_->get().body().upload.memory = Reservation(shared_.service.budget());
     Enter(State::kIdle, limit);
+  }
+
+  void InTurn(void (Connection::*work)()) {
+    shard_.loop.TakeTurn([self = shared_from_this(), work] { (*self.*work)(); });
   }
 
   void Read() {
     const Continuation next = [self = shared_from_this()](ErrorCode error, size_t bytes) {
       if (error) return self->Close();
-      if (self->state_ == State::kDiscarding) return self->Read();
+      if (self->state_ == State::kDiscarding) return self->InTurn(&Connection::Read);
       self->buffer_.commit(bytes);
       self->Parse();
     };
-    const asio::mutable_buffer room = buffer_.prepare(kReadBytes);
+    const asio::mutable_buffer room = buffer_.prepare(kTurnBytes);
     tls_ ? tls_->async_read_some(room, next) : socket_.async_read_some(room, next);
   }
 
+  // Writes the head, unless it is empty, and the next part of the body.
   void Write(Continuation next) {
-    const std::array<asio::const_buffer, 2> parts = {asio::buffer(head_), asio::buffer(body_)};
+    const std::array<asio::const_buffer, 2> parts = {asio::buffer(head_),
+                                                     asio::buffer(unwritten_, kTurnBytes)};
+    unwritten_.remove_prefix(parts[1].size());
     tls_ ? asio::async_write(*tls_, parts, std::move(next))
          : asio::async_write(socket_, parts, std::move(next));
   }
@@ -145,26 +175,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
     while (!error && !parser_->is_done() && buffer_.size() > 0)
       buffer_.consume(parser_->put(buffer_.data(), error));
     if (error && error != http::error::need_more) return Refuse(Explain(error));
-    // A busy server is still alive, and must not be restarted for it.
-    if (over_limit_ && parser_->is_header_done() &&
-        !(parser_->is_done() && parser_->get().target() == "/v2/health/live")) {
-      return Refuse({Fault::kUnavailable,
-                     "the server has too many connections (--max-connections); "
-                     "reuse yours, or try again later"});
-    }
+    if (spare_ && parser_->is_header_done() && !(parser_->is_done() && IsProbe()))
+      return Refuse({Fault::kUnavailable, kTooManyConnections});
     // A chunk's header or a trailer that never ends.
     if (!parser_->is_done() && buffer_.size() > kMaxHeaderBytes)
       return Refuse(Explain(http::error::header_limit));
 
-    const size_t added = parser_->get().body().size() - body_bytes_;
-    body_bytes_ += added;
-    const size_t held = shared_.body_bytes += added;
-    if (parser_->is_done()) return Serve();
-    if (held > kBodiesAtOnce * shared_.settings.max_body_bytes)
-      return Refuse({Fault::kShed, "the server is receiving too much at once; try again later"});
+    if (parser_->is_done()) {
+      state_ = State::kServing;
+      return IsProbe() ? Serve() : InTurn(&Connection::Serve);
+    }
     if (had_header || !parser_->is_header_done() ||
         !boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
-      return Read();
+      return parser_->is_header_done() ? InTurn(&Connection::Read) : Read();
     }
     head_ = "HTTP/1.1 100 Continue\r\n\r\n";
     Write([self = shared_from_this()](ErrorCode failed, size_t) {
@@ -172,10 +195,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
     });
   }
 
+  bool IsProbe() const {
+    const auto target = parser_->get().target();
+    return IsHttpProbe({target.data(), target.size()});
+  }
+
   Error Explain(ErrorCode error) const {
+    if (const auto& [upload, refusal] = parser_->get().body(); !refusal.ok())
+      return Error::Of(refusal, upload.memory.too_large());
     if (error == http::error::body_limit) {
       return {Fault::kTooLarge,
-              absl::StrCat("the body is over the limit of ", shared_.settings.max_body_bytes,
+              absl::StrCat("the body is over the limit of ", shared_.service.max_body_bytes(),
                            " bytes (--max-body-mb); split the request")};
     }
     if (error == http::error::header_limit)
@@ -187,42 +217,58 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // The rest of the request cannot be told from the next one, so the connection ends.
   void Refuse(const Error& error) {
+    parser_.reset();  // Its memory goes to the other uploads at once.
     keep_alive_ = wants_no_body_ = false;
-    Respond(HttpResponse::Of(error, shared_.service));
+    response_ = HttpResponse::Of(error, shared_.service);
+    Respond();
   }
 
   void Serve() {
-    state_ = State::kServing;
-    http::request<http::string_body> message = parser_->release();
-    shared_.body_bytes -= std::exchange(body_bytes_, 0);
-    keep_alive_ = message.keep_alive() && !over_limit_;
+    http::request<UploadBody> message = parser_->release();
+    keep_alive_ = message.keep_alive() && !spare_;
     wants_no_body_ = message.method() == http::verb::head;
-    HttpRequest request = {std::string(message.method_string()), std::string(message.target()),
-                           std::move(message.body()),
-                           std::string(message["Inference-Header-Content-Length"]),
-                           std::string(message[http::field::content_encoding])};
     // Only this loop may let go of the connection, and it keeps running until then.
-    serving_.emplace(shared_from_this(), loop_.context.get_executor());
-    const Cancel cancel =
-        RouteHttp(shared_.service, std::move(request), shared_.settings.max_body_bytes,
-                  [this](HttpResponse response) {
-                    asio::post(loop_.context, [this, response = std::move(response)]() mutable {
-                      const std::shared_ptr<Connection> self = shared_from_this();
-                      serving_.reset();
-                      Respond(std::move(response));
-                    });
-                  });
-    if (!cancel) return;
-    socket_.async_wait(Socket::wait_read, [self = shared_from_this(), cancel](ErrorCode error) {
-      pollfd peer = {self->socket_.native_handle(), POLLRDHUP};
-      if (!error && self->state_ == State::kServing && poll(&peer, 1, 0) > 0) cancel();
+    serving_.emplace(shared_from_this(), shard_.loop.context().get_executor());
+    try {
+      call_ = RouteHttp(shared_.service,
+                        {std::string(message.method_string()), std::string(message.target()),
+                         std::move(message.body().upload),
+                         std::string(message["Inference-Header-Content-Length"]),
+                         std::string(message[http::field::content_encoding])},
+                        [this](HttpResponse response) { PostResponse(std::move(response)); });
+    } catch (const std::bad_alloc&) {
+      return PostResponse(HttpResponse::Of(Error::Of(OutOfMemory()), shared_.service));
+    }
+    if (!call_.is_open()) return;
+    socket_.async_wait(Socket::wait_read, [weak = weak_from_this()](ErrorCode error) {
+      const auto self = error ? nullptr : weak.lock();
+      if (self && self->state_ == State::kServing) self->CheckForHangUp();
     });
   }
 
-  void Respond(HttpResponse response) {
+  // Once the client has sent more, such as its next request, the socket stays readable. So a later
+  // hang-up has to be polled for.
+  void CheckForHangUp() {
+    pollfd peer = {socket_.native_handle(), POLLRDHUP};
+    poll(&peer, 1, 0) > 0 ? call_.Cancel() : Enter(State::kServing, kHangUpPollInterval);
+  }
+
+  // Any thread may call it.
+  void PostResponse(HttpResponse response) noexcept {
+    response_ = std::move(response);
+    respond_.Post(shard_.loop.context(), [this] {
+      const std::shared_ptr<Connection> self = shared_from_this();
+      serving_.reset();
+      Respond();
+    });
+  }
+
+  void Respond() {
+    const HttpResponse& response = response_;
+    call_ = {};
     ErrorCode ignored;
     socket_.cancel(ignored);  // The wait for the client to leave.
-    keep_alive_ &= !loop_.stopping;
+    keep_alive_ &= !shard_.stopping;
     head_ = absl::StrCat("HTTP/1.1 ", response.status, " ",
                          std::string(http::obsolete_reason(http::int_to_status(response.status))),
                          "\r\nContent-Type: ", response.content_type,
@@ -231,46 +277,52 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (response.json_bytes > 0)
       absl::StrAppend(&head_, "\r\nInference-Header-Content-Length: ", response.json_bytes);
     head_ += "\r\n\r\n";
-    if (!wants_no_body_) body_ = std::move(response.body);
+    if (!wants_no_body_) unwritten_ = response.body;
     Enter(State::kWriting, shared_.settings.client_timeout);
+    WriteResponse();
+  }
+
+  void WriteResponse() {
     Write([self = shared_from_this()](ErrorCode error, size_t) {
-      error ? self->Close() : self->Written();
+      if (error) return self->Close();
+      self->head_.clear();
+      self->unwritten_.empty() ? self->Written() : self->InTurn(&Connection::WriteResponse);
     });
   }
 
   void Written() {
-    std::string().swap(body_);
-    if (loop_.stopping) return Close();
+    std::string().swap(response_.body);
+    response_.memory.ShrinkTo(0);
+    if (shard_.stopping) return Close();
     if (keep_alive_) {
       AwaitRequest(kIdleTimeout);
       return Parse();
     }
     // Closing with unread input would reset the connection, and the client might miss the response.
-    parser_.reset();
-    shared_.body_bytes -= std::exchange(body_bytes_, 0);
     ErrorCode ignored;
     socket_.shutdown(Socket::shutdown_send, ignored);
-    Enter(State::kDiscarding,
-          std::min<Duration>(shared_.settings.client_timeout, std::chrono::seconds(2)));
+    Enter(State::kDiscarding, shared_.settings.client_timeout);
     Read();
   }
 
   Shared& shared_;
-  EventLoop& loop_;
+  Shard& shard_;
+  const bool spare_;
   Socket socket_;
   std::optional<asio::ssl::stream<Socket&>> tls_;
   asio::steady_timer timer_;
   State state_ = State::kIdle;
-  bool over_limit_ = false;
   std::optional<std::pair<std::shared_ptr<Connection>, KeepRunning>> serving_;
+  CallHandle call_;
+  HandlerSlot respond_;
 
   boost::beast::flat_buffer buffer_;
-  std::optional<http::request_parser<http::string_body>> parser_;
-  size_t body_bytes_ = 0;  // Its share of Shared::body_bytes.
+  std::optional<http::request_parser<UploadBody>> parser_;
   bool keep_alive_ = false;
   bool wants_no_body_ = false;
   std::string head_;
-  std::string body_;
+  HttpResponse response_;
+  std::string_view unwritten_;  // Of the response's body.
 };
 
 class HttpServer final : public Transport {
@@ -278,44 +330,31 @@ class HttpServer final : public Transport {
   HttpServer(Service& service, const TransportSettings& settings) : shared_{service, settings} {}
 
   ~HttpServer() override {
-    for (EventLoop& loop : loops_) {
-      asio::post(loop.context, [&loop] {
-        loop.stopping = true;
-        loop.running.reset();
-        for (Connection* const connection : loop.connections) connection->CloseUnlessAnswering();
+    for (Shard& shard : shards_) {
+      shard.stop.Post(shard.loop.context(), [&shard] {
+        shard.stopping = true;
+        for (Connection* const connection : shard.connections) connection->CloseUnlessAnswering();
       });
     }
-    for (EventLoop& loop : loops_) loop.thread.join();
   }
 
   Status Start() {
     if (!shared_.settings.certificate.empty()) RECKV_RETURN_IF_ERROR(UseCertificate());
-    while (std::ssize(loops_) < std::clamp(UsableCores() / 4, 1, 8)) {
-      EventLoop& loop = loops_.emplace_back();
-      loop.thread = std::thread([&loop] {
-        pthread_setname_np(pthread_self(), "reckv-http");
-        while (!loop.context.stopped()) {
-          try {
-            loop.context.run();
-          } catch (const std::bad_alloc&) {  // It has cost one connection.
-          }
-        }
-      });
-    }
+    while (std::ssize(shards_) < std::clamp(UsableCores() / 4, 1, 8)) shards_.emplace_back();
     return {};
   }
 
-  void Adopt(int socket) override {
-    const size_t limit = shared_.settings.max_connections;
-    if (shared_.connections >= limit + kMaxRefusals) {
-      shared_.service.metrics().CountError("http", Fault::kUnavailable);
-      close(socket);
-      return;
-    }
-    const bool over_limit = ++shared_.connections > limit;
-    EventLoop& loop = loops_[next_loop_++ % loops_.size()];
-    asio::post(loop.context, [this, &loop, socket, over_limit] {
-      std::make_shared<Connection>(shared_, loop, socket)->Start(over_limit);
+  void Adopt(int socket, bool spare) override {
+    Shard& shard = shards_[next_shard_++ % shards_.size()];
+    asio::post(shard.loop.context(), [this, &shard, socket, spare] {
+      std::shared_ptr<Connection> connection;
+      try {
+        connection = std::make_shared<Connection>(shared_, shard, socket, spare);
+      } catch (const std::exception&) {
+        close(socket);
+        return;
+      }
+      connection->Start();
     });
   }
 
@@ -338,8 +377,8 @@ class HttpServer final : public Transport {
   }
 
   Shared shared_;
-  std::deque<EventLoop> loops_;
-  size_t next_loop_ = 0;
+  std::deque<Shard> shards_;
+  size_t next_shard_ = 0;
 };
 
 }  // namespace

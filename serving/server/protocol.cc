@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 
 #include "absl/strings/str_join.h"
 #include "base/config/nearest_name.h"
@@ -45,10 +46,16 @@ Status CheckNames(const char* kind, const std::vector<std::string>& given,
 
 }  // namespace
 
-Error Error::Of(const Status& status) {
-  if (status.code() == StatusCode::kInvalidArgument) return {Fault::kBadRequest, status.message()};
-  return {status.code() == StatusCode::kResourceExhausted ? Fault::kShed : Fault::kUnavailable,
-          status.message()};
+Error Error::Of(const Status& status, bool too_large) noexcept {
+  Error error = {Fault::kUnavailable, "out of memory"};  // Which fits in the string itself.
+  if (status.code() == StatusCode::kResourceExhausted) error.fault = Fault::kShed;
+  if (status.code() == StatusCode::kInvalidArgument)
+    error.fault = too_large ? Fault::kTooLarge : Fault::kBadRequest;
+  try {
+    error.message = status.message();
+  } catch (const std::bad_alloc&) {
+  }
+  return error;
 }
 
 void Tensor::AppendInteger(int64_t value) {
@@ -78,10 +85,13 @@ Result<std::vector<int64_t>> Tensor::Integers() const {
   return narrow ? Widen<int32_t>(bytes) : Widen<int64_t>(bytes);
 }
 
-Result<std::vector<std::string_view>> Tensor::Strings() const {
+Result<std::vector<std::string_view>> Tensor::Strings(size_t most) const {
   if (datatype != "BYTES") return InvalidArgument("%s is %s; give BYTES", name, Quote(datatype));
   std::vector<std::string_view> strings;
   for (std::string_view rest = bytes; !rest.empty();) {
+    if (strings.size() == most)
+      return InvalidArgument("%s has over %d strings (max_queued_requests); split the call", name,
+                             most);
     uint32_t length = 0;
     std::memcpy(&length, rest.data(), std::min(sizeof(length), rest.size()));
     if (sizeof(length) + length > rest.size()) {
@@ -98,6 +108,15 @@ Result<std::vector<std::string_view>> Tensor::Strings() const {
 const Tensor* InferRequest::Input(std::string_view name) const {
   const auto found = std::ranges::find(inputs, name, &Tensor::name);
   return found == inputs.end() ? nullptr : &*found;
+}
+
+uint64_t InferRequest::HeldBytes() const {
+  uint64_t bytes = model.size() + version.size();
+  for (const Tensor& input : inputs)
+    bytes += input.name.size() + input.datatype.size() + input.bytes.size();
+  for (const std::string& output : outputs) bytes += output.size();
+  for (const auto& [name, text] : parameters) bytes += name.size() + text.size();
+  return bytes;
 }
 
 Status CheckTensorNames(const InferRequest& request, const ModelInfo& model) {

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "reckv/engine.h"
@@ -27,7 +25,8 @@ enum class Fault : uint16_t {
 };
 
 struct Error {
-  static Error Of(const Status& status);
+  // `too_large` says that the call is invalid only for its size.
+  static Error Of(const Status& status, bool too_large = false) noexcept;
 
   Fault fault;
   std::string message;
@@ -41,7 +40,7 @@ struct Tensor {
 
   // Both check the type, and the size against the shape.
   Result<std::vector<int64_t>> Integers() const;
-  Result<std::vector<std::string_view>> Strings() const;
+  Result<std::vector<std::string_view>> Strings(size_t most = SIZE_MAX) const;
 
   std::string name;
   std::string datatype;
@@ -57,10 +56,17 @@ struct Parameter {
 // A request may have so many inputs, outputs and parameters of each, and a tensor so many axes.
 inline constexpr size_t kMaxParts = 32;
 
+// Parsing JSON into ids takes at most so many times its size.
+inline constexpr size_t kParsedJsonFactor = 20;
+
 struct InferRequest {
   // Null if there is none.
   const Tensor* Input(std::string_view name) const;
+  // The memory of everything but the id.
+  uint64_t HeldBytes() const;
 
+  std::string model;
+  std::string version;  // Empty for the one that is served.
   std::string id;
   std::vector<Tensor> inputs;
   std::vector<std::string> outputs;  // If it names none, the model chooses.
@@ -74,11 +80,6 @@ struct InferResponse {
   std::string id;
   std::vector<Tensor> outputs;
 };
-
-// Runs once, on any thread, and perhaps before the call that it was given to has returned.
-using Reply = std::function<void(std::variant<InferResponse, Error>)>;
-// Says that nobody waits for the reply any more. It still comes. May be empty.
-using Cancel = std::function<void()>;
 
 struct TensorInfo {
   std::string name;

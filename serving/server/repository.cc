@@ -130,13 +130,17 @@ void Repository::Close() {
 void Repository::Watch(const std::future<void>& stopped) {
   Listing before;
   do {
-    if (detached_) static_cast<void>(AttachCaches());
-    // A repository that has gone, as a mount may for a moment, takes no model out of service.
-    if (Result<Listing> listing = List(); listing.ok()) {
-      ChooseDefault(*listing);
-      for (const auto& [name, folders] : *listing)
-        static_cast<void>(Refresh(name, folders, before));
-      before = *std::move(listing);
+    try {
+      if (detached_) static_cast<void>(AttachCaches());
+      // A repository that has gone, as a mount may for a moment, takes no model out of service.
+      if (Result<Listing> listing = List(); listing.ok()) {
+        ChooseDefault(*listing);
+        for (const auto& [name, folders] : *listing)
+          static_cast<void>(Refresh(name, folders, before));
+        before = *std::move(listing);
+      }
+    } catch (const std::bad_alloc&) {
+      detached_ = caching_;  // The caches may have been in the middle of a change.
     }
   } while (stopped.wait_for(kPollInterval) == std::future_status::timeout);
 }
@@ -235,7 +239,8 @@ Status Repository::Install(const std::string& name, const Folder& folder,
                          Engine::Start(*model, cache ? &*cache : nullptr, settings_.options));
   ModelInfo info = DescribeTensors(name, folder.version, model->description());
   auto served = std::make_unique<ServedModel>(
-      ServedModel{std::move(info), std::move(model), std::move(cache), std::move(engine)});
+      ServedModel{std::move(info), std::move(model), std::move(cache), std::move(engine),
+                  static_cast<size_t>(settings_.options.max_queued_requests)});
 
   const auto released = std::make_shared<std::promise<void>>();
   ModelLease lease(served.get(), [released](ServedModel*) { released->set_value(); });

@@ -38,9 +38,10 @@ struct ServedModel {
   std::shared_ptr<const Model> model;
   std::optional<KvCache> cache;
   Engine engine;
+  size_t max_queued_requests;
 };
 
-// Keeps a version in service. Hold it only to submit, and never in an engine's callback.
+// Keeps a version in service. Hold it only until the call's last request is submitted.
 using ModelLease = std::shared_ptr<ServedModel>;
 
 class Repository {
@@ -62,7 +63,6 @@ class Repository {
   std::vector<ModelLease> All() const;
   uint64_t load_failures() const { return load_failures_; }
   CacheSet& caches() { return caches_; }
-  const Options& options() const { return settings_.options; }
 
  private:
   // A model folder as it was at one moment.

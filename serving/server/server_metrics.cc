@@ -22,21 +22,23 @@ ServerMetrics::Calls& ServerMetrics::CallsOf(const std::string& labels) {
 }
 
 void ServerMetrics::CountCall(const std::string& model, const std::string& version, Outcome outcome,
-                              Duration latency) {
+                              Duration latency) noexcept try {
   const std::string labels = LabelsOf(model, version);
   const MutexLock lock(mutex_);
   Calls& calls = CallsOf(labels);
   ++calls.by_outcome[static_cast<size_t>(outcome)];
   if (outcome == Outcome::kAnswered) calls.latency.Add(latency);
+} catch (const std::bad_alloc&) {
 }
 
-void ServerMetrics::CountError(const char* protocol, Fault fault) {
+void ServerMetrics::CountError(const char* protocol, Fault fault) noexcept try {
   const MutexLock lock(mutex_);
   ++errors_[{protocol, fault}];
+} catch (const std::bad_alloc&) {
 }
 
 std::string ServerMetrics::PrometheusText(std::span<const ModelLease> served,
-                                          uint64_t load_failures) {
+                                          uint64_t load_failures, const MemoryBudget& budget) {
   std::map<std::string, EngineStats> engines;
   for (const ModelLease& model : served)
     engines[LabelsOf(model->info.name, model->info.version)] = model->engine.Stats();
@@ -52,6 +54,10 @@ std::string ServerMetrics::PrometheusText(std::span<const ModelLease> served,
   for (const auto& [labels, stats] : engines) out.Sample(stats.late, labels);
   out.Family("serve_load_failures_total", "counter", "Model folders that could not be served.");
   out.Sample(load_failures);
+  out.Family("serve_memory_bytes", "gauge", "Memory that calls have reserved.");
+  out.Sample(budget.held_bytes());
+  out.Family("serve_memory_limit_bytes", "gauge", "The most that calls may reserve.");
+  out.Sample(budget.capacity_bytes());
 
   const MutexLock lock(mutex_);
   for (const auto& [labels, stats] : engines) CallsOf(labels);

@@ -9,21 +9,23 @@
 
 #include "base/mutex.h"
 #include "base/time.h"
+#include "serving/server/memory_budget.h"
 #include "serving/server/repository.h"
 
 namespace reckv::serving {
 
-// Any thread may use it.
+// Any thread may use it. A count is lost if there is no memory for it.
 class ServerMetrics {
  public:
   enum class Outcome : uint8_t { kAnswered, kShed, kFailed, kCancelled };
 
   void CountCall(const std::string& model, const std::string& version, Outcome outcome,
-                 Duration latency);
+                 Duration latency) noexcept;
   // Also those that reached no model.
-  void CountError(const char* protocol, Fault fault);
+  void CountError(const char* protocol, Fault fault) noexcept;
 
-  std::string PrometheusText(std::span<const ModelLease> served, uint64_t load_failures);
+  std::string PrometheusText(std::span<const ModelLease> served, uint64_t load_failures,
+                             const MemoryBudget& budget);
 
  private:
   struct Calls {

@@ -14,15 +14,15 @@ namespace {
 constexpr double kHungSeconds = 120;
 
 // Takes out the parameters that are Triton's own. Of those, only `timeout` means anything here.
-Status TakeTritonParameters(InferRequest& request) {
+Status TakeTritonParameters(InferRequest& request, Time arrived) {
   for (const auto& [name, text] : request.parameters) {
     if (name != "timeout") continue;
     uint64_t us = 0;
     if (!absl::SimpleAtoi(text, &us))
       return InvalidArgument("timeout is %s; give a number of microseconds", Quote(text));
     if (us == 0) continue;
-    request.deadline = std::min(request.deadline, std::chrono::steady_clock::now() +
-                                                      FromSeconds(1e-6 * static_cast<double>(us)));
+    request.deadline =
+        std::min(request.deadline, arrived + FromSeconds(1e-6 * static_cast<double>(us)));
   }
   std::erase_if(request.parameters, [](const Parameter& parameter) {
     const std::string& name = parameter.name;
@@ -34,23 +34,16 @@ Status TakeTritonParameters(InferRequest& request) {
 
 }  // namespace
 
-void Service::StartAdmitting() {
-  const MutexLock lock(mutex_);
-  phase_ = Phase::kServing;
-}
-
 void Service::Drain() {
-  const MutexLock lock(mutex_);
   phase_ = Phase::kDraining;
-  while (calls_ > 0) call_ended_.Wait(mutex_);
+  context_.open.AwaitNone();
 }
 
 Status Service::CheckPhase() const {
-  const MutexLock lock(mutex_);
-  if (phase_ == Phase::kServing) return {};
-  return phase_ == Phase::kLoading
-             ? Unavailable("the server is loading; try again when it is ready")
-             : Unavailable("the server is shutting down; try another one");
+  const Phase phase = phase_;
+  if (phase == Phase::kServing) return {};
+  return phase == Phase::kLoading ? Unavailable("the server is loading; try again when it is ready")
+                                  : Unavailable("the server is shutting down; try another one");
 }
 
 Status Service::CheckLive() const {
@@ -91,17 +84,15 @@ std::variant<Service::Target, Error> Service::Find(const std::string& name,
       if (!status.ok()) return Error::Of(status);
     }
     const auto name_of = [](std::string* out, const ModelInfo& info) { *out += info.name; };
-    return Error{Fault::kNotFound,
-                 absl::StrFormat("the model %s is not served; use one of %s", Quote(name),
-                                 absl::StrJoin(List(), ", ", name_of))};
+    return Error{Fault::kNotFound, Formatted("the model %s is not served; use one of %s",
+                                             Quote(name), absl::StrJoin(List(), ", ", name_of))};
   }
   // An alias itself has only ever had version 1.
   const std::string& served = target.model->info.version;
   if (version.empty() || version == served || (target.alias != nullptr && version == "1"))
     return target;
-  return Error{Fault::kNotFound,
-               absl::StrFormat("version %s of %s is not served; use %s, or name none",
-                               Quote(version), name, served)};
+  return Error{Fault::kNotFound, Formatted("version %s of %s is not served; use %s, or name none",
+                                           Quote(version), name, served)};
 }
 
 std::variant<ModelInfo, Error> Service::Describe(const std::string& name,
@@ -127,47 +118,46 @@ std::vector<ModelInfo> Service::List() const {
   return models;
 }
 
-Cancel Service::Infer(const std::string& name, const std::string& version,
-                      Result<InferRequest> request, Reply reply) {
-  const std::variant<Target, Error> found = Find(name, version);
-  if (const Error* const error = std::get_if<Error>(&found)) {
-    reply(*error);
-    return {};
-  }
-  {
-    const MutexLock lock(mutex_);
-    ++calls_;
-  }
-  const auto reply_and_end = [this, reply = std::move(reply)](auto outcome) {
-    reply(std::move(outcome));
-    const MutexLock lock(mutex_);
-    if (--calls_ == 0) call_ended_.NotifyAll();
-  };
-  Status status = CheckPhase();
-  if (status.ok()) status = request.ok() ? TakeTritonParameters(*request) : request.status();
-
-  const auto& target = std::get<Target>(found);
-  const ModelInfo& served = target.model->info;
-  const auto call = std::make_shared<Call>(
-      InferResponse{name, served.version, request.ok() ? request->id : ""}, served.name,
-      request.ok() ? request->deadline : kNoDeadline, reply_and_end, metrics_);
-  if (status.ok()) status = Start(target, *request, *call);
-  if (!status.ok()) call->Fail(status);
-  return [weak = std::weak_ptr(call)] {
-    if (const std::shared_ptr<Call> open = weak.lock()) open->Cancel();
-  };
+CallHandle Service::Infer(std::unique_ptr<Exchange> exchange, Reservation memory) {
+  const auto call = std::make_shared<Call>(context_, std::move(exchange), std::move(memory));
+  call->Then(0, [&] { return Admit(*call); });
+  return CallHandle(call);
 }
 
-Status Service::Start(const Target& target, const InferRequest& request, Call& call) const {
-  ServedModel& served = *target.model;
-  RECKV_RETURN_IF_ERROR(CheckTensorNames(request, target.alias ? target.alias->info : served.info));
-  if (target.alias != nullptr) return target.alias->run(request, served, call);
-  return RankTensors(request, repository_.options().max_queued_requests, served, call);
+std::optional<Service::Target> Service::Locate(Call& call) const {
+  std::variant<Target, Error> found = Find(call.request().model, call.request().version);
+  if (Error* const error = std::get_if<Error>(&found)) {
+    call.Fail(std::move(*error));
+    return std::nullopt;
+  }
+  call.SetModel(std::get<Target>(found).model->info);
+  return std::get<Target>(std::move(found));
+}
+
+Status Service::Admit(Call& call) const {
+  const Status phase = CheckPhase();
+  if (!phase.ok()) call.Peek();
+  // Where the model is named outside the body, a body that cannot be read is counted against it.
+  if (!call.request().model.empty() && !Locate(call)) return {};
+  RECKV_RETURN_IF_ERROR(phase);
+  call.Read([this](Call& read, const Status& decoded) { return Start(read, decoded); });
+  return {};
+}
+
+Status Service::Start(Call& call, const Status& decoded) const {
+  if (!decoded.ok() && call.request().model.empty()) return decoded;
+  const std::optional<Target> target = Locate(call);
+  if (!target) return {};
+  RECKV_RETURN_IF_ERROR(decoded);
+  RECKV_RETURN_IF_ERROR(TakeTritonParameters(call.request(), call.arrived()));
+  const auto& [served, alias] = *target;
+  RECKV_RETURN_IF_ERROR(CheckTensorNames(call.request(), alias ? alias->info : served->info));
+  return alias != nullptr ? alias->run(served, call) : RankTensors(served, call);
 }
 
 std::string Service::PrometheusText() {
   return repository_.caches().PrometheusText() +
-         metrics_.PrometheusText(repository_.All(), repository_.load_failures());
+         metrics().PrometheusText(repository_.All(), repository_.load_failures(), budget());
 }
 
 }  // namespace reckv::serving

@@ -1,6 +1,7 @@
 // What the server does, whichever transport asks. Any thread may call it.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string>
 #include <variant>
@@ -14,18 +15,20 @@ namespace reckv::serving {
 // A model with tensors of its own, whose work the default model does.
 struct Alias {
   ModelInfo info;
-  // `request` has passed CheckTensorNames. Unless it fails, it ends the call, now or later.
-  std::function<Status(const InferRequest& request, ServedModel& model, Call& call)> run;
+  // A step of a call whose request has passed CheckTensorNames.
+  std::function<Status(const ModelLease& model, Call& call)> run;
   bool any_model_will_do = false;  // If no default model is served.
 };
 
 class Service {
  public:
-  Service(Repository& repository, std::vector<Alias> aliases)
-      : repository_(repository), aliases_(std::move(aliases)) {}
+  Service(Repository& repository, std::vector<Alias> aliases, const CallLimits& limits = {})
+      : repository_(repository),
+        aliases_(std::move(aliases)),
+        context_{limits.max_body_bytes, MemoryBudget(limits.memory_bytes)} {}
 
   // Calls are refused before the first and after the second, which waits for those under way.
-  void StartAdmitting();
+  void StartAdmitting() { phase_ = Phase::kServing; }
   void Drain();
 
   // Fails if a device has hung.
@@ -37,11 +40,13 @@ class Service {
                                           const std::string& version) const;
   std::vector<ModelInfo> List() const;
 
-  // A `request` that could not be read is counted against its model.
-  Cancel Infer(const std::string& name, const std::string& version, Result<InferRequest> request,
-               Reply reply);
+  // Ends `exchange` once, on any thread, and perhaps before it returns. If it throws, it has not
+  // started the call. `memory` is of this service's budget.
+  CallHandle Infer(std::unique_ptr<Exchange> exchange, Reservation memory);
 
-  ServerMetrics& metrics() { return metrics_; }
+  size_t max_body_bytes() const { return context_.max_body_bytes; }
+  MemoryBudget& budget() { return context_.budget; }
+  ServerMetrics& metrics() { return context_.metrics; }
   std::string PrometheusText();
 
  private:
@@ -55,16 +60,16 @@ class Service {
   Status CheckPhase() const;
   Result<ModelLease> ModelOf(const Alias& alias) const;
   std::variant<Target, Error> Find(const std::string& name, const std::string& version) const;
-  Status Start(const Target& target, const InferRequest& request, Call& call) const;
+  // Finds the call's model, or else fails the call.
+  std::optional<Target> Locate(Call& call) const;
+  // The steps of a call before and after its body is read.
+  Status Admit(Call& call) const;
+  Status Start(Call& call, const Status& decoded) const;
 
   Repository& repository_;
   const std::vector<Alias> aliases_;
-  ServerMetrics metrics_;
-
-  mutable Mutex mutex_;
-  CondVar call_ended_;
-  Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kLoading;
-  size_t calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<Phase> phase_ = Phase::kLoading;
+  CallContext context_;
 };
 
 }  // namespace reckv::serving

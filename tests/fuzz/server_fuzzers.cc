@@ -23,7 +23,7 @@ serving::Service& TheService() {
          .model_name = "m",
          .options = {.device = "cpu", .threads = 1, .gpu_cache_gb = 0.001, .cpu_cache_gb = 0.001}}};
     tools::JsonModels json_models{repository};
-    serving::Service service{repository, json_models.Aliases()};
+    serving::Service service{repository, json_models.Aliases(), {.max_body_bytes = kMiB}};
   };
   static Server server;
   return server.service;
@@ -51,8 +51,10 @@ bool PostHttp(std::string_view input) {
   std::vector<std::string> parts = absl::StrSplit(std::string(input), absl::MaxSplits('\n', 3));
   parts.resize(4);
   const auto status = std::make_shared<std::promise<int>>();
+  serving::Upload body = {serving::Reservation(TheService().budget())};
+  Must(body.Append(parts[3]));
   RouteHttp(
-      TheService(), {"POST", parts[0], parts[3], parts[1], parts[2]}, /*max_body_bytes=*/1 << 20,
+      TheService(), {"POST", parts[0], std::move(body), parts[1], parts[2]},
       [status](const serving::HttpResponse& response) { status->set_value(response.status); });
   return status->get_future().get() == 200;
 }
@@ -76,8 +78,10 @@ bool CallGrpc(std::string_view input) {
   const std::string method = "/inference.GRPCInferenceService/" + parts.first;
   if (!serving::IsGrpcMethod(method)) return false;
   const auto accepted = std::make_shared<std::promise<bool>>();
-  CallGrpcMethod(TheService(), method, parts.second, kNoDeadline,
-                 [accepted](const auto& outcome) { accepted->set_value(outcome.index() == 0); });
+  CallGrpcMethod(TheService(), method, {parts.second.size(), [&] { return parts.second; }},
+                 kNoDeadline, [accepted](const auto& outcome, const serving::Reservation&) {
+                   accepted->set_value(outcome.index() == 0);
+                 });
   return accepted->get_future().get();
 }
 

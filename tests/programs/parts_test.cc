@@ -143,21 +143,27 @@ TEST(JsonReaderTest, AgreesWithAnotherParserOnDamagedTexts) {
   EXPECT_GT(accepted, 1000);
 }
 
+std::string LogitsJson(std::span<const float> logits, size_t outputs) {
+  std::string json;
+  tools::AppendLogitsJson(logits, outputs, json);
+  return json;
+}
+
 TEST(LogitsJsonTest, ReadsBackToTheSameBits) {
   std::mt19937 random(1);
   for (int i = 0; i < 20000; ++i) {
     const auto bits = static_cast<uint32_t>(random());
     const auto logit = std::bit_cast<float>(bits);
     if (!std::isfinite(logit)) continue;
-    const std::string json = tools::LogitsJson({&logit, 1}, 1);
+    const std::string json = LogitsJson({&logit, 1}, 1);
     ASSERT_EQ(std::bit_cast<uint32_t>(static_cast<float>(std::strtod(&json[2], nullptr))), bits);
   }
 }
 
 TEST(LogitsJsonTest, IsAlwaysJson) {
   const std::vector<float> logits = {-0.0F, 2, 0.1F, kNan, INFINITY, -1e30F};
-  EXPECT_EQ(tools::LogitsJson(logits, 2), "[[-0.0,2.0],[0.1,null],[null,-1e+30]]");
-  EXPECT_EQ(tools::LogitsJson({}, 2), "[]");
+  EXPECT_EQ(LogitsJson(logits, 2), "[[-0.0,2.0],[0.1,null],[null,-1e+30]]");
+  EXPECT_EQ(LogitsJson({}, 2), "[]");
 }
 
 TEST(BenchCheckTest, OneBlockFromAnywhereElseFailsTheSample) {

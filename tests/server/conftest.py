@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from served import Program, Server
+from served import ITEMS_ONLY, Program, Server, request_of
 
 os.environ["no_proxy"] = "*"
 
@@ -26,6 +26,20 @@ def start(tmp_path):
     finally:
         for program in programs:
             program.process.kill()
+
+
+@pytest.fixture
+def with_slow_users(start, tmp_path):
+    """A server that takes so many seconds to read each of users 0 to 3 from its SSD."""
+
+    def run(seconds, *flags):
+        ssd = [*ITEMS_ONLY, "--ssd-cache-gb=0.01", f"--ssd-cache-dir={tmp_path}/ssd"]
+        first = start(*ssd)
+        first.client("http").call("rank", *map(request_of, range(4)))
+        assert first.stop() == 0  # Which flushes.
+        return start(*ssd, f"--ssd-read-mb-per-s={0.15 / seconds}", *flags)
+
+    return run
 
 
 @pytest.fixture(params=["http", "grpc"])

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 HOST = "127.0.0.1"
 MODELS = Path(__file__).parent.parent / "data" / "models"
+ITEMS_ONLY = ["--model-dir", MODELS / "items-only"]
 PROGRAM = os.environ.get("RECKV_PROGRAM", Path(sys.executable).with_name("reckv"))
 SMALL = ["--device=cpu", "--gpu-cache-gb=0.01", "--cpu-cache-gb=0.02", "--restore=load"]
 
@@ -28,6 +30,10 @@ def eventually(what, holds):
         assert time.monotonic() < deadline, f"never {what}"
         time.sleep(0.02)
     return found
+
+
+def connect(server, protocol="http"):
+    return socket.create_connection((HOST, server.ports[protocol]), timeout=30)
 
 
 class Program:

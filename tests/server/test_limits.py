@@ -1,9 +1,9 @@
 """Clients that are too large, too many, too slow or gone; TLS; and stopping."""
 
 import http.client
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from queue import Queue
 
 import gevent.ssl
@@ -12,27 +12,7 @@ import pytest
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
-from served import HOST, MODELS, eventually, request_of, tensors_of
-
-ITEMS_ONLY = ["--model-dir", MODELS / "items-only"]
-
-
-def connect(server, protocol="http"):
-    return socket.create_connection((HOST, server.ports[protocol]), timeout=30)
-
-
-@pytest.fixture
-def with_slow_users(start, tmp_path):
-    """A server that takes so many seconds to read each of users 0 to 3 from its SSD."""
-
-    def run(seconds, *flags):
-        ssd = [*ITEMS_ONLY, "--ssd-cache-gb=0.01", f"--ssd-cache-dir={tmp_path}/ssd"]
-        first = start(*ssd)
-        first.client("http").call("rank", *map(request_of, range(4)))
-        assert first.stop() == 0  # Which flushes.
-        return start(*ssd, f"--ssd-read-mb-per-s={0.15 / seconds}", *flags)
-
-    return run
+from served import HOST, ITEMS_ONLY, connect, eventually, request_of, tensors_of
 
 
 def test_a_body_over_the_limit(start, protocol):
@@ -68,12 +48,14 @@ def test_connections_over_the_limit(start):
     with connect(server), connect(server):
         assert [server.fetch(path)[0] for path in ("/v2", "/v2/health/live")] == [503, 200]
     eventually("made room", lambda: server.fetch("/v2")[0] == 200)
-    with connect(server, "grpc"), connect(server, "grpc"), connect(server, "grpc") as third:
-        assert third.recv(1) == b""
+    with connect(server, "grpc"), connect(server, "grpc"):
+        client = server.client("grpc")
+        with pytest.raises(InferenceServerException, match="too many connections"):
+            client.stock.get_server_metadata()
 
     def is_served():
-        with connect(server, "grpc") as connection:
-            return connection.recv(1)
+        with suppress(InferenceServerException):
+            return client.stock.get_server_metadata()
 
     eventually("made room", is_served)
 

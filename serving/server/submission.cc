@@ -1,0 +1,144 @@
+#include "serving/server/submission.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace reckv::serving {
+namespace {
+
+// Enough for full batches on several devices. The queue must have room for four windows.
+constexpr size_t kMaxWindow = 64;
+
+uint64_t WorkBytes(const Request& request) {
+  return kWorkBytesPerRequest +
+         sizeof(int64_t) * (request.items.size() + request.candidates.size());
+}
+
+uint64_t WorkBytes(const Result<Answer>& answer) {
+  if (!answer.ok()) return kWorkBytesPerRequest;
+  return kWorkBytesPerRequest + sizeof(RankedItem) * answer->ranked.size() +
+         sizeof(float) * (answer->logits.size() + answer->user_vector.size());
+}
+
+}  // namespace
+
+Status Submission::Start(Call& call, ModelLease served, std::vector<Request> requests,
+                         Encoder encoder) {
+  uint64_t bytes = encoder.held_bytes;
+  for (const Request& request : requests) bytes += served->model->PeakBytes(request);
+  RECKV_RETURN_IF_ERROR(call.DropInputs(bytes));
+  const std::shared_ptr<Submission> self(
+      new Submission(call, std::move(served), std::move(requests), std::move(encoder)));
+  const bool wanted = call.OnCancel([weak = std::weak_ptr(self)] {
+    if (const std::shared_ptr<Submission> open = weak.lock()) open->Stop(Call::Cancelled());
+  });
+  if (!wanted) return Call::Cancelled();
+  self->mutex_.Lock();
+  self->Advance();
+  return {};
+}
+
+Submission::Submission(Call& call, ModelLease served, std::vector<Request> requests,
+                       Encoder encoder)
+    : call_(call.shared_from_this()),
+      deadline_(call.request().deadline),
+      window_(std::clamp<size_t>(served->max_queued_requests / 4, 1, kMaxWindow)),
+      encoder_(std::move(encoder)),
+      served_(std::move(served)),
+      requests_(std::move(requests)),
+      answers_(requests_.size(), Answer()) {
+  tickets_.reserve(requests_.size());
+}
+
+void Submission::Advance() noexcept {
+  const bool more = failure_.ok() && submitted_ < requests_.size();
+  if (submitting_ || unanswered_ > (more ? window_ / 2 : 0)) return mutex_.Unlock();
+  submitting_ = true;
+  const size_t first = submitted_;
+  const size_t end = std::min(requests_.size(), first + window_ - unanswered_);
+  mutex_.Unlock();
+  if (!more) return Conclude();
+  // Only the first window may be submitted from here. This thread may be the engine's after that.
+  uint64_t work_bytes = first == 0 ? 0 : Workers::kLimits.front();
+  for (size_t i = first; i < end; ++i) work_bytes += WorkBytes(requests_[i]);
+  call_->Run(work_bytes, [self = shared_from_this(), end] { self->Submit(end); });
+}
+
+void Submission::Submit(size_t end) noexcept {
+  mutex_.Lock();
+  while (failure_.ok() && submitted_ < end) {
+    const size_t index = submitted_++;
+    ++unanswered_;
+    Ticket ticket;
+    try {
+      const MutexUnlock unlock(mutex_);
+      ticket = served_->engine.Submit(std::move(requests_[index]), deadline_,
+                                      [self = shared_from_this(), index](Result<Answer> answer) {
+                                        self->Deliver(index, std::move(answer));
+                                      });
+    } catch (const std::bad_alloc&) {
+      const MutexUnlock unlock(mutex_);
+      Deliver(index, OutOfMemory());
+    }
+    if (failure_.ok()) {
+      tickets_.push_back(std::move(ticket));
+    } else {
+      const MutexUnlock unlock(mutex_);
+      ticket.Cancel();
+    }
+  }
+  if (submitted_ == requests_.size()) {
+    served_ = nullptr;
+    call_->MarkSubmitted();
+  }
+  submitting_ = false;
+  Advance();
+}
+
+void Submission::Deliver(size_t index, Result<Answer> answer) noexcept {
+  if (answer.ok() || (answer.status().code() == StatusCode::kInvalidArgument &&
+                      encoder_.bad_requests == BadRequests::kFailAlone)) {
+    answers_[index] = std::move(answer);
+  } else {
+    Stop(CatchingBadAlloc([&] { return AtRequest(answer.status(), index, answers_.size()); }));
+  }
+  mutex_.Lock();
+  --unanswered_;
+  Advance();
+}
+
+void Submission::Stop(Status reason) noexcept {
+  std::vector<Ticket> tickets;
+  {
+    const MutexLock lock(mutex_);
+    if (failure_.ok()) failure_ = std::move(reason);
+    tickets.swap(tickets_);
+  }
+  for (const Ticket& ticket : tickets) ticket.Cancel();
+}
+
+void Submission::Conclude() noexcept {
+  served_ = nullptr;
+  uint64_t work_bytes = 0;
+  for (const Result<Answer>& answer : answers_) work_bytes += WorkBytes(answer);
+  call_->Then(work_bytes, [self = shared_from_this()] { return self->Encode(); });
+}
+
+Status Submission::Encode() {
+  Result<std::vector<Tensor>> outputs = std::vector<Tensor>();
+  {
+    // These are freed before the call gives up their memory.
+    const std::vector<Result<Answer>> answers = std::move(answers_);
+    const Encoder encoder = std::move(encoder_);
+    {
+      const MutexLock lock(mutex_);
+      requests_ = std::vector<Request>();
+      tickets_ = std::vector<Ticket>();
+      RECKV_RETURN_IF_ERROR(failure_);
+    }
+    outputs = encoder.encode(answers);
+  }
+  return outputs.ok() ? call_->Finish(*std::move(outputs)) : outputs.status();
+}
+
+}  // namespace reckv::serving
