@@ -88,8 +88,10 @@ struct BeginOptions {
 struct BlockPresence {
   bool on_gpu = false;
   bool below = false;  // The block is in host memory or on an SSD.
+
   // In these two, bit i stands for the cache's i-th device.
-  uint64_t gpus = 0;  // The devices that hold the block, or are loading it.
+  // The devices that hold the block, or are loading its K and V (and not its layer inputs).
+  uint64_t gpus = 0;
   // If the block is in host memory, the devices on that page's NUMA node. Where pages are not
   // placed, as on a machine of one node, that is all of them.
   uint64_t near_gpus = 0;

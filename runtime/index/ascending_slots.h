@@ -36,7 +36,8 @@ class AscendingSlots {
     expected_ -= std::min(expected_, count);
     ready_.reserve(count);
     while (ready_.size() < count) ready_.push_back(tier_.Allocate(zone_));
-    std::ranges::sort(ready_, std::greater(), &Lease::slot);
+    if (!std::ranges::is_sorted(ready_, std::greater(), &Lease::slot))
+      std::ranges::sort(ready_, std::greater(), &Lease::slot);
   }
 
   TierIndex& tier_;

@@ -22,6 +22,7 @@ class EvictionOrder {
 
   size_t ZoneOf(SlotId slot) const { return nodes_[Index(slot)].zone; }
 
+  void Prefetch(SlotId slot) const { __builtin_prefetch(&nodes_[Index(slot)]); }
   bool contains(SlotId slot) const { return nodes_[Index(slot)].next != kNone; }
   // Adds the slot, or moves it, to the young end of `rank`.
   void Renew(SlotId slot, int rank);

@@ -23,7 +23,9 @@ inline int32_t PageOf(const Lease& lease) { return static_cast<int32_t>(Index(le
 // The index of one device's pool. A slot is a page.
 class PoolIndex : public TierIndex {
  public:
-  PoolIndex(uint32_t pages, EvictionPolicy policy) : TierIndex(pages, policy), origins_(pages) {}
+  PoolIndex(uint32_t pages, EvictionPolicy policy) : TierIndex(pages, policy), origins_(pages) {
+    CountByOwner();
+  }
 
   PageOrigin origin(SlotId page) const { return origins_[Index(page)]; }
   void NoteInputsGone(SlotId page) { origins_[Index(page)] = PageOrigin::kDecoded; }

@@ -1,5 +1,7 @@
 #include "runtime/index/tier_index.h"
 
+#include <algorithm>
+
 namespace reckv {
 
 TierIndex::TierIndex(std::span<const uint32_t> zone_ends, EvictionPolicy policy, bool retains)
@@ -7,7 +9,6 @@ TierIndex::TierIndex(std::span<const uint32_t> zone_ends, EvictionPolicy policy,
       retains_(retains),
       slots_(zone_ends.back()),
       listed_(0, ByKey{slots_.data()}, ByKey{slots_.data()}),
-      blocks_by_owner_(capacity() / 8 + 1),
       vacant_(zone_ends.size()),
       order_(zone_ends) {
   // With this much room the table cleans itself in place and never has to grow.
@@ -15,6 +16,23 @@ TierIndex::TierIndex(std::span<const uint32_t> zone_ends, EvictionPolicy policy,
   for (size_t zone = 0; zone < zone_ends.size(); ++zone)
     vacant_[zone].reserve(zone_ends[zone] - (zone > 0 ? zone_ends[zone - 1] : 0));
   for (uint32_t slot = capacity(); slot > 0; --slot) Vacate(SlotId{slot - 1});
+}
+
+bool TierIndex::AimAt(const BlockKey& key) const {
+  const auto found = listed_.find(key);
+  if (found != listed_.end()) next_guess_ = Index(*found);
+  return found != listed_.end();
+}
+
+void TierIndex::PrefetchRun(std::span<const BlockInfo> blocks) const {
+  constexpr size_t kMostSlots = 128;  // The processor follows a longer run by itself.
+  if (blocks.empty() || !AimAt(blocks.front().key)) return;
+  const size_t end =
+      std::min<size_t>(next_guess_ + std::min(blocks.size(), kMostSlots), capacity());
+  for (uint32_t slot = next_guess_; slot < end; ++slot) {
+    __builtin_prefetch(&slots_[slot]);
+    order_.Prefetch(SlotId{slot});
+  }
 }
 
 Lease TierIndex::Allocate(std::optional<size_t> preferred) {
@@ -78,7 +96,8 @@ void TierIndex::Release(SlotId slot) {
 }
 
 void TierIndex::Vacate(SlotId slot) {
-  if (!std::exchange(slots_[Index(slot)].in_vacant, true)) vacant_[ZoneOf(slot)].push_back(slot);
+  if (!std::exchange(slots_[Index(slot)].in_vacant, true))
+    vacant_[order_.ZoneOf(slot)].push_back(slot);
 }
 
 }  // namespace reckv

@@ -71,26 +71,23 @@ class TierIndex {
 
   // A history's blocks are mostly neighbours, and are looked for in order. So the slot after the
   // last one found is tried first, which spares two reads from anywhere in memory.
-  std::optional<SlotId> Find(const BlockKey& key) const {
-    if (next_guess_ < slots_.size() && slots_[next_guess_].info.key == key &&
-        slots_[next_guess_].listed) {
-      return SlotId{next_guess_++};
-    }
-    const auto found = listed_.find(key);
-    if (found == listed_.end()) return std::nullopt;
-    next_guess_ = Index(*found) + 1;
-    return *found;
+  [[gnu::always_inline]] std::optional<SlotId> Find(const BlockKey& key) const {
+    const bool guessed = next_guess_ < capacity() && slots_[next_guess_].info.key == key &&
+                         slots_[next_guess_].listed;
+    if (!guessed && !AimAt(key)) return std::nullopt;
+    return SlotId{next_guess_++};
   }
   // False only if no listed block is `owner`'s.
   bool MayListBlocksOf(UserId owner) const { return blocks_by_owner_[OwnerBucket(owner)] > 0; }
   // Starts fetching the memory that Find(key) will read.
   void PrefetchFind(const BlockKey& key) const { listed_.prefetch(key); }
+  // The same for finding and touching a history's blocks, as far as they follow its first.
+  void PrefetchRun(std::span<const BlockInfo> blocks) const;
 
   // Up to `count` of the listed slots: those that are next in line for eviction.
   std::vector<SlotId> SomeListed(size_t count) const { return order_.SomeOld(count); }
 
   bool listed(SlotId slot) const { return slots_[Index(slot)].listed; }
-  size_t ZoneOf(SlotId slot) const { return order_.ZoneOf(slot); }
   uint32_t leases(SlotId slot) const { return slots_[Index(slot)].leases; }
   // The block last published in the slot, also after it has been dropped.
   const BlockInfo& info(SlotId slot) const { return slots_[Index(slot)].info; }
@@ -113,6 +110,10 @@ class TierIndex {
   // Lookups miss from now on; the slot is vacant once its leases have ended.
   void Drop(SlotId slot);
 
+ protected:
+  // Makes MayListBlocksOf selective, at 4 bytes a slot. Call it while the tier is empty.
+  void CountByOwner() { blocks_by_owner_.resize(capacity() + 1); }
+
  private:
   friend class Lease;
 
@@ -134,6 +135,8 @@ class TierIndex {
     const Slot* slots = nullptr;
   };
 
+  // Makes the block's slot the next guess, if it is listed.
+  bool AimAt(const BlockKey& key) const;
   size_t OwnerBucket(UserId owner) const {
     const uint64_t hash = static_cast<uint64_t>(owner) * 0x9E3779B97F4A7C15 >> 32;
     return hash * blocks_by_owner_.size() >> 32;
@@ -145,7 +148,7 @@ class TierIndex {
   const bool retains_;
   std::vector<Slot> slots_;
   absl::flat_hash_set<SlotId, ByKey, ByKey> listed_;
-  std::vector<uint32_t> blocks_by_owner_;  // The number of listed blocks, by OwnerBucket.
+  std::vector<uint32_t> blocks_by_owner_ = {0};  // The number of listed blocks, by OwnerBucket.
   // The vacant slots of each zone. It may name slots that have been acquired since.
   std::vector<std::vector<SlotId>> vacant_;
   EvictionOrder order_;

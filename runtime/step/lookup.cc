@@ -11,8 +11,12 @@ namespace {
 constexpr double kMoveWeight = 2;
 // Without a stated cost, a hit is taken to be as quick as moving this share of its blocks.
 constexpr double kHitShareOfMove = 1.0 / 8;
-// The index is fetched from memory so many blocks ahead.
+// The index is fetched from memory so many blocks ahead, unless they are being found side by side.
 constexpr size_t kLookAhead = 64;
+
+bool AreNeighbours(const Lease& page, const Lease& next) {
+  return page && next && PageOf(page) + 1 == PageOf(next);
+}
 
 }  // namespace
 
@@ -23,9 +27,11 @@ bool Lookup::MayHold(size_t gpu, UserId user) const {
 
 void Lookup::Peek(std::span<const BlockInfo> blocks, std::span<BlockPresence> found) const {
   if (blocks.empty()) return;
+  tiers_.host.index.PrefetchRun(blocks);
   for (size_t gpu = 0; gpu < tiers_.gpus.size(); ++gpu) {
     if (!MayHold(gpu, blocks.front().owner)) continue;
     const PoolIndex& pool = tiers_.gpus[gpu].index;
+    pool.PrefetchRun(blocks);
     for (size_t i = 0; i < blocks.size(); ++i, context_.lock.Checkpoint()) {
       const bool held = pool.Find(blocks[i].key).has_value();
       found[i].on_gpu |= held;
@@ -84,7 +90,7 @@ std::vector<BlockInfo> Lookup::Missing(const Reservation& batch) const {
   for (const BlockInfo& block : batch.blocks) {
     context_.lock.Checkpoint();
     if (tiers_.gpus[batch.gpu].index.Find(block.key)) continue;
-    if (!IsLoad(uploader_.Locate(batch.gpu, block.key, /*asked=*/false).route))
+    if (!IsLoad(uploader_.Locate(batch.gpu, block, /*asked=*/false).route))
       missing.push_back(block);
   }
   return missing;
@@ -99,16 +105,18 @@ Matches Lookup::Match(Reservation& batch, const BeginOptions& begin) const {
     const std::span<const BlockInfo> blocks = sequence.BlocksOf(batch.blocks);
     const std::span<Route> routes = sequence.BlocksOf(matches.routes);
     UserId last_owner = 0;
+    pool.PrefetchRun(blocks);
+    const auto pages = std::span(batch.pages).subspan(sequence.first_page);
     for (size_t i = 0; i < blocks.size(); ++i, context_.lock.Checkpoint()) {
-      if (i % kLookAhead == 0) {
+      if (i % kLookAhead == 2 && !AreNeighbours(pages[i - 2].lease, pages[i - 1].lease)) {
         for (size_t j = i; j < std::min(i + kLookAhead, blocks.size()); ++j)
           pool.PrefetchFind(blocks[j].key);
       }
       if (const std::optional<SlotId> page = pool.Find(blocks[i].key)) {
-        batch.pages[sequence.first_page + i].lease = pool.Acquire(*page);
+        pages[i].lease = pool.Acquire(*page);
         routes[i] = Route::kResident;
         last_owner = pool.info(*page).owner;
-      } else if (const Origin origin = uploader_.Locate(batch.gpu, blocks[i].key, batch.asked);
+      } else if (const Origin origin = uploader_.Locate(batch.gpu, blocks[i], batch.asked);
                  IsLoad(origin.route)) {
         routes[i] = origin.route;
         last_owner = origin.owner;

@@ -139,14 +139,14 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
       continue;
     }
     if (i < sequence.blocks && routes[i] != Route::kCompute && !prefix_ended) {
-      const BlockKey& key = batch.blocks[sequence.first_block + i].key;
-      if (const auto resident = page.lease ? std::nullopt : pool.Find(key))
+      const BlockInfo& block = batch.blocks[sequence.first_block + i];
+      if (const auto resident = page.lease ? std::nullopt : pool.Find(block.key))
         page.lease = pool.Acquire(*resident);
       if (page.lease) {
         page.source = Source::kGpu;
         continue;
       }
-      if (const Origin origin = uploader_.Locate(batch.gpu, key, batch.asked);
+      if (const Origin origin = uploader_.Locate(batch.gpu, block, batch.asked);
           IsLoad(origin.route)) {
         Lease target = origin.under_way == nullptr ? fresh.Take() : Lease();
         if (origin.under_way == nullptr && !target) return false;
@@ -155,7 +155,7 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
           batch.loads->asked = batch.ask_time;
         }
         page.source = origin.source;
-        page.upload = uploader_.Join(batch.gpu, key, origin, std::move(target), *batch.loads);
+        page.upload = uploader_.Join(batch.gpu, block.key, origin, std::move(target), *batch.loads);
         page.lease = page.upload->page.Share();
         continue;
       }
@@ -331,6 +331,8 @@ void Reservations::Publish(Reservation& batch, const Sequence& sequence) {
   if (sequence.blocks == 0 || forgotten()) return;
   GpuTier& gpu = tiers_.gpus[batch.gpu];
   const auto pages = std::span(batch.pages).subspan(sequence.first_page, sequence.blocks);
+  gpu.index.PrefetchRun(sequence.BlocksOf(batch.blocks));
+  tiers_.host.index.PrefetchRun(sequence.BlocksOf(batch.blocks));
   for (int32_t i = sequence.blocks - 1; i >= sequence.unread; --i) {
     Reservation::Page& page = pages[i];
     const BlockInfo& block = batch.blocks[sequence.first_block + i];

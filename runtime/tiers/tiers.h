@@ -1,6 +1,7 @@
 // The memory and the indexes of a cache's tiers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
@@ -43,8 +44,8 @@ class HostTier {
   // The zone that a device's blocks should go to, if it has one.
   std::optional<size_t> ZoneNear(size_t gpu) const;
   // A bit for each device on the slot's NUMA node.
-  uint64_t GpusNear(SlotId slot) const RECKV_NEEDS_LOCK {
-    return zones_[index.ZoneOf(slot)].near_gpus;
+  uint64_t GpusNear(SlotId slot) const {
+    return std::ranges::upper_bound(zones_, Index(slot), {}, &HostZone::end_slot)->near_gpus;
   }
 
   std::byte* ImageOf(const Lease& page) const {
@@ -59,7 +60,8 @@ class HostTier {
 
   // Staging space is never a source.
   std::optional<SlotId> Find(const BlockKey& key) const RECKV_NEEDS_LOCK {
-    return index.retains() ? index.Find(key) : std::nullopt;
+    if (!index.retains()) return std::nullopt;
+    return index.Find(key);
   }
   // Lists a page that has just been filled.
   bool Publish(const Lease& page, const BlockInfo& info, bool reused) RECKV_NEEDS_LOCK {

@@ -32,7 +32,8 @@ Uploader::Uploader(Context& context, Tiers& tiers, Reader& reader)
       layers_per_piece_(static_cast<int>(DivCeil(kMinPieceBytes, context.image().layer_bytes()))),
       by_gpu_(tiers.gpus.size()) {}
 
-Origin Uploader::Locate(size_t gpu, const BlockKey& key, bool asked) const {
+Origin Uploader::Locate(size_t gpu, const BlockInfo& block, bool asked) const {
+  const BlockKey& key = block.key;
   if (const auto entry = by_gpu_[gpu].joinable.find(key); entry != by_gpu_[gpu].joinable.end()) {
     Upload& upload = *entry->second;
     if (SourceOf(upload).listed() && (!upload.fetch || upload.fetch->error == LoadError::kNone)) {
@@ -43,12 +44,13 @@ Origin Uploader::Locate(size_t gpu, const BlockKey& key, bool asked) const {
           .under_way = &upload};
     }
   }
-  if (tiers_.gpus.size() > 1 && tiers_.gpus[gpu].device->ReachesPeers()) {
-    for (size_t peer = 0; peer < tiers_.gpus.size(); ++peer) {
-      const PoolIndex& pool = tiers_.gpus[peer].index;
-      if (const std::optional<SlotId> page = pool.Find(key)) {
-        return {Route::kBus, Source::kGpu, pool.info(*page).owner, nullptr, peer, {.slot = *page}};
-      }
+  for (size_t peer = 0; peer < tiers_.gpus.size(); ++peer) {
+    const PoolIndex& pool = tiers_.gpus[peer].index;
+    if (peer == gpu || !(context_.options.share_prefixes || pool.MayListBlocksOf(block.owner)))
+      continue;
+    if (const std::optional<SlotId> page = pool.Find(key);
+        page && tiers_.gpus[gpu].device->ReachesPeers()) {
+      return {Route::kBus, Source::kGpu, pool.info(*page).owner, nullptr, peer, {.slot = *page}};
     }
   }
   return LocateBelow(key, asked);

@@ -50,7 +50,7 @@ class Uploader {
   Uploader(Context& context, Tiers& tiers, Reader& reader);
 
   // Finds the nearest copy of a block. Shared tiers count only if they have just been `asked`.
-  Origin Locate(size_t gpu, const BlockKey& key, bool asked) const RECKV_NEEDS_LOCK;
+  Origin Locate(size_t gpu, const BlockInfo& block, bool asked) const RECKV_NEEDS_LOCK;
   // Whether a step on `gpu` could join an upload of the block.
   bool IsLoading(size_t gpu, const BlockKey& key) const RECKV_NEEDS_LOCK {
     return by_gpu_[gpu].joinable.contains(key);
