@@ -81,8 +81,7 @@ cudaError_t CopyList::QueuePlainBatch([[maybe_unused]] cudaStream_t stream) {
 cudaError_t CopyList::QueueStridedBatch([[maybe_unused]] cudaStream_t stream) const {
 #if CUDART_VERSION >= 12080
   const auto operand = [](std::byte* start, size_t pitch) {
-    cudaMemcpy3DOperand side = {};
-    side.type = cudaMemcpyOperandTypePointer;
+    cudaMemcpy3DOperand side = {.type = cudaMemcpyOperandTypePointer, .op = {}};
     side.op.ptr.ptr = start;
     side.op.ptr.rowLength = pitch;
     return side;
