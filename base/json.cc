@@ -107,7 +107,7 @@ class JsonDocument::Builder {
 
   template <typename... Args>
   [[noreturn]] static void Refuse(const absl::FormatSpec<Args...>& format, const Args&... args) {
-    throw std::invalid_argument(absl::StrFormat(format, args...));
+    throw std::invalid_argument(Formatted(format, args...));
   }
 
   void AddScalar(Kind kind, int64_t integer) {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "base/format.h"
 #include "reckv/stats.h"
 
 namespace reckv {
@@ -52,7 +52,7 @@ class Exposition {
       return static_cast<double>(LatencyHistogram::kBoundsUs[i]) / 1e6;
     };
     const uint64_t us = latency.sum_us;
-    Histogram(latency.counts, seconds, absl::StrFormat("%d.%06d", us / 1'000'000, us % 1'000'000),
+    Histogram(latency.counts, seconds, Formatted("%d.%06d", us / 1'000'000, us % 1'000'000),
               labels);
   }
 

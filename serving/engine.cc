@@ -76,10 +76,11 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     return {};
   }
 
-  Ticket Submit(Request request, Deadline deadline, Engine::Done done) {
+  Ticket Submit(Request request, Deadline deadline, Engine::Done done, Time arrived) {
     Ticket ticket;
-    Status status =
-        CatchingBadAlloc([&] { return Enqueue(std::move(request), deadline, done, ticket); });
+    Status status = CatchingBadAlloc([&] {
+      return Enqueue({std::move(request), arrived, deadline}, done, ticket);
+    });
     if (status.ok()) return ticket;
     {
       const MutexLock lock(mutex_);
@@ -141,8 +142,8 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
   }
 
   // Takes `done` only if it succeeds.
-  Status Enqueue(Request request, Deadline deadline, Engine::Done& done, Ticket& ticket) {
-    auto owned = std::make_unique<EngineJob>(EngineJob{std::move(request), Now(), deadline});
+  Status Enqueue(EngineJob submitted, Engine::Done& done, Ticket& ticket) {
+    auto owned = std::make_unique<EngineJob>(std::move(submitted));
     EngineJob& job = *owned;
     RECKV_ASSIGN_OR_RETURN(RequestQueue::Arrival arrival, worker_.Prepare(job));
 
@@ -393,8 +394,8 @@ Result<Engine> Engine::Start(const Model& model, const KvCache* cache, const Opt
   });
 }
 
-Ticket Engine::Submit(Request request, Deadline deadline, Done done) {
-  return core_->Submit(std::move(request), deadline, std::move(done));
+Ticket Engine::Submit(Request request, Deadline deadline, Done done, std::optional<Time> arrived) {
+  return core_->Submit(std::move(request), deadline, std::move(done), arrived ? *arrived : Now());
 }
 
 Engine::Submission Engine::Submit(Request request, Deadline deadline) {

@@ -1,5 +1,6 @@
 #include "serving/job.h"
 
+#include <bit>
 #include <utility>
 
 #include "base/log.h"
@@ -40,7 +41,14 @@ Result<RequestQueue::Arrival> JobWorker::Prepare(EngineJob& job) {
       cache_ && DivCeil<int64_t>(job.prepared.history_tokens, page_size_) <= pool_pages_;
   std::vector<BlockPresence> blocks;
   if (job.uses_cache) {
-    RECKV_ASSIGN_OR_RETURN(blocks, cache()->Peek(HistoryOf(runner().config(), job.prepared)));
+    Result<std::vector<BlockPresence>> found =
+        cache()->Peek(HistoryOf(runner().config(), job.prepared));
+    job.uses_cache = found.ok();
+    if (found.ok()) {
+      blocks = *std::move(found);
+    } else {
+      WarnUncached(found.status());
+    }
   }
   RequestQueue::Arrival arrival = pricer_.AtArrival(job.prepared, blocks);
   arrival.deadline = job.deadline;
@@ -62,13 +70,20 @@ std::optional<RequestCost> JobWorker::Stage(EngineJob& job, const RequestQueue::
     if (step.ok()) {
       job.step = std::make_shared<Step>(*std::move(step));
     } else if (step.status().code() != StatusCode::kResourceExhausted) {
-      LogWarning("running a request without the cache: %s", step.status().message());
+      WarnUncached(step.status());
     } else if (stage.if_full == IfFull::kRetry) {
       return std::nullopt;
     }
   }
   if (gathers_rows_) Gather(job);
   return pricer_.OfStep(job.prepared, job.step ? &job.step->plan() : nullptr);
+}
+
+// A cache that has failed fails every request, so this logs ever more rarely.
+void JobWorker::WarnUncached(const Status& failure) {
+  if (const uint64_t count = ++cache_failures_; std::has_single_bit(count))
+    LogWarning("the cache has failed %d requests, which run without it: %s", count,
+               failure.message());
 }
 
 void JobWorker::Gather(EngineJob& job) {

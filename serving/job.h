@@ -1,6 +1,8 @@
 // A submitted request, and the work that is done for it without the engine's lock.
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -58,6 +60,7 @@ class JobWorker {
 
  private:
   KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
+  void WarnUncached(const Status& failure);
   void Gather(EngineJob& job);
 
   const std::shared_ptr<ModelCore> model_;
@@ -67,6 +70,7 @@ class JobWorker {
   const int64_t pool_pages_;  // Of each device.
   const bool asks_remote_;
   const bool gathers_rows_;
+  std::atomic<uint64_t> cache_failures_ = 0;
 };
 
 }  // namespace reckv::serving

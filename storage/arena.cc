@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 
@@ -46,8 +47,12 @@ Result<Arena> Arena::Map(size_t size_bytes, const Prepare& prepare) {
 
   if (prepare) prepare({start, size_bytes});
   madvise(start, kept_bytes, MADV_HUGEPAGE);
-  if (madvise(start, kept_bytes, MADV_POPULATE_WRITE) != 0) {  // Linux before 5.14.
-    for (size_t offset = 0; offset < kept_bytes; offset += PageBytes()) start[offset] = {};
+  // A huge page at a time, since the call keeps every other thread from mapping memory.
+  for (size_t done = 0; done < kept_bytes; done += kHugePageBytes) {
+    const size_t end = std::min(done + kHugePageBytes, kept_bytes);
+    if (madvise(start + done, end - done, MADV_POPULATE_WRITE) == 0) continue;
+    // Linux before 5.14 lacks it.
+    for (size_t offset = done; offset < end; offset += PageBytes()) start[offset] = {};
   }
   return Arena({start, size_bytes});
 }

@@ -181,7 +181,6 @@ Status JsonModels::Forget(Lines lines, Call& call) {
     erasure.users_by_line.push_back(users.size());
   }
   RECKV_RETURN_IF_ERROR(call.DropInputs(kBytesPerErasure * (erasure.users.size() + lines.size())));
-  call.MarkSubmitted();
   const MutexLock lock(mutex_);
   erasures_.push_back(std::move(erasure));
   changed_.NotifyOne();
@@ -197,8 +196,6 @@ void JsonModels::Erase() {
     }
     const std::vector<Erasure> erasures = std::exchange(erasures_, {});
     const MutexUnlock unlock(mutex_);
-    // Otherwise a call that came earlier could still store these users' blocks afterwards.
-    erasures.front().call->AwaitSubmittedCalls();
     std::vector<uint64_t> erased;
     const Status status = CatchingBadAlloc([&] {
       std::vector<UserId> users;

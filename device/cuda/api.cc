@@ -35,11 +35,10 @@ bool HasContext(int ordinal) {
 Status Check(cudaError_t result, std::string_view call) {
   if (result == cudaSuccess) return {};
   cudaGetLastError();  // Or the application would find our error after its own next launch.
-  return {
-      result == cudaErrorMemoryAllocation ? StatusCode::kResourceExhausted
-                                          : StatusCode::kUnavailable,
-      absl::StrFormat("%s failed: %s (CUDA error %d)", std::string(call.substr(0, call.find('('))),
-                      cudaGetErrorString(result), static_cast<int>(result))};
+  return {result == cudaErrorMemoryAllocation ? StatusCode::kResourceExhausted
+                                              : StatusCode::kUnavailable,
+          Formatted("%s failed: %s (CUDA error %d)", std::string(call.substr(0, call.find('('))),
+                    cudaGetErrorString(result), static_cast<int>(result))};
 }
 
 void WarnIfFailed(cudaError_t result, std::string_view call) {

@@ -80,7 +80,7 @@ Status CheckTimes(size_t events, std::span<const int64_t> times, std::optional<i
         times.size(), events);
   }
   if (const auto found = std::ranges::find_if_not(times, IsSeconds); found != times.end())
-    return WrongUnit(absl::StrFormat("timestamps[%d]", found - times.begin()), *found);
+    return WrongUnit(Formatted("timestamps[%d]", found - times.begin()), *found);
   if (time && !IsSeconds(*time)) return WrongUnit("time", *time);
   if (times.empty()) return {};
   RECKV_RETURN_IF_ERROR(CheckOrder(times));

@@ -80,7 +80,7 @@ Result<RankingOptions> ResolveRanking(const RankingOptions& request, const Ranki
     const auto field = rule.field;
     const auto value = (request.*field).value_or((defaults.*field).value_or(rule.neutral));
     resolved.*field = value;
-    return rule.Accepts(value) ? Status() : rule.Refuse(absl::StrFormat("%g", value));
+    return rule.Accepts(value) ? Status() : rule.Refuse(Formatted("%g", value));
   }));
   if (resolved.task >= num_outputs) {
     return InvalidArgument("task is %d, but the model has %d output%s; give at most %d",

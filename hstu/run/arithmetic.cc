@@ -169,7 +169,7 @@ Result<Arithmetic> ChooseArithmetic(const Weights& weights, const Options& optio
     return Arithmetic{wanted, proof.has_outliers ? kProvenArithmetic : kAnyArithmetic};
   if (wanted == CpuMath::kFp32) return Arithmetic{wanted, kProvenArithmetic};
 
-  const std::string finding = absl::StrFormat(
+  const std::string finding = Formatted(
       "int16 moves this model's outputs by %.2f%% of their spread, over the limit of %.2f%%",
       100 * proof.error, 100 * proof.limit);
   if (options.cpu_math == CpuMath::kAuto) {

@@ -17,8 +17,8 @@ namespace reckv {
 namespace {
 
 std::string DescribeLayout(const KvLayout& layout) {
-  return absl::StrFormat("%d layers of %d x %d %s, version %s", layout.num_layers, layout.num_heads,
-                         layout.head_dim, NameOf(layout.dtype), Quote(layout.model_version));
+  return Formatted("%d layers of %d x %d %s, version %s", layout.num_layers, layout.num_heads,
+                   layout.head_dim, NameOf(layout.dtype), Quote(layout.model_version));
 }
 
 // Times an uncached pass over so many events and candidates, if the model takes so many.

@@ -8,6 +8,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 
 #include "reckv/hstu.h"
 #include "reckv/kv_cache.h"
@@ -74,7 +75,11 @@ class Engine {
   // Both return at once. A request that is not expected to be answered by `deadline` is shed before
   // anything is computed for it. One that has started is answered even if a little late, but long
   // work is shed once its deadline has passed.
-  Ticket Submit(Request request, Deadline deadline, Done done);
+  //
+  // A caller that has kept the request waiting says when it `arrived`. Nothing is stored for a user
+  // who has been forgotten since then.
+  Ticket Submit(Request request, Deadline deadline, Done done,
+                std::optional<std::chrono::steady_clock::time_point> arrived = std::nullopt);
   Submission Submit(Request request, Deadline deadline = kNoDeadline);
 
   EngineStats Stats() const;

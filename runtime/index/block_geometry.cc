@@ -81,9 +81,9 @@ Result<PoolShape> ShapeOf(const Options& options, const KvLayout& layout) {
 Geometry GeometryOf(const PoolShape& shape) {
   constexpr std::array kInputTypeNames = {"", " input_type=fp32", " input_type=int16"};
   const KvLayout& layout = shape.layout;
-  std::string label = absl::StrFormat("heads=%d head_dim=%d dtype=%s page_size=%d offload_codec=%s",
-                                      layout.num_heads, layout.head_dim, NameOf(layout.dtype),
-                                      shape.page_size, NameOf(shape.codec));
+  std::string label =
+      Formatted("heads=%d head_dim=%d dtype=%s page_size=%d offload_codec=%s", layout.num_heads,
+                layout.head_dim, NameOf(layout.dtype), shape.page_size, NameOf(shape.codec));
   if (shape.stores_inputs()) absl::StrAppendFormat(&label, " input_width=%d", layout.inputs.width);
   if (shape.codec == OffloadCodec::kInputs)
     label += kInputTypeNames[static_cast<size_t>(layout.inputs.type)];

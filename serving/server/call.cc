@@ -14,7 +14,9 @@ void Free(std::string& text) { std::string().swap(text); }
 }  // namespace
 
 Call::Call(CallContext& context, std::unique_ptr<Exchange> exchange, Reservation memory)
-    : context_(context), memory_(std::move(memory)), exchange_(std::move(exchange)) {}
+    : context_(context), memory_(std::move(memory)), exchange_(std::move(exchange)) {
+  context_.open.Add();
+}
 
 void Call::Read(Decoded decoded) {
   constexpr size_t kCopiesPerParse = 8;
@@ -118,7 +120,7 @@ void Call::End(std::optional<Error> error) noexcept {
                                std::chrono::steady_clock::now() - arrived_);
   }
   std::exchange(exchange_, nullptr)->End(std::move(error), std::move(memory_));
-  context_.open.Remove(number_);
+  context_.open.Remove();
 }
 
 void Call::Cancel() {

@@ -75,10 +75,6 @@ class Call : public std::enable_shared_from_this<Call> {
   // Frees the request's tensors, and reserves only `kept_bytes` for what the steps have made.
   Status DropInputs(uint64_t kept_bytes);
 
-  // As in OpenCalls.
-  void MarkSubmitted() { context_.open.MarkSubmitted(number_); }
-  void AwaitSubmittedCalls() { context_.open.AwaitSubmitted(); }
-
   // Says that nobody waits for the reply any more. It still comes, but not from within this. Any
   // thread may call it at any time.
   void Cancel();
@@ -110,7 +106,6 @@ class Call : public std::enable_shared_from_this<Call> {
   Mutex mutex_;
   std::atomic<bool> cancelled_ = false;
   std::function<void()> stop_ ABSL_GUARDED_BY(mutex_);
-  const uint64_t number_ = context_.open.Add();  // Last, so that nothing throws after it.
 };
 
 // What a transport keeps of a call, in order to cancel it. It may be empty, or outlive the call.

@@ -72,10 +72,12 @@ void Submission::Submit(size_t end) noexcept {
     Ticket ticket;
     try {
       const MutexUnlock unlock(mutex_);
-      ticket = served_->engine.Submit(std::move(requests_[index]), deadline_,
-                                      [self = shared_from_this(), index](Result<Answer> answer) {
-                                        self->Deliver(index, std::move(answer));
-                                      });
+      ticket = served_->engine.Submit(
+          std::move(requests_[index]), deadline_,
+          [self = shared_from_this(), index](Result<Answer> answer) {
+            self->Deliver(index, std::move(answer));
+          },
+          call_->arrived());
     } catch (const std::bad_alloc&) {
       const MutexUnlock unlock(mutex_);
       Deliver(index, OutOfMemory());
@@ -87,10 +89,7 @@ void Submission::Submit(size_t end) noexcept {
       ticket.Cancel();
     }
   }
-  if (submitted_ == requests_.size()) {
-    served_ = nullptr;
-    call_->MarkSubmitted();
-  }
+  if (submitted_ == requests_.size()) served_ = nullptr;
   submitting_ = false;
   Advance();
 }

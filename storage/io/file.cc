@@ -14,8 +14,7 @@
 namespace reckv {
 
 Status FileError(std::string_view action, const std::filesystem::path& path, int error) {
-  const std::string what =
-      absl::StrFormat("cannot %s '%s': %s", action, path.string(), ErrnoText(error));
+  const std::string what = Formatted("cannot %s '%s': %s", action, path.string(), ErrnoText(error));
   switch (error) {
     case ENOSPC:
     case EDQUOT:

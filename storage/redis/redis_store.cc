@@ -21,8 +21,8 @@ constexpr int kFormatVersion = 1;
 class RedisStore final : public RemoteStore {
  public:
   RedisStore(const RemoteSetup& setup, std::vector<Endpoint> seeds, RedisAccess access)
-      : prefix_(absl::StrFormat("reckv:%d:%016x:", kFormatVersion,
-                                Hash64(std::as_bytes(std::span(setup.cache_namespace)), 0))),
+      : prefix_(Formatted("reckv:%d:%016x:", kFormatVersion,
+                          Hash64(std::as_bytes(std::span(setup.cache_namespace)), 0))),
         expiry_(setup.expiry),
         doorbell_(setup.doorbell),
         cluster_(std::move(seeds), std::move(access), setup.timeout) {}

@@ -51,7 +51,7 @@ Status FolderInUse(const std::filesystem::path& folder) {
 }  // namespace
 
 std::string FolderName(const std::filesystem::path& folder) {
-  return absl::StrFormat("SSD cache folder '%s'", folder.string());
+  return Formatted("SSD cache folder '%s'", folder.string());
 }
 
 Result<FolderLock> FolderLock::Take(const std::filesystem::path& folder) {

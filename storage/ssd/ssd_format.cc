@@ -46,9 +46,7 @@ uint64_t ChecksumOf(const Stored& stored, uint64_t seed) {
 
 }  // namespace
 
-std::string Geometry::Describe() const {
-  return absl::StrFormat("layers=%d %s", image.layers(), label);
-}
+std::string Geometry::Describe() const { return Formatted("layers=%d %s", image.layers(), label); }
 
 uint64_t NewClosingStamp() {
   return std::chrono::system_clock::now().time_since_epoch().count() | 1;

@@ -235,7 +235,13 @@ TEST_F(EngineTest, ARequestThatWasQueuedBeforeForgetStoresNothing) {
     request.user = 7;
     submissions.push_back(engine.Submit(request));
   }
+  const auto arrived = std::chrono::steady_clock::now();
   ASSERT_OK(cache.Forget(7));
+  Request held_back = NewRequest(100);
+  held_back.user = 7;
+  engine.Submit(
+      held_back, kNoDeadline, [](const Result<Answer>& answer) { EXPECT_OK(answer.status()); },
+      arrived);
   engine.Close();
   for (Engine::Submission& submission : submissions) EXPECT_OK(submission.answer.get().status());
   EXPECT_EQ(cache.Stats().blocks.gpu, 0);

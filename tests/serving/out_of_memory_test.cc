@@ -56,8 +56,11 @@ TEST(OutOfMemoryTest, EveryRequestEndsOnceWhereverMemoryRunsOut) {
     allocations_left = allocations;
     for (int i = 0; i < kRequests; ++i)
       engine.Submit(std::move(requests[i]), kNoDeadline, std::move(callbacks[i]));
-    engine.Close();
+    while (ends >= 0 && ends < kRequests) std::this_thread::yield();
     allocations_left = INT64_MAX;
+    // The cache may have failed for good, and the engine then does without it.
+    EXPECT_EQ(Must(engine.Submit(user).answer.get()).logits, expected.logits);
+    engine.Close();
     ASSERT_EQ(ends, kRequests) << "after " << allocations << " allocations";
     answered_in_a_row = right == kRequests ? answered_in_a_row + 1 : 0;
   }
