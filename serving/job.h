@@ -22,6 +22,7 @@ struct EngineJob {
   Deadline deadline;
   RequestId id = 0;
   PreparedRequest prepared = {};  // It borrows from `request`.
+  HistoryKeys block_keys = {};
   bool uses_cache = false;
   bool finishes_apart = false;
   Engine::Done done = {};

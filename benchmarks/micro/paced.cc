@@ -247,7 +247,7 @@ BENCHMARK(EngineOverhead)
     ->Apply(Once);
 
 // Eight GPUs under the real queue, in simulated time. The argument is the microseconds for which a
-// request keeps all others from the cache; paced/cache_lock measures that.
+// request keeps all others from the cache; paced/cache_hit measures that.
 void EightSimulatedGpus(benchmark::State& state) {
   const PacedCosts paced;
   bench::MachineCosts costs = {.fixed_seconds = paced.pass_seconds,

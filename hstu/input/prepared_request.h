@@ -73,6 +73,7 @@ struct PreparedRequest {
   // The cache's name for each history token, if the request is for a cache. Everything that a
   // token's K and V depend on is in its name or in an earlier one.
   std::vector<uint64_t> cache_tokens = {};
+  HistoryKeys* block_keys = nullptr;  // A caller that asks the cache twice keeps them here.
 
   // These five are for a request of ids.
   const Request* given = nullptr;

@@ -114,7 +114,10 @@ PageSources CachePages(const Batch& batch, std::span<Step* const> steps) {
 }
 
 History HistoryOf(const ModelConfig& config, const PreparedRequest& request) {
-  return {.user = request.user, .tokens = request.cache_tokens, .window = config.form.window};
+  return {.user = request.user,
+          .tokens = request.cache_tokens,
+          .window = config.form.window,
+          .keys = request.block_keys};
 }
 
 Result<Step> BeginStep(const Batch& batch, BeginOptions options) {
