@@ -267,6 +267,7 @@ Status StepState::Replan(CacheState& cache, WaitOutcome reason) {
   }
 
   cache.reservations.GiveUp(*batch_, lost, *std::move(marks));
+  batch_->loads->AnnounceIfLoaded();
   RECKV_RETURN_IF_ERROR(ReplacePages(cache, *batch_, lost, options_));
   plan_ = batch_->ToPlan(core_->shape_, pool());
   plan_.loading = true;

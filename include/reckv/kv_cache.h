@@ -75,8 +75,8 @@ struct BeginOptions {
   // their turn. Loads hide behind that work, so fewer blocks are recomputed.
   double queued_seconds = 0;
   // Called once if the plan is `loading`, unless the step ends first: when every layer has arrived
-  // in the pool, or a load has failed and WaitLayer would no longer wait. It runs on any thread and
-  // under the cache's lock, so it must be brief and must not call the cache.
+  // in the pool, or WaitLayer would no longer wait since loads have failed or been given up. It
+  // runs on any thread and under the cache's lock, so it must be brief and must not call the cache.
   std::function<void()> on_loaded;
 
   // The place, among the cache's devices, of the one that gives the step its pages. By default the

@@ -189,8 +189,11 @@ class QuickWorkTest : public PromiseTest {
 
 TEST_F(QuickWorkTest, AHungDiskCostsLittleMoreThanTheUncachedTime) {
   machine->disk_fault = [](int, const IoRequest&) { return DiskFault{DiskFault::kHang}; };
-  EXPECT_LT(Timed([&] { EXPECT_EQ(Serve(history, {.cost = cost}).ssd, 0); }), microseconds(1600));
+  int announced = 0;
+  const BeginOptions begin = {.cost = cost, .on_loaded = [&] { ++announced; }};
+  EXPECT_LT(Timed([&] { EXPECT_EQ(Serve(history, begin).ssd, 0); }), microseconds(1600));
   EXPECT_EQ(stats().late_loads, 1);
+  EXPECT_EQ(announced, 1);  // Once it has given up, the step has nothing left to wait for.
   machine->disk_fault = nullptr;
   machine->Unhang();
 }
