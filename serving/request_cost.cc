@@ -57,6 +57,9 @@ RequestQueue::Arrival Pricer::AtArrival(const PreparedRequest& request,
     std::ranges::replace(sources, Source::kCompute, has_remote_ ? Source::kRemote : Source::kGpu);
     const RequestCost if_cached = PricePass(costs, request, sources);
     arrival.pass_if_cached = if_cached.pass;
+    // Followers wait for their leader's candidates too, so those must not be most of long work.
+    if (if_cached.pass.size_class() > 0 && 2 * if_cached.pass.seconds > arrival.cost.pass.seconds)
+      arrival.history.reset();
     // Only Begin asks the store. Until then hope for a hit, so that nobody is shed for a guess.
     if (has_remote_) arrival.cost = if_cached;
   }

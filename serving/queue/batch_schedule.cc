@@ -187,7 +187,7 @@ ScheduledBatch* BatchSchedule::Start(Time now) {
 ScheduledBatch* BatchSchedule::Resume(Time now) {
   if (std::ranges::find(batches_, BatchState::kAwaitingTurn, &ScheduledBatch::state) ==
           batches_.end() ||
-      now < FreeAt()) {
+      now < FreeAt() || NextToStream(now) != nullptr) {
     return nullptr;
   }
   const std::optional<size_t> size = NextClass();

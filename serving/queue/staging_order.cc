@@ -39,21 +39,21 @@ size_t StagingOrder::FreeStagers() const {
 
 bool StagingOrder::MayStage(Kind kind, size_t size_class, int64_t loading_pages) const {
   // A request that waits for room keeps the pages that come free. Only these overtake it: hits,
-  // while loads keep it waiting anyway, and shorter requests, while a long one does.
+  // while loads keep it waiting anyway, and any request, while a longer one does.
+  bool overtakes = kind == kHit && loading_pages > 0;
   for (size_t size = 0; size < kSizeClasses; ++size) {
-    if (!without_room_[size].empty() && !(kind == kHit && loading_pages > 0) &&
-        !(size_class < size && holders_[size] > 0)) {
-      return false;
-    }
-  }
-  const QueuedRequest& request = waiting_[kind][size_class].oldest();
-  if (kind == kLoad) {
-    // The last stager is kept for requests that ask no server.
-    return (FreeStagers() > 1 || stagers_ == 1) &&
-           (loading_pages == 0 || 2 * (loading_pages + request.cost.load_pages) <= pool_pages_);
+    overtakes |= size > size_class && holders_[size] > 0;
+    if (!without_room_[size].empty() && !overtakes) return false;
   }
   const RequestList& ready = schedule_.ready(size_class);
-  return ready.batches() < kBatchesAhead || request.id < ready.newest_id();
+  return kind == kLoad || ready.batches() < kBatchesAhead ||
+         waiting_[kind][size_class].oldest().id < ready.newest_id();
+}
+
+bool StagingOrder::MayLoad(const QueuedRequest& request, int64_t loading_pages) const {
+  // The last stager is kept for requests that ask no server.
+  return (FreeStagers() > 1 || stagers_ == 1) &&
+         (loading_pages == 0 || 2 * (loading_pages + request.cost.load_pages) <= pool_pages_);
 }
 
 QueuedRequest* StagingOrder::Next(Time now) {
@@ -63,12 +63,15 @@ QueuedRequest* StagingOrder::Next(Time now) {
       return &without_room_[size].oldest();
   }
   QueuedRequest* next = nullptr;
-  for (const Kind kind : {kHit, kNewHistory, kLoad}) {
+  for (const Kind kind : {kLoad, kHit, kNewHistory}) {
     for (size_t size = 0; size < kSizeClasses; ++size) {
       RequestList& list = waiting_[kind][size];
       if (list.empty() || (next != nullptr && next->id < list.oldest().id)) continue;
       if (MayStage(kind, size, schedule_.LoadingPages())) next = &list.oldest();
     }
+    // Only the oldest load may start, or small ones could keep a large one out for ever.
+    if (kind == kLoad && next != nullptr && !MayLoad(*next, schedule_.LoadingPages()))
+      next = nullptr;
   }
   return next;
 }

@@ -49,6 +49,7 @@ class StagingOrder {
   enum Kind : uint8_t { kHit, kNewHistory, kLoad, kKinds };
 
   bool MayStage(Kind kind, size_t size_class, int64_t loading_pages) const;
+  bool MayLoad(const QueuedRequest& request, int64_t loading_pages) const;
 
   const BatchSchedule& schedule_;
   const int64_t pool_pages_;

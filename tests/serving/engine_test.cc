@@ -160,7 +160,10 @@ TEST_F(EngineTest, LongWorkLetsOthersByAndStopsWhenItIsCancelled) {
     huge.candidates.resize(kMaxCandidates);
     Engine::Submission running = engine.Submit(huge);
     while (engine.Stats().running == 0) std::this_thread::yield();
-    Serve(engine, NewUsers(5, 20));
+    std::vector<Request> others = NewUsers(5, 20);
+    others.push_back(huge);  // Not even the same history waits for those candidates.
+    others.back().candidates.resize(3);
+    Serve(engine, others);
     running.ticket.Cancel();
     EXPECT_THAT(running.answer.get().status().message(), HasSubstr("cancelled"));
     EXPECT_EQ(cache.Stats().leased_blocks, 0);

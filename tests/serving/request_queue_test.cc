@@ -291,5 +291,71 @@ TEST(RequestQueueTest, EstimatesThatShedEverythingAreCorrected) {
   EXPECT_LT(Dropped({visits.end() - 100, visits.end()}), 10);
 }
 
+// One device with 100 pages and turns of a second, driven by hand.
+class QueueByHandTest : public testing::Test {
+ protected:
+  using Queue = serving::RequestQueue;
+
+  static serving::RequestCost Cost(double turns, int64_t load_pages = 0) {
+    return {.pass = {.seconds = turns, .batch_share = turns, .turn_seconds = 1},
+            .load_pages = load_pages,
+            .recompute_seconds = 1};
+  }
+  serving::RequestId Admit(const serving::RequestCost& cost) {
+    queue_.Admit({.id = ++last_id_, .cost = cost}, now_);
+    return last_id_;
+  }
+  // Throws if the queue wants anything else done.
+  template <typename Action>
+  Action Next() {
+    return std::get<Action>(queue_.Next(0, now_));
+  }
+  serving::RequestId AdmitAndStage(const serving::RequestCost& cost) {
+    const serving::RequestId id = Admit(cost);
+    EXPECT_EQ(Next<Queue::Stage>().id, id);
+    queue_.Staged(id, /*has_pages=*/true, cost, now_);
+    return id;
+  }
+
+  Queue queue_{{.requests = 100, .pool_pages = 100}};
+  Time now_ = {};
+  serving::RequestId last_id_ = 0;
+};
+
+TEST_F(QueueByHandTest, ShortRequestsGoOnWhileALongOneWaitsForAnothersPages) {
+  AdmitAndStage(Cost(200));
+  Next<Queue::Run>();
+  const serving::RequestId longer = Admit(Cost(1000));
+  EXPECT_EQ(Next<Queue::Stage>().if_full, serving::IfFull::kRetry);
+  queue_.NoRoom(longer, now_);
+  AdmitAndStage(Cost(0.1));
+}
+
+TEST_F(QueueByHandTest, SmallLoadsDoNotOvertakeALargeOneOfAnotherClass) {
+  AdmitAndStage(Cost(0.1));
+  Next<Queue::Run>();
+  const serving::RequestId small = AdmitAndStage(Cost(0.1, 20));
+  const serving::RequestId large = Admit(Cost(2, 40));
+  Admit(Cost(0.1, 20));
+  Next<Queue::Idle>();
+  queue_.Loaded(small, /*replans=*/false);
+  EXPECT_EQ(Next<Queue::Stage>().id, large);
+}
+
+TEST_F(QueueByHandTest, LongWorkLetsARequestGiveUpOnLoadsThatAreOverdue) {
+  AdmitAndStage(Cost(1000));
+  const auto run = Next<Queue::Run>();
+  const serving::RequestId stuck = AdmitAndStage(Cost(0.1, 20));
+  queue_.AwaitTurn(run, now_);
+  EXPECT_EQ(queue_.Resume(0, now_), run.index);
+  now_ += std::chrono::seconds(2);
+  queue_.AwaitTurn(run, now_);
+  EXPECT_EQ(queue_.Resume(0, now_), std::nullopt);
+  const auto streamed = Next<Queue::Run>();
+  EXPECT_EQ(queue_.batch(streamed).requests.oldest().id, stuck);
+  queue_.AwaitLoad(streamed, now_);
+  EXPECT_EQ(queue_.Resume(0, now_), run.index);
+}
+
 }  // namespace
 }  // namespace reckv::bench
