@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <thread>
 
 #include "serving/server/grpc_methods.h"
 #include "serving/server/transport.h"
@@ -261,6 +262,12 @@ void GrpcCalls::CancelOverdueWrites(Time now) {
   // The list's lock keeps a call from being deleted meanwhile.
   while (writers_.TakeOneOverdue(now, [](GrpcCall* call) { call->TryCancel(); }))
     service_.metrics().CountError("grpc", Fault::kTimedOut);
+}
+
+void GrpcCalls::AwaitWrites() {
+  const Time until = std::chrono::steady_clock::now() + client_timeout_;
+  while (!writers_.empty() && std::chrono::steady_clock::now() < until)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
 }  // namespace reckv::serving

@@ -48,6 +48,10 @@ class WaitingCalls {
     taken(call);
     return true;
   }
+  bool empty() {
+    const MutexLock lock(mutex_);
+    return entries_.empty();
+  }
 
  private:
   Mutex mutex_;
@@ -63,6 +67,8 @@ class GrpcCalls final : public grpc::CallbackGenericService {
   // Ends the calls that have waited for a message past their time, once their answers are written.
   void EndOverdueReads(Time now, Fault fault, const char* message);
   void CancelOverdueWrites(Time now);
+  // Waits until the clients have taken their responses, for as long as one may take.
+  void AwaitWrites();
 
  private:
   friend class GrpcCall;

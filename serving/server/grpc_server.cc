@@ -48,6 +48,7 @@ class Endpoint {
     if (!server_) return;
     calls_.EndOverdueReads(Time::max(), Fault::kUnavailable,
                            "the server is shutting down; try another one");
+    calls_.AwaitWrites();
     // It would wait out its deadline for clients that keep an idle connection open.
     server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
   }

@@ -3,7 +3,7 @@
 import http.client
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import Queue
 
 import gevent.ssl
@@ -111,12 +111,17 @@ def test_a_slow_message_holds_up_no_other_and_ends_with_its_stream(with_slow_use
     eventually("cancelled the first", lambda: server.metric("serve_cancelled_total"))
 
 
-def test_a_grpc_client_that_takes_no_response_is_dropped(start):
-    server = start(*ITEMS_ONLY, "--client-timeout-ms=200")
+@contextmanager
+def forty_large_responses(server):
     request = service_pb2.ModelInferRequest(model_name="other", id="x" * 1_000_000)
     with grpc.insecure_channel(f"{HOST}:{server.ports['grpc']}") as channel:
         stream = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
-        unread = stream(iter([request.SerializeToString()] * 40))
+        yield stream(iter([request.SerializeToString()] * 40))
+
+
+def test_a_grpc_client_that_takes_no_response_is_dropped(start):
+    server = start(*ITEMS_ONLY, "--client-timeout-ms=200")
+    with forty_large_responses(server) as unread:
         eventually("timed out", lambda: server.metric("serve_errors_total", status="408"))
         unread.cancel()
 
@@ -148,6 +153,17 @@ def test_sigterm_finishes_what_was_accepted_and_admits_no_more(with_slow_users, 
             server.client(protocol).call("rank", request_of(9))
         assert raised.value.status() in ("503", "StatusCode.UNAVAILABLE")
         assert [call.result()["tokens"]["ssd"] for call in calls] == [256] * 3
+    assert server.process.wait(60) == 0
+
+
+def test_sigterm_lets_a_slow_grpc_client_take_its_responses(start):
+    server = start(*ITEMS_ONLY, "--client-timeout-ms=60000")
+    with forty_large_responses(server) as responses:
+        eventually("read all", lambda: server.metric("serve_errors_total", status="404") == 40)
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(1.5)
+        assert len([next(responses) for _ in range(40)]) == 40
     assert server.process.wait(60) == 0
 
 
