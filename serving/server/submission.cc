@@ -20,13 +20,42 @@ uint64_t WorkBytes(const Result<Answer>& answer) {
          sizeof(float) * (answer->logits.size() + answer->user_vector.size());
 }
 
+size_t WindowOf(const ServedModel& served) {
+  return std::clamp<size_t>(served.max_queued_requests / 4, 1, kMaxWindow);
+}
+
+// The most that a request and its answer hold outside the engine.
+uint64_t BytesAtRest(const Request& request, const ModelDescription& model) {
+  const uint64_t ids = request.context.capacity() + request.items.capacity() +
+                       request.actions.capacity() + request.candidates.capacity() +
+                       request.timestamps.capacity();
+  const uint64_t floats =
+      request.candidates.size() * model.num_outputs + (request.user_vector ? model.hidden_size : 0);
+  const uint64_t ranked =
+      request.candidates.size() + std::clamp<int64_t>(request.retrieve, 0, int64_t{1} << 48);
+  return kKiB + ids * sizeof(int64_t) + floats * sizeof(float) + ranked * sizeof(RankedItem);
+}
+
+// What a request needs only in the engine, such as the rows of large tables, counts for one window.
+uint64_t PeakBytes(const ServedModel& served, std::span<const Request> requests) {
+  uint64_t all_bytes = 0;
+  uint64_t resting_bytes = 0;
+  uint64_t most_working_bytes = 0;
+  for (const Request& request : requests) {
+    const uint64_t peak = served.model->PeakBytes(request);
+    const uint64_t resting = std::min(peak, BytesAtRest(request, served.model->description()));
+    all_bytes += peak;
+    resting_bytes += resting;
+    most_working_bytes = std::max(most_working_bytes, peak - resting);
+  }
+  return std::min(all_bytes, resting_bytes + WindowOf(served) * most_working_bytes);
+}
+
 }  // namespace
 
 Status Submission::Start(Call& call, ModelLease served, std::vector<Request> requests,
                          Encoder encoder) {
-  uint64_t bytes = encoder.held_bytes;
-  for (const Request& request : requests) bytes += served->model->PeakBytes(request);
-  RECKV_RETURN_IF_ERROR(call.DropInputs(bytes));
+  RECKV_RETURN_IF_ERROR(call.DropInputs(encoder.held_bytes + PeakBytes(*served, requests)));
   const std::shared_ptr<Submission> self(
       new Submission(call, std::move(served), std::move(requests), std::move(encoder)));
   const bool wanted = call.OnCancel([weak = std::weak_ptr(self)] {
@@ -42,7 +71,7 @@ Submission::Submission(Call& call, ModelLease served, std::vector<Request> reque
                        Encoder encoder)
     : call_(call.shared_from_this()),
       deadline_(call.request().deadline),
-      window_(std::clamp<size_t>(served->max_queued_requests / 4, 1, kMaxWindow)),
+      window_(WindowOf(*served)),
       encoder_(std::move(encoder)),
       served_(std::move(served)),
       requests_(std::move(requests)),

@@ -60,6 +60,12 @@ def test_a_call_that_could_never_fit_is_told_to_split(start, protocol):
     await_no_memory_held(server)
 
 
+def test_users_who_wait_outside_the_engine_reserve_no_room_to_work(start):
+    client = start(*ITEMS_ONLY, "--call-memory-mb=32").client("grpc")
+    result = client.infer("hstu_model", tensors_of([request_of(1, 512)] * 700))
+    assert len(result.as_numpy("OUTPUT")) == 4 * 700
+
+
 def test_a_compressed_body_is_unpacked_only_up_to_the_limit(start, protocol):
     client = start(*ITEMS_ONLY, "--max-body-mb=1").client(protocol)
     key = "request_compression_algorithm" if protocol == "http" else "compression_algorithm"
