@@ -238,9 +238,8 @@ Status Repository::Install(const std::string& name, const Folder& folder,
   RECKV_ASSIGN_OR_RETURN(Engine engine,
                          Engine::Start(*model, cache ? &*cache : nullptr, settings_.options));
   ModelInfo info = DescribeTensors(name, folder.version, model->description());
-  auto served = std::make_unique<ServedModel>(
-      ServedModel{std::move(info), std::move(model), std::move(cache), std::move(engine),
-                  static_cast<size_t>(settings_.options.max_queued_requests)});
+  auto served = std::make_unique<ServedModel>(ServedModel{
+      std::move(info), std::move(model), std::move(cache), std::move(engine), settings_.options});
 
   const auto released = std::make_shared<std::promise<void>>();
   ModelLease lease(served.get(), [released](ServedModel*) { released->set_value(); });

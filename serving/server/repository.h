@@ -38,7 +38,8 @@ struct ServedModel {
   std::shared_ptr<const Model> model;
   std::optional<KvCache> cache;
   Engine engine;
-  size_t max_queued_requests;
+  const Options& options;
+  size_t max_queued_requests = options.max_queued_requests;
 };
 
 // Keeps a version in service. Hold it only until the call's last request is submitted.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "hstu/model.h"
+
 namespace reckv::serving {
 namespace {
 
@@ -36,19 +38,41 @@ uint64_t BytesAtRest(const Request& request, const ModelDescription& model) {
   return kKiB + ids * sizeof(int64_t) + floats * sizeof(float) + ranked * sizeof(RankedItem);
 }
 
+// The K and V that the CPU keeps for a history which runs uncached, if they are more than the
+// workspace that any pass may have.
+uint64_t UncachedBytes(const ServedModel& served, const Request& request) {
+  const ModelConfig& config = ModelCore::Of(*served.model)->loaded().config();
+  const Options& options = served.options;
+  int64_t events = std::ssize(request.items);
+  if (options.max_history_len > 0) events = std::min<int64_t>(events, options.max_history_len);
+  if (config.truncate_history) events = std::min(events, config.max_events());
+  const uint64_t tokens = config.Tokens(events);
+  const uint64_t bytes =
+      tokens * config.num_layers * 2 * config.attention_width() * ElementBytes(config.dtype);
+  if (bytes <= kMaxPassBytes || served.model->device() != "cpu") return 0;
+  const bool is_run = events <= config.max_events() &&
+                      (served.model->description().retrieves || !request.candidates.empty());
+  const bool fits =
+      served.cache && tokens <= served.cache->Stats().capacity_blocks.gpu * options.page_size;
+  return is_run && !fits ? bytes : 0;
+}
+
 // What a request needs only in the engine, such as the rows of large tables, counts for one window.
 uint64_t PeakBytes(const ServedModel& served, std::span<const Request> requests) {
   uint64_t all_bytes = 0;
   uint64_t resting_bytes = 0;
   uint64_t most_working_bytes = 0;
+  uint64_t uncached_bytes = 0;  // Such long histories run one after another.
   for (const Request& request : requests) {
     const uint64_t peak = served.model->PeakBytes(request);
     const uint64_t resting = std::min(peak, BytesAtRest(request, served.model->description()));
     all_bytes += peak;
     resting_bytes += resting;
     most_working_bytes = std::max(most_working_bytes, peak - resting);
+    uncached_bytes = std::max(uncached_bytes, UncachedBytes(served, request));
   }
-  return std::min(all_bytes, resting_bytes + WindowOf(served) * most_working_bytes);
+  return uncached_bytes +
+         std::min(all_bytes, resting_bytes + WindowOf(served) * most_working_bytes);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from served import ITEMS_ONLY, connect, eventually, lines_of, request_of, tensors_of
+from served import ITEMS_ONLY, connect, eventually, lines_of, publish, request_of, tensors_of
 
 MIB = 1 << 20
 INFER = "/v2/models/hstu_model/infer"
@@ -64,6 +64,18 @@ def test_users_who_wait_outside_the_engine_reserve_no_room_to_work(start):
     client = start(*ITEMS_ONLY, "--call-memory-mb=32").client("grpc")
     result = client.infer("hstu_model", tensors_of([request_of(1, 512)] * 700))
     assert len(result.as_numpy("OUTPUT")) == 4 * 700
+
+
+def test_the_k_and_v_of_a_huge_uncached_history_are_counted(start, tmp_path):
+    model = publish(tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_seq_len": 1 << 21}))
+    call = with_candidates(1_100_000) | {"NUM_CANDIDATES": [1]}  # At 512 bytes a token.
+    flags = ["--model-dir", model, "--call-memory-mb=512"]
+    with pytest.raises(InferenceServerException, match=r"--call-memory-mb.; split"):
+        start(*flags).client("http").infer("hstu_model", call, timeout=1_000_000)
+    capped = start(*flags, "--max-history-len=64").client("http")
+    assert len(capped.infer("hstu_model", call).as_numpy("OUTPUT")) == 1
 
 
 def test_a_compressed_body_is_unpacked_only_up_to_the_limit(start, protocol):
