@@ -84,12 +84,14 @@ double BusRate(const PacedCosts& costs) {
   return costs.bus_bytes_per_second / PacedRig::kUserBytes;
 }
 
+double ProcessMicroseconds() { return 1e6 * static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
 // Gives the whole process's CPU time for each of the `requests` that `work` serves.
 template <typename Work>
 double CpuMicroseconds(size_t requests, Work work) {
-  const std::clock_t start = std::clock();
+  const double start = ProcessMicroseconds();
   work();
-  return 1e6 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / requests;
+  return (ProcessMicroseconds() - start) / requests;
 }
 
 // The p99 of 1,000 gpu hits a second. Beside them, or in the baseline not, host hits keep the bus
@@ -203,13 +205,19 @@ void LoneHit(benchmark::State& state, bool from_host) {
 BENCHMARK_CAPTURE(LoneHit, gpu, false)->Name("paced/lone_hit/gpu")->Apply(Once);
 BENCHMARK_CAPTURE(LoneHit, host, true)->Name("paced/lone_hit/host")->Apply(Once);
 
-// CPU time for a gpu hit with 4,000 unanswered, against that with 64.
+// CPU time for a gpu hit with 4,000 unanswered, against that with 64. It leaves out the time in
+// which the queue fills and drains.
 void QueueDepth(benchmark::State& state) {
-  constexpr size_t kRequests = 16'000;
+  constexpr size_t kRequests = 12'000;
   PacedRig rig({/*users=*/64, /*gpu_users=*/72});
   const auto cpu_us = [&](size_t clients) {
-    return CpuMicroseconds(kRequests,
-                           [&] { rig.Send({.requests = kRequests, .clients = clients}); });
+    double microseconds = 0;
+    const auto mark = [&](size_t index, const Answer& /*answer*/) {
+      if (index == clients) microseconds -= ProcessMicroseconds();
+      if (index == clients + kRequests) microseconds += ProcessMicroseconds();
+    };
+    rig.Send({.requests = kRequests + 2 * clients, .clients = clients, .inspect = mark});
+    return microseconds / kRequests;
   };
   ReportRatios(state, 5, "cpu_us", [&] {
     const double shallow = cpu_us(64);

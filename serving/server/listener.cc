@@ -81,9 +81,11 @@ Result<std::unique_ptr<Listener>> Listener::Open(const std::string& host, int po
     return InvalidArgument("cannot listen on %s port %d: %s; give another port or --host", host,
                            port, ErrnoText(errno));
   }
-  // Whenever the table of descriptors doubles, accept stalls for tens of milliseconds. This grows it
-  // once.
-  const int last = fcntl(socket, F_DUPFD_CLOEXEC, static_cast<int>(std::min<rlim_t>(2 * max_connections + kMaxKeptDescriptors, FileLimit() - 1)));
+  // Whenever the table of descriptors doubles, accept stalls for tens of milliseconds. This grows
+  // it once.
+  const int last = fcntl(socket, F_DUPFD_CLOEXEC,
+                         static_cast<int>(std::min<rlim_t>(
+                             2 * max_connections + kMaxKeptDescriptors, FileLimit() - 1)));
   if (last >= 0) close(last);
   listener->thread_ = std::thread(&Listener::Accept, listener.get());
   return listener;
