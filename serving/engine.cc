@@ -270,8 +270,9 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
         .await_turn = await_turn};
     // The CPU can pause at any layer. A GPU's layers are queued ahead, so it pauses between passes.
     const int turns = limits_.on_gpus ? 1 : worker_.runner().config().num_layers;
-    const double slice_seconds =
-        batch.size_class > 0 ? turns * batch.requests.oldest().work().turn_seconds : 0;
+    const double slice_seconds = batch.size_class > 0 || batch.may_grow
+                                     ? turns * batch.requests.oldest().work().turn_seconds
+                                     : 0;
     const MutexUnlock unlock(mutex_);
     return CatchingBadAlloc([&] { return worker_.RunPass(jobs, schedule, slice_seconds); });
   }

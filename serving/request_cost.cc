@@ -16,6 +16,8 @@ namespace {
 // is shorter than the floor is not worth interrupting.
 constexpr int32_t kUsualHistoryTokens = 2048;
 constexpr double kShortestTurnSeconds = 4e-3;
+// A batch cannot yield, so its requests may risk only so much more work than they are priced at.
+constexpr double kLongestSurpriseInTurns = 4;
 // On the host, a turn is a scan that is shared by as many users as gain from that.
 constexpr double kTurnOverLoneScan = 6;
 // Quicker work is done by the thread of the pass. A retrieval model's batches are the larger.
@@ -105,10 +107,11 @@ RequestCost Pricer::PricePass(const PassCosts& costs, const PreparedRequest& req
 
   const auto restored = static_cast<double>(restores_ ? cost.load_pages * page_size_ : 0);
   seconds += costs.history.restore_seconds_per_token * restored;
-  if (cost.new_tokens < tokens && request.candidates > 0) {
-    seconds += audit_share_ *
-               (costs.fixed_seconds + costs.history.Seconds({0, tokens}) + candidate_seconds);
-  }
+  const double audit_seconds =
+      audit_share_ > 0 && cost.new_tokens < tokens && request.candidates > 0
+          ? costs.fixed_seconds + costs.history.Seconds({0, tokens}) + candidate_seconds
+          : 0;
+  seconds += audit_share_ * audit_seconds;
   const double rows = static_cast<double>(request.candidates + cost.new_tokens) + restored;
   const double turn =
       std::max(batch_tokens_ * costs.CandidateSeconds(kUsualHistoryTokens), kShortestTurnSeconds);
@@ -116,6 +119,7 @@ RequestCost Pricer::PricePass(const PassCosts& costs, const PreparedRequest& req
                .seconds = seconds,
                .batch_share = std::max(std::max(rows, 1.0) / batch_tokens_, seconds / turn),
                .turn_seconds = turn};
+  cost.may_grow = loaded_seconds + audit_seconds > kLongestSurpriseInTurns * turn;
   return cost;
 }
 

@@ -87,6 +87,7 @@ class EngineSimulation {
     return {.pass = {costs_.fixed_seconds, seconds, std::max(rows, seconds / turn), turn},
             .finish = {0.9 * scan, 0.1 * scan, 1.0 / 64, 6.4 * scan},
             .finishes_apart = request.scans,
+            .may_grow = loaded * per_block > 4 * turn,
             .new_tokens = 32 * computed,
             .load_pages = loaded,
             .recompute_seconds = costs_.may_recompute ? loaded * per_block : INFINITY};
@@ -195,6 +196,7 @@ class EngineSimulation {
     double share = 0;
     for (const auto& [id, request] : batch.requests) {
       seconds += request.work().seconds;
+      if (run_.requests[id].load_fails) seconds += costs_.history_seconds;
       share += request.work().batch_share;
       run_.requests[id].starts = std::min(run_.requests[id].starts, now_);
     }

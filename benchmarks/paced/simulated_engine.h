@@ -48,7 +48,8 @@ struct SimulatedRequest {
   double cancels = INFINITY;
   int64_t candidates = 256;
   bool scans = false;
-  size_t home = 0;  // The device that holds a hit's blocks.
+  bool load_fails = false;  // So its pass computes the history after all.
+  size_t home = 0;          // The device that holds a hit's blocks.
 
   // The simulation fills in the rest.
   size_t device = 0;

@@ -141,6 +141,7 @@ ScheduledBatch& BatchSchedule::Open(QueuedRequest& first, Time now) {
   batch.size_class = first.work().size_class();
   batch.seconds = first.work().alone_seconds();
   batch.spent_seconds = 0;
+  batch.may_grow = first.cost.may_grow && !first.finishing;
   batch.requests.Take(first);
   Grant(batch, now);
   return batch;
@@ -154,7 +155,7 @@ ScheduledBatch* BatchSchedule::Start(Time now) {
                       paces_[*size].Expected(ready.backlog_seconds());
   const QueuedRequest& first = ready.oldest();
   ScheduledBatch& batch = Open(ready.oldest(), now);
-  if (*size > 0) return &batch;
+  if (batch.pauses()) return &batch;
 
   // No request joins that would make one of the batch late.
   const auto pass_deadline = [&](const QueuedRequest& request) {
@@ -171,6 +172,7 @@ ScheduledBatch* BatchSchedule::Start(Time now) {
     const double seconds =
         batch.seconds + work.seconds + std::max(work.fixed_seconds - fixed_seconds, 0.0);
     if (share + work.batch_share > 1 + 1e-9 || request.holds_pages != first.holds_pages ||
+        (request.cost.may_grow && !request.finishing) ||
         Misses(std::min(deadline, pass_deadline(request)), now, wait + paces_[0].AtMost(seconds))) {
       ++passed_over;
       continue;
@@ -229,6 +231,9 @@ void BatchSchedule::AwaitTurn(ScheduledBatch& batch, Time now) {
   const double left = RemainingSeconds(batch, now);
   // Past its deadline, it goes on only if it is nearly done.
   batch.stopped |= now > request.deadline && Misses(request.deadline, now, left - turn);
+  // One that has outgrown its class joins the next, as others of its class would wait for it.
+  const double overrun = SpentSeconds(batch, now) - paces_[batch.size_class].AtMost(batch.seconds);
+  batch.size_class = std::max(batch.size_class, request.work().ClassOf(overrun));
   const bool keeps = batch.size_class == 0 || (left <= kTurnsToFinish * turn &&
                                                Misses(request.deadline, now, 2 * left + turn));
   if (!batch.computes() || !keeps) Release(batch, BatchState::kAwaitingTurn, now);
@@ -236,12 +241,13 @@ void BatchSchedule::AwaitTurn(ScheduledBatch& batch, Time now) {
 
 void BatchSchedule::Finish(ScheduledBatch& batch, Time now) {
   // Where the host only queues the work, a batch that pauses may compute after it has let go.
-  const bool timed = batch.state != BatchState::kBehind && !(overlaps_ && batch.streams);
+  const bool timed = batch.state != BatchState::kBehind && !(overlaps_ && batch.streams) &&
+                     batch.size_class == batch.requests.oldest().work().size_class();
   Release(batch, BatchState::kUnused, now);
   Pace& pace = paces_[batch.size_class];
   if (timed && (!batch.stopped || batch.spent_seconds > pace.Expected(batch.seconds)))
     pace.Record(batch.seconds, batch.spent_seconds);
-  batch.streams = batch.stopped = false;
+  batch.streams = batch.may_grow = batch.stopped = false;
 }
 
 ScheduledBatch& BatchSchedule::BatchOf(const QueuedRequest& request) {

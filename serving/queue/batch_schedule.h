@@ -26,13 +26,14 @@ struct ScheduledBatch {
 
   bool computes() const { return state == State::kComputing || state == State::kBehind; }
   // Such a batch has one request, and calls AwaitLoad and AwaitTurn around each layer's wait.
-  bool pauses() const { return streams || size_class > 0; }
+  bool pauses() const { return streams || may_grow || size_class > 0; }
   bool loading() const { return streams && requests.oldest().loading(); }
 
   RequestList requests;
   State state = State::kUnused;
   size_t size_class = 0;
   bool streams = false;  // It started before its loads had arrived.
+  bool may_grow = false;
   bool stopped = false;  // Nobody wants its answer any more.
   double seconds = 0;    // As estimated, before any correction.
   double spent_seconds = 0;

@@ -27,9 +27,10 @@ using BySize = std::array<T, kSizeClasses>;
 struct Work {
   double alone_seconds() const { return fixed_seconds + seconds; }
   double backlog_seconds() const { return seconds + fixed_seconds * std::min(batch_share, 1.0); }
-  size_t size_class() const {
+  size_t size_class() const { return ClassOf(seconds); }
+  size_t ClassOf(double taken) const {
     size_t size = 0;
-    for (double most = turn_seconds; seconds > most && size + 1 < kSizeClasses; most *= 16) ++size;
+    for (double most = turn_seconds; taken > most && size + 1 < kSizeClasses; most *= 16) ++size;
     return size;
   }
 
@@ -47,7 +48,9 @@ struct RequestCost {
   Work pass = {};
   Work finish = {};             // Ranking, and any scan of the catalogue.
   bool finishes_apart = false;  // It queues for the host after its pass, since `finish` is slow.
-  int64_t new_tokens = 0;       // The history tokens that are in no tier.
+  // A failed load or an audit would make its pass long. So it runs alone, and can yield.
+  bool may_grow = false;
+  int64_t new_tokens = 0;  // The history tokens that are in no tier.
   int64_t load_pages = 0;
   double load_seconds = 0;
   // The time to compute the blocks that it loads, where that is allowed.

@@ -46,7 +46,7 @@ bool StagingOrder::MayStage(Kind kind, size_t size_class, int64_t loading_pages)
     if (!without_room_[size].empty() && !overtakes) return false;
   }
   const RequestList& ready = schedule_.ready(size_class);
-  return kind == kLoad || ready.batches() < kBatchesAhead ||
+  return (kind == kLoad && size_class == 0) || ready.batches() < kBatchesAhead ||
          waiting_[kind][size_class].oldest().id < ready.newest_id();
 }
 

@@ -1,8 +1,8 @@
 // Decides which request gets its pages on one device next, and so starts its loads.
 //
 // Requests go in order of arrival, within two budgets. Loads may take half of the pool, so that a
-// slow disk leaves room for hits. Other requests gain nothing from an early start, so only the next
-// batches of each size class hold pages.
+// slow disk leaves room for hits. Other requests gain nothing from an early start, and long ones
+// would keep their pages for long, so of those only the next batches of each size class hold any.
 #pragma once
 
 #include <array>

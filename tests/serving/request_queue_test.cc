@@ -264,6 +264,31 @@ TEST(RequestQueueTest, AShortRequestGoesBetweenTheLayersOfALongOne) {
   EXPECT_LT(visits[0].latency(), 2.1 * miss);
 }
 
+TEST(RequestQueueTest, AHitThatHasToComputeALongHistoryAfterAllYields) {
+  MachineCosts costs = kLikeH100;
+  costs.history_seconds = 1;
+  // Its load ends behind other work, or an idle device starts it before that.
+  for (const int ahead : {200, 0}) {
+    Visits visits = Burst(ahead, Kind::kHit);
+    visits.push_back({.kind = Kind::kLoad, .load_fails = true});
+    for (const Visit& hit : PoissonRequests(500, 500, 1, {.arrives = 0.03})) visits.push_back(hit);
+    visits = Serve(costs, visits).requests;
+    EXPECT_GT(visits[ahead].latency(), 0.9);
+    EXPECT_LT(P99({visits.begin() + ahead, visits.end()}), 0.02) << ahead;
+  }
+}
+
+TEST(RequestQueueTest, LongLoadsLeaveRoomInThePoolForShortRequests) {
+  MachineCosts costs = kLikeH100;
+  costs.pool_histories = 12;
+  costs.load_seconds = costs.hit_seconds;
+  Visits visits(40, {.kind = Kind::kLoad, .candidates = 100'000});
+  visits.push_back({.arrives = 0.1});
+  const double with_hit = Serve(costs, visits).busy_seconds;
+  visits.back().kind = Kind::kMiss;
+  EXPECT_LT(with_hit, Serve(costs, visits).busy_seconds - costs.history_seconds / 2);
+}
+
 TEST(RequestQueueTest, ALoadThatHidBehindCancelledWorkIsPlannedAgain) {
   Visits visits(60, {.cancels = 1e-6});
   visits.push_back({Kind::kLoad});
