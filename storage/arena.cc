@@ -22,7 +22,7 @@ size_t PageBytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 }  // namespace
 
-Result<Arena> Arena::Map(size_t size_bytes, const Prepare& prepare) {
+Result<Arena> Arena::MapUntouched(size_t size_bytes) {
   if (size_bytes == 0) return Arena();
   if (size_bytes > kUncheckedBytes) {
     if (const uint64_t available = AvailableMemoryBytes(); size_bytes > available) {
@@ -44,9 +44,15 @@ Result<Arena> Arena::Map(size_t size_bytes, const Prepare& prepare) {
   std::byte* const start = static_cast<std::byte*>(mapping) + head_bytes;
   if (head_bytes > 0) munmap(mapping, head_bytes);
   munmap(start + kept_bytes, kHugePageBytes - head_bytes);
-
-  if (prepare) prepare({start, size_bytes});
   madvise(start, kept_bytes, MADV_HUGEPAGE);
+  return Arena({start, size_bytes});
+}
+
+Result<Arena> Arena::Map(size_t size_bytes, const Prepare& prepare) {
+  RECKV_ASSIGN_OR_RETURN(Arena arena, MapUntouched(size_bytes));
+  if (prepare && size_bytes > 0) prepare(arena.bytes());
+  std::byte* const start = arena.data();
+  const size_t kept_bytes = RoundUp(size_bytes, PageBytes());
   // A huge page at a time, since the call keeps every other thread from mapping memory.
   for (size_t done = 0; done < kept_bytes; done += kHugePageBytes) {
     const size_t end = std::min(done + kHugePageBytes, kept_bytes);
@@ -54,7 +60,7 @@ Result<Arena> Arena::Map(size_t size_bytes, const Prepare& prepare) {
     // Linux before 5.14 lacks it.
     for (size_t offset = done; offset < end; offset += PageBytes()) start[offset] = {};
   }
-  return Arena({start, size_bytes});
+  return arena;
 }
 
 // MADV_DONTFORK would leave the child a hole, to crash on or to unmap once something else is there.

@@ -22,6 +22,8 @@ class Arena {
   // reach. A forked child finds zeros here: a fork would otherwise copy pinned pages at once, and
   // each of the others as soon as the parent wrote to it.
   static Result<Arena> MapForBlocks(size_t size_bytes, const Prepare& prepare = nullptr);
+  // The same, but its pages are left to be touched as they are used.
+  static Result<Arena> MapUntouched(size_t size_bytes);
 
   Arena() = default;
   Arena(Arena&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}

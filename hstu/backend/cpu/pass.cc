@@ -16,12 +16,13 @@ constexpr double kElementCost = 32;
 const std::byte* AsBytes(const float* values) { return reinterpret_cast<const std::byte*>(values); }
 
 // With some slack, so that a history that keeps growing does not remap on every request.
-Status Grow(Workspace::Buffer& buffer, size_t size_bytes) {
+Status Grow(Workspace::Buffer& buffer, size_t size_bytes, bool touches = true) {
   buffer.needed_bytes = std::max(buffer.needed_bytes, size_bytes);
   Arena& arena = buffer.arena;
   if (arena.size() >= size_bytes) return {};
   arena = Arena();
-  Result<Arena> grown = Arena::Map(size_bytes + size_bytes / 8);
+  const size_t mapped_bytes = size_bytes + size_bytes / 8;
+  Result<Arena> grown = touches ? Arena::Map(mapped_bytes) : Arena::MapUntouched(mapped_bytes);
   if (!grown.ok()) return grown.status().At("the workspace of a forward pass");
   arena = *std::move(grown);
   return {};
@@ -47,7 +48,8 @@ CpuPass::CpuPass(CpuBackend& backend)
 Result<PagePool> CpuPass::ScratchPool(int32_t pages, int32_t page_size, int layers) {
   const size_t token_bytes = 2 * ElementBytes(config_.dtype) * config_.attention_width();
   const size_t layer_bytes = token_bytes * page_size * pages;
-  RECKV_RETURN_IF_ERROR(Grow(workspace_->pages, layer_bytes * layers));
+  // Several passes fill the pages of several layers, and may let other work by in between.
+  RECKV_RETURN_IF_ERROR(Grow(workspace_->pages, layer_bytes * layers, /*touches=*/layers == 1));
   return PagePool{workspace_->pages.arena.data(), layers > 1 ? layer_bytes : 0, pages, page_size};
 }
 
