@@ -75,6 +75,11 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch,
   return false;
 }
 
+Status NoSpareRoom() {
+  return ResourceExhausted(
+      "other steps hold the gpu tier or wait for it; try the spare step later");
+}
+
 }  // namespace
 
 double LeastWaitSeconds(const Reservation& batch, const ComputeCost& cost) {
@@ -90,6 +95,8 @@ Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& opt
   for (const Sequence& sequence : batch.sequences) reservations.ReapCommitsFor(sequence.user);
   batch.asked = cache.tiers->HasSharedTier() && AskSharedTiers(cache, batch, options);
   batch.overtakes = reservations.waiters().RivalsOf(batch.named_gpu).count > 0;
+  if (options.spare)
+    return !batch.overtakes && reservations.TryGrant(batch, options) ? Status() : NoSpareRoom();
   if (reservations.MayOvertake(batch) && reservations.TryGrant(batch, options)) return {};
 
   batch.overtakes = false;

@@ -118,6 +118,8 @@ Result<KvCache> KvCache::Share(const KvLayout& layout) const {
   });
 }
 
+void KvCache::Retire() {}
+
 const KvLayout& KvCache::layout() const { return names_->layout; }
 const std::string& KvCache::device() const { return core_->platform_.device_name; }
 OffloadCodec KvCache::offload_codec() const { return core_->shape_.codec; }
@@ -195,6 +197,15 @@ Status KvCache::ForgetUsers(std::span<KvCache* const> caches, std::span<const Us
     erased.AddByUser(users, erased_blocks);
     return outcome;
   });
+}
+
+bool KvCache::ForgottenSince(UserId user, Time arrived) const {
+  try {
+    const CacheLock::Hold hold(core_->lock_);
+    return core_->state_->context.forgotten.ForgottenSince(user, arrived);
+  } catch (const std::bad_alloc&) {
+    return true;  // A cache that has failed stores nothing of anyone.
+  }
 }
 
 Status KvCache::ForgetWriters(const History& history) {

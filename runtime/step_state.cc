@@ -76,6 +76,7 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
 StepState::StepState(std::shared_ptr<CacheCore> core, const BeginOptions& options)
     : core_(std::move(core)), options_(options), began_(core_->Now()) {
   if (options.stream) UseStream(*options.stream);
+  if (options.spare) options_.cost.reset();
   if (options_.cost && !core_->shape_.stores_inputs()) options_.cost->restore_seconds_per_token = 0;
 }
 
@@ -193,7 +194,8 @@ StepState::WaitOutcome StepState::AwaitLayer(CacheState& cache, int layer) {
   }
   loads.awaited_layer = -1;
   stalled_ += now - began;
-  context.stats.stall_us += std::chrono::round<std::chrono::microseconds>(now - began).count();
+  if (!options_.spare)
+    context.stats.stall_us += std::chrono::round<std::chrono::microseconds>(now - began).count();
   return waited.value_or(stuck.expired() ? WaitOutcome::kTimedOut : WaitOutcome::kLate);
 }
 
@@ -314,7 +316,7 @@ Status StepState::End(bool commit) {
   CacheState& cache = *core_->state_;
   if (!marks.ok()) cache.context.NoteDeviceError(marks.status());
   commit &= marks.ok();
-  if (commit) {
+  if (commit && !options_.spare) {
     CacheStats& stats = cache.context.stats;
     stats.requests += requests_;
     stats.request_latency.Add(core_->Now() - began_, requests_);

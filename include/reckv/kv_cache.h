@@ -82,6 +82,11 @@ struct BeginOptions {
   // The place, among the cache's devices, of the one that gives the step its pages. By default the
   // cache chooses. Steps that name different devices never wait for each other's room.
   std::optional<size_t> device;
+
+  // The step works ahead of a request that may never come, and counts as none. It ignores `cost`
+  // and `max_wait`: it loads all that is stored, behind the loads of other steps, and fails at once
+  // if there is no room or another step waits for some. See "Spare steps" in docs/architecture.md.
+  bool spare = false;
 };
 
 // Where one whole block of a history is on this machine.
@@ -143,6 +148,10 @@ class KvCache {
   // The same tiers, for other weights of the same shape. Each version finds only its own blocks, as
   // if it had opened the cache itself. Forget, Evict, Flush and Stats cover them all.
   Result<KvCache> Share(const KvLayout& layout) const;
+  // Makes this version's blocks the first to be evicted from every tier on this machine. They hit
+  // until they are. A Begin on any handle of the version, or a Share for it, undoes this. It looks
+  // at every slot, while requests go on.
+  void Retire();
 
   // The layout given to Open. If that had no model_version, this has that of the options.
   const KvLayout& layout() const;
@@ -187,6 +196,9 @@ class KvCache {
   // Forgets users in several caches. A block in a remote store that they share counts once.
   static Status ForgetUsers(std::span<KvCache* const> caches, std::span<const UserId> users,
                             std::span<uint64_t> erased_blocks = {});
+
+  // Whether a step for `user` that `arrived` then would store nothing, because of a Forget.
+  bool ForgottenSince(UserId user, std::chrono::steady_clock::time_point arrived) const;
 
   // The remedy for a wrong hit: forgets the history's user and whoever wrote any of its blocks.
   Status ForgetWriters(const History& history);

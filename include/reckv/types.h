@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -62,6 +63,12 @@ class HistoryKeys {
   std::shared_ptr<const Hashed> hashed_;
 };
 
+// What a history was called before its caller changed how it names weights or tokens.
+struct FormerName {
+  std::string model_version;     // As KvLayout::model_version was. Empty if there is no such name.
+  std::vector<uint64_t> tokens;  // One for each of History::tokens.
+};
+
 struct History {
   UserId user = 0;                   // The owner of the blocks that this history adds.
   std::span<const uint64_t> tokens;  // The tokens are opaque, and read only during the call.
@@ -71,6 +78,10 @@ struct History {
   // candidate will read are then neither loaded nor computed, nor counted in Plan::tokens.
   int32_t window = 0;
   HistoryKeys* keys = nullptr;  // Optional. The first call that is given it fills it.
+  // Optional. Blocks that an earlier process stored under this name, on an SSD or in the remote
+  // tier, serve the history too, so their K and V must be the same. The cache asks only if it lacks
+  // a block and may hold such ones: during the call, on the caller's thread and without its lock.
+  std::function<FormerName()> former = {};
 };
 
 enum class Source : uint8_t {

@@ -73,6 +73,7 @@ bool Reservations::TryGrant(Reservation& batch, const BeginOptions& begin) {
 
   CacheStats& stats = context_.stats;
   for (const Sequence& sequence : batch.sequences) {
+    if (begin.spare) break;
     for (const std::unique_ptr<LowerTier>& tier : tiers_.lower) tier->NoteVisit(sequence.user);
     if (sequence.under_floor) ++stats.misses_short_prefix;
     if (sequence.match_under_floor) ++stats.misses_short_lcp;
