@@ -8,7 +8,7 @@ reckv_library(bench
           settings/outputs.cc settings/settings.cc settings/workload_flags.cc
           scenarios/check.cc scenarios/requests.cc scenarios/scenario_cache.cc scenarios/sweep.cc
           scenarios/sweep_sizes.cc
-          replay/replay.cc replay/send_load.cc replay/slo.cc
+          replay/deployment.cc replay/replay.cc replay/send_load.cc replay/slo.cc
           sizing/advice.cc sizing/dry_cache.cc sizing/measure_costs.cc sizing/simulator.cc
           sizing/sizing.cc
           report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc

@@ -1,6 +1,8 @@
 #include "benchmarks/run_workload.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "base/log.h"
 #include "base/status.h"
@@ -29,6 +31,31 @@ Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabu
   if (!spec.ok()) return spec.status().At("--data");
   return MakeSynthetic(*spec, vocabulary,
                        {settings.seed, settings.num_candidates, wanted.max_requests});
+}
+
+// A log's own times place the releases, whatever the pace at which it is replayed.
+Status PlaceReleases(const WorkloadSettings& wanted, Workload& workload) {
+  if (wanted.release_hours == 0) return {};
+  if (!workload.has_times && wanted.rate == 0) {
+    return InvalidArgument(
+        "--release-hours is %g, but the workload has no times; add --rate with its requests a "
+        "second, or give a log with a time column",
+        wanted.release_hours);
+  }
+  // A request at the very time of a release gets the new weights, however the division rounds.
+  const double period = wanted.release_hours * 3600 * (1 - 1e-14);
+  const double scale = wanted.ScaleOf(workload);
+  double passed = 0;
+  uint32_t release = 0;  // It skips those that no request meets.
+  for (size_t index = 0; index < workload.visits.size(); ++index) {
+    Visit& visit = workload.visits[index];
+    const double seconds = workload.has_times ? visit.seconds : index * scale / wanted.rate;
+    const double before = std::exchange(passed, std::floor(seconds / period));
+    visit.release = release += passed > before ? 1 : 0;
+  }
+  workload.facts.release_hours = wanted.release_hours;
+  workload.facts.releases = static_cast<uint64_t>(std::min(passed, 1e18));
+  return {};
 }
 
 // Histories that grow past the model's length are capped, as a service would cap them. The default
@@ -98,7 +125,8 @@ Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights
 
 Result<Report> RunWorkload(const Settings& settings, Weights weights) {
   const WorkloadSettings& wanted = settings.workload;
-  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(weights)));
+  RECKV_ASSIGN_OR_RETURN(Workload workload, ReadWorkload(settings, Vocabulary(weights)));
+  RECKV_RETURN_IF_ERROR(PlaceReleases(wanted, workload));
   Options options = settings.chosen.options;
   if (!settings.chosen.given.contains("share_prefixes"))
     options.share_prefixes = workload.has_prefixes;

@@ -5,9 +5,11 @@
 #include <future>
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "base/status.h"
 #include "benchmarks/common/progress.h"
+#include "benchmarks/replay/deployment.h"
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
 #include "cli/program.h"
@@ -33,6 +35,7 @@ class Replayer {
         workload_(workload),
         model_(model),
         cache_(cache),
+        deployment_(workload, model, cache, options),
         cap_(options, model.shape.config),
         tolerance_(ToleranceOf(options, model.device())),
         first_(settings.warmup_requests) {
@@ -76,6 +79,15 @@ class Replayer {
   }
 
   Status SendAll(size_t begin, size_t end) {
+    while (begin < end) {
+      RECKV_ASSIGN_OR_RETURN(const size_t next_release, deployment_.Enter(begin));
+      const size_t stop = std::min(next_release, end);
+      RECKV_RETURN_IF_ERROR(SendWithinRelease(std::exchange(begin, stop), stop));
+    }
+    return {};
+  }
+
+  Status SendWithinRelease(size_t begin, size_t end) {
     next_ = begin;
     std::vector<std::future<Status>> senders;
     senders.reserve(settings_.concurrency);
@@ -97,7 +109,8 @@ class Replayer {
       const Time due = open_loop ? start_ + FromSeconds((i - first_) / settings_.rate) : start_;
       std::this_thread::sleep_until(due);
       const Time begun = Clock::now();
-      Result<std::vector<Answer>> answers = model_.forward_with_kvcache({&request, 1}, cache_);
+      Result<std::vector<Answer>> answers =
+          model_.forward_with_kvcache({&request, 1}, deployment_.cache());
       const Time ended = Clock::now();
       if (!answers.ok()) {
         next_ = end;
@@ -156,6 +169,7 @@ class Replayer {
   const Workload& workload_;
   const BenchModel& model_;
   KvCache& cache_;
+  Deployment deployment_;
   const HistoryCap cap_;
   const double tolerance_;
   const size_t first_;  // The first request that counts.

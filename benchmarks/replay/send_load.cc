@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/mutex.h"
+#include "base/status.h"
 #include "base/time.h"
 
 namespace reckv::bench {
@@ -19,6 +20,15 @@ std::vector<double> LoadResult::Answered() const {
 }
 
 Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load) {
+  return SendLoad(
+      [&](size_t) -> Result<EngineTerm> {
+        return EngineTerm{&engine, load.requests};
+      },
+      load);
+}
+
+Result<LoadResult> SendLoad(absl::FunctionRef<Result<EngineTerm>(size_t index)> term_from,
+                            const OfferedLoad& load) {
   using Clock = std::chrono::steady_clock;
   prctl(PR_SET_TIMERSLACK, 1);  // The usual 50 µs of oversleeping would count as latency.
   Mutex mutex;
@@ -44,9 +54,20 @@ Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load) {
 
   std::mt19937_64 random(load.seed);
   std::vector<Ticket> tickets;
+  RECKV_ASSIGN_OR_RETURN(EngineTerm term, term_from(0));
   const Time start = Clock::now();
   Time due = start;
   for (size_t index = 0; index < load.requests; ++index) {
+    if (index == term.end) {
+      const Result<EngineTerm> next = term_from(index);
+      if (!next.ok()) {
+        const MutexLock lock(mutex);
+        failure = next.status();
+        result.stopped = true;
+        break;
+      }
+      term = *next;
+    }
     Request request = load.make(index);
     if (load.rate > 0 && index % load.burst == 0) {
       due += FromSeconds(std::exponential_distribution(load.rate / load.burst)(random));
@@ -62,7 +83,7 @@ Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load) {
     const Deadline deadline =
         load.deadline_ms ? due + FromSeconds(*load.deadline_ms / 1000) : kNoDeadline;
     tickets.push_back(
-        engine.Submit(std::move(request), deadline, std::bind_front(end, index, due)));
+        term.engine->Submit(std::move(request), deadline, std::bind_front(end, index, due)));
   }
   const MutexLock lock(mutex);
   while (open > 0 && !result.stopped) ended.Wait(mutex);

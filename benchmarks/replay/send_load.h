@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "reckv/engine.h"
 
 namespace reckv::bench {
@@ -35,7 +36,16 @@ struct LoadResult {
   std::vector<double> Answered() const;
 };
 
-// Fails if a request does, other than by being shed.
+// The engine that serves the requests before index `end`.
+struct EngineTerm {
+  Engine* engine = nullptr;
+  size_t end = 0;
+};
+
+// Both fail if a request does, other than by being shed.
 Result<LoadResult> SendLoad(Engine& engine, const OfferedLoad& load);
+// It asks for a term at index 0 and at the end of each, while the arrivals' clock runs on.
+Result<LoadResult> SendLoad(absl::FunctionRef<Result<EngineTerm>(size_t index)> term_from,
+                            const OfferedLoad& load);
 
 }  // namespace reckv::bench

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/common/progress.h"
+#include "benchmarks/replay/deployment.h"
 #include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
@@ -83,10 +84,8 @@ class RateSearch {
     std::optional<ScratchCache> scratch;
     if (cached) {
       RECKV_ASSIGN_OR_RETURN(ScratchCache opened, ScratchCache::Open(options_, model_.kv_layout()));
-      RECKV_RETURN_IF_ERROR(WarmUp(scratch.emplace(std::move(opened)).cache()));
+      scratch.emplace(std::move(opened));
     }
-    RECKV_ASSIGN_OR_RETURN(Engine engine,
-                           Engine::Start(model_, scratch ? &scratch->cache() : nullptr, options_));
     const double slo_ms = settings_.workload.slo_ms;
     uint64_t tokens = 0;
     uint64_t computed = 0;
@@ -107,7 +106,8 @@ class RateSearch {
               computed += answer.tokens.computed;
               if (references_.contains(index)) kept[index] = std::move(answer);
             }};
-    RECKV_ASSIGN_OR_RETURN(const LoadResult result, SendLoad(engine, load));
+    RECKV_ASSIGN_OR_RETURN(const LoadResult result,
+                           scratch ? SendCached(scratch->cache(), load) : SendUncached(load));
     RECKV_RETURN_IF_ERROR(Check(kept));
     if (scratch) {
       found_.stats = scratch->cache().Stats();
@@ -124,11 +124,29 @@ class RateSearch {
         .within_slo = 100 * in_time >= 99 * requests_};
   }
 
+  Result<LoadResult> SendUncached(const OfferedLoad& load) const {
+    RECKV_ASSIGN_OR_RETURN(Engine engine, Engine::Start(model_, nullptr, options_));
+    return SendLoad(engine, load);
+  }
+
+  Result<LoadResult> SendCached(const KvCache& cache, const OfferedLoad& load) const {
+    Deployment deployment(workload_, model_, cache, options_);
+    RECKV_RETURN_IF_ERROR(WarmUp(deployment));
+    const auto term_from = [&](size_t index) -> Result<EngineTerm> {
+      RECKV_ASSIGN_OR_RETURN(const size_t end, deployment.Enter(first_ + index));
+      RECKV_ASSIGN_OR_RETURN(Engine* const engine, deployment.StartEngine());
+      return EngineTerm{engine, end - first_};
+    };
+    return SendLoad(term_from, load);
+  }
+
   // Only the histories matter. Each is written down before the next, as in a long, calm run.
-  Status WarmUp(KvCache& cache) const {
+  Status WarmUp(Deployment& deployment) const {
     for (size_t index = 0; index < first_; ++index) {
+      RECKV_RETURN_IF_ERROR(deployment.Enter(index).status());
       Request request = RequestAt(index);
       request.candidates.clear();
+      KvCache& cache = deployment.cache();
       RECKV_RETURN_IF_ERROR(model_.forward_with_kvcache({&request, 1}, cache).status());
       CacheCore::Of(cache).DrainWriteBacks();
     }

@@ -161,7 +161,11 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
                {"users", facts.users},
                {"events", facts.events},
                {"digest", facts.DigestText()}};
+  if (facts.release_hours > 0)
+    json.update({{"release_hours", facts.release_hours}, {"releases", facts.releases}});
   if (!workload.demand) return json;
+  if (facts.release_hours > 0)
+    json["reusable_tokens_without_releases"] = workload.demand->reusable_tokens_without_releases;
   json["warmup_requests"] = workload.warmup_requests;
   json["working_set_gb"] = workload.demand->working_set_gb;
   if (workload.slo) return json;

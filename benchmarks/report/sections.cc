@@ -234,6 +234,10 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
         {name, color, true, {{ends[0], 100 * share}, {ends[1], 100 * share}}, /*marked=*/false});
   };
   add_level("what the workload allows", kGrey, Share(demand.reusable_tokens, demand.tokens));
+  if (demand.reusable_tokens_without_releases > demand.reusable_tokens) {
+    add_level("and without releases", kColors[0],
+              Share(demand.reusable_tokens_without_releases, demand.tokens));
+  }
   if (simulation.advice) add_level("the target", kColors[2], simulation.advice->target_hit_rate);
 
   std::vector<std::string> fixed;

@@ -21,11 +21,19 @@ std::string SizesOf(const SimulatedPoint& point) {
   return ListOf(sizes);
 }
 
-std::string Ceiling(const Demand& demand) {
+std::string Ceiling(const WorkloadFacts& facts, const Demand& demand) {
+  const std::string most = Percent(Share(demand.reusable_tokens, demand.tokens));
+  if (facts.releases > 0) {
+    return absl::StrFormat(
+        "With new weights every %s, no cache can reuse more than %s of this traffic. Without "
+        "releases, it could reuse %s.",
+        TimeSpan(3600 * facts.release_hours), most,
+        Percent(Share(demand.reusable_tokens_without_releases, demand.tokens)));
+  }
   return absl::StrFormat(
       "No cache can reuse more than %s of this traffic, since the rest is new or in histories too "
-      "short to keep.",
-      Percent(Share(demand.reusable_tokens, demand.tokens)));
+      "short to keep.%s",
+      most, facts.release_hours > 0 ? " The traffic ends before the first release." : "");
 }
 
 std::string LatencyFinding(const SimulatedPoint& point) {
@@ -183,7 +191,10 @@ Conclusion OfSimulation(const WorkloadReport& workload, const Demand& demand,
   if (demand.reusable_tokens == 0) {
     return {
         "Nothing in this traffic can be reused, so no cache would help.",
-        {"No request shares prefix_cache_min_tokens tokens, in whole pages, with an earlier one."}};
+        {demand.reusable_tokens_without_releases > 0
+             ? Ceiling(workload.facts, demand)
+             : "No request shares prefix_cache_min_tokens tokens, in whole pages, with an earlier "
+               "one."}};
   }
   const SimulatedPoint& point = simulation.points.back();
   const std::string users = Count(std::llround(workload.facts.users * simulation.scale), "user");
@@ -205,14 +216,15 @@ Conclusion OfSimulation(const WorkloadReport& workload, const Demand& demand,
                      simulation.scale == 1 ? ", and --scale-users N for all your users." : ".");
   }
   conclusion.findings.push_back(
-      Ceiling(demand) + (workload.warmup_requests == 0
-                             ? " The cache starts empty; --warmup-requests shows a steady state."
-                             : ""));
+      Ceiling(workload.facts, demand) +
+      (workload.warmup_requests == 0
+           ? " The cache starts empty; --warmup-requests shows a steady state."
+           : ""));
   conclusion.findings.push_back(Basis(workload, simulation));
   return conclusion;
 }
 
-Conclusion OfReplay(const Demand& demand, const Replay& replay) {
+Conclusion OfReplay(const WorkloadFacts& facts, const Demand& demand, const Replay& replay) {
   std::string headline = absl::StrFormat("The cache reused %s of the history tokens",
                                          Percent(HitRate(replay.tokens, demand)));
   if (replay.speed_up)
@@ -220,7 +232,7 @@ Conclusion OfReplay(const Demand& demand, const Replay& replay) {
   return {headline + ".",
           {absl::StrFormat("Half of the requests took under %s, and 99%% under %s.",
                            Latency(replay.latency.p50_ms), Latency(replay.latency.p99_ms)),
-           Ceiling(demand)}};
+           Ceiling(facts, demand)}};
 }
 
 Conclusion OfSloSearch(double slo_ms, const SloSearch& slo) {
@@ -242,8 +254,14 @@ Conclusion OfSloSearch(double slo_ms, const SloSearch& slo) {
 }  // namespace
 
 Conclusion Conclude(const Report& report, const WorkloadReport& workload) {
-  if (workload.slo) return OfSloSearch(report.settings.workload.slo_ms, *workload.slo);
-  if (workload.demand && workload.replay) return OfReplay(*workload.demand, *workload.replay);
+  if (workload.slo) {
+    Conclusion conclusion = OfSloSearch(report.settings.workload.slo_ms, *workload.slo);
+    if (workload.facts.release_hours > 0)
+      conclusion.findings.push_back(Ceiling(workload.facts, workload.demand.value()));
+    return conclusion;
+  }
+  if (workload.demand && workload.replay)
+    return OfReplay(workload.facts, *workload.demand, *workload.replay);
   if (workload.demand && workload.simulation)
     return OfSimulation(workload, *workload.demand, *workload.simulation);
   const WorkloadFacts& facts = workload.facts;

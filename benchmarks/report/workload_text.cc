@@ -148,9 +148,10 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
   const WorkloadFacts& facts = workload.facts;
   if (!workload.demand) {
     return absl::StrFormat(
-        "events    %d\nusers     %d\nrequests  %d\ndigest    %s\n%s", facts.events, facts.users,
+        "events    %d\nusers     %d\nrequests  %d\ndigest    %s\n%s%s", facts.events, facts.users,
         facts.requests, facts.DigestText(),
-        facts.skipped_rows > 0 ? absl::StrFormat("skipped   %d\n", facts.skipped_rows) : "");
+        facts.skipped_rows > 0 ? absl::StrFormat("skipped   %d\n", facts.skipped_rows) : "",
+        facts.release_hours > 0 ? absl::StrFormat("releases  %d\n", facts.releases) : "");
   }
   const Demand& demand = *workload.demand;
   std::string text =
@@ -161,6 +162,11 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
                                           Count(facts.events), Bytes(demand.working_set_gb)));
   if (facts.skipped_rows > 0)
     text += Labelled("Skipped", Count(facts.skipped_rows) + " of the log's rows");
+  if (facts.release_hours > 0) {
+    text += Labelled("Releases",
+                     absl::StrFormat("%s, one every %s; no block outlives its weights",
+                                     Count(facts.releases), TimeSpan(3600 * facts.release_hours)));
+  }
   if (workload.warmup_requests > 0) {
     text += Labelled("Warm-up", "the figures below leave out the first " +
                                     Count(workload.warmup_requests) + " requests");

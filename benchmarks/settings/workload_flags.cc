@@ -65,6 +65,14 @@ cli::Setter StoreHitRate(double& target) {
   };
 }
 
+cli::Setter StoreReleaseHours(double& target) {
+  return [&target](const std::string& text) -> Status {
+    if (cli::StoreNumber(target, 0.0, 1e9)(text).ok() && (target == 0 || target >= 1e-9)) return {};
+    return InvalidArgument("the value is %s; give hours from 1e-9 to 1e9, or 0 for never",
+                           Quote(text));
+  };
+}
+
 cli::Setter StoreRemoteSizes(WorkloadSettings& settings) {
   return [&settings](const std::string& text) -> Status {
     RECKV_ASSIGN_OR_RETURN(settings.sweeps[kRemoteSize], cli::SplitList(text));
@@ -123,6 +131,8 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        cli::StoreNumber(settings.rate, 0.0, 1e9)},
       {"--slo-ms", "N", "Find the highest rate of Poisson arrivals whose p99 is within N ms",
        cli::StoreNumber(settings.slo_ms, 1e-3, 1e7)},
+      {"--release-hours", "H", "New weights every H hours, by a log's times or --rate [0: never]",
+       StoreReleaseHours(settings.release_hours)},
       {"--check-requests", "N", "How many are compared with no_cache [a tenth, from 8 to 100]",
        cli::StoreNumber(settings.check_requests, 0, 1'000'000)},
       {"--dry-run", "", "Only read: report events, users, requests and a digest",
@@ -152,7 +162,8 @@ void WarnOfIdleFlags(const WorkloadSettings& settings, const std::set<std::strin
           "--skip-bad-rows"},
          "without --trace");
   }
-  if (settings.slo_ms > 0) warn({"--rate", "--concurrency"}, "with --slo-ms");
+  if (settings.slo_ms > 0) warn({"--concurrency"}, "with --slo-ms");
+  if (settings.slo_ms > 0 && settings.release_hours == 0) warn({"--rate"}, "with --slo-ms");
   if (settings.simulate) warn({"--concurrency", "--check-requests"}, "with --simulate");
   if (!settings.simulate && !given.contains("--html")) warn({"--costs"}, "without --simulate");
 }

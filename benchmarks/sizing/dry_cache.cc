@@ -76,7 +76,7 @@ DryCache::Outcome DryCache::Serve(const KeyedHistory& history, const ComputeCost
     return ChooseLoads(sequence, cost);  // It runs uncached.
   }
   for (int32_t i = 0; i < sequence.blocks; ++i) {
-    blocks_.push_back({{.key = {.low = history.keys[i]},
+    blocks_.push_back({{.key = {.low = history.keys[i] ^ history.weights},
                         .owner = history.user,
                         .history_length = static_cast<uint32_t>(history.tokens),
                         .position = static_cast<uint32_t>(i * policy_.options.page_size)}});

@@ -35,7 +35,7 @@ class DryCache {
     // So many more pages serve a request, and are emptied after it. A pool that is shrunk to suit a
     // sample of the users needs them.
     uint64_t working_pages = 0;
-    // No index is made larger than this, which must be more than the traffic can fill.
+    // No index is made larger than this, which must be more than the traffic can use.
     uint64_t slots_needed = 0;
     uint64_t ssd_block_bytes = 0;
     EvictionPolicy eviction;

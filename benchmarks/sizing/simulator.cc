@@ -28,10 +28,12 @@ Simulator::Simulator(const Traffic& traffic, const WorkloadSettings& settings, C
     : traffic_(traffic),
       costs_(std::move(costs)),
       meter_(traffic.config()),
-      scale_(settings.scale_users > 0 ? Share(settings.scale_users, traffic.workload().facts.users)
-                                      : 1),
-      rate_((settings.rate > 0 || HasSpan(traffic) ? settings.rate : kAssumedRate) / scale_),
-      slots_needed_(traffic.demand().blocks + traffic.demand().longest_pages) {}
+      scale_(settings.ScaleOf(traffic.workload())),
+      rate_((settings.rate > 0 || HasSpan(traffic) ? settings.rate : kAssumedRate) / scale_) {}
+
+uint64_t Simulator::SlotsNeeded(const Options& options) const {
+  return traffic_.demand().AmpleBlocks(options.eviction) + traffic_.demand().longest_pages;
+}
 
 double Simulator::SecondsAt(size_t request) const {
   return rate_ > 0 ? request / rate_ : traffic_.workload().visits[request].seconds;
@@ -51,7 +53,7 @@ uint64_t Simulator::BlockBytesIn(Source tier, const Options& options) const {
 }
 
 double Simulator::AmpleGiB(Source tier, const Options& options) const {
-  const double gib = ToGiB((slots_needed_ + 1) * BlockBytesIn(tier, options)) * scale_;
+  const double gib = ToGiB((SlotsNeeded(options) + 1) * BlockBytesIn(tier, options)) * scale_;
   return Typable(tier == Source::kGpu ? std::max(gib, LeastGpuGiB()) : gib);
 }
 
@@ -61,8 +63,9 @@ double Simulator::LeastGpuGiB() const {
 }
 
 DryCache::Config Simulator::ConfigOf(const SimulatedPoint& point) const {
-  DryCache::Config config = DryCache::Config::Of(
-      point.options, LayoutFor(traffic_.config(), point.options), costs_, slots_needed_);
+  DryCache::Config config =
+      DryCache::Config::Of(point.options, LayoutFor(traffic_.config(), point.options), costs_,
+                           SlotsNeeded(point.options));
   config.remote_blocks = FromGiB(point.remote_gb) / config.ssd_block_bytes;
   const uint64_t usable_pages = std::min(config.capacity.gpu, traffic_.demand().longest_pages);
   for (uint64_t* blocks :
@@ -98,7 +101,7 @@ Result<size_t> Simulator::CountThreads(const std::vector<SimulatedPoint>& points
     uint64_t bytes = sizeof(double) * traffic_.workload().visits.size();
     for (const uint64_t blocks :
          {config.capacity.gpu, config.capacity.cpu, config.capacity.ssd, config.remote_blocks}) {
-      bytes += TierIndex::kBytesPerSlot * std::min(blocks, slots_needed_);
+      bytes += TierIndex::kBytesPerSlot * std::min(blocks, config.slots_needed);
     }
     if (bytes > available) {
       return ResourceExhausted(

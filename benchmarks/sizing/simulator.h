@@ -28,7 +28,7 @@ class Simulator {
   // False if the model gains nothing from the codec, so that a cache would use another.
   bool Stores(const Options& options) const;
   uint64_t BlockBytesIn(Source tier, const Options& options) const;
-  // The size at which a tier never evicts.
+  // The size at which a tier evicts nothing that could still hit.
   double AmpleGiB(Source tier, const Options& options) const;
   // The size of a gpu tier that just holds the longest history.
   double LeastGpuGiB() const;
@@ -43,6 +43,7 @@ class Simulator {
   std::vector<ProjectedLength> ProjectLengths(const Options& options) const;
 
  private:
+  uint64_t SlotsNeeded(const Options& options) const;
   DryCache::Config ConfigOf(const SimulatedPoint& point) const;
   ComputeCost CostOf(int32_t history_tokens, uint32_t candidates, OffloadCodec codec) const;
   double SecondsAt(size_t request) const;
@@ -52,7 +53,6 @@ class Simulator {
   const ComputeMeter meter_;
   const double scale_;
   const double rate_;  // Of the workload's own users. 0: it has times.
-  const uint64_t slots_needed_;
 };
 
 // Calls `job` with each index below `count`, on up to `threads` threads.

@@ -108,8 +108,8 @@ Options FitTiers(const Settings& settings, const Traffic& traffic) {
     const auto gib = [&](uint64_t blocks) {
       return GiBFor(traffic.config(), options, tier, blocks);
     };
-    options.*InfoOf(tier).size_gb =
-        std::max(gib(least_blocks), std::min(gib(traffic.demand().blocks + least_blocks), most_gb));
+    const uint64_t ample = traffic.demand().AmpleBlocks(options.eviction) + least_blocks;
+    options.*InfoOf(tier).size_gb = std::max(gib(least_blocks), std::min(gib(ample), most_gb));
   };
   constexpr int kHistoriesUnderLoad = 4;
   const WorkloadSettings& wanted = settings.workload;

@@ -38,7 +38,10 @@ Result<Traffic> Traffic::Hash(const Workload& workload, const ModelConfig& confi
     hasher.Append({.user = request.user, .tokens = prepared.cache_tokens}, blocks);
     for (const BlockInfo& block : blocks) traffic.keys_.push_back(block.key.low);
   }
-  traffic.MeasureDemand();
+  Demand& demand = traffic.demand_ = traffic.MeasureDemand(/*with_releases=*/false);
+  const uint64_t without_releases = demand.reusable_tokens;
+  if (workload.facts.releases > 0) demand = traffic.MeasureDemand(/*with_releases=*/true);
+  demand.reusable_tokens_without_releases = without_releases;
   return traffic;
 }
 
@@ -56,7 +59,8 @@ KeyedHistory Traffic::HistoryOf(size_t request) const {
           .tokens = tokens,
           .pages = DivCeil(tokens, options_.page_size),
           .keys = std::span(keys_).subspan(first_keys_[request], blocks),
-          .window = config().form.window};
+          .window = config().form.window,
+          .weights = Mix(visit.release)};
 }
 
 std::vector<size_t> Traffic::FindRuns(uint64_t& keys) {
@@ -82,23 +86,29 @@ std::vector<size_t> Traffic::FindRuns(uint64_t& keys) {
   return ends;
 }
 
-void Traffic::MeasureDemand() {
+Demand Traffic::MeasureDemand(bool with_releases) {
+  const std::vector<Visit>& visits = workload_.visits;
+  Demand demand;
   absl::flat_hash_set<uint64_t> seen(keys_.size());
-  blocks_seen_before_.reserve(workload_.visits.size());
-  for (size_t index = 0; index < workload_.visits.size(); ++index) {
+  blocks_seen_before_.resize(visits.size());
+  for (size_t index = 0; index < visits.size(); ++index) {
+    if (with_releases && index > 0 && visits[index].release != visits[index - 1].release)
+      seen.clear();
     const KeyedHistory history = HistoryOf(index);
     // A key stands for all before it, so what has been seen is a prefix.
     size_t matched = history.keys.size();
     while (matched > 0 && seen.insert(history.keys[matched - 1]).second) --matched;
-    blocks_seen_before_.push_back(static_cast<uint32_t>(matched));
-    demand_.longest_pages = std::max<uint64_t>(demand_.longest_pages, history.pages);
+    blocks_seen_before_[index] = static_cast<uint32_t>(matched);
+    demand.blocks = std::max<uint64_t>(demand.blocks, seen.size());
+    demand.blocks_of_all_releases += history.keys.size() - matched;
+    demand.longest_pages = std::max<uint64_t>(demand.longest_pages, history.pages);
     if (index < warmup_) continue;
     const int64_t tokens = matched * options_.page_size;
-    if (tokens >= options_.prefix_cache_min_tokens) demand_.reusable_tokens += tokens;
-    demand_.tokens += history.tokens;
+    if (tokens >= options_.prefix_cache_min_tokens) demand.reusable_tokens += tokens;
+    demand.tokens += history.tokens;
   }
-  demand_.blocks = seen.size();
-  demand_.working_set_gb = ToGiB(demand_.blocks * BlockBytes(config(), options_, Tier::kCpu));
+  demand.working_set_gb = ToGiB(demand.blocks * BlockBytes(config(), options_, Tier::kCpu));
+  return demand;
 }
 
 }  // namespace reckv::bench

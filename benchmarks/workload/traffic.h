@@ -11,9 +11,17 @@ namespace reckv::bench {
 
 // The workload against a cache that never evicts. The tokens leave out the warm-up.
 struct Demand {
+  // A tier of so many blocks evicts none that could still hit. Only lru is sure to evict the blocks
+  // of old weights first.
+  uint64_t AmpleBlocks(Eviction eviction) const {
+    return eviction == Eviction::kLru ? blocks : blocks_of_all_releases;
+  }
+
   uint64_t tokens = 0;           // Of all histories.
   uint64_t reusable_tokens = 0;  // Counting whole pages and the floor.
-  uint64_t blocks = 0;           // Distinct ones: the working set.
+  uint64_t reusable_tokens_without_releases = 0;
+  uint64_t blocks = 0;  // The working set: the most distinct ones under any one release.
+  uint64_t blocks_of_all_releases = 0;
   uint64_t longest_pages = 0;
   double working_set_gb = 0;  // As the lower tiers store it.
 };
@@ -34,7 +42,8 @@ struct KeyedHistory {
   int32_t pages = 0;
   // BlockKey::low of each whole page. None under the reuse floor.
   std::span<const uint64_t> keys;
-  int32_t window = 0;  // As History::window.
+  int32_t window = 0;    // As History::window.
+  uint64_t weights = 0;  // XOR it into each key: no two releases share a block.
 };
 
 // Until the cap slides it, a user's history only grows. So the longest one of each such run is
@@ -53,7 +62,7 @@ class Traffic {
   const Demand& demand() const { return demand_; }
 
   KeyedHistory HistoryOf(size_t request) const;
-  // How many of its first blocks an earlier request had too.
+  // How many of its first blocks an earlier request of its release had too.
   uint32_t BlocksSeenBefore(size_t request) const { return blocks_seen_before_[request]; }
 
  private:
@@ -68,7 +77,8 @@ class Traffic {
   int32_t TokensOf(const Visit& visit) const;
   // Sets first_keys_, and gives the requests that end a run, in the order of their keys.
   std::vector<size_t> FindRuns(uint64_t& keys);
-  void MeasureDemand();
+  // Also sets blocks_seen_before_.
+  Demand MeasureDemand(bool with_releases);
 
   const Workload& workload_;
   const ModelConfig& config_;

@@ -18,7 +18,8 @@ struct Visit {
   uint32_t user = 0;    // An index of the workload's own.
   uint32_t events = 0;  // In the history, before any cap.
   uint32_t candidates = 0;
-  double seconds = 0;  // Since the first visit, if the workload has times.
+  uint32_t release = 0;  // Numbers the weights that serve it. It never falls from visit to visit.
+  double seconds = 0;    // Since the first visit, if the workload has times.
 };
 
 // What --dry-run reports.
@@ -28,6 +29,8 @@ struct WorkloadFacts {
   uint64_t requests = 0;
   uint64_t digest = 0;  // Of the ids, the actions and the requests' boundaries.
   uint64_t skipped_rows = 0;
+  double release_hours = 0;  // 0 if the weights are frozen.
+  uint64_t releases = 0;     // Between the first request and the last.
 
   std::string DigestText() const { return absl::StrFormat("%016x", digest); }
 };

@@ -38,6 +38,11 @@ class LoadedModel {
 
   // The first call hashes the weights.
   const KvLayout& kv_layout();
+  // Lets a benchmark pass these weights off as a new release. No other call may be under way.
+  void RenameWeights(std::string version) {
+    kv_layout();
+    layout_.model_version = std::move(version);
+  }
   // Fails unless `cache` was opened for this model, on its device.
   Status CheckCache(const KvCache& cache);
 

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "tests/programs/process.h"
 
@@ -135,6 +136,88 @@ TEST_F(WorkloadTest, SimulationCountsTheTokensOfARealRun) {
               real["stats"]["ssd_bytes_written"]);
     EXPECT_GT(real["stats"]["evicted_blocks"]["gpu"], 0);
   }
+}
+
+TEST_F(WorkloadTest, AReleaseFallsAtItsTimeAndNoEarlierBlockHits) {
+  // One user has 128 events at the start, and comes back every 66 minutes.
+  std::string log = "user,item,time\n";
+  for (int i = 0; i < 134; ++i) {
+    log += "1," + std::to_string(i % 40) + "," +
+           std::to_string(1'700'000'123 + 3960 * std::max(i - 127, 0)) + "\n";
+  }
+  folder_.Write("log.csv", log);
+  struct Case {
+    std::string hours;
+    int releases;
+    int hits;
+  };
+  for (const auto& [hours, releases, hits] :
+       {Case{"24", 0, 5}, {"3.3", 2, 3}, {"2.2", 3, 2}, {"1.1", 6, 0}, {"0.001", 6600, 0}}) {
+    for (const char* mode : {"", "--rate 1e6", "--simulate --costs tflops=0.01"}) {
+      SCOPED_TRACE(hours + " " + mode);
+      const Json workload =
+          Workload("--trace log.csv --request-events 128 --release-hours " + hours + " " + mode);
+      EXPECT_EQ(workload["releases"], releases);
+      EXPECT_EQ(workload["reusable_tokens_without_releases"], 5 * 128);
+      EXPECT_EQ(workload["reusable_tokens"], hits * 128);
+      EXPECT_EQ(workload["reused_tokens"], hits * 128);
+    }
+  }
+}
+
+TEST_F(WorkloadTest, SimulationCountsTheTokensOfARealRunThroughReleases) {
+  // Users come in the order of a skewed draw, 100 s apart, and each visit brings 40 events.
+  std::string log = "user,item,time\n";
+  std::mt19937 random(1);
+  for (int visit = 0; visit < 150; ++visit) {
+    const std::string user = std::to_string(std::min(random() % 16, random() % 16));
+    for (int i = 0; i < 40; ++i) {
+      log += user + "," + std::to_string(random() % 200) + "," +
+             std::to_string(1'700'000'000 + 100 * visit) + "\n";
+    }
+  }
+  folder_.Write("log.csv", log);
+  const std::string flags =
+      "--trace log.csv --session-gap-s 1 --num-candidates 1 --release-hours 0.9 ";
+  for (const std::string tiers : {"--gpu-cache-gb 0.001 --cpu-cache-gb 0.0015 --warmup-requests 40",
+                                  "--gpu-cache-gb 0.001 --cpu-cache-gb 0 --eviction weighted",
+                                  "--gpu-cache-gb 0.001 --cpu-cache-gb 0 --ssd-cache-gb 0.02"}) {
+    SCOPED_TRACE(tiers);
+    const Json real = Workload(flags + tiers);
+    const Json simulated = Workload(flags + tiers + " --simulate --costs tflops=1");
+    EXPECT_EQ(real["releases"], 4);
+    EXPECT_EQ(real["max_abs_error"], 0);
+    EXPECT_EQ(simulated["tokens"], real["tokens"]);
+    EXPECT_GT(real["stats"]["evicted_blocks"]["gpu"], 0);
+    if (real["stats"]["blocks"]["ssd"] == 0) continue;
+    EXPECT_EQ(simulated["simulation"]["points"][0]["ssd_bytes_written"],
+              real["stats"]["ssd_bytes_written"]);
+    // The working set is of one release, and the others' blocks are still there.
+    EXPECT_GT(real["stats"]["blocks"]["ssd"], 2 * real["working_set_gb"].get<double>() * (1 << 16));
+  }
+}
+
+TEST_F(WorkloadTest, ARatePlacesTheReleasesOfTrafficThatHasNoTimes) {
+  // A release comes every 36 requests, so the first and the 37th miss.
+  const std::string flags =
+      "--data population=1,samples=60,prompt_tokens=128,new_events=0,output_tokens=1 "
+      "--release-hours 0.01 ";
+  const std::string simulate = "--simulate --costs tflops=0.01 ";
+  EXPECT_EQ(Workload(flags + simulate + "--rate 1")["reused_tokens"], 58 * 128);
+  EXPECT_EQ(Workload(flags + simulate + "--rate 100 --scale-users 100")["reused_tokens"], 58 * 128);
+  EXPECT_THAT(Output(flags + simulate + "--rate 1 --html -"),
+              HasSubstr("With new weights every 36 seconds, no cache can reuse more than 96.7% of "
+                        "this traffic. Without releases, it could reuse 98.3%."));
+  EXPECT_THAT(Output(flags + simulate + "--rate 2"), HasSubstr("before the first release"));
+
+  // Each request meets new weights, in every trial.
+  const Json slo =
+      Workload(flags + "--rate 0.01 --slo-ms 60000 --max-requests 12 --warmup-requests 2")["slo"];
+  for (const Json& trial : slo["cache"]["trials"]) {
+    EXPECT_EQ(trial["requests"], 10);
+    EXPECT_EQ(trial["hit_rate"], 0);
+  }
+  EXPECT_EQ(slo["max_abs_error"], 0);
 }
 
 TEST_F(WorkloadTest, SweepGivesAPointForEachCombinationAndLabelsItsProjection) {
@@ -402,6 +485,10 @@ TEST_F(WorkloadTest, BadInputIsOneLine) {
       {data + "--target-hit-rate 0.5", "add --simulate"},
       {data + "--simulate --target-hit-rate 80", "as 0.8 or 80%"},
       {data + "--simulate --scale-users 0", "--scale-users"},
+      {"--release-hours 24", "--release-hours needs a workload"},
+      {data + "--release-hours 24", "has no times; add --rate"},
+      {data + "--release-hours -1", R"(--release-hours: the value is "-1")"},
+      {data + "--release-hours 1e-300", "or 0 for never"},
       {data + "--html no/r.html", "--html: cannot write"}};
   for (const auto& [flags, message] : kCases) EXPECT_TRUE(Refused(Run(flags), message)) << flags;
 }
