@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <new>
 
 #include "base/status.h"
@@ -16,6 +17,12 @@ inline Status OutOfMemory() noexcept {
   } catch (const std::bad_alloc&) {
     return {StatusCode::kResourceExhausted, "out of memory"};
   }
+}
+
+// A thread's first exception allocates its share of the C++ runtime's state, and the loader ends
+// the process if that fails. This allocates it now.
+inline void PrepareThreadForBadAlloc() {
+  [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
 }
 
 // For the public API's calls. Large buffers report their own failure, and this catches the small

@@ -7,13 +7,13 @@
 #include <array>
 #include <atomic>
 #include <deque>
-#include <exception>
 #include <new>
 #include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "base/bad_alloc.h"
 #include "base/mutex.h"
 #include "base/status.h"
 
@@ -46,8 +46,7 @@ class ThreadScheduler final : public Scheduler {
       threads_.emplace_back([&topology = threads.topology, name, node, body = std::move(body)] {
         pthread_setname_np(pthread_self(), name);
         topology.BindThread(node);
-        // A thread's first exception allocates, which it cannot do once memory has run out.
-        [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
+        PrepareThreadForBadAlloc();
         body();
       });
     };

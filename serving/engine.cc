@@ -24,6 +24,7 @@
 #include "base/status.h"
 #include "serving/idle_threads.h"
 #include "serving/job.h"
+#include "serving/spare/spare_work.h"
 
 namespace reckv {
 namespace {
@@ -57,14 +58,18 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
   EngineCore(std::shared_ptr<ModelCore> model, std::optional<KvCache> cache, const Options& options)
       : worker_(std::move(model), std::move(cache), options),
         limits_(LimitsOf(worker_, options)),
+        spare_(worker_, limits_.requests, std::bind_front(&EngineCore::Unblock, this)),
         queue_(limits_) {
     for (size_t processor = 0; processor <= limits_.devices; ++processor)
       crews_.emplace_back(ThreadsFor(processor));
   }
 
+  static serving::SpareWork& SpareWorkOf(Engine& engine) { return engine.core_->spare_; }
+
   Status StartThreads() {
     const MutexLock lock(threads_mutex_);
     try {
+      spare_.StartThreads();
       for (size_t processor = 0; processor <= limits_.devices; ++processor) {
         for (size_t i = 0; i < ThreadsFor(processor); ++i)
           threads_.emplace_back(&EngineCore::Work, this, processor);
@@ -111,6 +116,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     stats.queued = queue_.queued();
     stats.running = jobs_.size() - stats.queued;
     stats.overrun_seconds = queue_.OverrunSeconds(Now());
+    stats.prefetches = spare_.Stats();
     return stats;
   }
 
@@ -121,6 +127,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       for (Crew& crew : crews_) crew.idle.WakeAll();
     }
     const MutexLock lock(threads_mutex_);
+    spare_.Close();
     for (std::thread& thread : std::exchange(threads_, {})) thread.join();
   }
 
@@ -132,6 +139,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
 
     IdleThreads idle;
     std::array<CondVar, BatchSchedule::kMaxBatches> turns;  // A paused batch waits on its own.
+    bool wants_device = false;                              // As spare work has last been told.
   };
   using Counter = uint64_t EngineStats::*;
 
@@ -153,8 +161,12 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     const auto place = jobs_.emplace(job.id, nullptr).first;
     absl::Cleanup vacate = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { jobs_.erase(place); };
     const Time now = Now();
+    spare_.Claim(job.prepared, arrival);
     const std::variant<size_t, Reason> admitted = queue_.Admit(arrival, now);
     if (const Reason* const reason = std::get_if<Reason>(&admitted)) return Explain(*reason);
+    const size_t device = std::get<size_t>(admitted);
+    spare_.use(device).AddDemand(arrival.uncached_seconds, now);
+    TellSpareWork(device);
     std::move(vacate).Cancel();
     job.done = std::move(done);
     place->second = std::move(owned);
@@ -166,8 +178,22 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       if (stage->if_full == serving::IfFull::kWait) stage->if_full = serving::IfFull::kRetry;
       Stage(*stage);
     }
-    Dispatch(std::get<size_t>(admitted));
+    Dispatch(device);
     return {};
+  }
+
+  void Unblock(RequestId id) {
+    const MutexLock lock(mutex_);
+    if (const std::optional<size_t> device = queue_.StopFollowing(id)) Dispatch(*device);
+  }
+
+  // The host's work takes the cores from the CPU device, and nothing from a GPU.
+  void TellSpareWork(size_t processor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool on_host = processor == queue_.host();
+    if (on_host && limits_.on_gpus) return;
+    const bool wants = queue_.HasWork(processor);
+    if (std::exchange(crews_[processor].wants_device, wants) != wants)
+      spare_.use(on_host ? 0 : processor).SetWanted(wants);
   }
 
   // Call it whenever something has happened to a processor's requests.
@@ -176,6 +202,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     for (const Time now = Now();;) {
       if (const std::optional<size_t> batch = queue_.Resume(processor, now))
         crew.turns[*batch].NotifyOne();
+      TellSpareWork(processor);
       if (crew.idle.empty()) return;
       const RequestQueue::Action action = queue_.Next(processor, now);
       if (const auto* const idle = std::get_if<RequestQueue::Idle>(&action))
@@ -188,8 +215,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     pthread_setname_np(pthread_self(), "reckv-engine");
     prctl(PR_SET_TIMERSLACK, 1000);  // The default 50 µs would leave a GPU idle between batches.
     if (processor < limits_.devices) worker_.BindThreadNear(processor);
-    // A thread's first exception allocates, which it cannot do once memory has run out.
-    [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
+    PrepareThreadForBadAlloc();
 
     const MutexLock lock(mutex_);
     IdleThreads& idle = crews_[processor].idle;
@@ -210,11 +236,14 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
         EndDropped(job, drop->reason);
       }
     }
+    TellSpareWork(processor);
     for (Crew& crew : crews_) crew.idle.WakeAll();
   }
 
-  void Stage(const RequestQueue::Stage& stage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void Stage(RequestQueue::Stage stage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     EngineJob& job = *jobs_.at(stage.id);
+    TellSpareWork(stage.device);
+    if (spare_.HoldsPages(stage.device)) stage.if_full = serving::IfFull::kRetry;
     std::optional<RequestCost> cost;
     try {
       const MutexUnlock unlock(mutex_);
@@ -228,17 +257,20 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       job.step.reset();
       cost = worker_.UncachedCost(job);
     }
-    cost ? queue_.Staged(stage.id, job.step != nullptr, *cost, Now())
-         : queue_.NoRoom(stage.id, Now());
+    if (cost) return queue_.Staged(stage.id, job.step != nullptr, *cost, Now());
+    queue_.NoRoom(stage.id, Now());
+    if (spare_.HoldsPages(stage.device)) spare_.MakeRoom(stage.device);
   }
 
   void Run(const RequestQueue::Run& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ScheduledBatch& batch = queue_.batch(run);
     EngineJob* jobs = nullptr;
-    for (EngineJob** last = &jobs; const auto& [id, request] : batch.requests) {
-      *last = jobs_.at(id).get();
-      *(last = &(*last)->next) = nullptr;
+    EngineJob** end = &jobs;
+    for (const auto& [id, request] : batch.requests) {
+      *end = jobs_.at(id).get();
+      end = &(*end)->next;
     }
+    *end = nullptr;
     const bool on_host = run.processor == queue_.host();
     Status status = on_host ? Finish(*jobs, batch.pauses() ? &run : nullptr) : RunPass(*jobs, run);
     const bool stopped = batch.stopped && !status.ok();
@@ -331,6 +363,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     for (const EngineJob* job = jobs; job != nullptr; job = job->next) {
       ++(stats_.*counter);
       stats_.late += answered && now > job->deadline ? 1 : 0;
+      stats_.non_finite += answered && job->non_finite ? 1 : 0;
       // The chain owns it from here.
       [[maybe_unused]] const EngineJob* const same = jobs_.extract(job->id).mapped().release();
     }
@@ -362,6 +395,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
 
   serving::JobWorker worker_;
   const serving::QueueLimits limits_;
+  serving::SpareWork spare_;
 
   Mutex mutex_;
   RequestQueue queue_ ABSL_GUARDED_BY(mutex_);
@@ -405,6 +439,15 @@ Engine::Submission Engine::Submit(Request request, Deadline deadline) {
           Submit(std::move(request), deadline,
                  [promise](Result<Answer> answer) { promise->set_value(std::move(answer)); })};
 }
+
+Status Engine::Prefetch(Request request, std::optional<Time> arrived) {
+  return CatchingBadAlloc([&] {
+    return EngineCore::SpareWorkOf(*this).Add(std::move(request), arrived ? *arrived : Now(),
+                                              /*announced=*/true);
+  });
+}
+
+serving::SpareWork& serving::SpareWorkOf(Engine& engine) { return EngineCore::SpareWorkOf(engine); }
 
 EngineStats Engine::Stats() const { return core_->Stats(); }
 

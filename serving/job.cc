@@ -1,6 +1,8 @@
 #include "serving/job.h"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "base/log.h"
@@ -20,6 +22,10 @@ std::vector<PreparedRequest> TakeRequests(EngineJob& first) {
   for (EngineJob* job = &first; job != nullptr; job = job->next)
     requests.push_back(std::move(job->prepared));
   return requests;
+}
+
+bool AreFinite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
 }  // namespace
@@ -127,6 +133,9 @@ Status JobWorker::RunPass(EngineJob& first, const ScheduledPages::Schedule& sche
 }
 
 Status JobWorker::Finish(EngineJob& first, absl::FunctionRef<Status()> checkpoint) {
+  // These are the logits, or the unit vector that a retrieval model multiplies by finite rows.
+  for (EngineJob* job = &first; job != nullptr; job = job->next)
+    job->non_finite = !AreFinite(job->prepared.outputs);
   std::vector<PreparedRequest> requests = TakeRequests(first);
   RECKV_ASSIGN_OR_RETURN(std::vector<Answer> answers, model_->Finish(requests, checkpoint));
   auto answer = answers.begin();

@@ -25,6 +25,7 @@ struct EngineJob {
   HistoryKeys block_keys = {};
   bool uses_cache = false;
   bool finishes_apart = false;
+  bool non_finite = false;
   Engine::Done done = {};
   std::shared_ptr<Step> step = {};  // Shared only with a Cancel that interrupts it.
   Answer answer = {};
@@ -36,6 +37,9 @@ class JobWorker {
  public:
   JobWorker(std::shared_ptr<ModelCore> model, std::optional<KvCache> cache, const Options& options);
 
+  const ModelCore& model() const { return *model_; }
+  KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
+  const Pricer& pricer() const { return pricer_; }
   const Runner& runner() const { return model_->loaded().runner(); }
   int64_t pool_pages() const { return pool_pages_; }
   // Whether Stage may wait for a server or a disk, even when it need not wait for room.
@@ -60,7 +64,6 @@ class JobWorker {
   Status Finish(EngineJob& first, absl::FunctionRef<Status()> checkpoint);
 
  private:
-  KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
   void WarnUncached(const Status& failure);
   void Gather(EngineJob& job);
 

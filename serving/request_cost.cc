@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 
-#include "absl/container/inlined_vector.h"
 #include "base/hash.h"
 #include "device/codec.h"
 #include "hstu/backend/backend_choice.h"
@@ -37,9 +36,8 @@ Pricer::Pricer(const ModelCore& model, const KvCache* cache, const Options& opti
       has_remote_(!options.remote_url.empty()),
       shares_prefixes_(cache != nullptr && cache->shares_prefixes()) {}
 
-RequestQueue::Arrival Pricer::AtArrival(const PreparedRequest& request,
-                                        std::span<const BlockPresence> blocks) const {
-  absl::InlinedVector<Source, 256> sources(blocks.size(), Source::kUnread);
+Pricer::Sources Pricer::SourcesOf(std::span<const BlockPresence> blocks) const {
+  Sources sources(blocks.size(), Source::kUnread);
   // From the end, as far back as a window reaches from the first token that is computed.
   auto first_computed = static_cast<int32_t>(blocks.size()) * page_size_;
   for (auto block = static_cast<int32_t>(blocks.size());
@@ -48,9 +46,23 @@ RequestQueue::Arrival Pricer::AtArrival(const PreparedRequest& request,
     sources[block] = found.on_gpu ? Source::kGpu : found.below ? Source::kCpu : Source::kCompute;
     if (sources[block] == Source::kCompute) first_computed = block * page_size_;
   }
+  return sources;
+}
+
+int32_t Pricer::CachedTokens(const Sources& sources) const {
+  return static_cast<int32_t>(std::ssize(sources) - std::ranges::count(sources, Source::kCompute)) *
+         page_size_;
+}
+
+RequestQueue::Arrival Pricer::AtArrival(const PreparedRequest& request,
+                                        std::span<const BlockPresence> blocks) const {
+  Sources sources = SourcesOf(blocks);
   const PassCosts costs = runner_.meter().costs();
-  RequestQueue::Arrival arrival = {.cost = PricePass(costs, request, sources),
-                                   .affinity = AffinityOf(costs, blocks)};
+  RequestQueue::Arrival arrival = {
+      .cost = PricePass(costs, request, sources),
+      .affinity = AffinityOf(blocks),
+      .cached_tokens = CachedTokens(sources),
+      .uncached_seconds = PricePass(costs, request, {}).pass.alone_seconds()};
   if (!blocks.empty() && arrival.cost.has_new_history()) {
     arrival.history =
         Hash64(std::as_bytes(std::span(request.cache_tokens)), shares_prefixes_ ? 0 : request.user);
@@ -136,9 +148,10 @@ void Pricer::PriceFinish(const PreparedRequest& request, RequestCost& cost) cons
 }
 
 // A block in host memory counts for a little, on the devices that need not cross sockets for it.
-Affinity Pricer::AffinityOf(const PassCosts& costs, std::span<const BlockPresence> blocks) const {
+Affinity Pricer::AffinityOf(std::span<const BlockPresence> blocks) const {
   constexpr double kNearWorth = 0.125;
   if (runner_.device_count() == 1) return {};
+  const PassCosts costs = runner_.meter().costs();
   std::array<double, 64> saved = {};
   const auto alike = [](const BlockPresence& one, const BlockPresence& other) {
     return one.gpus == other.gpus && one.near_gpus == other.near_gpus;

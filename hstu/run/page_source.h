@@ -36,7 +36,7 @@ struct PagedWorks {
   std::vector<RequestWork> works;
   bool loading = false;     // The first pass must wait for each layer.
   bool pausing = false;     // Every pass calls WaitLayer, even with nothing to wait for.
-  bool overlapped = false;  // The device is still busy with other passes, so its time says nothing.
+  bool overlapped = false;  // It shares the device with other passes, so its time says nothing.
   OffloadCodec codec = OffloadCodec::kNone;
   const InputPlan* inputs = nullptr;  // It is null unless `codec` stores inputs.
 };

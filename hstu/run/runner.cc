@@ -82,7 +82,7 @@ Status Runner::RunPasses(PageSource& source, ModelStats& counted) {
   Time start = Clock::now();
   RECKV_ASSIGN_OR_RETURN(PagedWorks paged, source.Works(*pass));
   // A GPU also waits for loads on its stream, where the waiting cannot be told from the work.
-  const bool is_timed = devices_.is_cpu() || !(paged.loading || paged.overlapped);
+  const bool is_timed = !paged.overlapped && (devices_.is_cpu() || !paged.loading);
 
   int restored_layers = 0;
   uint64_t unknown_ids = 0;

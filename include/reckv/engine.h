@@ -20,6 +20,18 @@ namespace reckv {
 using Deadline = std::chrono::steady_clock::time_point;
 inline constexpr Deadline kNoDeadline = Deadline::max();
 
+// Each prefetch that was accepted is in one of these.
+struct PrefetchStats {
+  uint64_t pending = 0;
+  uint64_t ready = 0;  // It is done, and its request has yet to come.
+  uint64_t used = 0;
+  uint64_t late = 0;     // Its request came first, and took over what had been done.
+  uint64_t wasted = 0;   // No request came within a minute, or its blocks had gone by then.
+  uint64_t dropped = 0;  // There was no room or time for it, or its user was forgotten.
+
+  bool operator==(const PrefetchStats&) const = default;
+};
+
 struct EngineStats {
   uint64_t queued = 0;  // Accepted, and in no batch yet.
   uint64_t running = 0;
@@ -28,12 +40,14 @@ struct EngineStats {
   uint64_t shed = 0;
   uint64_t cancelled = 0;
   uint64_t failed = 0;
-  uint64_t late = 0;  // Of the answered: after their deadline.
+  uint64_t late = 0;        // Of the answered: after their deadline.
+  uint64_t non_finite = 0;  // Of the answered: with a score that is NaN or infinite.
   // Entry i counts the batches of more than 2^(i-1) requests and at most 2^i; the last, all larger.
   std::array<uint64_t, 10> batches = {};
   uint64_t batched_requests = 0;
   // By how much a running batch has exceeded its expected time. Minutes mean a hung device.
   double overrun_seconds = 0;
+  PrefetchStats prefetches;
 };
 
 class EngineCore;
@@ -82,12 +96,21 @@ class Engine {
                 std::optional<std::chrono::steady_clock::time_point> arrived = std::nullopt);
   Submission Submit(Request request, Deadline deadline = kNoDeadline);
 
+  // Announces a request, and returns at once. While no engine of the process has a request for the
+  // device, this one loads what is stored of the history and computes the rest. Candidates and
+  // ranking options are ignored. It fails only for a bad history, a closed engine or weights that
+  // were overwritten: what there is no room or time for is dropped, and counted.
+  Status Prefetch(Request request,
+                  std::optional<std::chrono::steady_clock::time_point> arrived = std::nullopt);
+
   EngineStats Stats() const;
 
-  // Refuses further requests, and waits until those that were accepted have ended.
+  // Drops the prefetches, refuses further requests, and waits until those that were accepted have
+  // ended.
   void Close();
 
  private:
+  friend class EngineCore;
   explicit Engine(std::shared_ptr<EngineCore> core) : core_(std::move(core)) {}
   std::shared_ptr<EngineCore> core_;
 };

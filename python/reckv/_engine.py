@@ -131,6 +131,16 @@ class Engine:
         """Awaits the answer to submit. Cancelling the task cancels the request."""
         return await asyncio.wrap_future(self.submit(request, timeout))
 
+    def prefetch(self, request: RequestLike) -> None:
+        """Returns at once. Spare time loads what is stored of the history, and computes the rest.
+
+        Candidates are ignored. What there is no room or time for is dropped, and counted in stats.
+        """
+        converted = to_native(_arguments.request(request, Request))
+        if (engine := self._engine) is None or self._closing:
+            raise UnavailableError("the engine is closed; make a new one")
+        engine.prefetch(converted)
+
     def stats(self) -> dict[str, int]:
         engine = self._engine
         return dict(self._last_stats) if engine is None else engine.stats()

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "base/bad_alloc.h"
 #include "reckv/log.h"
 
 namespace reckv::python {
@@ -42,9 +43,7 @@ void RequireHeadroom() {
   void* volatile const block = std::malloc(kHeadroomBytes);
   if (block == nullptr) throw std::bad_alloc();
   std::free(block);
-  // A thread's first exception allocates its share of the C++ runtime's state, and the loader ends
-  // the process if that fails. This allocates it now.
-  [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
+  PrepareThreadForBadAlloc();
 }
 
 WithoutGil::~WithoutGil() {

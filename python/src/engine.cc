@@ -22,6 +22,8 @@ class CollectedEngine {
   size_t outputs() const { return outputs_; }
   EngineStats Stats() const { return engine_.Stats(); }
 
+  Status Prefetch(Request request) { return engine_.Prefetch(std::move(request)); }
+
   void Submit(uint64_t number, Request request, Deadline deadline) {
     // Made now, so that delivering allocates nothing.
     const auto slot = std::make_shared<Results>(Results{{number, Answer()}});
@@ -110,6 +112,13 @@ nb::dict EngineCounters(const EngineHandle& self) {
   counters["cancelled"] = stats.cancelled;
   counters["failed"] = stats.failed;
   counters["late"] = stats.late;
+  counters["non_finite"] = stats.non_finite;
+  counters["prefetches_pending"] = stats.prefetches.pending;
+  counters["prefetches_ready"] = stats.prefetches.ready;
+  counters["prefetches_used"] = stats.prefetches.used;
+  counters["prefetches_late"] = stats.prefetches.late;
+  counters["prefetches_wasted"] = stats.prefetches.wasted;
+  counters["prefetches_dropped"] = stats.prefetches.dropped;
   counters["batches"] = std::reduce(stats.batches.begin(), stats.batches.end());
   return counters;
 }
@@ -120,6 +129,10 @@ void BindEngine(nb::module_& module) {
   nb::class_<EngineHandle>(module, "Engine")
       .def("__init__", StartEngine, nb::arg("model"), nb::arg("cache").none(), nb::arg("options"))
       .def("submit", SubmitRequest)
+      .def("prefetch",
+           [](const EngineHandle& self, nb::handle capsule) {
+             Check(self.Call(&CollectedEngine::Prefetch, RequestIn(capsule)));
+           })
       .def("cancel", [](const EngineHandle& self, uint64_t number) { self.Get()->Cancel(number); })
       .def("take", TakeResults)
       .def("stats", EngineCounters)

@@ -29,6 +29,13 @@ int64_t BatchSchedule::LoadingPages() const {
   return pages;
 }
 
+bool BatchSchedule::HasWork() const {
+  return !std::ranges::all_of(ready_, &RequestList::empty) ||
+         std::ranges::any_of(batches_, [](const ScheduledBatch& batch) {
+           return batch.computes() || batch.state == BatchState::kAwaitingTurn;
+         });
+}
+
 double BatchSchedule::SpentSeconds(const ScheduledBatch& batch, Time now) const {
   const bool counts = batch.state == BatchState::kComputing;
   return batch.spent_seconds + (counts ? ToSeconds(now - batch.resumed_at) : 0);

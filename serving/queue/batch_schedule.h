@@ -55,6 +55,7 @@ class BatchSchedule {
   const RequestList& ready(size_t size_class) const { return ready_[size_class]; }
   const Pace& pace(size_t size_class) const { return paces_[size_class]; }
   int64_t LoadingPages() const;
+  bool HasWork() const;
   // The expected time of the staged and running work of a class.
   double BacklogSeconds(size_t size_class, bool with_loads, Time now) const;
   // How long a class last kept the processor without a break.

@@ -62,7 +62,7 @@ using Expiries = std::set<std::pair<Time, RequestId>>;
 
 struct QueuedRequest {
   enum class State : uint8_t {
-    kFollowing,  // Another request is computing the same history.
+    kFollowing,  // Another request, or spare work, is computing the same history.
     kWaiting,    // It has no pages yet.
     kStaging,
     kStaged,  // It waits for a batch, and perhaps still for its loads.

@@ -131,8 +131,8 @@ std::variant<size_t, RequestQueue::Reason> RequestQueue::Admit(const Arrival& ar
       .cost = arrival.cost,
       .processor = leader != nullptr ? leader->processor : ChooseDevice(arrival, now),
       .history = arrival.history.value_or(0)};
+  if (leader != nullptr || arrival.follows_spare_work) request.state = State::kFollowing;
   if (leader != nullptr) {
-    request.state = State::kFollowing;
     request.cost.pass = arrival.pass_if_cached;
     request.cost.new_tokens = 0;
   }
@@ -209,6 +209,13 @@ std::optional<size_t> RequestQueue::Cancel(RequestId id) {
     ScheduledBatch& batch = processors_[request->processor].schedule.BatchOf(*request);
     batch.stopped |= batch.pauses();
   }
+  return request->processor;
+}
+
+std::optional<size_t> RequestQueue::StopFollowing(RequestId id) {
+  QueuedRequest* const request = Find(id);
+  if (request == nullptr || request->state != State::kFollowing) return std::nullopt;
+  Move(*request, State::kWaiting);
   return request->processor;
 }
 
@@ -364,9 +371,7 @@ void RequestQueue::LeaveDevice(QueuedRequest& request) {
       led != leaders_.end() && led->second == request.id) {
     leaders_.erase(led);
   }
-  for (const RequestId id : request.followers) {
-    if (QueuedRequest* const follower = Find(id)) Move(*follower, State::kWaiting);
-  }
+  for (const RequestId id : request.followers) StopFollowing(id);
 }
 
 void RequestQueue::Erase(QueuedRequest& request) {

@@ -47,6 +47,10 @@ class RequestQueue {
     // For a new history that will be cached: a hash of it, and the cost once it is.
     std::optional<uint64_t> history = {};
     Work pass_if_cached = {};
+    bool follows_spare_work = false;  // It waits for StopFollowing.
+    // These two are for spare work, and not for the queue.
+    int32_t cached_tokens = 0;
+    double uncached_seconds = 0;
   };
 
   // What to do next. The queue takes it as begun.
@@ -81,6 +85,8 @@ class RequestQueue {
   std::variant<size_t, Reason> Admit(const Arrival& arrival, Time now);
   // Gives the request's processor, unless it has ended.
   std::optional<size_t> Cancel(RequestId id);
+  // What the request follows has ended. Gives its device, unless it had stopped waiting.
+  std::optional<size_t> StopFollowing(RequestId id);
   // Whether the request is in a batch that has been stopped.
   bool IsStopped(RequestId id);
 
@@ -104,6 +110,10 @@ class RequestQueue {
   // requests have ended.
   void Finished(const Run& run, bool succeeded, Time now);
 
+  // Whether the processor has a request that waits for neither a load nor a leader.
+  bool HasWork(size_t processor) const {
+    return processors_[processor].schedule.HasWork() || processors_[processor].staging.HasWork();
+  }
   size_t size() const { return requests_.size(); }
   // The number of requests whose pass has not started.
   size_t queued() const { return queued_; }

@@ -31,6 +31,14 @@ double StagingOrder::BacklogSeconds(size_t size_class, bool with_loads) const {
   return seconds;
 }
 
+bool StagingOrder::HasWork() const {
+  return std::ranges::any_of(
+      std::array{&waiting_[kHit], &waiting_[kNewHistory], &staging_, &without_room_},
+      [](const BySize<RequestList>* lists) {
+        return !std::ranges::all_of(*lists, &RequestList::empty);
+      });
+}
+
 size_t StagingOrder::FreeStagers() const {
   size_t free = stagers_;
   for (const RequestList& list : staging_) free -= list.size();

@@ -32,6 +32,7 @@ class StagingOrder {
   // The estimated time of the requests in those lists, before any correction.
   double BacklogSeconds(size_t size_class, bool with_loads) const;
 
+  bool HasWork() const;
   size_t FreeStagers() const;
   QueuedRequest* Next(Time now);
   // When Next may give a request that found no room.

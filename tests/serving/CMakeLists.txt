@@ -1,4 +1,5 @@
-reckv_test(engine_test SOURCES engine_test.cc LINK reckv::engine)
+reckv_test(engine_test SOURCES engine_test.cc prefetch_test.cc rollout_test.cc spare_queue_test.cc
+           LINK reckv::engine)
 # ThreadSanitizer's operator new cannot be replaced.
 if(NOT RECKV_SANITIZE MATCHES thread)
   reckv_test(out_of_memory_test SOURCES out_of_memory_test.cc LINK reckv::engine)

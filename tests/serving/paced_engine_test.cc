@@ -1,8 +1,7 @@
 // The real engine, cache and threads over several devices that work beside the host.
 #include "base/units.h"
 #include "benchmarks/paced/paced_gpu.h"
-#include "reckv/engine.h"
-#include "tests/hstu/model_test.h"
+#include "tests/serving/engine_test.h"
 
 namespace reckv::bench {
 namespace {
@@ -39,6 +38,50 @@ TEST_F(PacedEngineTest, NewUsersAreSpreadAndComeBackToTheirBlocks) {
   EXPECT_EQ(cache_->Stats().peer_blocks, 0);
 }
 
+TEST_F(PacedEngineTest, PrefetchedUsersAreSpreadAndTheirRequestsFindThem) {
+  Start(/*gpu_users=*/5, Restore::kLoad);
+  {
+    const BusyDevice first(0), second(1), third(2);
+    for (const Request& user : users_) EXPECT_OK(engine_->Prefetch(user));
+  }
+  AwaitPrefetches(*engine_);
+  std::ranges::shuffle(users_, random_);
+  for (const Request& user : users_)
+    EXPECT_EQ(Must(engine_->Submit(user).answer.get()).tokens.gpu, kBlocks * kPageSize);
+  EXPECT_EQ(cache_->Stats().peer_blocks, 0);
+  EXPECT_EQ(engine_->Stats().prefetches, PrefetchStats{.used = 12});
+}
+
+// The history is one piece. Its pass has begun, and is held before its second layer or its last.
+TEST(PacedPrefetchTest, ARequestFollowsAPieceThatIsNearlyDoneAndStopsOneThatHasJustBegun) {
+  constexpr double kHistorySeconds = 0.1;
+  ModelConfig config = TestConfig();
+  config.num_layers = 16;
+  const PacedMachine machine(
+      1, {.pass_seconds = kHistorySeconds / 2, .history_seconds = kHistorySeconds / 200});
+  const Weights weights = Must(RandomWeights(config, 1));
+  const Model model = Must(machine.OpenModel(weights, CpuOptions()));
+  KvCache cache = Must(machine.OpenCache(CpuOptions(), model.kv_layout()));
+  Engine engine = Must(Engine::Start(model, &cache, CpuOptions()));
+  std::mt19937_64 random(1);
+  serving::DeviceUse& use = serving::DeviceUse::Of(0);
+  const auto take_turn = [&] { return use.TakeTurn(Time::max(), [] { return false; }); };
+  for (const double done : {0.01, 0.75}) {
+    const Request user = RandomRequest(weights, 100, 8, random);
+    const double before = machine.Counts().busy_seconds;
+    ASSERT_TRUE(take_turn());
+    EXPECT_OK(engine.Prefetch(user));
+    // Spare work and this thread take turns, so it gets no further than is wanted.
+    while (machine.Counts().busy_seconds - before < done * 1.5 * kHistorySeconds) {
+      use.EndTurn();
+      ASSERT_TRUE(take_turn());
+    }
+    EXPECT_EQ(Must(engine.Submit(user).answer.get()).tokens.gpu, done > 0.5 ? 200 : 0);
+    use.EndTurn();
+  }
+  EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.late = 2});
+}
+
 TEST_F(PacedEngineTest, EveryRequestEndsOnceAmongLoadsLongWorkDeadlinesAndCancels) {
   for (const Restore restore : {Restore::kLoad, Restore::kAuto}) {
     Start(/*gpu_users=*/3, restore);
@@ -48,6 +91,7 @@ TEST_F(PacedEngineTest, EveryRequestEndsOnceAmongLoadsLongWorkDeadlinesAndCancel
     for (int i = 0; i < kRequests; ++i) {
       Request request = users_[random_() % users_.size()];
       if (i % 50 == 0) request.candidates.resize(40'000);
+      EXPECT_OK(engine_->Prefetch(users_[random_() % users_.size()]));
       const bool hurried = i % 7 == 3;
       const bool cancelled = i % 5 == 0;
       const Deadline soon = std::chrono::steady_clock::now() + std::chrono::milliseconds(i % 20);

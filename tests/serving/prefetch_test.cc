@@ -1,0 +1,133 @@
+#include "tests/serving/engine_test.h"
+#include "tests/support/hstu_variants.h"
+
+namespace reckv {
+namespace {
+
+class PrefetchTest : public EngineTest {};
+
+TEST_F(PrefetchTest, ItLoadsWhatIsStoredAndComputesTheRest) {
+  for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInputs}) {
+    const TempFolder ssd;
+    Options options = SsdOptions();
+    options.ssd_cache_dir = ssd.path();
+    options.offload_codec = codec;
+    options.prefix_cache_min_tokens = 256;  // A first piece may be shorter.
+    KvCache cache = Open(options);
+    Engine engine = Start(&cache, options);
+    std::vector<Request> users = NewUsers(2, 200);
+    Serve(engine, {users[0]});
+    PushToSsd(cache);
+    AppendEvents(weights_, 100, random_, users[0]);
+
+    for (Request announced : users) {
+      announced.candidates = {-1};
+      announced.ranking.task = 99;
+      EXPECT_OK(engine.Prefetch(announced));
+    }
+    EXPECT_EQ(AwaitPrefetches(engine), PrefetchStats{.ready = 2});
+    EXPECT_EQ(cache.Stats().requests, 1);
+    EXPECT_EQ(Serve(engine, users), (TokenCounts{.gpu = 1000, .computed = 2}));
+    EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.used = 2});
+  }
+}
+
+TEST_F(PrefetchTest, ItWaitsForOtherEnginesRequestsAndIsLateOnceItsOwnHasCome) {
+  KvCache cache = Open(CpuOptions());
+  Engine engine = Start(&cache, CpuOptions());
+  Engine other = Must(Engine::Start(twin_, nullptr, CpuOptions()));
+  Request huge = NewRequest(400);
+  huge.candidates.resize(kMaxCandidates);
+  Engine::Submission running = other.Submit(huge);
+  const std::vector<Request> users = NewUsers(2, 20);
+  for (const Request& user : users) EXPECT_OK(engine.Prefetch(user));
+  EXPECT_EQ(Serve(engine, {users[1]}), TokenCounts{.computed = 41});
+  EXPECT_EQ(engine.Stats().prefetches, (PrefetchStats{.pending = 1, .late = 1}));
+  running.ticket.Cancel();
+  EXPECT_EQ(AwaitPrefetches(engine), (PrefetchStats{.ready = 1, .late = 1}));
+}
+
+TEST_F(PrefetchTest, ForgetCancelsItEvenWhileTheDeviceIsBusy) {
+  KvCache cache = Open(CpuOptions());
+  Engine engine = Start(&cache, CpuOptions());
+  const std::vector<Request> users = NewUsers(3, 20);
+  const Time before = std::chrono::steady_clock::now();
+  {
+    const BusyDevice busy;
+    EXPECT_OK(engine.Prefetch(users[0]));
+    EXPECT_OK(engine.Prefetch(users[1]));
+    for (const Request& user : users) EXPECT_OK(cache.Forget(user.user));
+    EXPECT_OK(engine.Prefetch(users[2], before));
+    EXPECT_EQ(AwaitPrefetches(engine), PrefetchStats{.dropped = 3});
+  }
+  EXPECT_EQ(Serve(engine, users), TokenCounts{.computed = 3 * 41});
+}
+
+TEST_F(PrefetchTest, ASlowLoadHoldsUpNoOtherPrefetchAndGivesItsPagesToARequest) {
+  const Request slow = NewRequest(40);
+  Options options;
+  WithSlowUser(slow, options);
+  options.gpu_cache_gb = BlocksInGiB(TestConfig(), kPageSize, 48);
+  KvCache cache = Open(options);
+  Engine engine = Start(&cache, options);
+  EXPECT_OK(engine.Prefetch(slow));
+  EXPECT_OK(engine.Prefetch(NewRequest(20)));
+  Await([&] { return engine.Stats().prefetches.ready == 1; });
+
+  const Request large = NewRequest(180);
+  Serve(engine, {large});
+  EXPECT_EQ(Serve(engine, {large}).computed, 1);
+  engine.Close();
+  EXPECT_EQ(engine.Stats().prefetches, (PrefetchStats{.wasted = 1, .dropped = 1}));
+  EXPECT_EQ(engine.Prefetch(slow).code(), StatusCode::kUnavailable);
+}
+
+TEST_F(PrefetchTest, OnlyABadHistoryFailsAndWhatCannotBeKeptIsDropped) {
+  Options options = CpuOptions();
+  options.gpu_cache_gb = BlocksInGiB(TestConfig(), kPageSize, 4);
+  KvCache small = Open(options);
+  for (const KvCache* const cache : {static_cast<KvCache*>(nullptr), &small}) {
+    Engine engine = Start(cache, options);
+    Request user = NewRequest(40);
+    EXPECT_OK(engine.Prefetch(user));
+    user.items[1] = -4;
+    EXPECT_THAT(engine.Prefetch(user).message(), testing::HasSubstr("items[1] is -4"));
+    EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.dropped = 1});
+  }
+}
+
+TEST_F(PrefetchTest, EveryAnswerIsTheUncachedOneAmongPrefetchesEvictionsAndErasures) {
+  for (int seed = 0; seed < 6; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    std::mt19937_64 random(seed);
+    const TempFolder ssd;
+    Options options = SsdOptions();
+    options.ssd_cache_dir = ssd.path();
+    options.gpu_cache_gb = BlocksInGiB(TestConfig(), kPageSize, seed % 3 == 0 ? 40 : 200);
+    options.offload_codec = seed % 2 == 0 ? OffloadCodec::kNone : OffloadCodec::kInputs;
+    options.max_queued_requests = 4;
+    KvCache cache = Open(options);
+    Engine engine = Start(&cache, options);
+    std::vector<Request> users = NewUsers(8, 60);
+    const auto anyone = [&]() -> Request& { return users[random() % users.size()]; };
+    constexpr uint64_t kRounds = 30;
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      Request& user = anyone();
+      AppendEvents(weights_, static_cast<int>(random() % 12), random, user);
+      for (const Request* announced : {&user, &anyone(), &anyone()})
+        EXPECT_OK(engine.Prefetch(*announced));
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
+      EXPECT_OK(round % 5 == 0 ? cache.Forget(anyone().user)
+                               : cache.Evict(static_cast<Tier>(random() % 2), anyone().user));
+      Serve(engine, {user, anyone()});
+    }
+    engine.Close();
+    const PrefetchStats stats = engine.Stats().prefetches;
+    EXPECT_EQ(stats.used + stats.late + stats.wasted + stats.dropped, 3 * kRounds);
+    EXPECT_OK(cache.Flush());
+    EXPECT_EQ(cache.Stats().leased_blocks, 0);
+  }
+}
+
+}  // namespace
+}  // namespace reckv

@@ -1,0 +1,68 @@
+#include "serving/spare/spare_queue.h"
+
+#include <gtest/gtest.h>
+
+namespace reckv::serving {
+namespace {
+
+class SpareQueueTest : public testing::Test {
+ protected:
+  SpareQueue::Task Add(uint64_t key, bool announced = true, uint64_t bytes = 1) {
+    auto task = std::make_shared<SpareTask>(SpareTask{.key = key, .bytes = bytes, .tokens = 64});
+    queue_.Add(task, announced, now_);
+    return task;
+  }
+  SpareQueue::Task Next() const {
+    return queue_.Next(0, [](uint64_t) { return false; });
+  }
+
+  SpareQueue queue_{/*devices=*/1, /*max_tasks=*/3};
+  Time now_ = {};
+};
+
+TEST_F(SpareQueueTest, FreshAnnouncementsGoBeforeWarmingAndBeforeStaleOnes) {
+  const auto warming = Add(1, /*announced=*/false);
+  const auto stale = Add(2);
+  EXPECT_EQ(Next(), stale);
+  EXPECT_EQ(queue_.Expire(now_), now_ + SpareQueue::kUrgentFor);
+  queue_.Expire(now_ += SpareQueue::kUrgentFor);
+  const auto fresh = Add(3);
+  for (const auto& task : {fresh, warming, stale}) {
+    EXPECT_EQ(Next(), task);
+    queue_.Finish(*task, now_);
+  }
+  EXPECT_EQ(queue_.stats(), PrefetchStats{.ready = 2});
+}
+
+TEST_F(SpareQueueTest, ALongerHistoryKeepsThePlaceOfTheOneThatItReplaces) {
+  const auto shorter = Add(1);
+  Add(2);
+  const auto longer = Add(1);
+  queue_.Finish(*shorter, now_);
+  EXPECT_EQ(Next(), longer);
+  queue_.Finish(*longer, now_);
+  queue_.Claim(1, 64, 64);
+  EXPECT_EQ(queue_.stats(), (PrefetchStats{.pending = 1, .used = 2}));
+}
+
+TEST_F(SpareQueueTest, TheLeastUrgentGoAtTheLimits) {
+  Add(1);
+  Add(2, /*announced=*/false);
+  Add(3);
+  Add(4);
+  EXPECT_EQ(queue_.stats(), PrefetchStats{.pending = 3});
+  Add(5, /*announced=*/true, SpareQueue::kMaxBytes - 1);
+  EXPECT_EQ(queue_.stats(), (PrefetchStats{.pending = 2, .dropped = 2}));
+  EXPECT_EQ(Next()->key, 4);
+}
+
+TEST_F(SpareQueueTest, WorkIsWastedIfNoRequestComesOrItsBlocksHaveGone) {
+  for (const uint64_t key : {1, 2}) queue_.Finish(*Add(key), now_);
+  Add(3);
+  queue_.Claim(1, 64, /*cached_tokens=*/8);
+  while (!queue_.empty()) now_ = queue_.Expire(now_);
+  EXPECT_EQ(queue_.stats(), (PrefetchStats{.wasted = 2, .dropped = 1}));
+}
+
+}  // namespace
+}  // namespace reckv::serving
