@@ -36,6 +36,7 @@ JobWorker::JobWorker(std::shared_ptr<ModelCore> model, std::optional<KvCache> ca
       cache_(std::move(cache)),
       pricer_(*model_, this->cache(), options),
       page_size_(options.page_size),
+      min_tokens_(options.prefix_cache_min_tokens),
       pool_pages_(cache_ ? cache_->Stats().capacity_blocks.gpu / runner().device_count() : 0),
       asks_remote_(cache_ && !options.remote_url.empty()),
       gathers_rows_(

@@ -42,6 +42,8 @@ class JobWorker {
   const Pricer& pricer() const { return pricer_; }
   const Runner& runner() const { return model_->loaded().runner(); }
   int64_t pool_pages() const { return pool_pages_; }
+  // The cache keeps no shorter history.
+  int32_t min_tokens() const { return min_tokens_; }
   // Whether Stage may wait for a server or a disk, even when it need not wait for room.
   bool staging_waits() const { return asks_remote_ || gathers_rows_; }
 
@@ -71,6 +73,7 @@ class JobWorker {
   std::optional<KvCache> cache_;
   const Pricer pricer_;
   const int page_size_;
+  const int32_t min_tokens_;
   const int64_t pool_pages_;  // Of each device.
   const bool asks_remote_;
   const bool gathers_rows_;

@@ -70,14 +70,13 @@ Status SparePiece::Begin(JobWorker& worker, std::function<void()> on_loaded) {
   double left_seconds = PieceSeconds(costs, model.config().num_layers, task_->tokens);
   for (end_token_ = task_->done_tokens; end_token_ < task_->tokens; end_token_ += page_size) {
     if (sources[end_token_ / page_size] != Source::kCompute) continue;
-    if (left_seconds < 0) break;
+    if (left_seconds < 0 && end_token_ >= worker.min_tokens()) break;
     left_seconds -= costs.history.Seconds({end_token_, end_token_ + page_size});
   }
   history.tokens = history.tokens.first(end_token_);
   history.keys = nullptr;
 
   const BeginOptions options = {.handles_inputs = true,
-                                .max_wait = std::chrono::milliseconds::zero(),
                                 .arrived = task_->arrived,
                                 .on_loaded = std::move(on_loaded),
                                 .device = task_->device,

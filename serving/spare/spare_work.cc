@@ -91,7 +91,7 @@ Status SpareWork::Add(Request request, Time arrived, bool announced) {
   task->device = ChooseDevice(preferred);
   const Time now = Clock::now();
   queue_.Add(task, announced, now);
-  if (std::ranges::all_of(*blocks, &BlockPresence::on_gpu)) {
+  if (task->tokens < worker_.min_tokens() || std::ranges::all_of(*blocks, &BlockPresence::on_gpu)) {
     queue_.Finish(*task, now);
   } else {
     lanes_[task->device].changed.NotifyOne();

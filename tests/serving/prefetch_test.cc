@@ -32,6 +32,28 @@ TEST_F(PrefetchTest, ItLoadsWhatIsStoredAndComputesTheRest) {
   }
 }
 
+TEST_F(PrefetchTest, PiecesChangeNoBitInAnyVariantOrInARetrievalModel) {
+  std::vector<ModelConfig> configs;
+  for (const Variant& variant : Variants()) configs.push_back(variant.Of(TestConfig()));
+  ModelConfig& retrieval = configs.emplace_back(configs.front());
+  retrieval.kind = ModelKind::kRetrieval;
+  retrieval.head_sizes = {};
+  retrieval.action_table.reset();
+  for (const ModelConfig& config : configs) {
+    const Model model = MakeModel(1, CpuOptions(), config);
+    KvCache cache = Must(KvCache::Open(CpuOptions(), model.kv_layout()));
+    Engine engine = Must(Engine::Start(model, &cache, CpuOptions()));
+    const Request user = RandomRequest(WeightsOf(model), 150, 3, random_);
+    EXPECT_OK(engine.Prefetch(user));
+    AwaitPrefetches(engine);
+    const Answer answer = Must(engine.Submit(user).answer.get());
+    EXPECT_LE(answer.tokens.computed, kPageSize);
+    EXPECT_TRUE(
+        LogitsIdentical(answer.logits, Must(model.forward_nokvcache({&user, 1}))[0].logits));
+    EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.used = 1});
+  }
+}
+
 TEST_F(PrefetchTest, ItWaitsForOtherEnginesRequestsAndIsLateOnceItsOwnHasCome) {
   KvCache cache = Open(CpuOptions());
   Engine engine = Start(&cache, CpuOptions());
@@ -74,9 +96,8 @@ TEST_F(PrefetchTest, ASlowLoadHoldsUpNoOtherPrefetchAndGivesItsPagesToARequest) 
   EXPECT_OK(engine.Prefetch(NewRequest(20)));
   Await([&] { return engine.Stats().prefetches.ready == 1; });
 
-  const Request large = NewRequest(180);
-  Serve(engine, {large});
-  EXPECT_EQ(Serve(engine, {large}).computed, 1);
+  Serve(engine, {NewRequest(180)});
+  EXPECT_EQ(cache.Stats().uncached_requests, 0);
   engine.Close();
   EXPECT_EQ(engine.Stats().prefetches, (PrefetchStats{.wasted = 1, .dropped = 1}));
   EXPECT_EQ(engine.Prefetch(slow).code(), StatusCode::kUnavailable);
