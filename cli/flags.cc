@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
 #include "absl/strings/str_cat.h"
@@ -95,7 +96,9 @@ Result<bool> ParseFlags(Command& command, Arguments arguments) {
     if (options[i]->empty()) continue;
     const Flag& flag = command.flags[i];
     command.given.insert(flag.names);
-    RECKV_RETURN_IF_ERROR(flag.set(options[i]->results().back()).At(options[i]->get_name()));
+    const std::span<const std::string> values = options[i]->results();
+    for (const std::string& value : flag.repeats ? values : values.last(1))
+      RECKV_RETURN_IF_ERROR(flag.set(value).At(options[i]->get_name()));
   }
   return true;
 }

@@ -16,6 +16,7 @@ set(order/hstu/weights . files)
 set(order/hstu/backend . cpu+cuda backend_choice)
 set(order/hstu/backend/cuda kernels activations attention .)
 set(order/serving queue . server)
+set(order/serving/server protocol repository . grpc+http)
 set(order/cli . commands serve)
 set(order/benchmarks common+logs+paced+scratch workload settings scenarios replay+sizing report .+micro)
 

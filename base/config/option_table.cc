@@ -159,6 +159,8 @@ std::span<const OptionRow> OptionTable() {
        "An engine sheds requests beyond so many unanswered ones"},
       {"max_queue_ms", Whole(&Options::max_queue_ms, 0, kDayMs),
        "An engine sheds a request that would wait longer for its batch; 0 is no limit"},
+      {"rollout_s", Amount(&Options::rollout_s, "seconds", kDayMs / 1000.0),
+       "A server's old version answers for so long at most while a new one warms; 0 is not at all"},
   };
   return *table;
 }

@@ -44,7 +44,8 @@ void AppendRanked(std::span<const RankedItem> ranked, bool signed_items, std::st
   json += ']';
 }
 
-void AppendAnswer(const AnswerForm& form, const Answer& answer, size_t outputs, std::string& json) {
+void AppendAnswer(const AnswerForm& form, const Answer& answer, size_t outputs,
+                  std::string_view more_keys, std::string& json) {
   json += R"({"user":)" + form.user + R"(,"logits":)";
   AppendLogitsJson(answer.logits, outputs, json);
   json += R"(,"ranked":)";
@@ -53,7 +54,8 @@ void AppendAnswer(const AnswerForm& form, const Answer& answer, size_t outputs, 
     json += R"(,"user_vector":)";
     AppendFloats(answer.user_vector, json);
   }
-  json += R"(,"tokens":)" + cli::TokensJson(answer.tokens) + '}';
+  json += R"(,"tokens":)" + cli::TokensJson(answer.tokens);
+  json.append(more_keys) += '}';
 }
 
 }  // namespace
@@ -68,12 +70,12 @@ void AppendLogitsJson(std::span<const float> logits, size_t outputs, std::string
 }
 
 void AppendAnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
-                       size_t outputs, std::string& json) {
+                       size_t outputs, std::string& json, std::string_view more_keys) {
   if (line.is_batch) json += '[';
   for (size_t i = 0; i < answers.size(); ++i) {
     if (i > 0) json += ',';
     if (answers[i].ok()) {
-      AppendAnswer(line.forms[i], *answers[i], outputs, json);
+      AppendAnswer(line.forms[i], *answers[i], outputs, more_keys, json);
     } else {
       json += ErrorJson(answers[i].status());
     }

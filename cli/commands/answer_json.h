@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "reckv/hstu.h"
 #include "request_line.h"
@@ -10,9 +11,10 @@
 namespace reckv::tools {
 
 // The answer to a line of requests, from the outcome of each. It does not read `line.requests`.
+// Each answer ends with `more_keys`, which starts with a comma if it is not empty.
 void AppendAnswersJson(const RequestLine& line, std::span<const Result<Answer>> answers,
-                       size_t outputs, std::string& json);
-// The most that the outcome of one request adds to it.
+                       size_t outputs, std::string& json, std::string_view more_keys = "");
+// The most that the outcome of one request adds to it, besides `more_keys`.
 uint64_t MaxJsonBytes(const Result<Answer>& answer);
 std::string ErrorJson(const Status& error);
 // The answer to `forget`, from the count of each of its users.

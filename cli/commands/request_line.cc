@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "base/config/nearest_name.h"
 #include "base/json.h"
@@ -87,6 +88,7 @@ constexpr auto kOwnKeys = std::to_array<Key>({
     {"retrieve", ReadInteger<&Request::retrieve>},
     {"exclude_seen", ReadSwitch<&Request::exclude_seen>},
     {"user_vector", ReadSwitch<&Request::user_vector>},
+    {"model", ReadWord<&RequestLine::model>},
     {"op", ReadWord<&RequestLine::op>},
     {"tier", ReadWord<&RequestLine::tier>},
     {"users", ReadUsers},
@@ -109,13 +111,14 @@ Status CheckRequestKeys(const RequestLine& line) {
 }
 
 // Adds a request, or an op, to the line.
-Status ReadObject(JsonValue object, RequestLine& line) {
+Status ReadObject(JsonValue object, const LineRules& rules, RequestLine& line) {
   if (!object.is_object()) {
     return Misplaced(line.is_batch ? "it" : "the line", object,
                      R"(an object such as {"user": 7, "items": [1], "candidates": [2]})");
   }
   line.requests.emplace_back();
   line.keys.clear();
+  const std::optional<std::string> earlier_model = std::exchange(line.model, std::nullopt);
   for (const JsonValue value : object) {
     RECKV_ASSIGN_OR_RETURN(const Key* key, FindByName("key", value.key(), kKeys));
     if (line.Has(key->name)) return InvalidArgument(R"("%s" appears twice; keep one)", key->name);
@@ -124,6 +127,11 @@ Status ReadObject(JsonValue object, RequestLine& line) {
     line.keys.push_back(key->name);
     RECKV_RETURN_IF_ERROR(key->read(value, line));
   }
+  if (line.model && !rules.takes_model)
+    return InvalidArgument(R"(only a server's rank and prefetch take "model"; remove it)");
+  if (line.requests.size() > 1 && line.model != earlier_model)
+    return InvalidArgument(
+        R"(its "model" is not that of the request before it; give each model a line of its own)");
   const Request& request = line.requests.back();
   bool signed_items = request.retrieve > 0;
   for (const JsonValue id : object["candidates"]) signed_items |= id.is_negative();
@@ -147,17 +155,16 @@ Result<std::span<const UserId>> RequestLine::UsersToForget() const {
   return Has("user") ? std::span(&requests[0].user, 1) : std::span(listed_users);
 }
 
-Result<RequestLine> ParseRequestLine(std::string_view text,
-                                     const std::optional<std::string>& implied_op) {
+Result<RequestLine> ParseRequestLine(std::string_view text, const LineRules& rules) {
   if (const size_t zero = text.find('\0'); zero != std::string_view::npos)
     return InvalidArgument("byte %d is zero; save the input as text", zero + 1);
   RECKV_ASSIGN_OR_RETURN(
       const JsonDocument json,
       JsonDocument::Parse(text, {.remedy = "write one whole JSON object or list on each line"}));
   const JsonValue root = json.root();
-  RequestLine line = {.is_batch = root.is_list(), .op = implied_op};
+  RequestLine line = {.is_batch = root.is_list(), .op = rules.implied_op};
   if (!line.is_batch) {
-    RECKV_RETURN_IF_ERROR(ReadObject(root, line));
+    RECKV_RETURN_IF_ERROR(ReadObject(root, rules, line));
     return line;
   }
   if (root.size() > kMaxBatchRequests)
@@ -165,7 +172,7 @@ Result<RequestLine> ParseRequestLine(std::string_view text,
                            kMaxBatchRequests);
   for (const JsonValue object : root) {
     const size_t index = line.requests.size();
-    if (const Status status = ReadObject(object, line); !status.ok())
+    if (const Status status = ReadObject(object, rules, line); !status.ok())
       return status.At(Formatted("request %d", index));
   }
   return line;

@@ -34,6 +34,8 @@ struct RequestLine {
   std::vector<Request> requests;
   std::vector<AnswerForm> forms;  // There is one form for each request.
 
+  std::optional<std::string> model;  // All the requests of a batch name the same one, or none.
+
   // An op's own table says which of these keys it needs and takes.
   std::optional<std::string> op;
   std::string tier;
@@ -41,8 +43,12 @@ struct RequestLine {
   std::vector<std::string_view> keys;
 };
 
-// A pure function that takes any bytes. A line that names no op has `implied_op`.
-Result<RequestLine> ParseRequestLine(std::string_view text,
-                                     const std::optional<std::string>& implied_op = {});
+struct LineRules {
+  std::optional<std::string> implied_op = {};  // For a line that names none.
+  bool takes_model = false;
+};
+
+// A pure function that takes any bytes.
+Result<RequestLine> ParseRequestLine(std::string_view text, const LineRules& rules = {});
 
 }  // namespace reckv::tools

@@ -1,6 +1,6 @@
 # A program of its own, which `reckv serve` runs, so that the other subcommands load no gRPC.
-reckv_library(json_models SOURCES json_models.cc LINK reckv::server reckv_commands
-              absl::function_ref absl::strings)
+reckv_library(json_models SOURCES json_lines.cc json_models.cc json_rank.cc
+              LINK reckv::server reckv_commands absl::function_ref absl::strings)
 
 add_executable(reckv-serve main.cc)
 reckv_configure(reckv-serve)

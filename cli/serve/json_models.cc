@@ -1,146 +1,75 @@
 #include "cli/serve/json_models.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
+#include <variant>
 
-#include "absl/functional/function_ref.h"
 #include "base/bad_alloc.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "cli/commands/answer_json.h"
+#include "cli/serve/json_lines.h"
+#include "cli/serve/json_rank.h"
 #include "serving/server/submission.h"
 
 namespace reckv::tools {
 namespace {
 
-using Lines = std::span<const std::string_view>;
 using serving::Call;
 using serving::ModelLease;
-using serving::Submission;
+using serving::Service;
+using serving::SharedLineup;
 using serving::Tensor;
 
-// The most that a parsed line or request holds besides its ids, with its vectors' room to grow.
-constexpr uint64_t kBytesPerRequest = 2 * kKiB;
 // What a user who is being forgotten takes, here and in the caches.
 constexpr uint64_t kBytesPerErasure = 128;
 
-// Gives the tensor `answer`, whose strings `append` adds to it in place, one for each index.
-std::vector<Tensor> AnswerTensor(size_t count, size_t max_bytes,
-                                 absl::FunctionRef<void(size_t, std::string&)> append) {
-  std::vector<Tensor> outputs = {{"answer", "BYTES", {static_cast<int64_t>(count), 1}}};
-  std::string& bytes = outputs.front().bytes;
-  bytes.reserve(max_bytes);
-  for (size_t i = 0; i < count; ++i) {
-    const size_t start = bytes.append(sizeof(uint32_t), '\0').size();
-    append(i, bytes);
-    const auto length = static_cast<uint32_t>(bytes.size() - start);
-    std::memcpy(&bytes[start - sizeof(length)], &length, sizeof(length));
-  }
-  return outputs;
-}
-
-// The most that parsing one line after another takes, if `max_requests` of them are kept.
-uint64_t ParsingBytes(Lines lines, size_t max_requests) {
-  constexpr size_t kIdBytesPerLetter = sizeof(int64_t) / 2;
-  size_t letters = 0;
-  size_t longest = 0;
-  size_t objects = 0;
-  for (const std::string_view text : lines) {
-    letters += text.size();
-    objects += std::ranges::count(text, '{');
-    longest = std::max(longest, text.size());
-  }
-  const size_t requests = std::min(objects, max_requests + kMaxBatchRequests);
-  return serving::kParsedJsonFactor * longest + kIdBytesPerLetter * letters +
-         kBytesPerRequest * (lines.size() + requests);
-}
-
-// A line may name its op, if that is the model's.
-Result<RequestLine> Parse(std::string_view text, const std::optional<std::string>& op) {
-  RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseRequestLine(text, op));
-  if (line.op == op) return line;
-  return InvalidArgument("the op is %s; leave it out, and call rank, prefetch or forget",
-                         Quote(line.op.value_or("")));
-}
-
-Status Prefetch(Lines lines, const ModelLease& served, Call& call) {
+Status Prefetch(Lines lines, const Service& service, Call& call) {
+  CalledModels models(service, call.request().version);
+  std::vector<ModelLease> newest;
   uint64_t reserved_bytes = 0;
   for (const std::string_view text : lines) {
     if (call.cancelled()) return Call::Cancelled();
-    RECKV_ASSIGN_OR_RETURN(const RequestLine line, Parse(text, "prefetch"));
+    RECKV_ASSIGN_OR_RETURN(RequestLine line, ParseLine(text, "prefetch"));
     if (!line.Has("user"))
       return InvalidArgument(R"(the request has no "user"; add the user's id)");
-    if (!served->cache) continue;
-    if (const uint64_t bytes = served->model->PeakBytes(line.requests[0]); bytes > reserved_bytes)
+    const auto& found = models.Find(line.model);
+    if (const auto* const error = std::get_if<serving::Error>(&found)) {
+      call.Fail(*error);
+      return {};
+    }
+    const serving::Lineup& lineup = *std::get<SharedLineup>(found);
+    if (std::ranges::count(newest, lineup.served().front()) == 0) {
+      newest.push_back(lineup.served().front());
+      call.SetModels(newest);
+    }
+    if (const uint64_t bytes = lineup.newest().model->PeakBytes(line.requests[0]);
+        bytes > reserved_bytes) {
       RECKV_RETURN_IF_ERROR(call.Grow(bytes - std::exchange(reserved_bytes, bytes)));
-    RECKV_RETURN_IF_ERROR(served->model->Prefetch(line.requests[0], *served->cache));
+    }
+    RECKV_RETURN_IF_ERROR(lineup.Prefetch(std::move(line.requests[0]), call.arrived()));
   }
   return call.Finish(
       AnswerTensor(lines.size(), 0, [](size_t, std::string& json) { json += R"({"ok":true})"; }));
 }
 
-Result<std::vector<Tensor>> EncodeRanked(Call& call, std::span<const Result<RequestLine>> lines,
-                                         size_t outputs, std::span<const Result<Answer>> answers) {
-  uint64_t bytes = 0;
-  for (const Result<Answer>& answer : answers) {
-    if (!answer.ok()) call.CountAsFailed();
-    bytes += MaxJsonBytes(answer);
-  }
-  for (const Result<RequestLine>& line : lines) {
-    if (!line.ok()) call.CountAsFailed();
-    bytes += line.ok() ? sizeof(uint32_t) + sizeof("[]") : MaxJsonBytes(line.status());
-  }
-  if (bytes > UINT32_MAX) return InvalidArgument("the answers may take over 4 GiB; split the call");
-  RECKV_RETURN_IF_ERROR(call.Grow(bytes));
-  return AnswerTensor(lines.size(), bytes, [&](size_t i, std::string& json) {
-    if (!lines[i].ok()) {
-      json += ErrorJson(lines[i].status());
-      return;
-    }
-    AppendAnswersJson(*lines[i], answers.first(lines[i]->forms.size()), outputs, json);
-    answers = answers.subspan(lines[i]->forms.size());
-  });
-}
+using Run = std::function<Status(Lines, const Service&, Call&)>;
 
-// A bad line gets {"error": ...} for its answer, and does not fail the others.
-Status Rank(Lines lines, const ModelLease& served, Call& call) {
-  std::vector<Result<RequestLine>> parsed;
-  std::vector<Request> requests;
-  for (const std::string_view text : lines) {
-    Result<RequestLine>& line = parsed.emplace_back(Parse(text, std::nullopt));
-    // A line that found no memory is not a bad one.
-    if (line.status().code() == StatusCode::kResourceExhausted) return line.status();
-    if (!line.ok()) continue;
-    if (requests.size() + line->requests.size() > served->max_queued_requests) {
-      return InvalidArgument("the call has over %d requests (max_queued_requests); split it",
-                             served->max_queued_requests);
-    }
-    std::ranges::move(line->requests, std::back_inserter(requests));
-  }
-  const uint64_t held_bytes = kBytesPerRequest * (parsed.size() + requests.size());
-  return Submission::Start(call, served, std::move(requests),
-                           {std::bind_front(EncodeRanked, std::ref(call), std::move(parsed),
-                                            served->model->num_outputs()),
-                            held_bytes, Submission::BadRequests::kFailAlone});
-}
-
-using Run = std::function<Status(Lines, const ModelLease&, Call&)>;
-
-Status RunOnLines(const Run& run, const ModelLease& served, Call& call) {
+Status RunOnLines(const Run& run, const Service& service, Call& call) {
   const serving::InferRequest& request = call.request();
   if (!request.parameters.empty()) {
     return InvalidArgument("the parameter %s has no meaning here; put it in the request's JSON",
                            Quote(request.parameters.front().name));
   }
   const Tensor& input = request.inputs[0];
-  RECKV_ASSIGN_OR_RETURN(std::vector<std::string_view> lines,
-                         input.Strings(served->max_queued_requests));
+  const size_t max_requests = service.options().max_queued_requests;
+  RECKV_ASSIGN_OR_RETURN(std::vector<std::string_view> lines, input.Strings(max_requests));
   const uint64_t work_bytes = input.bytes.size() + serving::kWorkBytesPerRequest * lines.size();
-  call.Then(work_bytes, [&run, &call, served, lines = std::move(lines)]() -> Status {
-    RECKV_RETURN_IF_ERROR(call.Grow(ParsingBytes(lines, served->max_queued_requests)));
-    return run(lines, served, call);
-  });
+  call.Then(work_bytes,
+            [&run, &service, &call, max_requests, lines = std::move(lines)]() -> Status {
+              RECKV_RETURN_IF_ERROR(call.Grow(ParsingBytes(lines, max_requests)));
+              return run(lines, service, call);
+            });
   return {};
 }
 
@@ -166,15 +95,15 @@ std::vector<serving::Alias> JsonModels::Aliases() {
   };
   serving::Alias forget =
       alias(kJsonModelNames[2],
-            [this](Lines lines, const ModelLease&, Call& call) { return Forget(lines, call); });
-  forget.any_model_will_do = true;
-  return {alias(kJsonModelNames[0], Rank), alias(kJsonModelNames[1], Prefetch), forget};
+            [this](Lines lines, const Service&, Call& call) { return Forget(lines, call); });
+  forget.needs_model = false;
+  return {alias(kJsonModelNames[0], RankLines), alias(kJsonModelNames[1], Prefetch), forget};
 }
 
 Status JsonModels::Forget(Lines lines, Call& call) {
   Erasure erasure = {{}, {}, call.shared_from_this()};
   for (const std::string_view text : lines) {
-    RECKV_ASSIGN_OR_RETURN(const RequestLine line, Parse(text, "forget"));
+    RECKV_ASSIGN_OR_RETURN(const RequestLine line, ParseLine(text, "forget"));
     RECKV_ASSIGN_OR_RETURN(const std::span<const UserId> users, line.UsersToForget());
     RECKV_RETURN_IF_ERROR(call.Grow(kBytesPerErasure * users.size()));
     erasure.users.insert(erasure.users.end(), users.begin(), users.end());

@@ -42,9 +42,9 @@ cli::Setter StorePem(std::string& target) {
 
 Status CheckSettings(const ServeSettings& settings) {
   const serving::RepositorySettings& models = settings.models;
-  if (models.model_dir.empty() == models.repository.empty())
+  if (models.model_dir.empty() == models.repositories.empty())
     return InvalidArgument("give either --model-dir or --model-repository");
-  if (!models.repository.empty() && !models.options.model_version.empty()) {
+  if (!models.repositories.empty() && !models.options.model_version.empty()) {
     return InvalidArgument(
         "model_version is set, to %s, but one name cannot stand for the large tables of every "
         "version in a repository; leave it out, and they are hashed",
@@ -78,11 +78,20 @@ Result<std::optional<ServeSettings>> ParseSettings(cli::Arguments arguments) {
       "authentication.\n",
       {{"--model-dir", "DIR", "A folder with config.json and model.safetensors",
         cli::StoreText(models.model_dir)},
-       {"--model-repository", "DIR", "Or a folder of NAME/VERSION/, watched for new versions",
-        cli::StoreText(models.repository)},
+       {.names = "--model-repository",
+        .value_name = "DIR",
+        .help = "Or a folder of NAME/VERSION/, watched for new versions; may be repeated",
+        .set =
+            [&](const std::string& text) {
+              return cli::StoreText(models.repositories.emplace_back())(text);
+            },
+        .repeats = true},
        {"--model-name", "NAME",
         "The name of --model-dir [hstu_model], or the repository's default model [its only one]",
         cli::StoreText(models.model_name)},
+       {"--rollout-s", "N",
+        "The longest that an old version answers while a new one warms; 0 switches at once [300]",
+        [&](const std::string& text) { return option_flags.Set("rollout_s", text); }},
        {"--no-cache", "", "Open no cache, and compute every history",
         cli::StoreSwitch(models.no_cache)},
        {"--host", "ADDRESS", "Where to listen [127.0.0.1]", cli::StoreText(settings.host)},

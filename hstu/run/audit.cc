@@ -10,22 +10,6 @@
 namespace reckv {
 namespace {
 
-// Rounding is no mismatch: blocks may come from another device or arithmetic, or through a codec.
-bool Agree(std::span<const float> cached, std::span<const float> uncached, DType dtype,
-           OffloadCodec codec) {
-  float tolerance = dtype == DType::kFp32 ? 0.002F : dtype == DType::kFp16 ? 0.01F : 0.05F;
-  if (RoundingOf(codec) != OffloadCodec::kNone)
-    tolerance += RoundingOf(codec) == OffloadCodec::kInt8 ? 0.02F : 0.3F;
-  float largest = 0;
-  for (const float value : uncached) largest = std::max(largest, std::abs(value));
-  // Small outputs may be small differences of large ones.
-  tolerance *= std::max(largest, 0.25F);
-  return std::ranges::equal(cached, uncached, [&](float one, float other) {
-    return one == other || std::abs(one - other) <= tolerance ||
-           (std::isnan(one) && std::isnan(other));
-  });
-}
-
 void Audit(const Batch& batch, const HistoryGroup& group, WrapSources wrap, ModelStats& counted) {
   std::vector<std::pair<std::vector<float>, TokenCounts>> cached;
   for (PreparedRequest* const request : group.members)
@@ -39,8 +23,8 @@ void Audit(const Batch& batch, const HistoryGroup& group, WrapSources wrap, Mode
   const ModelConfig& config = batch.runner->config();
   bool matched = true;
   for (size_t i = 0; ran && i < cached.size(); ++i) {
-    matched &= Agree(cached[i].first, group.members[i]->outputs, config.dtype,
-                     batch.cache->offload_codec());
+    matched &= AgreeWithinRounding(cached[i].first, group.members[i]->outputs, config.dtype,
+                                   batch.cache->offload_codec());
   }
   if (matched) {
     for (size_t i = 0; i < cached.size(); ++i)
@@ -57,6 +41,21 @@ void Audit(const Batch& batch, const HistoryGroup& group, WrapSources wrap, Mode
 }
 
 }  // namespace
+
+bool AgreeWithinRounding(std::span<const float> cached, std::span<const float> uncached,
+                         DType dtype, OffloadCodec codec) {
+  float tolerance = dtype == DType::kFp32 ? 0.002F : dtype == DType::kFp16 ? 0.01F : 0.05F;
+  if (RoundingOf(codec) != OffloadCodec::kNone)
+    tolerance += RoundingOf(codec) == OffloadCodec::kInt8 ? 0.02F : 0.3F;
+  float largest = 0;
+  for (const float value : uncached) largest = std::max(largest, std::abs(value));
+  // Small outputs may be small differences of large ones.
+  tolerance *= std::max(largest, 0.25F);
+  return std::ranges::equal(cached, uncached, [&](float one, float other) {
+    return one == other || std::abs(one - other) <= tolerance ||
+           (std::isnan(one) && std::isnan(other));
+  });
+}
 
 void Auditor::Check(const Batch& batch, WrapSources wrap, ModelStats& counted) {
   if (!enabled()) return;

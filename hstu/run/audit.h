@@ -3,10 +3,15 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
 
 #include "hstu/run/page_source.h"
 
 namespace reckv {
+
+// Rounding is no mismatch: blocks may come from another device or arithmetic, or through a codec.
+bool AgreeWithinRounding(std::span<const float> cached, std::span<const float> uncached,
+                         DType dtype, OffloadCodec codec);
 
 class Auditor {
  public:

@@ -112,6 +112,10 @@ struct Options {
   // An Engine sheds a request that would wait longer for its batch to start. 0 is no limit.
   int max_queue_ms = 0;
 
+  // For `reckv serve`: the most seconds for which an old version goes on answering its users while
+  // a new one warms. 0 switches at once.
+  double rollout_s = 300;
+
   // Sets the field called `name` from text, as a flag or a config file spells it.
   Status Set(std::string_view name, std::string_view text);
   // Checks the range of every field, and the fields against each other.

@@ -1,16 +1,26 @@
-# Generated when the tree is configured, so that a linter finds the header without a build.
-set(generated ${CMAKE_CURRENT_BINARY_DIR}/inference.pb.cc)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS inference.proto)
-if(${CMAKE_CURRENT_SOURCE_DIR}/inference.proto IS_NEWER_THAN ${generated})
-  execute_process(COMMAND ${RECKV_PROTOC} --cpp_out=${CMAKE_CURRENT_BINARY_DIR} inference.proto
-                  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} COMMAND_ERROR_IS_FATAL ANY)
-endif()
+# Generated when the tree is configured, so that a linter finds the headers without a build.
+set(generated "")
+foreach(proto grpc/inference.proto repository/model_config.proto)
+  cmake_path(ABSOLUTE_PATH proto)
+  cmake_path(GET proto PARENT_PATH folder)
+  cmake_path(GET proto STEM stem)
+  list(APPEND generated ${CMAKE_CURRENT_BINARY_DIR}/${stem}.pb.cc)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${proto})
+  if(${proto} IS_NEWER_THAN ${CMAKE_CURRENT_BINARY_DIR}/${stem}.pb.cc)
+    execute_process(COMMAND ${RECKV_PROTOC} --cpp_out=${CMAKE_CURRENT_BINARY_DIR} ${stem}.proto
+                    WORKING_DIRECTORY ${folder} COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+endforeach()
 
-set(core cache_set.cc call.cc hstu_tensors.cc http_json.cc http_routes.cc inflate.cc listener.cc
-         memory_budget.cc protocol.cc repository.cc server_metrics.cc service.cc shape_folders.cc
-         submission.cc upload.cc workers.cc)
+set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc protocol.cc
+         server_metrics.cc service.cc submission.cc workers.cc
+         http/json.cc http/routes.cc http/upload.cc
+         repository/cache_set.cc repository/index.cc repository/lineup.cc repository/listing.cc
+         repository/probe.cc repository/repository.cc repository/served_set.cc
+         repository/shape_folders.cc)
+set(google grpc/call.cc grpc/methods.cc grpc/server.cc repository/version_policy.cc)
 reckv_library(server
-  SOURCES ${core} grpc_call.cc grpc_methods.cc grpc_server.cc http_server.cc ${generated}
+  SOURCES ${core} ${google} http/server.cc ${generated}
   LINK reckv::engine reckv::storage reckv::base reckv_server_libraries absl::cleanup
        absl::function_ref absl::str_format absl::strings
        nlohmann_json::nlohmann_json Threads::Threads)
@@ -20,7 +30,7 @@ target_compile_definitions(reckv_server PRIVATE RECKV_VERSION="${PROJECT_VERSION
 # More would only lengthen the build: a request spends some tens of microseconds here.
 target_compile_options(reckv_server PRIVATE $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(${generated} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -w)
-# The files that include gRPC's or Boost's large headers are compiled apart from the rest.
+# The files that include the large headers of gRPC, protobuf or Boost are compiled apart from the rest.
 set_target_properties(reckv_server PROPERTIES UNITY_BUILD_MODE GROUP)
-set_source_files_properties(grpc_call.cc grpc_methods.cc grpc_server.cc PROPERTIES UNITY_GROUP grpc)
+set_source_files_properties(${google} PROPERTIES UNITY_GROUP google)
 set_source_files_properties(${core} PROPERTIES UNITY_GROUP core)

@@ -70,10 +70,9 @@ uint64_t Call::BaseBytes() const {
   return 4 * kKiB + 3 * exchange_->request.id.size();
 }
 
-void Call::SetModel(const ModelInfo& served) {
-  response_.model = request().model;
-  response_.version = served.version;
-  served_name_ = served.name;
+void Call::SetModels(std::span<const ModelLease> served) {
+  answered_by_.clear();
+  for (const ModelLease& one : served) answered_by_.emplace_back(one->info.name, one->info.version);
 }
 
 Status Call::DropInputs(uint64_t kept_bytes) {
@@ -83,6 +82,8 @@ Status Call::DropInputs(uint64_t kept_bytes) {
 }
 
 Status Call::Finish(std::vector<Tensor> outputs) {
+  response_.model = request().model;
+  if (answered_by_.size() == 1) response_.version = answered_by_.front().second;
   response_.id = request().id;
   response_.outputs = std::move(outputs);
   uint64_t output_bytes = 0;
@@ -90,8 +91,7 @@ Status Call::Finish(std::vector<Tensor> outputs) {
   const uint64_t reply_bytes = exchange_->EncodingBytes(response_);
   RECKV_RETURN_IF_ERROR(DropInputs(output_bytes + reply_bytes));
   Then(reply_bytes, [this]() -> Status {
-    RECKV_RETURN_IF_ERROR(exchange_->Encode(
-        {response_.model, response_.version, response_.id, std::move(response_.outputs)}));
+    RECKV_RETURN_IF_ERROR(exchange_->Encode(std::move(response_)));
     End(std::nullopt);
     return {};
   });
@@ -115,10 +115,8 @@ void Call::End(std::optional<Error> error) noexcept {
                           : error->fault == Fault::kCancelled ? Outcome::kCancelled
                           : error->fault == Fault::kShed      ? Outcome::kShed
                                                               : Outcome::kFailed;
-  if (!served_name_.empty()) {
-    context_.metrics.CountCall(served_name_, response_.version, outcome,
-                               std::chrono::steady_clock::now() - arrived_);
-  }
+  for (const auto& [name, version] : answered_by_)
+    context_.metrics.CountCall(name, version, outcome, std::chrono::steady_clock::now() - arrived_);
   std::exchange(exchange_, nullptr)->End(std::move(error), std::move(memory_));
   context_.open.Remove();
 }

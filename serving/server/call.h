@@ -4,6 +4,9 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "base/bad_alloc.h"
@@ -65,8 +68,9 @@ class Call : public std::enable_shared_from_this<Call> {
 
   Time arrived() const { return arrived_; }
   InferRequest& request() { return exchange_->request; }
-  // Names the version that answers. The call is counted under it from now on.
-  void SetModel(const ModelInfo& served);
+  // Names the version that answers, or one for each model that the call's requests go to. The call
+  // is counted under each from now on.
+  void SetModels(std::span<const ModelLease> served);
   // For an error that the outputs report.
   void CountAsFailed() { partly_failed_ = true; }
 
@@ -99,7 +103,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::unique_ptr<Exchange> exchange_;  // Null once the call has ended.
   std::string body_;
   Decoded decoded_;
-  std::string served_name_;  // It differs from the response's if an alias was called.
+  std::vector<std::pair<std::string, std::string>> answered_by_;  // Names and versions.
   InferResponse response_;
   bool partly_failed_ = false;
 

@@ -100,8 +100,9 @@ Status SplitTimes(const InferRequest& request, std::span<Request> requests) {
 }
 
 // Gives one request for each user.
-Result<std::vector<Request>> ReadRequests(Call& call, const ModelDescription& model,
-                                          size_t max_users) {
+Result<std::vector<Request>> ReadRequests(Call& call, const ServedModel& served) {
+  const ModelDescription& model = served.model->description();
+  const size_t max_users = served.options.max_queued_requests;
   const InferRequest& request = call.request();
   // Each id is widened to 64 bits, and then copied to its request.
   for (const Tensor& input : request.inputs)
@@ -174,29 +175,21 @@ Result<std::vector<Tensor>> WriteOutputs(Call& call, std::span<const TensorInfo>
   return outputs;
 }
 
-}  // namespace
-
-ModelInfo DescribeTensors(std::string name, std::string version, const ModelDescription& model) {
-  ModelInfo info = {std::move(name), std::move(version)};
-  info.inputs = {{"USER_IDS", "INT64", {-1}},
-                 {"TOKEN_LENGTHS", "INT64", {-1}},
-                 {"TOKENS", "INT64", {-1}},
-                 {"NUM_CANDIDATES", "INT64", {-1}, model.retrieves},
-                 {"TIMESTAMPS", "INT64", {-1}, !model.uses_time},
-                 {"TIME", "INT64", {-1}, true}};
-  info.outputs = {{"OUTPUT", "FP32", {-1, model.num_outputs}},
-                  {"RANKED_ITEMS", "INT64", {-1}},
-                  {"RANKED_SCORES", "FP32", {-1}},
-                  {"RANKED_LENGTHS", "INT64", {-1}},
-                  {"TOKEN_COUNTS", "INT64", {-1, 5}}};
-  if (model.retrieves) info.outputs.push_back({"USER_VECTOR", "FP32", {-1, model.hidden_size}});
-  return info;
+// Gives whether the call is a prefetch.
+Result<bool> TakePrefetchParameter(InferRequest& request) {
+  const auto found = std::ranges::find(request.parameters, "prefetch", &Parameter::name);
+  if (found == request.parameters.end()) return false;
+  const std::optional<bool> on = ParseSwitch(found->text);
+  if (!on) return InvalidArgument("prefetch is %s; give true or false", Quote(found->text));
+  request.parameters.erase(found);
+  return *on;
 }
 
-Status RankTensors(const ModelLease& served, Call& call) {
-  RECKV_ASSIGN_OR_RETURN(
-      std::vector<Request> requests,
-      ReadRequests(call, served->model->description(), served->max_queued_requests));
+Status RankTensors(const Lineup& lineup, Call& call) {
+  RECKV_RETURN_IF_ERROR(CheckTensorNames(call.request(), lineup.newest().info));
+  RECKV_ASSIGN_OR_RETURN(std::vector<Request> requests, ReadRequests(call, lineup.newest()));
+  const ModelLease served = lineup.Route(requests, call.arrived());
+  call.SetModels({&served, 1});
   const InferRequest& request = call.request();
   std::vector<std::string> names = request.outputs;
   if (names.empty() && request.parameters.empty()) names = {"OUTPUT"};
@@ -204,8 +197,34 @@ Status RankTensors(const ModelLease& served, Call& call) {
   std::vector<TensorInfo> wanted;
   for (const std::string& name : names)
     wanted.push_back(*std::ranges::find(served->info.outputs, name, &TensorInfo::name));
-  return Submission::Start(call, served, std::move(requests),
+  std::vector models(requests.size(), served);
+  return Submission::Start(call, std::move(models), std::move(requests),
                            {std::bind_front(WriteOutputs, std::ref(call), std::move(wanted))});
+}
+
+Status PrefetchTensors(const Lineup& lineup, Call& call) {
+  const ServedModel& newest = lineup.newest();
+  ModelInfo info = newest.info;
+  std::ranges::find(info.inputs, "NUM_CANDIDATES", &TensorInfo::name)->optional = true;
+  RECKV_RETURN_IF_ERROR(CheckTensorNames(call.request(), info));
+  RECKV_ASSIGN_OR_RETURN(std::vector<Request> requests, ReadRequests(call, newest));
+  uint64_t most_bytes = 0;
+  for (const Request& request : requests)
+    most_bytes = std::max(most_bytes, newest.model->PeakBytes(request));
+  RECKV_RETURN_IF_ERROR(call.Grow(most_bytes));
+  for (size_t i = 0; i < requests.size(); ++i) {
+    if (call.cancelled()) return Call::Cancelled();
+    RECKV_RETURN_IF_ERROR(
+        AtRequest(lineup.Prefetch(std::move(requests[i]), call.arrived()), i, requests.size()));
+  }
+  return call.Finish({});
+}
+
+}  // namespace
+
+Status RunTensors(const Lineup& lineup, Call& call) {
+  RECKV_ASSIGN_OR_RETURN(const bool prefetches, TakePrefetchParameter(call.request()));
+  return prefetches ? PrefetchTensors(lineup, call) : RankTensors(lineup, call);
 }
 
 }  // namespace reckv::serving

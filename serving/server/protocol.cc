@@ -119,6 +119,23 @@ uint64_t InferRequest::HeldBytes() const {
   return bytes;
 }
 
+ModelInfo DescribeTensors(std::string name, std::string version, const ModelDescription& model) {
+  ModelInfo info = {std::move(name), std::move(version)};
+  info.inputs = {{"USER_IDS", "INT64", {-1}},
+                 {"TOKEN_LENGTHS", "INT64", {-1}},
+                 {"TOKENS", "INT64", {-1}},
+                 {"NUM_CANDIDATES", "INT64", {-1}, model.retrieves},
+                 {"TIMESTAMPS", "INT64", {-1}, !model.uses_time},
+                 {"TIME", "INT64", {-1}, true}};
+  info.outputs = {{"OUTPUT", "FP32", {-1, model.num_outputs}},
+                  {"RANKED_ITEMS", "INT64", {-1}},
+                  {"RANKED_SCORES", "FP32", {-1}},
+                  {"RANKED_LENGTHS", "INT64", {-1}},
+                  {"TOKEN_COUNTS", "INT64", {-1, 5}}};
+  if (model.retrieves) info.outputs.push_back({"USER_VECTOR", "FP32", {-1, model.hidden_size}});
+  return info;
+}
+
 Status CheckTensorNames(const InferRequest& request, const ModelInfo& model) {
   std::vector<std::string> inputs;
   inputs.reserve(request.inputs.size());

@@ -1,6 +1,7 @@
 // The Open Inference Protocol's messages, whichever transport carries them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -66,7 +67,7 @@ struct InferRequest {
   uint64_t HeldBytes() const;
 
   std::string model;
-  std::string version;  // Empty for the one that is served.
+  std::string version;  // If it is empty, the server chooses.
   std::string id;
   std::vector<Tensor> inputs;
   std::vector<std::string> outputs;  // If it names none, the model chooses.
@@ -76,7 +77,7 @@ struct InferRequest {
 
 struct InferResponse {
   std::string model;
-  std::string version;
+  std::string version;  // It is empty unless exactly one version of one model has answered.
   std::string id;
   std::vector<Tensor> outputs;
 };
@@ -86,6 +87,8 @@ struct TensorInfo {
   std::string datatype;
   std::vector<int64_t> shape;  // -1 for any length.
   bool optional = false;
+
+  bool operator==(const TensorInfo&) const = default;
 };
 
 struct ModelInfo {
@@ -93,6 +96,27 @@ struct ModelInfo {
   std::string version;
   std::vector<TensorInfo> inputs = {};
   std::vector<TensorInfo> outputs = {};
+};
+
+// A model's tensors extend those of NVIDIA's HSTU client. docs/serve.md lists them.
+ModelInfo DescribeTensors(std::string name, std::string version, const ModelDescription& model);
+
+// What the calls for metadata and configuration give.
+struct ModelMetadata : ModelInfo {
+  std::vector<std::string> versions;  // Those that the call covers, oldest first.
+};
+
+enum class ModelState : uint8_t { kReady, kLoading, kUnloading, kUnavailable };
+constexpr const char* StateName(ModelState state) {
+  return std::array{"READY", "LOADING", "UNLOADING", "UNAVAILABLE"}[static_cast<size_t>(state)];
+}
+
+// Its texts may hold any bytes, since they quote the names of folders.
+struct IndexEntry {
+  std::string name;
+  std::string version;
+  ModelState state = ModelState::kReady;
+  std::string reason = {};
 };
 
 // Refuses an input or an output that the model lacks or that is named twice, and a missing input.

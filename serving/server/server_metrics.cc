@@ -52,6 +52,24 @@ std::string ServerMetrics::PrometheusText(std::span<const ModelLease> served,
         stats.batches, [](size_t i) { return 1 << i; }, stats.batched_requests, labels);
   out.Family("serve_late_total", "counter", "Users' requests answered after their deadline.");
   for (const auto& [labels, stats] : engines) out.Sample(stats.late, labels);
+  out.Family("serve_non_finite_total", "counter",
+             "Users' answers with a score that is not finite.");
+  for (const auto& [labels, stats] : engines) out.Sample(stats.non_finite, labels);
+  out.Family("serve_prefetches", "gauge", "Prefetches whose requests have yet to come.");
+  for (const auto& [labels, stats] : engines) {
+    out.Sample(stats.prefetches.pending, labels + "," + Label("state", "pending"));
+    out.Sample(stats.prefetches.ready, labels + "," + Label("state", "ready"));
+  }
+  out.Family("serve_prefetches_total", "counter", "Prefetches, by how they ended.");
+  for (const auto& [labels, stats] : engines) {
+    const PrefetchStats& counts = stats.prefetches;
+    for (const auto& [outcome, count] : {std::pair("used", counts.used),
+                                         {"late", counts.late},
+                                         {"wasted", counts.wasted},
+                                         {"dropped", counts.dropped}}) {
+      out.Sample(count, labels + "," + Label("outcome", outcome));
+    }
+  }
   out.Family("serve_load_failures_total", "counter", "Model folders that could not be served.");
   out.Sample(load_failures);
   out.Family("serve_memory_bytes", "gauge", "Memory that calls have reserved.");

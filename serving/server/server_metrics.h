@@ -10,7 +10,7 @@
 #include "base/mutex.h"
 #include "base/time.h"
 #include "serving/server/memory_budget.h"
-#include "serving/server/repository.h"
+#include "serving/server/repository/lineup.h"
 
 namespace reckv::serving {
 

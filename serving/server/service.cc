@@ -12,6 +12,8 @@ namespace reckv::serving {
 namespace {
 
 constexpr double kHungSeconds = 120;
+// An alias itself has only ever had this one.
+constexpr const char* kAliasVersion = "1";
 
 // Takes out the parameters that are Triton's own. Of those, only `timeout` means anything here.
 Status TakeTritonParameters(InferRequest& request, Time arrived) {
@@ -32,6 +34,25 @@ Status TakeTritonParameters(InferRequest& request, Time arrived) {
   return {};
 }
 
+// Oldest first.
+std::vector<std::string> VersionNames(const Lineup& lineup) {
+  std::vector<std::string> names;
+  for (const ModelLease& served : lineup.served())
+    names.insert(names.begin(), served->info.version);
+  return names;
+}
+
+// A call that names a version is answered by that one alone.
+std::variant<SharedLineup, Error> NarrowTo(const std::string& version, SharedLineup lineup) {
+  if (version.empty()) return lineup;
+  for (const ModelLease& served : lineup->served()) {
+    if (served->info.version == version) return std::make_shared<const Lineup>(std::vector{served});
+  }
+  return Error{Fault::kNotFound,
+               Formatted("version %s of %s is not served; use %s, or name none", Quote(version),
+                         lineup->newest().info.name, absl::StrJoin(VersionNames(*lineup), ", "))};
+}
+
 }  // namespace
 
 void Service::Drain() {
@@ -47,7 +68,7 @@ Status Service::CheckPhase() const {
 }
 
 Status Service::CheckLive() const {
-  for (const ModelLease& model : repository_.All()) {
+  for (const ModelLease& model : AllVersions()) {
     if (model->engine.Stats().overrun_seconds >= kHungSeconds)
       return Unavailable("a device has hung; restart the server");
   }
@@ -59,63 +80,83 @@ Status Service::CheckReady() const {
   // A server that has no default model is ready for the calls that name one.
   if (Status found = repository_.FindDefault().status(); found.code() == StatusCode::kUnavailable)
     return found;
-  for (const ModelLease& served : repository_.All())
-    RECKV_RETURN_IF_ERROR(served->model->CheckHealth());
+  for (const auto& [name, lineup] : repository_.served().All()) {
+    for (const ModelLease& served : lineup->served())
+      RECKV_RETURN_IF_ERROR(served->model->CheckHealth());
+  }
   return CheckLive();
 }
 
-Result<ModelLease> Service::ModelOf(const Alias& alias) const {
-  Result<ModelLease> model = repository_.FindDefault();
-  if (model.ok() || !alias.any_model_will_do) return model;
-  const std::vector<ModelLease> all = repository_.All();
-  return all.empty() ? model : all.front();
+std::vector<ModelLease> Service::AllVersions() const {
+  std::vector<ModelLease> versions;
+  for (const auto& [name, lineup] : repository_.served().All())
+    std::ranges::move(lineup->All(), std::back_inserter(versions));
+  return versions;
 }
 
-std::variant<Service::Target, Error> Service::Find(const std::string& name,
-                                                   const std::string& version) const {
+const Alias* Service::FindAlias(const std::string& name) const {
   const auto alias =
       std::ranges::find(aliases_, name, [](const Alias& one) { return one.info.name; });
-  Target target = {.alias = alias == aliases_.end() ? nullptr : &*alias};
-  const Result<ModelLease> model =
-      target.alias != nullptr ? ModelOf(*target.alias) : repository_.Find(name);
-  if (model.ok()) target.model = *model;
-  if (!target.model) {
-    for (const Status& status : {CheckPhase(), model.status()}) {
-      if (!status.ok()) return Error::Of(status);
-    }
-    const auto name_of = [](std::string* out, const ModelInfo& info) { *out += info.name; };
-    return Error{Fault::kNotFound, Formatted("the model %s is not served; use one of %s",
-                                             Quote(name), absl::StrJoin(List(), ", ", name_of))};
-  }
-  // An alias itself has only ever had version 1.
-  const std::string& served = target.model->info.version;
-  if (version.empty() || version == served || (target.alias != nullptr && version == "1"))
-    return target;
-  return Error{Fault::kNotFound, Formatted("version %s of %s is not served; use %s, or name none",
-                                           Quote(version), name, served)};
+  return alias == aliases_.end() ? nullptr : &*alias;
 }
 
-std::variant<ModelInfo, Error> Service::Describe(const std::string& name,
-                                                 const std::string& version) const {
-  const std::variant<Target, Error> found = Find(name, version);
-  if (const Error* const error = std::get_if<Error>(&found)) return *error;
-  const auto& [served, alias] = std::get<Target>(found);
-  for (const Status& status : {CheckPhase(), served->model->CheckHealth()}) {
-    if (!status.ok()) return Error::Of(status);
-  }
-  ModelInfo info = alias != nullptr ? alias->info : served->info;
-  info.version = served->info.version;
-  return info;
+std::variant<SharedLineup, Error> Service::Find(const std::string& name,
+                                                const std::string& version) const {
+  if (SharedLineup lineup = repository_.served().Find(name))
+    return NarrowTo(version, std::move(lineup));
+  if (const Status phase = CheckPhase(); !phase.ok()) return Error::Of(phase);
+  return Error{Fault::kNotFound,
+               Formatted("the model %s is not served; use one of %s, or see the repository's index",
+                         Quote(name), absl::StrJoin(repository_.served().Names(), ", "))};
 }
 
-std::vector<ModelInfo> Service::List() const {
-  std::vector<ModelInfo> models;
-  for (const ModelLease& model : repository_.All()) models.push_back(model->info);
+std::variant<SharedLineup, Error> Service::FindForAlias(const std::optional<std::string>& name,
+                                                        const std::string& version) const {
+  std::variant<SharedLineup, Error> any = Error();
+  if (name) {
+    any = Find(*name, "");
+  } else {
+    const Result<SharedLineup> found = repository_.FindDefault();
+    if (!found.ok()) return Error::Of(found.status());
+    any = *found;
+  }
+  if (std::holds_alternative<Error>(any)) return any;
+  std::variant<SharedLineup, Error> named = NarrowTo(version, std::get<SharedLineup>(any));
+  return std::holds_alternative<Error>(named) && version == kAliasVersion ? any : named;
+}
+
+std::variant<ModelMetadata, Error> Service::Describe(const std::string& name,
+                                                     const std::string& version) const {
+  if (const Status phase = CheckPhase(); !phase.ok()) return Error::Of(phase);
+  const Alias* const alias = FindAlias(name);
+  const std::variant<SharedLineup, Error> found =
+      alias != nullptr ? FindForAlias(std::nullopt, version) : Find(name, version);
+  if (const Error* const error = std::get_if<Error>(&found)) {
+    // A server that has no default model is ready for the requests that name one.
+    const bool is_usable = alias != nullptr && (version.empty() || version == kAliasVersion) &&
+                           (error->fault == Fault::kBadRequest || !alias->needs_model);
+    if (!is_usable) return *error;
+    return ModelMetadata{alias->info, {kAliasVersion}};
+  }
+  const Lineup& lineup = *std::get<SharedLineup>(found);
+  if (const Status health = lineup.newest().model->CheckHealth(); !health.ok())
+    return Error::Of(health);
+  return ModelMetadata{alias != nullptr ? alias->info : lineup.newest().info, VersionNames(lineup)};
+}
+
+std::vector<IndexEntry> Service::Index(bool only_ready) const {
+  std::vector<IndexEntry> index = repository_.Index();
   for (const Alias& alias : aliases_) {
-    if (const Result<ModelLease> model = ModelOf(alias); model.ok())
-      models.emplace_back(alias.info).version = (*model)->info.version;
+    const std::variant<ModelMetadata, Error> found = Describe(alias.info.name, "");
+    if (const Error* const error = std::get_if<Error>(&found)) {
+      index.push_back({alias.info.name, "", ModelState::kUnavailable, error->message});
+    } else {
+      index.push_back({alias.info.name, std::get<ModelMetadata>(found).versions.back()});
+    }
   }
-  return models;
+  if (only_ready)
+    std::erase_if(index, [](const IndexEntry& entry) { return entry.state != ModelState::kReady; });
+  return index;
 }
 
 CallHandle Service::Infer(std::unique_ptr<Exchange> exchange, Reservation memory) {
@@ -125,13 +166,18 @@ CallHandle Service::Infer(std::unique_ptr<Exchange> exchange, Reservation memory
 }
 
 std::optional<Service::Target> Service::Locate(Call& call) const {
-  std::variant<Target, Error> found = Find(call.request().model, call.request().version);
+  const InferRequest& request = call.request();
+  const Alias* const alias = FindAlias(request.model);
+  std::variant<SharedLineup, Error> found = alias != nullptr
+                                                ? FindForAlias(std::nullopt, request.version)
+                                                : Find(request.model, request.version);
   if (Error* const error = std::get_if<Error>(&found)) {
+    if (alias != nullptr) return Target{nullptr, alias};  // Its requests may name other models.
     call.Fail(std::move(*error));
     return std::nullopt;
   }
-  call.SetModel(std::get<Target>(found).model->info);
-  return std::get<Target>(std::move(found));
+  call.SetModels(std::get<SharedLineup>(found)->served().first(1));
+  return Target{std::get<SharedLineup>(std::move(found)), alias};
 }
 
 Status Service::Admit(Call& call) const {
@@ -150,14 +196,14 @@ Status Service::Start(Call& call, const Status& decoded) const {
   if (!target) return {};
   RECKV_RETURN_IF_ERROR(decoded);
   RECKV_RETURN_IF_ERROR(TakeTritonParameters(call.request(), call.arrived()));
-  const auto& [served, alias] = *target;
-  RECKV_RETURN_IF_ERROR(CheckTensorNames(call.request(), alias ? alias->info : served->info));
-  return alias != nullptr ? alias->run(served, call) : RankTensors(served, call);
+  if (target->alias == nullptr) return RunTensors(*target->lineup, call);
+  RECKV_RETURN_IF_ERROR(CheckTensorNames(call.request(), target->alias->info));
+  return target->alias->run(*this, call);
 }
 
 std::string Service::PrometheusText() {
   return repository_.caches().PrometheusText() +
-         metrics().PrometheusText(repository_.All(), repository_.load_failures(), budget());
+         metrics().PrometheusText(AllVersions(), repository_.load_failures(), budget());
 }
 
 }  // namespace reckv::serving

@@ -3,21 +3,24 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "serving/server/call.h"
-#include "serving/server/repository.h"
+#include "serving/server/repository/repository.h"
 
 namespace reckv::serving {
 
-// A model with tensors of its own, whose work the default model does.
+class Service;
+
+// A model with tensors of its own, whose work the served models do.
 struct Alias {
   ModelInfo info;
   // A step of a call whose request has passed CheckTensorNames.
-  std::function<Status(const ModelLease& model, Call& call)> run;
-  bool any_model_will_do = false;  // If no default model is served.
+  std::function<Status(const Service& service, Call& call)> run;
+  bool needs_model = true;  // If not, it is ready even while the default model does not load.
 };
 
 class Service {
@@ -35,10 +38,14 @@ class Service {
   Status CheckLive() const;
   // Why calls would fail now, if they would.
   Status CheckReady() const;
-  // An empty `version` is the one that is served.
-  std::variant<ModelInfo, Error> Describe(const std::string& name,
-                                          const std::string& version) const;
-  std::vector<ModelInfo> List() const;
+  // Without a `version` it lists all that are served, and describes the newest.
+  std::variant<ModelMetadata, Error> Describe(const std::string& name,
+                                              const std::string& version) const;
+  std::vector<IndexEntry> Index(bool only_ready) const;
+  // For an alias: what answers for the model of that `name`, or without one for the default model.
+  std::variant<SharedLineup, Error> FindForAlias(const std::optional<std::string>& name,
+                                                 const std::string& version) const;
+  const Options& options() const { return repository_.options(); }
 
   // Ends `exchange` once, on any thread, and perhaps before it returns. If it throws, it has not
   // started the call. `memory` is of this service's budget.
@@ -53,13 +60,15 @@ class Service {
   enum class Phase : uint8_t { kLoading, kServing, kDraining };
 
   struct Target {
-    ModelLease model;
+    SharedLineup lineup;  // An alias has the default model's, or none.
     const Alias* alias = nullptr;
   };
 
   Status CheckPhase() const;
-  Result<ModelLease> ModelOf(const Alias& alias) const;
-  std::variant<Target, Error> Find(const std::string& name, const std::string& version) const;
+  const Alias* FindAlias(const std::string& name) const;
+  std::variant<SharedLineup, Error> Find(const std::string& name, const std::string& version) const;
+  // Those of every model, with the old versions of any rollout.
+  std::vector<ModelLease> AllVersions() const;
   // Finds the call's model, or else fails the call.
   std::optional<Target> Locate(Call& call) const;
   // The steps of a call before and after its body is read.

@@ -22,8 +22,9 @@ uint64_t WorkBytes(const Result<Answer>& answer) {
          sizeof(float) * (answer->logits.size() + answer->user_vector.size());
 }
 
-size_t WindowOf(const ServedModel& served) {
-  return std::clamp<size_t>(served.max_queued_requests / 4, 1, kMaxWindow);
+size_t WindowOf(std::span<const ModelLease> models) {
+  if (models.empty()) return 1;
+  return std::clamp<size_t>(models.front()->options.max_queued_requests / 4, 1, kMaxWindow);
 }
 
 // The most that a request and its answer hold outside the engine.
@@ -58,12 +59,14 @@ uint64_t UncachedBytes(const ServedModel& served, const Request& request) {
 }
 
 // What a request needs only in the engine, such as the rows of large tables, counts for one window.
-uint64_t PeakBytes(const ServedModel& served, std::span<const Request> requests) {
+uint64_t PeakBytes(std::span<const ModelLease> models, std::span<const Request> requests) {
   uint64_t all_bytes = 0;
   uint64_t resting_bytes = 0;
   uint64_t most_working_bytes = 0;
   uint64_t uncached_bytes = 0;  // Such long histories run one after another.
-  for (const Request& request : requests) {
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const ServedModel& served = *models[i];
+    const Request& request = requests[i];
     const uint64_t peak = served.model->PeakBytes(request);
     const uint64_t resting = std::min(peak, BytesAtRest(request, served.model->description()));
     all_bytes += peak;
@@ -72,16 +75,16 @@ uint64_t PeakBytes(const ServedModel& served, std::span<const Request> requests)
     uncached_bytes = std::max(uncached_bytes, UncachedBytes(served, request));
   }
   return uncached_bytes +
-         std::min(all_bytes, resting_bytes + WindowOf(served) * most_working_bytes);
+         std::min(all_bytes, resting_bytes + WindowOf(models) * most_working_bytes);
 }
 
 }  // namespace
 
-Status Submission::Start(Call& call, ModelLease served, std::vector<Request> requests,
+Status Submission::Start(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
                          Encoder encoder) {
-  RECKV_RETURN_IF_ERROR(call.DropInputs(encoder.held_bytes + PeakBytes(*served, requests)));
+  RECKV_RETURN_IF_ERROR(call.DropInputs(encoder.held_bytes + PeakBytes(models, requests)));
   const std::shared_ptr<Submission> self(
-      new Submission(call, std::move(served), std::move(requests), std::move(encoder)));
+      new Submission(call, std::move(models), std::move(requests), std::move(encoder)));
   const bool wanted = call.OnCancel([weak = std::weak_ptr(self)] {
     if (const std::shared_ptr<Submission> open = weak.lock()) open->Stop(Call::Cancelled());
   });
@@ -91,13 +94,13 @@ Status Submission::Start(Call& call, ModelLease served, std::vector<Request> req
   return {};
 }
 
-Submission::Submission(Call& call, ModelLease served, std::vector<Request> requests,
+Submission::Submission(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
                        Encoder encoder)
     : call_(call.shared_from_this()),
       deadline_(call.request().deadline),
-      window_(WindowOf(*served)),
+      window_(WindowOf(models)),
       encoder_(std::move(encoder)),
-      served_(std::move(served)),
+      models_(std::move(models)),
       requests_(std::move(requests)),
       answers_(requests_.size(), Answer()) {
   tickets_.reserve(requests_.size());
@@ -125,7 +128,7 @@ void Submission::Submit(size_t end) noexcept {
     Ticket ticket;
     try {
       const MutexUnlock unlock(mutex_);
-      ticket = served_->engine.Submit(
+      ticket = models_[index]->engine.Submit(
           std::move(requests_[index]), deadline_,
           [self = shared_from_this(), index](Result<Answer> answer) {
             self->Deliver(index, std::move(answer));
@@ -142,7 +145,7 @@ void Submission::Submit(size_t end) noexcept {
       ticket.Cancel();
     }
   }
-  if (submitted_ == requests_.size()) served_ = nullptr;
+  if (submitted_ == requests_.size()) models_.clear();
   submitting_ = false;
   Advance();
 }
@@ -170,7 +173,7 @@ void Submission::Stop(Status reason) noexcept {
 }
 
 void Submission::Conclude() noexcept {
-  served_ = nullptr;
+  models_.clear();
   uint64_t work_bytes = 0;
   for (const Result<Answer>& answer : answers_) work_bytes += WorkBytes(answer);
   call_->Then(work_bytes, [self = shared_from_this()] { return self->Encode(); });

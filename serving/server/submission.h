@@ -1,4 +1,4 @@
-// A call's requests on their way through an engine.
+// A call's requests on their way through the engines.
 #pragma once
 
 #include <functional>
@@ -29,12 +29,13 @@ class Submission : public std::enable_shared_from_this<Submission> {
   };
 
   // Drops the call's inputs, reserves all that the requests will hold, and takes the call over
-  // unless that fails.
-  static Status Start(Call& call, ModelLease served, std::vector<Request> requests,
+  // unless that fails. `models` has the version that answers each request.
+  static Status Start(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
                       Encoder encoder);
 
  private:
-  Submission(Call& call, ModelLease served, std::vector<Request> requests, Encoder encoder);
+  Submission(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
+             Encoder encoder);
 
   // Fills the window once it is half empty, and passes the call on once it is empty for good. It
   // releases the lock.
@@ -52,7 +53,7 @@ class Submission : public std::enable_shared_from_this<Submission> {
   const size_t window_;
   Encoder encoder_;
   // Only the thread that submits uses these two.
-  ModelLease served_;
+  std::vector<ModelLease> models_;
   std::vector<Request> requests_;
   std::vector<Result<Answer>> answers_;  // Each is written by its own request's callback.
 

@@ -163,6 +163,7 @@ std::span<const Fuzzer> Fuzzers() {
 #ifdef RECKV_SERVER
       kHttpFuzzer,
       kGrpcFuzzer,
+      kPolicyFuzzer,
 #endif
 #ifdef RECKV_REMOTE
       kRedisFuzzer,

@@ -16,11 +16,12 @@ struct Fuzzer {
 
 std::span<const Fuzzer> Fuzzers();
 
-// Among those. The last three are there if their part is built.
+// Among those. The last four are there if their part is built.
 extern const Fuzzer kLogFuzzer;
 extern const Fuzzer kDataFuzzer;
 extern const Fuzzer kRedisFuzzer;
 extern const Fuzzer kHttpFuzzer;
 extern const Fuzzer kGrpcFuzzer;
+extern const Fuzzer kPolicyFuzzer;
 
 }  // namespace reckv

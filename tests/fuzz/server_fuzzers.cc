@@ -1,10 +1,10 @@
-// All of the server behind its sockets: routes, JSON, messages, tensors and the engine.
+// All of the server behind its sockets: routes, JSON, messages, tensors, the engine and policies.
 #include <future>
 
 #include "absl/strings/str_split.h"
 #include "cli/serve/json_models.h"
-#include "serving/server/grpc_methods.h"
-#include "serving/server/http_routes.h"
+#include "serving/server/grpc/methods.h"
+#include "serving/server/http/routes.h"
 #include "tests/fuzz/fuzzers.h"
 #include "tests/support/status.h"
 
@@ -85,9 +85,18 @@ bool CallGrpc(std::string_view input) {
   return accepted->get_future().get();
 }
 
+std::string PolicySeed() {
+  return R"(name: "m"  # A comment.
+input [{ name: "x", dims: [-1], reshape { shape: [] } }]
+version_policy: { specific { versions: [1, 3] } })";
+}
+
+bool ReadPolicy(std::string_view input) { return serving::ParseVersionPolicy(input).ok(); }
+
 }  // namespace
 
 const Fuzzer kHttpFuzzer = {"http", HttpSeed, PostHttp};
 const Fuzzer kGrpcFuzzer = {"grpc", GrpcSeed, CallGrpc};
+const Fuzzer kPolicyFuzzer = {"policy", PolicySeed, ReadPolicy};
 
 }  // namespace reckv

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from served import ITEMS_ONLY, Program, Server, request_of
+from served import ITEMS_ONLY, Program, Server, publish, request_of
 
 os.environ["no_proxy"] = "*"
 
@@ -40,6 +40,24 @@ def with_slow_users(start, tmp_path):
         return start(*ssd, f"--ssd-read-mb-per-s={0.15 / seconds}", *flags)
 
     return run
+
+
+@pytest.fixture
+def ranker(tmp_path):
+    """A model's folder in a repository, with version 1."""
+    folder = tmp_path / "models" / "ranker"
+    publish(folder / "1", 1)
+    return folder
+
+
+@pytest.fixture
+def flags(ranker, tmp_path):
+    return [
+        "--model-repository",
+        ranker.parent,
+        "--ssd-cache-gb=0.01",
+        f"--ssd-cache-dir={tmp_path}/ssd",
+    ]
 
 
 @pytest.fixture(params=["http", "grpc"])

@@ -44,7 +44,7 @@ class Program:
             self.process = subprocess.Popen(words, cwd=log_path.parent, stdout=log, stderr=log)
 
     def log(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     def await_log(self, pattern):
         def said_or_ended():
@@ -74,6 +74,18 @@ class Server(Program):
         connection.request("GET" if body is None else "POST", path, body, headers or {})
         response = connection.getresponse()
         return response.status, response.read()
+
+    def versions(self, model):
+        return list(map(int, json.loads(self.fetch(f"/v2/models/{model}")[1]).get("versions", [])))
+
+    def index(self, protocol="http"):
+        """Gives the state and the reason of each name and version."""
+        stock = self.client(protocol).stock
+        if protocol == "http":
+            rows = stock.get_model_repository_index()
+        else:
+            rows = stock.get_model_repository_index(as_json=True)["models"]
+        return {(r["name"], r.get("version", "")): (r["state"], r.get("reason", "")) for r in rows}
 
     def metric(self, name, **labels):
         """The sum of the samples that have those labels."""
@@ -144,10 +156,26 @@ def request_of(user, events=256):
     return {"user": user, "items": items, "candidates": [1, 2, 3, 4]}
 
 
-def publish(folder, variant=0, model="items-only"):
-    """Puts a model in place by renaming. Each variant has other K and V."""
+def publish(folder, variant=0, model="items-only", scales=None):
+    """Puts a model in place by renaming. Each variant has other K and V. `scales` has factors for
+    further tensors."""
     hidden = shutil.copytree(MODELS / model, folder.with_name(".new"))
     weights = load_file(hidden / "model.safetensors")
     weights["layers.0.uvqk.weight"] *= 1 + variant / 4
+    for name, factor in (scales or {}).items():
+        weights[name] *= factor
     save_file(weights, hidden / "model.safetensors")
     return hidden.rename(folder)
+
+
+def set_policy(model, policy):
+    (model / "config.pbtxt").write_text(f"version_policy {{ {policy} }}")
+
+
+def await_version(server, version):
+    path = f"/v2/models/ranker/versions/{version}/ready"
+    eventually(f"served {version}", lambda: server.fetch(path)[0] == 200)
+
+
+def await_versions(server, *versions):
+    eventually(f"served {versions}", lambda: server.versions("ranker") == list(versions))

@@ -176,6 +176,8 @@ def test_a_bad_start_is_one_line(server, tmp_path):
         ("config.json", f"--model-dir={tmp_path}"),
         ("has no model", f"--model-repository={tmp_path}"),
         ("model_version is set", f"--model-repository={tmp_path}", "--model-version=a"),
+        ("rollout_s", model, "--rollout-s=-1"),
+        ("cannot list", f"--model-repository={MODELS}", f"--model-repository={tmp_path}/none"),
         ("cannot be named", model, "--model-name=rank"),
         ("already in use", model, f"--grpc-port={server.ports['grpc']}"),
         ("--tls-cert", model, *(f"--tls-{part}={tmp_path}/junk.pem" for part in ("cert", "key"))),

@@ -1,15 +1,9 @@
-"""Versions that come and go under load."""
+"""Versions and shapes that come and go, and the default model."""
 
 import fcntl
 import json
 import os
-import random
 import shutil
-import socket
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,39 +11,16 @@ from safetensors.numpy import load_file, save_file
 
 import reckv
 from served import (
-    HOST,
     MODELS,
     PROGRAM,
     Program,
+    await_version,
     eventually,
     publish,
     request_of,
     tensors_of,
     version_of,
 )
-
-
-@pytest.fixture
-def ranker(tmp_path):
-    folder = tmp_path / "models" / "ranker"
-    folder.mkdir(parents=True)
-    publish(folder / "1", 1)
-    return folder
-
-
-@pytest.fixture
-def flags(ranker, tmp_path):
-    return [
-        "--model-repository",
-        ranker.parent,
-        "--ssd-cache-gb=0.01",
-        f"--ssd-cache-dir={tmp_path}/ssd",
-    ]
-
-
-def await_version(server, version):
-    path = f"/v2/models/ranker/versions/{version}/ready"
-    eventually(f"served {version}", lambda: server.fetch(path)[0] == 200)
 
 
 def test_a_broken_version_leaves_the_old_one_and_removal_rolls_back(start, ranker, flags):
@@ -279,68 +250,3 @@ def test_model_version_does_not_hide_replaced_weights(start, tmp_path, changed):
         assert answer["tokens"]["gpu"] == 0
         [expected] = reckv.Model(folder, device="cpu").forward_nokvcache([request])
         np.testing.assert_array_equal(np.float32(answer["logits"]), expected.logits)
-
-
-def test_soak(start, ranker, flags, tmp_path):
-    """Swaps, disconnects and forgetting under load. RECKV_SOAK_SECONDS=600 is the long run."""
-    seconds = float(os.environ.get("RECKV_SOAK_SECONDS", "5"))
-    users = [request_of(user, 150 + 7 * user) for user in range(60)]
-    expected = []
-    for variant in range(3):
-        model = reckv.Model(publish(tmp_path / f"variant{variant}", variant), device="cpu")
-        expected.append([answer.logits for answer in model.forward_nokvcache(users)])
-    server = start(*flags, "--gpu-cache-gb=0.002", "--cpu-cache-gb=0.002", "--restore=auto")
-    stop = threading.Event()
-
-    def rank(protocol):
-        client, choose, versions, calls = server.client(protocol), random.Random(protocol), set(), 0
-        while not stop.is_set():
-            chosen = choose.sample(range(len(users)), 3)
-            result = client.infer("ranker", tensors_of([users[i] for i in chosen]))
-            versions.add(version := int(version_of(result)))
-            logits = np.concatenate([expected[version % 3][i] for i in chosen])
-            np.testing.assert_array_equal(result.as_numpy("OUTPUT"), logits)
-            calls += 1
-        return calls, len(versions)
-
-    def disturb():
-        client, choose = server.client("http"), random.Random(1)
-        inputs = client.inputs(tensors_of(users[:20]))
-        body, json_bytes = client.stock.generate_request_body(inputs)
-        head = f"POST /v2/models/ranker/infer HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
-        whole = f"{head}Inference-Header-Content-Length: {json_bytes}\r\n\r\n".encode() + body
-        while not stop.wait(0.05):
-            assert client.call("forget", {"user": choose.randrange(len(users))})["ok"]
-            with socket.create_connection((HOST, server.ports["http"])) as connection:
-                connection.sendall(whole[: choose.choice([50, 500, len(whole)])])
-
-    def usage():
-        process = Path(f"/proc/{server.process.pid}")
-        resident_mib = int((process / "statm").read_text().split()[1]) / 256
-        return (
-            resident_mib,
-            len(list((process / "fd").iterdir())),
-            len(list((process / "task").iterdir())),
-        )
-
-    samples = []
-    with ThreadPoolExecutor() as pool:
-        tasks = [pool.submit(rank, "http"), pool.submit(rank, "grpc"), pool.submit(disturb)]
-        try:
-            end, version = time.monotonic() + seconds, 1
-            while (time.monotonic() < end or version < 4) and not any(
-                task.done() for task in tasks
-            ):
-                publish(ranker / str(version := version + 1), version % 3)
-                await_version(server, version)
-                shutil.rmtree(ranker / str(version - 1))
-                time.sleep(0.2)
-                samples.append(usage())
-        finally:
-            stop.set()
-        results = [task.result() for task in tasks]
-    early, late = (np.median(part, axis=0) for part in np.array_split(samples, 3)[1:])
-    print(f"(calls, versions) {results[:2]}; (MiB, files, threads) {early} and then {late}")
-    assert all(versions > 1 for _, versions in results[:2])
-    assert (late <= early + 16).all()
-    assert server.metric("serve_failed_total") == server.metric("serve_shed_total") == 0

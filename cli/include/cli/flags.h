@@ -24,6 +24,7 @@ struct Flag {
   std::string help;
   Setter set;
   std::string group = "Flags";
+  bool repeats = false;  // Its setter gets each value that was given, and not only the last.
 };
 
 struct Command {

@@ -16,8 +16,8 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/units.h"
-#include "serving/server/event_loop.h"
-#include "serving/server/http_routes.h"
+#include "serving/server/http/event_loop.h"
+#include "serving/server/http/routes.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {

@@ -4,8 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "serving/server/http/upload.h"
 #include "serving/server/service.h"
-#include "serving/server/upload.h"
 
 namespace reckv::serving {
 

@@ -1,4 +1,4 @@
-#include "serving/server/upload.h"
+#include "serving/server/http/upload.h"
 
 #include <algorithm>
 

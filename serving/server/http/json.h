@@ -31,9 +31,11 @@ uint64_t MaxInferBytes(const InferResponse& response, const BinaryOutputs& outpu
 
 std::string ErrorJson(std::string_view message);
 std::string ServerJson();
-std::string MetadataJson(const ModelInfo& model);
+std::string MetadataJson(const ModelMetadata& model);
 // Triton's model configuration, as far as clients read it.
 std::string ConfigJson(const ModelInfo& model);
-std::string IndexJson(std::span<const ModelInfo> models);
+// Whether the body of a call to the index has "ready": true. Any other asks for everything.
+bool AsksOnlyForReady(std::string_view json);
+std::string IndexJson(std::span<const IndexEntry> index);
 
 }  // namespace reckv::serving

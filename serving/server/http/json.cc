@@ -1,4 +1,4 @@
-#include "serving/server/http_json.h"
+#include "serving/server/http/json.h"
 
 #include <algorithm>
 #include <cstring>
@@ -211,11 +211,12 @@ std::string ServerJson() {
                    absl::StrJoin(kExtensions, R"(",")"), kServerName, RECKV_VERSION);
 }
 
-std::string MetadataJson(const ModelInfo& model) {
+std::string MetadataJson(const ModelMetadata& model) {
   return Formatted(
       R"({"inputs":[%s],"name":"%s","outputs":[%s],"platform":"%s","versions":["%s"]})",
       absl::StrJoin(model.inputs, ",", AppendMetadata), model.name,
-      absl::StrJoin(model.outputs, ",", AppendMetadata), kServerName, model.version);
+      absl::StrJoin(model.outputs, ",", AppendMetadata), kServerName,
+      absl::StrJoin(model.versions, R"(",")"));
 }
 
 std::string ConfigJson(const ModelInfo& model) {
@@ -224,12 +225,19 @@ std::string ConfigJson(const ModelInfo& model) {
                    absl::StrJoin(model.outputs, ",", AppendConfig), kServerName);
 }
 
-std::string IndexJson(std::span<const ModelInfo> models) {
-  const auto append = [](std::string* json, const ModelInfo& model) {
-    *json +=
-        Formatted(R"({"name":"%s","state":"READY","version":"%s"})", model.name, model.version);
+bool AsksOnlyForReady(std::string_view json) {
+  const Result<JsonDocument> body = JsonDocument::Parse(json, {.remedy = ""});
+  return body.ok() && body->root()["ready"].boolean() == true;
+}
+
+std::string IndexJson(std::span<const IndexEntry> index) {
+  const auto append = [](std::string* json, const IndexEntry& entry) {
+    absl::StrAppend(json, R"({"name":)", Dump(entry.name));
+    if (!entry.reason.empty()) absl::StrAppend(json, R"(,"reason":)", Dump(entry.reason));
+    absl::StrAppend(json, R"(,"state":")", StateName(entry.state), R"(","version":)",
+                    Dump(entry.version), "}");
   };
-  return '[' + absl::StrJoin(models, ",", append) + ']';
+  return '[' + absl::StrJoin(index, ",", append) + ']';
 }
 
 }  // namespace reckv::serving

@@ -9,7 +9,7 @@
 
 #include "base/mutex.h"
 #include "reckv/kv_cache.h"
-#include "serving/server/shape_folders.h"
+#include "serving/server/repository/shape_folders.h"
 #include "storage/ssd/folder_lock.h"
 
 namespace reckv::serving {

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/status.h"
-#include "serving/server/grpc_call.h"
+#include "serving/server/grpc/call.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {

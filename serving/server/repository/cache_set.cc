@@ -1,4 +1,4 @@
-#include "serving/server/cache_set.h"
+#include "serving/server/repository/cache_set.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "serving/server/http_routes.h"
+#include "serving/server/http/routes.h"
 
 #include <optional>
 #include <vector>
@@ -6,7 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/quote.h"
-#include "serving/server/http_json.h"
+#include "serving/server/http/json.h"
 
 namespace reckv::serving {
 namespace {
@@ -110,13 +110,13 @@ HttpResponse YesOrNo(const Status& status) {
 std::optional<HttpResponse> GetOfModel(Service& service, const ModelPath& path) {
   if (!path.action.empty() && path.action != "ready" && path.action != "config")
     return std::nullopt;
-  const std::variant<ModelInfo, Error> found = service.Describe(path.name, path.version);
+  const std::variant<ModelMetadata, Error> found = service.Describe(path.name, path.version);
   if (const Error* const error = std::get_if<Error>(&found)) {
     if (path.action != "ready") return HttpResponse::Of(*error, service);
     return HttpResponse{error->fault == Fault::kNotFound ? 404 : 400, ErrorJson(error->message)};
   }
   if (path.action == "ready") return HttpResponse();
-  const auto& info = std::get<ModelInfo>(found);
+  const auto& info = std::get<ModelMetadata>(found);
   return HttpResponse{.body = path.action == "config" ? ConfigJson(info) : MetadataJson(info)};
 }
 
@@ -128,6 +128,11 @@ std::optional<HttpResponse> Get(Service& service, const std::string& path) {
     return HttpResponse{200, service.PrometheusText(), "text/plain; version=0.0.4"};
   const std::optional<ModelPath> model = ParseModelPath(path);
   return model ? GetOfModel(service, *model) : std::nullopt;
+}
+
+HttpResponse ListIndex(Service& service, Upload& body) {
+  const bool only_ready = body.size <= Workers::kLimits.front() && AsksOnlyForReady(body.Join());
+  return {.body = IndexJson(service.Index(only_ready))};
 }
 
 }  // namespace
@@ -161,7 +166,7 @@ CallHandle RouteHttp(Service& service, HttpRequest request,
   }
   const bool lists = path == "/v2/repository/index";
   std::optional<HttpResponse> response =
-      lists ? HttpResponse{.body = IndexJson(service.List())} : Get(service, path);
+      lists ? ListIndex(service, request.body) : Get(service, path);
   const bool takes_post = infers || lists;
   if (!response && !infers) {
     response = HttpResponse::Of(

@@ -1,10 +1,10 @@
-#include "serving/server/grpc_call.h"
+#include "serving/server/grpc/call.h"
 
 #include <deque>
 #include <optional>
 #include <thread>
 
-#include "serving/server/grpc_methods.h"
+#include "serving/server/grpc/methods.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {

@@ -1,9 +1,11 @@
-#include "serving/server/grpc_methods.h"
+#include "serving/server/grpc/methods.h"
 
 #include <algorithm>
 #include <array>
 #include <climits>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/quote.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -202,7 +204,7 @@ Outcome Verdict(bool yes) {
   return verdict.SerializeAsString();
 }
 
-std::variant<ModelInfo, Error> Find(Service& service, const std::string& message) {
+std::variant<ModelMetadata, Error> Find(Service& service, const std::string& message) {
   wire::ModelName model;
   if (model.ParseFromString(message)) return service.Describe(model.name(), model.version());
   return Error{Fault::kBadRequest, "the message names no model; send its name"};
@@ -216,17 +218,17 @@ Outcome ServerMetadata(Service& /*service*/, const std::string& /*message*/) {
   return server.SerializeAsString();
 }
 
-std::string MetadataOf(const ModelInfo& info) {
+std::string MetadataOf(const ModelMetadata& info) {
   wire::ModelMetadata model;
   model.set_name(info.name);
-  model.add_versions(info.version);
+  for (const std::string& version : info.versions) model.add_versions(version);
   model.set_platform(kServerName);
   for (const TensorInfo& tensor : info.inputs) Describe(tensor, *model.add_inputs());
   for (const TensorInfo& tensor : info.outputs) Describe(tensor, *model.add_outputs());
   return model.SerializeAsString();
 }
 
-std::string ConfigOf(const ModelInfo& info) {
+std::string ConfigOf(const ModelMetadata& info) {
   const auto describe = [](const TensorInfo& tensor, auto* message) {
     // The numbers of Triton's DataType.
     message->set_type(tensor.datatype == "INT64" ? 9 : tensor.datatype == "FP32" ? 11 : 13);
@@ -244,20 +246,29 @@ std::string ConfigOf(const ModelInfo& info) {
   return response.SerializeAsString();
 }
 
-template <std::string (*kFormat)(const ModelInfo&)>
+template <std::string (*kFormat)(const ModelMetadata&)>
 Outcome OfModel(Service& service, const std::string& message) {
-  const std::variant<ModelInfo, Error> found = Find(service, message);
+  const std::variant<ModelMetadata, Error> found = Find(service, message);
   if (const Error* const error = std::get_if<Error>(&found)) return *error;
-  return kFormat(std::get<ModelInfo>(found));
+  return kFormat(std::get<ModelMetadata>(found));
 }
 
-Outcome Index(Service& service, const std::string& /*message*/) {
+// A client refuses a whole message for one string that is not UTF-8.
+std::string AsciiOf(const std::string& text) {
+  return std::ranges::all_of(text, absl::ascii_isascii) ? text : absl::CHexEscape(text);
+}
+
+Outcome Index(Service& service, const std::string& message) {
+  wire::IndexRequest request;
+  if (!request.ParseFromString(message))
+    return Error{Fault::kBadRequest, "the message is no RepositoryIndexRequest; send one"};
   wire::IndexResponse index;
-  for (const ModelInfo& info : service.List()) {
+  for (const IndexEntry& entry : service.Index(request.ready())) {
     wire::IndexResponse::Model& model = *index.add_models();
-    model.set_name(info.name);
-    model.set_version(info.version);
-    model.set_state("READY");
+    model.set_name(AsciiOf(entry.name));
+    model.set_version(AsciiOf(entry.version));
+    model.set_state(StateName(entry.state));
+    model.set_reason(AsciiOf(entry.reason));
   }
   return index.SerializeAsString();
 }
@@ -289,7 +300,7 @@ const Query* FindQuery(std::string_view method) {
        [](Service& service, const std::string&) { return Verdict(service.CheckReady().ok()); }},
       {"ModelReady",
        [](Service& service, const std::string& message) {
-         return Verdict(std::holds_alternative<ModelInfo>(Find(service, message)));
+         return Verdict(std::holds_alternative<ModelMetadata>(Find(service, message)));
        }},
       {"ServerMetadata", ServerMetadata},
       {"ModelMetadata", OfModel<MetadataOf>},

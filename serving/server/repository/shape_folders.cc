@@ -1,4 +1,4 @@
-#include "serving/server/shape_folders.h"
+#include "serving/server/repository/shape_folders.h"
 
 #include <algorithm>
 #include <functional>
