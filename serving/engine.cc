@@ -117,6 +117,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     stats.running = jobs_.size() - stats.queued;
     stats.overrun_seconds = queue_.OverrunSeconds(Now());
     stats.prefetches = spare_.Stats();
+    stats.spare_tokens = spare_.computed_tokens();
     return stats;
   }
 

@@ -8,7 +8,7 @@ namespace reckv::bench {
 
 Result<size_t> Deployment::Enter(size_t index) {
   if (index < end_) return end_;
-  engine_.reset();
+  StopEngine();
   const std::vector<Visit>& visits = workload_.visits;
   const uint32_t release = visits[index].release;
   if (workload_.facts.releases > 0)
@@ -24,6 +24,19 @@ Result<Engine*> Deployment::StartEngine() {
     engine_.emplace(std::move(started));
   }
   return &*engine_;
+}
+
+Prefetches Deployment::StopEngine() {
+  if (!engine_) return prefetches_;
+  engine_->Close();  // None is pending or ready after this.
+  const EngineStats stats = engine_->Stats();
+  engine_.reset();
+  prefetches_.used += stats.prefetches.used;
+  prefetches_.late += stats.prefetches.late;
+  prefetches_.wasted += stats.prefetches.wasted;
+  prefetches_.dropped += stats.prefetches.dropped;
+  prefetches_.computed_tokens += stats.spare_tokens;
+  return prefetches_;
 }
 
 }  // namespace reckv::bench

@@ -8,6 +8,15 @@
 
 namespace reckv::bench {
 
+// What became of the announcements of a run, each of which is in one of the first four.
+struct Prefetches {
+  uint64_t used = 0;
+  uint64_t late = 0;
+  uint64_t wasted = 0;
+  uint64_t dropped = 0;
+  uint64_t computed_tokens = 0;  // Requests find these in the cache, but they are no reuse.
+};
+
 // A model and its cache as they go through a workload's releases, of which one serves at a time.
 //
 // A release gives the same weights another name, and shares the tiers under that name, as a server
@@ -27,6 +36,8 @@ class Deployment {
   KvCache& cache() { return cache_.value(); }
   // The first call in a release starts its engine.
   Result<Engine*> StartEngine();
+  // Waits for the engine's requests, and gives the prefetches of all releases so far.
+  Prefetches StopEngine();
 
  private:
   const Workload& workload_;
@@ -36,6 +47,7 @@ class Deployment {
   size_t end_ = 0;
   std::optional<KvCache> cache_;
   std::optional<Engine> engine_;
+  Prefetches prefetches_;
 };
 
 }  // namespace reckv::bench

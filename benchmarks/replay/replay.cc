@@ -9,7 +9,6 @@
 
 #include "base/status.h"
 #include "benchmarks/common/progress.h"
-#include "benchmarks/replay/deployment.h"
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
 #include "cli/program.h"
@@ -38,7 +37,8 @@ class Replayer {
         deployment_(workload, model, cache, options),
         cap_(options, model.shape.config),
         tolerance_(ToleranceOf(options, model.device())),
-        first_(settings.warmup_requests) {
+        first_(settings.warmup_requests),
+        lead_(FromSeconds(settings.prefetch_lead_ms / 1000)) {
     const size_t requests = workload.visits.size() - first_;
     replay_.timings.resize(requests);
     // The ends of equal parts of the run.
@@ -54,6 +54,7 @@ class Replayer {
     RECKV_RETURN_IF_ERROR(SendAll(0, first_));
     const CacheStats warm = cache_.Stats();
     RECKV_RETURN_IF_ERROR(SendAndCheckInTurns());
+    if (announces()) replay_.prefetches = deployment_.StopEngine();
     CacheCore::Of(cache_).DrainWriteBacks();
     replay_.stats = cache_.Stats();
     Sum(warm);
@@ -61,10 +62,19 @@ class Replayer {
   }
 
  private:
+  bool announces() const { return settings_.prefetch_lead_ms > 0; }
+  // A request is due by the clock alone, however late the ones before it have run.
+  Time DueAt(size_t index) const {
+    return start_ + lead_ + FromSeconds((index - first_) / settings_.rate);
+  }
+
   // The uncached passes run alone between parts of the run, while its clock stands still. Senders
-  // fall idle at the end of a part, so the more there are, the longer the parts.
+  // fall idle at the end of a part, so the more there are, the longer the parts. Timed
+  // announcements make it one part, since each pause would give them an idle device.
   Status SendAndCheckInTurns() {
-    const size_t shortest_part = 16 * static_cast<size_t>(settings_.concurrency - 1);
+    const size_t shortest_part = announces() && settings_.rate > 0
+                                     ? workload_.visits.size()
+                                     : 16 * static_cast<size_t>(settings_.concurrency - 1);
     start_ = Clock::now();
     for (size_t begin = first_, end = 0; begin < workload_.visits.size(); begin = end) {
       const auto last = kept_.lower_bound(begin + shortest_part);
@@ -87,39 +97,69 @@ class Replayer {
     return {};
   }
 
+  // Spare work yields only to an engine's requests, so requests that are announced go through one.
   Status SendWithinRelease(size_t begin, size_t end) {
-    next_ = begin;
-    std::vector<std::future<Status>> senders;
-    senders.reserve(settings_.concurrency);
-    for (int i = 0; i < settings_.concurrency; ++i) {
-      senders.push_back(
-          std::async(std::launch::async, &Replayer::Send, this, end, /*logs=*/i == 0));
+    Engine* engine = nullptr;
+    if (announces() && begin >= first_) {
+      RECKV_ASSIGN_OR_RETURN(engine, deployment_.StartEngine());
     }
-    for (std::future<Status>& sender : senders) RECKV_RETURN_IF_ERROR(sender.get());
+    next_ = begin;
+    std::vector<std::future<Status>> threads;
+    threads.reserve(settings_.concurrency + 1);
+    if (engine != nullptr && settings_.rate > 0) {
+      threads.push_back(
+          std::async(std::launch::async, &Replayer::Announce, this, engine, begin, end));
+    }
+    for (int i = 0; i < settings_.concurrency; ++i) {
+      threads.push_back(
+          std::async(std::launch::async, &Replayer::Send, this, engine, end, /*logs=*/i == 0));
+    }
+    for (std::future<Status>& thread : threads) RECKV_RETURN_IF_ERROR(thread.get());
     return {};
   }
 
-  Status Send(size_t end, bool logs) {
+  Status Fail(const Status& failure, size_t index) {
+    failed_ = true;
+    return failure.At(absl::StrFormat("request %d", index + 1));
+  }
+
+  Status Announce(Engine* engine, size_t begin, size_t end) {
+    for (size_t i = begin; i < end && !failed_; ++i) {
+      Request request;
+      workload_.Fill(workload_.visits[i], cap_, request);
+      std::this_thread::sleep_until(DueAt(i) - lead_);
+      if (const Status status = engine->Prefetch(std::move(request)); !status.ok())
+        return Fail(status, i);
+    }
+    return {};
+  }
+
+  Result<std::vector<Answer>> Serve(Engine* engine, const Request& request) {
+    if (engine == nullptr) return model_.forward_with_kvcache({&request, 1}, deployment_.cache());
+    RECKV_ASSIGN_OR_RETURN(Answer answer, engine->Submit(request).answer.get());
+    return std::vector{std::move(answer)};
+  }
+
+  Status Send(Engine* engine, size_t end, bool logs) {
     const bool open_loop = settings_.rate > 0 && end > first_;
     Request request;
-    for (size_t i = next_++; i < end; i = next_++) {
+    for (size_t i = next_++; i < end && !failed_; i = next_++) {
       if (logs) progress_.Starting("request %d of %d", i + 1, workload_.visits.size());
       workload_.Fill(workload_.visits[i], cap_, request);
-      // A request is due by the clock alone, however late the ones before it have run.
-      const Time due = open_loop ? start_ + FromSeconds((i - first_) / settings_.rate) : start_;
-      std::this_thread::sleep_until(due);
-      const Time begun = Clock::now();
-      Result<std::vector<Answer>> answers =
-          model_.forward_with_kvcache({&request, 1}, deployment_.cache());
-      const Time ended = Clock::now();
-      if (!answers.ok()) {
-        next_ = end;
-        return answers.status().At(absl::StrFormat("request %d", i + 1));
+      if (open_loop) {
+        std::this_thread::sleep_until(DueAt(i));
+      } else if (engine != nullptr) {
+        if (const Status status = engine->Prefetch(request); !status.ok()) return Fail(status, i);
+        std::this_thread::sleep_for(lead_);
       }
+      const Time begun = Clock::now();
+      Result<std::vector<Answer>> answers = Serve(engine, request);
+      const Time ended = Clock::now();
+      if (!answers.ok()) return Fail(answers.status(), i);
       if (i >= first_) {
         const int64_t tokens = model_.shape.config.Tokens(std::ssize(request.items));
         replay_.timings[i - first_] = {.history_tokens = static_cast<int32_t>(tokens),
-                                       .queued_ms = open_loop ? Ms(begun - due) : 0,
+                                       .queued_ms = open_loop ? Ms(begun - DueAt(i)) : 0,
                                        .served_ms = Ms(ended - begun)};
       }
       if (const auto kept = kept_.find(i); kept != kept_.end()) kept->second = *std::move(answers);
@@ -173,11 +213,13 @@ class Replayer {
   const HistoryCap cap_;
   const double tolerance_;
   const size_t first_;  // The first request that counts.
+  const Duration lead_;
   Progress progress_;
   Time start_;
   double uncached_ms_ = 0;  // The checked requests' total time without the cache.
   double served_ms_ = 0;    // The checked requests' total time with it.
   std::atomic<size_t> next_ = 0;
+  std::atomic<bool> failed_ = false;
   // Each element of these two is written by the one sender that took its request.
   std::map<size_t, std::vector<Answer>> kept_;
   Replay replay_;

@@ -3,6 +3,7 @@
 
 #include "benchmarks/common/model_folder.h"
 #include "benchmarks/common/summary.h"
+#include "benchmarks/replay/deployment.h"
 #include "benchmarks/settings/settings.h"
 #include "benchmarks/workload/workload.h"
 
@@ -22,14 +23,16 @@ struct Replay {
   double queued_ms = 0;         // The mean wait before a request was begun.
   double stall_ms = 0;          // The mean wait for loads.
   double seconds = 0;
-  TokenCounts tokens;
-  CacheStats stats;  // With the warm-up.
+  TokenCounts tokens;                    // Where the requests found them.
+  std::optional<Prefetches> prefetches;  // If the requests were announced.
+  CacheStats stats;                      // With the warm-up.
 
   int checked_requests = 0;
   std::optional<double> speed_up;  // Their time without a cache, over their time being served.
   std::optional<double> max_abs_error;
 
   double requests_per_s() const { return timings.size() / seconds; }
+  uint64_t computed_ahead() const { return prefetches ? prefetches->computed_tokens : 0; }
 };
 
 // An SSD tier is temporary, and `options` comes back with its folder. Fails if a checked request's

@@ -10,6 +10,22 @@
 #include "base/time.h"
 
 namespace reckv::bench {
+namespace {
+
+// When each request arrives, from the start. Empty in a closed loop.
+std::vector<Duration> DrawArrivals(const OfferedLoad& load) {
+  std::vector<Duration> arrivals(load.rate > 0 ? load.requests : 0);
+  std::mt19937_64 random(load.seed);
+  Duration since = {};
+  for (size_t index = 0; index < arrivals.size(); ++index) {
+    if (index % load.burst == 0)
+      since += FromSeconds(std::exponential_distribution(load.rate / load.burst)(random));
+    arrivals[index] = since;
+  }
+  return arrivals;
+}
+
+}  // namespace
 
 std::vector<double> LoadResult::Answered() const {
   std::vector<double> answered;
@@ -52,44 +68,52 @@ Result<LoadResult> SendLoad(absl::FunctionRef<Result<EngineTerm>(size_t index)> 
     ended.NotifyOne();
   };
 
-  std::mt19937_64 random(load.seed);
+  const std::vector<Duration> arrivals = DrawArrivals(load);
+  const Duration lead = FromSeconds(load.prefetch_lead_ms / 1000);
   std::vector<Ticket> tickets;
   RECKV_ASSIGN_OR_RETURN(EngineTerm term, term_from(0));
   const Time start = Clock::now();
-  Time due = start;
-  for (size_t index = 0; index < load.requests; ++index) {
-    if (index == term.end) {
-      const Result<EngineTerm> next = term_from(index);
-      if (!next.ok()) {
-        const MutexLock lock(mutex);
-        failure = next.status();
-        result.stopped = true;
-        break;
+  size_t announced = load.rate > 0 && load.prefetch_lead_ms > 0 ? 0 : load.requests;
+  const auto announce_until = [&](Time due) -> Status {
+    for (; announced < term.end && start + arrivals[announced] <= due; ++announced) {
+      Request request = load.make(announced);
+      std::this_thread::sleep_until(start + arrivals[announced]);
+      RECKV_RETURN_IF_ERROR(term.engine->Prefetch(std::move(request)));
+    }
+    return {};
+  };
+  const auto send_all = [&]() -> Status {
+    for (size_t index = 0; index < load.requests; ++index) {
+      if (index == term.end) {
+        RECKV_ASSIGN_OR_RETURN(term, term_from(index));
       }
-      term = *next;
-    }
-    Request request = load.make(index);
-    if (load.rate > 0 && index % load.burst == 0) {
-      due += FromSeconds(std::exponential_distribution(load.rate / load.burst)(random));
+      Request request = load.make(index);
+      Time due = load.rate > 0 ? start + arrivals[index] + lead : start;
+      RECKV_RETURN_IF_ERROR(announce_until(due));
       std::this_thread::sleep_until(due);
+      {
+        const MutexLock lock(mutex);
+        while (load.rate == 0 && open >= load.clients) ended.Wait(mutex);
+        if (result.stopped) break;
+        ++open;
+      }
+      if (load.rate == 0) due = Clock::now();
+      const Deadline deadline =
+          load.deadline_ms ? due + FromSeconds(*load.deadline_ms / 1000) : kNoDeadline;
+      tickets.push_back(
+          term.engine->Submit(std::move(request), deadline, std::bind_front(end, index, due)));
     }
-    {
-      const MutexLock lock(mutex);
-      while (load.rate == 0 && open >= load.clients) ended.Wait(mutex);
-      if (result.stopped) break;
-      ++open;
-    }
-    if (load.rate == 0) due = Clock::now();
-    const Deadline deadline =
-        load.deadline_ms ? due + FromSeconds(*load.deadline_ms / 1000) : kNoDeadline;
-    tickets.push_back(
-        term.engine->Submit(std::move(request), deadline, std::bind_front(end, index, due)));
-  }
+    return {};
+  };
+  const Status sent = send_all();
+
   const MutexLock lock(mutex);
+  result.stopped |= !sent.ok();
   while (open > 0 && !result.stopped) ended.Wait(mutex);
   for (size_t i = 0; open > 0 && i < tickets.size(); ++i) tickets[i].Cancel();
   while (open > 0) ended.Wait(mutex);
-  if (!failure.ok()) return failure;
+  RECKV_RETURN_IF_ERROR(sent);
+  RECKV_RETURN_IF_ERROR(failure);
   result.latencies_ms.resize(tickets.size());
   result.seconds = ToSeconds(Clock::now() - start);
   return result;

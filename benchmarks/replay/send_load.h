@@ -17,6 +17,9 @@ struct OfferedLoad {
   // Poisson arrivals, so many a second. With 0, `clients` requests are kept unanswered.
   double rate = 0;
   size_t burst = 1;  // At a `rate`, so many arrive together.
+  // At a `rate`, each request is announced so long before it is due, or as soon after that as its
+  // engine's term begins. 0 is never.
+  double prefetch_lead_ms = 0;
   size_t clients = 1;
   uint64_t seed = 0;
   std::optional<double> deadline_ms = {};  // From when a request is due.

@@ -6,7 +6,6 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/common/progress.h"
-#include "benchmarks/replay/deployment.h"
 #include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
@@ -82,9 +81,10 @@ class RateSearch {
     progress_.Starting("%s the cache, %s", cached ? "with" : "without",
                        rate > 0 ? absl::StrFormat("at %.4g requests/s", rate) : "at capacity");
     std::optional<ScratchCache> scratch;
+    std::optional<Deployment> deployment;
     if (cached) {
       RECKV_ASSIGN_OR_RETURN(ScratchCache opened, ScratchCache::Open(options_, model_.kv_layout()));
-      scratch.emplace(std::move(opened));
+      deployment.emplace(workload_, model_, scratch.emplace(std::move(opened)).cache(), options_);
     }
     const double slo_ms = settings_.workload.slo_ms;
     uint64_t tokens = 0;
@@ -94,6 +94,7 @@ class RateSearch {
         .requests = requests_,
         .make = [&](size_t index) { return RequestAt(first_ + index); },
         .rate = rate,
+        .prefetch_lead_ms = cached ? settings_.workload.prefetch_lead_ms : 0,
         .clients = std::min<size_t>(kClientsAtCapacity, options_.max_queued_requests),
         .seed = settings_.seed,
         .slow_ms = slo_ms,
@@ -107,7 +108,8 @@ class RateSearch {
               if (references_.contains(index)) kept[index] = std::move(answer);
             }};
     RECKV_ASSIGN_OR_RETURN(const LoadResult result,
-                           scratch ? SendCached(scratch->cache(), load) : SendUncached(load));
+                           deployment ? SendCached(*deployment, load) : SendUncached(load));
+    const Prefetches prefetches = deployment ? deployment->StopEngine() : Prefetches();
     RECKV_RETURN_IF_ERROR(Check(kept));
     if (scratch) {
       found_.stats = scratch->cache().Stats();
@@ -120,8 +122,12 @@ class RateSearch {
         .rate = rate > 0 ? rate : static_cast<double>(answered.size()) / result.seconds,
         .latency = Summarize(answered.empty() ? std::vector{0.0} : answered),
         .requests = answered.size(),
-        .hit_rate = cached ? Share(tokens - computed, tokens) : 0,
-        .within_slo = 100 * in_time >= 99 * requests_};
+        .hit_rate =
+            cached ? HitRate({.computed = computed}, {.tokens = tokens}, prefetches.computed_tokens)
+                   : 0,
+        .within_slo = 100 * in_time >= 99 * requests_,
+        .prefetches = load.prefetch_lead_ms > 0 ? std::optional(prefetches) : std::nullopt,
+        .computed_ahead = Share(prefetches.computed_tokens, tokens)};
   }
 
   Result<LoadResult> SendUncached(const OfferedLoad& load) const {
@@ -129,8 +135,7 @@ class RateSearch {
     return SendLoad(engine, load);
   }
 
-  Result<LoadResult> SendCached(const KvCache& cache, const OfferedLoad& load) const {
-    Deployment deployment(workload_, model_, cache, options_);
+  Result<LoadResult> SendCached(Deployment& deployment, const OfferedLoad& load) const {
     RECKV_RETURN_IF_ERROR(WarmUp(deployment));
     const auto term_from = [&](size_t index) -> Result<EngineTerm> {
       RECKV_ASSIGN_OR_RETURN(const size_t end, deployment.Enter(first_ + index));
@@ -193,9 +198,10 @@ Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& w
                kRequestsForAP99);
   Result<SloSearch> found = RateSearch(settings, workload, model, asked).Run();
   if (!found.ok()) return Unavailable("%s", found.status().message());
-  // A backlog that grows slowly needs time to reach the limit.
+  // A backlog that grows slowly needs time to use up the lead and reach the limit.
+  const double slack_ms = settings.workload.slo_ms + settings.workload.prefetch_lead_ms;
   constexpr double kLimitsInATrial = 20;
-  if (const double wanted = kLimitsInATrial * found->cached.rate * settings.workload.slo_ms / 1000;
+  if (const double wanted = kLimitsInATrial * found->cached.rate * slack_ms / 1000;
       static_cast<double>(timed) < wanted) {
     LogWarning("trials this short may overstate the rate; give at least %.0f requests", wanted);
   }

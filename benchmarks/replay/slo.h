@@ -3,6 +3,7 @@
 
 #include "benchmarks/common/model_folder.h"
 #include "benchmarks/common/summary.h"
+#include "benchmarks/replay/deployment.h"
 #include "benchmarks/settings/settings.h"
 #include "benchmarks/workload/workload.h"
 
@@ -15,10 +16,12 @@ struct LoadTrial {
   uint64_t requests = 0;  // That were timed. A trial stops once its p99 must be over the limit.
   double hit_rate = 0;
   bool within_slo = false;
+  std::optional<Prefetches> prefetches;  // If the requests were announced.
+  double computed_ahead = 0;             // By those, as a share of the history tokens.
 };
 
 struct LoadCurve {
-  double capacity = 0;            // Requests a second, with the queue never empty.
+  double capacity = 0;            // Requests a second, with the queue never empty, so no prefetch.
   double rate = 0;                // The highest that met the limit, or 0.
   std::vector<LoadTrial> trials;  // By rate.
 };

@@ -76,12 +76,20 @@ Json LatencyJson(const Summary& latency) {
           {"max_ms", latency.max_ms}};
 }
 
-Json ReuseJson(const TokenCounts& tokens, const Demand& demand) {
+Json ReuseJson(const TokenCounts& tokens, const Demand& demand, uint64_t computed_ahead = 0) {
   return {{"tokens", Json::parse(cli::TokensJson(tokens))},
           {"history_tokens", demand.tokens},
           {"reusable_tokens", demand.reusable_tokens},
-          {"reused_tokens", Reused(tokens, demand)},
-          {"hit_rate", HitRate(tokens, demand)}};
+          {"reused_tokens", Reused(tokens, demand, computed_ahead)},
+          {"hit_rate", HitRate(tokens, demand, computed_ahead)}};
+}
+
+Json PrefetchesJson(const Prefetches& prefetches) {
+  return {{"used", prefetches.used},
+          {"late", prefetches.late},
+          {"wasted", prefetches.wasted},
+          {"dropped", prefetches.dropped},
+          {"computed_tokens", prefetches.computed_tokens}};
 }
 
 Json PointJson(const SimulatedPoint& point, const Demand& demand) {
@@ -137,6 +145,7 @@ Json TrialJson(const LoadTrial& trial) {
                {"requests", trial.requests},
                {"hit_rate", trial.hit_rate}};
   json.update(LatencyJson(trial.latency));
+  if (trial.prefetches) json["prefetches"] = PrefetchesJson(*trial.prefetches);
   return json;
 }
 
@@ -168,10 +177,13 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
     json["reusable_tokens_without_releases"] = workload.demand->reusable_tokens_without_releases;
   json["warmup_requests"] = workload.warmup_requests;
   json["working_set_gb"] = workload.demand->working_set_gb;
+  if (const double lead_ms = report.settings.workload.prefetch_lead_ms; lead_ms > 0)
+    json["prefetch_lead_ms"] = lead_ms;
   if (workload.slo) return json;
   const TokenCounts& tokens =
       workload.replay ? workload.replay->tokens : workload.simulation.value().points.back().tokens;
-  json.update(ReuseJson(tokens, *workload.demand));
+  json.update(
+      ReuseJson(tokens, *workload.demand, workload.replay ? workload.replay->computed_ahead() : 0));
   if (!workload.replay) return json;
   const Replay& replay = *workload.replay;
   json.update(LatencyJson(replay.latency));
@@ -184,6 +196,7 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
                {"checked_requests", replay.checked_requests},
                {"speedup", OrNull(replay.speed_up)},
                {"max_abs_error", OrNull(replay.max_abs_error)}});
+  if (replay.prefetches) json["prefetches"] = PrefetchesJson(*replay.prefetches);
   return json;
 }
 
@@ -206,8 +219,11 @@ std::vector<Json> CsvLines(const Report& report) {
   const WorkloadReport& workload = *report.workload;
   if (const std::optional<SloSearch>& slo = workload.slo) {
     for (const LoadCurve* curve : {&slo->cached, &slo->uncached}) {
-      for (const LoadTrial& trial : curve->trials)
+      for (LoadTrial trial : curve->trials) {
+        // Every line needs the same columns.
+        if (!trial.prefetches && slo->cached.trials.front().prefetches) trial.prefetches.emplace();
         lines.emplace_back(Json{{"cache", curve == &slo->cached}}).update(TrialJson(trial));
+      }
     }
     return lines;
   }

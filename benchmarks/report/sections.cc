@@ -213,6 +213,22 @@ std::string TokensByTier(const std::vector<BarEntry>& entries, bool simulated = 
   return Heading("Tokens by tier") + Draw(chart);
 }
 
+std::string PrefetchesByOutcome(const Prefetches& prefetches) {
+  BarChart chart = {
+      "Prefetches, by what became of them",
+      "prefetches",
+      true,
+      {{"used", kColors[0]}, {"late", kColors[5]}, {"wasted", kColors[2]}, {"dropped", kGrey}},
+      {{"announced"}}};
+  for (const uint64_t count :
+       {prefetches.used, prefetches.late, prefetches.wasted, prefetches.dropped})
+    chart.bars.front().values.push_back(count);
+  return Heading("Work done ahead") + Draw(chart) +
+         Paragraph("Prefetches computed " + Count(prefetches.computed_tokens, "token") +
+                   ". The charts above leave out the time that this took, and show those tokens in "
+                   "the tier where a request found them.");
+}
+
 std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand) {
   const Source swept = simulation.swept;
   LineChart chart = {.title = "Simulated share of history tokens reused",
@@ -319,7 +335,8 @@ std::string ChartSections(const Report& report) {
   std::string hit_rate = simulation ? HitRateByCapacity(*simulation, workload.demand.value()) : "";
   if (const std::optional<Replay>& replay = workload.replay) {
     const std::vector<BarEntry> entries = ReplayEntries(*replay);
-    return TimeSpent(entries) + LatencyByLength(*replay) + TokensByTier(entries) + hit_rate;
+    return TimeSpent(entries) + LatencyByLength(*replay) + TokensByTier(entries) +
+           (replay->prefetches ? PrefetchesByOutcome(*replay->prefetches) : "") + hit_rate;
   }
   if (!simulation) return "";
   const std::vector<BarEntry> entries = SimulationEntries(*simulation);

@@ -22,6 +22,9 @@ std::string DeviceOf(const Report& report);
 // The device, the I/O mode and the model, a line each.
 std::string MachineLines(const Report& report);
 
+// "9 used, 1 late, 0 wasted and 0 dropped"
+std::string OutcomesOf(const Prefetches& prefetches);
+
 // A line for each tier that could reach the target, under a line of titles.
 std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand);
 

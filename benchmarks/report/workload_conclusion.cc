@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "benchmarks/report/conclusion.h"
-#include "benchmarks/report/words.h"
+#include "benchmarks/report/table.h"
 #include "device/codec.h"
 
 namespace reckv::bench {
@@ -224,15 +224,32 @@ Conclusion OfSimulation(const WorkloadReport& workload, const Demand& demand,
   return conclusion;
 }
 
+std::string WorkAhead(const Prefetches& prefetches, double share) {
+  return absl::StrFormat(
+      "prefetches computed %s of the history tokens ahead. That is not reuse: it takes "
+      "the device's spare time, and adds no capacity. Of the prefetches, there were %s.",
+      Percent(share), OutcomesOf(prefetches));
+}
+
 Conclusion OfReplay(const WorkloadFacts& facts, const Demand& demand, const Replay& replay) {
-  std::string headline = absl::StrFormat("The cache reused %s of the history tokens",
-                                         Percent(HitRate(replay.tokens, demand)));
-  if (replay.speed_up)
-    headline += ", and requests were " + Compared(*replay.speed_up) + " with no cache";
-  return {headline + ".",
-          {absl::StrFormat("Half of the requests took under %s, and 99%% under %s.",
-                           Latency(replay.latency.p50_ms), Latency(replay.latency.p99_ms)),
-           Ceiling(facts, demand)}};
+  const uint64_t ahead = replay.computed_ahead();
+  Conclusion conclusion = {
+      absl::StrFormat("The cache reused %s of the history tokens",
+                      Percent(HitRate(replay.tokens, demand, ahead))),
+      {absl::StrFormat("Half of the requests took under %s, and 99%% under %s.",
+                       Latency(replay.latency.p50_ms), Latency(replay.latency.p99_ms))}};
+  if (replay.speed_up) {
+    absl::StrAppend(&conclusion.headline, ", and requests were ", Compared(*replay.speed_up),
+                    " with no cache",
+                    replay.prefetches ? ", not counting the work done ahead" : "");
+  }
+  conclusion.headline += ".";
+  if (replay.prefetches) {
+    conclusion.findings.push_back("The " +
+                                  WorkAhead(*replay.prefetches, Share(ahead, demand.tokens)));
+  }
+  conclusion.findings.push_back(Ceiling(facts, demand));
+  return conclusion;
 }
 
 Conclusion OfSloSearch(double slo_ms, const SloSearch& slo) {
@@ -247,6 +264,13 @@ Conclusion OfSloSearch(double slo_ms, const SloSearch& slo) {
   if (slo.uncached.rate > 0) {
     conclusion.findings.push_back(absl::StrFormat("The cache serves %.2f times the rate.",
                                                   slo.cached.rate / slo.uncached.rate));
+  }
+  // The trials rise, so this is the one that met the limit, or else the slowest.
+  const LoadTrial& trial =
+      *std::ranges::lower_bound(slo.cached.trials, slo.cached.rate, {}, &LoadTrial::rate);
+  if (trial.prefetches) {
+    conclusion.findings.push_back("At " + Figure(trial.rate) + " requests a second, " +
+                                  WorkAhead(*trial.prefetches, trial.computed_ahead));
   }
   return conclusion;
 }

@@ -12,6 +12,7 @@ namespace {
 std::string ReplayLines(const Report& report, const Demand& demand, const Replay& replay) {
   const WorkloadSettings& settings = report.settings.workload;
   const TokenCounts& tokens = replay.tokens;
+  const uint64_t ahead = replay.computed_ahead();
   std::vector<std::string> sources;
   uint64_t unread = demand.tokens;
   for (const TokenSource& source : kTokenSources) {
@@ -22,9 +23,18 @@ std::string ReplayLines(const Report& report, const Demand& demand, const Replay
   if (unread > 0)
     sources.push_back("beyond the attention window " + Percent(Share(unread, demand.tokens)));
   std::string text =
-      absl::StrFormat("Achieved %s (%s) were reused\n", Count(Reused(tokens, demand)),
-                      Percent(HitRate(tokens, demand))) +
-      Labelled("Tokens", absl::StrJoin(sources, ", "));
+      absl::StrFormat("Achieved %s (%s) were reused\n", Count(Reused(tokens, demand, ahead)),
+                      Percent(HitRate(tokens, demand, ahead)));
+  if (replay.prefetches) {
+    text +=
+        Labelled("Ahead",
+                 absl::StrFormat("%s (%s) were computed by prefetches, %g ms before their requests",
+                                 Count(ahead), Percent(Share(ahead, demand.tokens)),
+                                 settings.prefetch_lead_ms)) +
+        Labelled("Prefetch", OutcomesOf(*replay.prefetches));
+  }
+  text += Labelled("Tokens", absl::StrJoin(sources, ", ") +
+                                 (replay.prefetches ? ", as the requests found them" : ""));
   const Summary& latency = replay.latency;
   absl::StrAppendFormat(&text, "Latency  mean %s, p50 %s, p90 %s, p99 %s, max %s ms%s\n",
                         Milliseconds(latency.mean_ms), Milliseconds(latency.p50_ms),
@@ -37,13 +47,27 @@ std::string ReplayLines(const Report& report, const Demand& demand, const Replay
       settings.rate > 0 ? absl::StrFormat("offered %g/s", settings.rate) : "closed loop");
   if (replay.speed_up && replay.max_abs_error) {
     absl::StrAppendFormat(
-        &text, "Checked  %d requests against no_cache: speed-up %.2fx, largest error %.2g\n",
-        replay.checked_requests, *replay.speed_up, *replay.max_abs_error);
+        &text, "Checked  %d requests against no_cache: speed-up %.2fx%s, largest error %.2g\n",
+        replay.checked_requests, *replay.speed_up, replay.prefetches ? " in latency alone" : "",
+        *replay.max_abs_error);
   }
   return text;
 }
 
-std::string SloLines(const SloSearch& slo) {
+std::string PrefetchLines(double lead_ms, const LoadCurve& curve) {
+  std::vector<TableRow> lines = {
+      {"requests/s", "computed ahead", "used", "late", "wasted", "dropped"}};
+  for (const LoadTrial& trial : curve.trials) {
+    if (!trial.prefetches) return "";
+    const Prefetches& counts = *trial.prefetches;
+    lines.push_back({Figure(trial.rate), Percent(trial.computed_ahead), Count(counts.used),
+                     Count(counts.late), Count(counts.wasted), Count(counts.dropped)});
+  }
+  return absl::StrFormat("\nPrefetches, %g ms ahead. What they compute is not in the hit rate:\n%s",
+                         lead_ms, Align(lines));
+}
+
+std::string SloLines(const WorkloadSettings& settings, const SloSearch& slo) {
   std::vector<TableRow> lines = {{"cache", "requests/s", "p50 ms", "p90 ms", "p99 ms", "hit rate",
                                   "requests", "within the limit"}};
   for (const LoadCurve* curve : {&slo.cached, &slo.uncached}) {
@@ -55,8 +79,9 @@ std::string SloLines(const SloSearch& slo) {
     }
   }
   return absl::StrFormat(
-      "Checked  %d requests against no_cache in each trial: largest error %.2g\n\n%s\n%s",
+      "Checked  %d requests against no_cache in each trial: largest error %.2g\n\n%s%s\n%s",
       slo.checked_requests, slo.max_abs_error, Align(lines),
+      PrefetchLines(settings.prefetch_lead_ms, slo.cached),
       Wrap("Arrivals are Poisson, and each request is timed from when it was due. A trial that "
            "must fail stops early."));
 }
@@ -126,6 +151,12 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
 
 }  // namespace
 
+std::string OutcomesOf(const Prefetches& prefetches) {
+  return absl::StrFormat("%s used, %s late, %s wasted and %s dropped", Count(prefetches.used),
+                         Count(prefetches.late), Count(prefetches.wasted),
+                         Count(prefetches.dropped));
+}
+
 std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand) {
   std::vector<TableRow> lines = {
       {"tier", "size", "codec", "hit rate", "writes/day", "*hit ms", "*no cache ms", "pays"}};
@@ -174,7 +205,7 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
   absl::StrAppendFormat(
       &text, "Allowed  %s (%s) of %s history tokens can be reused\n", Count(demand.reusable_tokens),
       Percent(Share(demand.reusable_tokens, demand.tokens)), Count(demand.tokens));
-  if (workload.slo) return text + SloLines(*workload.slo);
+  if (workload.slo) return text + SloLines(report.settings.workload, *workload.slo);
   if (workload.replay) return text + ReplayLines(report, demand, *workload.replay);
   return workload.simulation ? text + SimulationLines(demand, *workload.simulation) : text;
 }

@@ -133,6 +133,8 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        cli::StoreNumber(settings.slo_ms, 1e-3, 1e7)},
       {"--release-hours", "H", "New weights every H hours, by a log's times or --rate [0: never]",
        StoreReleaseHours(settings.release_hours)},
+      {"--prefetch-lead-ms", "N", "Announce each request to the engine so long before [0: never]",
+       cli::StoreNumber(settings.prefetch_lead_ms, 0.0, 1e7)},
       {"--check-requests", "N", "How many are compared with no_cache [a tenth, from 8 to 100]",
        cli::StoreNumber(settings.check_requests, 0, 1'000'000)},
       {"--dry-run", "", "Only read: report events, users, requests and a digest",
@@ -196,6 +198,11 @@ Status CheckWorkloadFlags(const WorkloadSettings& settings, const std::set<std::
   }
   if (settings.slo_ms > 0 && settings.simulate)
     return InvalidArgument("--slo-ms measures, and --simulate does not; keep one");
+  if (settings.prefetch_lead_ms > 0 && settings.simulate) {
+    return InvalidArgument(
+        "--prefetch-lead-ms is %g, but --simulate has no idle time to work ahead in; keep one",
+        settings.prefetch_lead_ms);
+  }
   for (const char* flag : {"--target-hit-rate", "--scale-users", "--remote-cache-gb"}) {
     if (given.contains(flag) && !settings.simulate)
       return InvalidArgument("%s is for a simulation; add --simulate", flag);

@@ -52,10 +52,11 @@ struct WorkloadSettings {
   uint64_t max_requests = UINT64_MAX;
   uint64_t warmup_requests = 0;  // Served, but left out of the figures.
   int concurrency = 1;
-  double rate = 0;           // Requests a second; 0 is a closed loop.
-  int check_requests = -1;   // Below 0, it follows the number of requests.
-  double slo_ms = 0;         // Above 0, it finds the highest rate whose p99 is within this.
-  double release_hours = 0;  // Above 0, the weights are new after each such time.
+  double rate = 0;              // Requests a second; 0 is a closed loop.
+  int check_requests = -1;      // Below 0, it follows the number of requests.
+  double slo_ms = 0;            // Above 0, it finds the highest rate whose p99 is within this.
+  double release_hours = 0;     // Above 0, the weights are new after each such time.
+  double prefetch_lead_ms = 0;  // Above 0, each request is announced so long before.
   bool dry_run = false;
   bool simulate = false;
   double target_hit_rate = 0;  // Above 0, a simulation finds the tiers that reach it.

@@ -113,10 +113,9 @@ Options FitTiers(const Settings& settings, const Traffic& traffic) {
   };
   constexpr int kHistoriesUnderLoad = 4;
   const WorkloadSettings& wanted = settings.workload;
-  fit(Tier::kGpu,
-      traffic.demand().longest_pages *
-          (wanted.slo_ms > 0 ? kHistoriesUnderLoad : wanted.concurrency),
-      Options().gpu_cache_gb);
+  const int histories = (wanted.slo_ms > 0 ? kHistoriesUnderLoad : wanted.concurrency) +
+                        (wanted.prefetch_lead_ms > 0 ? 1 : 0);
+  fit(Tier::kGpu, traffic.demand().longest_pages * histories, Options().gpu_cache_gb);
   fit(Tier::kCpu, 1, std::floor(ToGiB(AvailableMemoryBytes())) / 4);
   return options;
 }

@@ -1,6 +1,7 @@
 // A workload as the cache sees it: the keys of its blocks.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -26,13 +27,16 @@ struct Demand {
   double working_set_gb = 0;  // As the lower tiers store it.
 };
 
-// Tokens beyond a model's window count too, though no tier had to supply them.
-inline uint64_t Reused(const TokenCounts& tokens, const Demand& demand) {
-  return demand.tokens - tokens.computed;
+// What nobody computed, whether for a request or ahead of it. Tokens beyond a model's window count
+// too, though no tier had to supply them.
+inline uint64_t Reused(const TokenCounts& tokens, const Demand& demand,
+                       uint64_t computed_ahead = 0) {
+  return demand.tokens - std::min(demand.tokens, tokens.computed + computed_ahead);
 }
 inline double Share(double part, double whole) { return whole > 0 ? part / whole : 0; }
-inline double HitRate(const TokenCounts& tokens, const Demand& demand) {
-  return Share(Reused(tokens, demand), demand.tokens);
+inline double HitRate(const TokenCounts& tokens, const Demand& demand,
+                      uint64_t computed_ahead = 0) {
+  return Share(Reused(tokens, demand, computed_ahead), demand.tokens);
 }
 
 // A request's history.

@@ -48,6 +48,7 @@ struct EngineStats {
   // By how much a running batch has exceeded its expected time. Minutes mean a hung device.
   double overrun_seconds = 0;
   PrefetchStats prefetches;
+  uint64_t spare_tokens = 0;  // History tokens that prefetches and warming have computed.
 };
 
 class EngineCore;

@@ -29,6 +29,7 @@ class SparePiece {
   int64_t pages() const { return step_ ? std::ssize(step_->plan().kv_indices) : 0; }
   // What a request saves if it finds this piece done.
   double compute_seconds() const { return compute_seconds_; }
+  uint64_t computed_tokens() const { return step_ ? step_->plan().tokens.front().computed : 0; }
 
  private:
   const SpareQueue::Task task_;

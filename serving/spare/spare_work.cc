@@ -271,6 +271,7 @@ void SpareWork::Run(Lane& lane, Pieces::iterator open) {
   }
   lane.running = nullptr;
   const SpareTask& task = piece.task();
+  if (status.ok()) computed_tokens_ += piece.computed_tokens();
   if (status.ok() && task.done_tokens == task.tokens) queue_.Finish(task, Clock::now());
   if (!status.ok() && lane.order != Lane::Order::kStop) queue_.Drop(task);
   const std::optional<RequestId> follower = std::exchange(lane.follower, std::nullopt);

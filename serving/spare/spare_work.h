@@ -46,6 +46,7 @@ class SpareWork {
   DeviceUse& use(size_t device) const { return lanes_[device].use; }
   bool HasCapacityToSpare(Time now) const;
   PrefetchStats Stats() const;
+  uint64_t computed_tokens() const { return computed_tokens_; }
 
  private:
   // A piece that holds pages.
@@ -91,6 +92,7 @@ class SpareWork {
 
   JobWorker& worker_;
   const Unblock unblock_;
+  std::atomic<uint64_t> computed_tokens_ = 0;
 
   mutable Mutex mutex_;
   mutable SpareQueue queue_;  // Guarded by mutex_, but for empty().

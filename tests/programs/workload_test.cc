@@ -220,6 +220,71 @@ TEST_F(WorkloadTest, ARatePlacesTheReleasesOfTrafficThatHasNoTimes) {
   EXPECT_EQ(slo["max_abs_error"], 0);
 }
 
+uint64_t Announced(const Json& prefetches) {
+  uint64_t count = 0;
+  for (const char* outcome : {"used", "late", "wasted", "dropped"})
+    count += prefetches[outcome].get<uint64_t>();
+  return count;
+}
+
+// How much a prefetch gets done depends on the machine, but new users have nothing to reuse.
+TEST_F(WorkloadTest, WhatPrefetchesComputeIsNotReuse) {
+  const std::string flags =
+      "--data prompt_tokens=128,output_tokens=1,samples=7 --warmup-requests 1 "
+      "--prefetch-lead-ms 100 ";
+  uint64_t found = 0;
+  for (const char* mode :
+       {"--concurrency 3", "--rate 100", "--rate 100 --concurrency 2 --release-hours 0.00001"}) {
+    SCOPED_TRACE(mode);
+    const Json workload = Workload(flags + mode);
+    const Json& prefetches = workload["prefetches"];
+    EXPECT_EQ(Announced(prefetches), 6);
+    EXPECT_LE(workload["tokens"]["gpu"], prefetches["computed_tokens"]);
+    found += workload["tokens"]["gpu"].get<uint64_t>();
+    EXPECT_EQ(workload["reused_tokens"], 0);
+    EXPECT_EQ(workload["hit_rate"], 0);
+    EXPECT_EQ(workload["stats"]["requests"], 7);
+    EXPECT_EQ(workload["checked_requests"], 6);
+    EXPECT_EQ(workload["max_abs_error"], 0);
+    EXPECT_GE(workload["seconds"], 0.1);
+  }
+  EXPECT_GT(found, 0);
+  const std::string page = Output(flags + "--rate 100 --html -");
+  for (const char* part : {"The cache reused 0.0%", "not counting the work done ahead",
+                           "Work done ahead", "were computed by prefetches", " dropped"}) {
+    EXPECT_THAT(page, HasSubstr(part));
+  }
+  EXPECT_FALSE(Workload(flags + "--prefetch-lead-ms 0").contains("prefetches"));
+}
+
+TEST_F(WorkloadTest, PrefetchesLeaveTheReuseThatReleasesAllow) {
+  const Json workload = Workload(
+      "--data population=1,samples=12,prompt_tokens=128,new_events=0,output_tokens=1 --rate 100 "
+      "--release-hours 0.00001 --prefetch-lead-ms 20");
+  EXPECT_EQ(workload["releases"], 3);
+  EXPECT_EQ(workload["reusable_tokens"], 8 * 128);
+  // A release's first request may race its prefetch, and both then compute.
+  EXPECT_THAT(workload["reused_tokens"].get<int>(),
+              testing::AllOf(testing::Ge(4 * 128), testing::Le(8 * 128)));
+  EXPECT_EQ(Announced(workload["prefetches"]), 12);
+}
+
+TEST_F(WorkloadTest, TheSloSearchAnnouncesEveryRequestThatHasACache) {
+  const Json slo = Workload(
+      "--data prompt_tokens=128,output_tokens=1,samples=8 --slo-ms 60000 --prefetch-lead-ms 20 "
+      "--rate 1 --release-hours 0.001 --csv r.csv --html page.html")["slo"];
+  for (const Json& trial : slo["cache"]["trials"]) {
+    EXPECT_EQ(Announced(trial["prefetches"]), 8);
+    EXPECT_EQ(trial["hit_rate"], 0);
+  }
+  EXPECT_FALSE(slo["no_cache"]["trials"][0].contains("prefetches"));
+  EXPECT_EQ(slo["max_abs_error"], 0);
+  const std::vector<std::string> csv = Lines(ReadWholeFile(folder_.path() / "r.csv"));
+  EXPECT_THAT(csv.front(), HasSubstr("prefetches_late"));
+  EXPECT_EQ(std::ranges::count(csv.back(), ','), std::ranges::count(csv.front(), ','));
+  EXPECT_THAT(ReadWholeFile(folder_.path() / "page.html"), HasSubstr("That is not reuse"));
+}
+
 TEST_F(WorkloadTest, SweepGivesAPointForEachCombinationAndLabelsItsProjection) {
   const std::string flags = kReturning +
                             "--simulate --gpu-cache-gb 0.0006 --cpu-cache-gb 0 --ssd-cache-gb "
@@ -489,6 +554,9 @@ TEST_F(WorkloadTest, BadInputIsOneLine) {
       {data + "--release-hours 24", "has no times; add --rate"},
       {data + "--release-hours -1", R"(--release-hours: the value is "-1")"},
       {data + "--release-hours 1e-300", "or 0 for never"},
+      {"--prefetch-lead-ms 5", "--prefetch-lead-ms needs a workload"},
+      {data + "--prefetch-lead-ms soon", R"(--prefetch-lead-ms: the value is "soon")"},
+      {data + "--prefetch-lead-ms 5 --simulate", "--simulate has no idle time"},
       {data + "--html no/r.html", "--html: cannot write"}};
   for (const auto& [flags, message] : kCases) EXPECT_TRUE(Refused(Run(flags), message)) << flags;
 }
