@@ -16,7 +16,7 @@ struct CacheState {
   Context& context = *owned_context;
   const std::unique_ptr<Tiers> tiers;
   Reader reader{context, *tiers};
-  RemoteLookup remote_lookup{context, *tiers, reader};
+  RemoteLookup remote_lookup{context, *tiers};
   Uploader uploader{context, *tiers, reader};
   Writer writer{context, *tiers};
   Downloader downloader{context, *tiers, writer};

@@ -47,7 +47,7 @@ RoomDeadline DeadlineFor(CacheState& cache, Reservation& batch, const BeginOptio
 bool AskSharedTiers(CacheState& cache, Reservation& batch,
                     const BeginOptions& options) RECKV_MAY_YIELD {
   Context& context = cache.context;
-  const std::vector<BlockInfo> missing = cache.reservations.Missing(batch, options);
+  const std::vector<size_t> missing = cache.reservations.Missing(batch, options);
   if (missing.empty()) return false;
 
   const Time start = context.Now();
@@ -55,14 +55,20 @@ bool AskSharedTiers(CacheState& cache, Reservation& batch,
   if (context.options.restore == Restore::kAuto && options.cost) {
     // The answer may be no, so it is worth only a part of what a hit would spare.
     double worth = 0;
-    for (const BlockInfo& block : missing) {
-      const auto begin = static_cast<int32_t>(block.position);
+    for (const size_t block : missing) {
+      const auto begin = static_cast<int32_t>(batch.blocks[block].position);
       worth += options.cost->Seconds({begin, begin + context.shape.page_size}) / 2;
     }
     if (!cache.remote_lookup.MayAnswerWithin(FromSeconds(worth), start)) return false;
     late_at = start + FromSeconds(std::max(worth, LeastWaitSeconds(batch, *options.cost)));
   }
-  const std::shared_ptr<RemoteQuery> query = cache.remote_lookup.Ask(missing, /*prefetch=*/false);
+  std::vector<BlockInfo> questions;
+  for (const size_t block : missing) {
+    questions.push_back(batch.blocks[block]);
+    if (const BlockInfo* const former = batch.former.at(block)) questions.push_back(*former);
+    context.lock.Checkpoint();
+  }
+  const std::shared_ptr<RemoteQuery> query = cache.remote_lookup.Ask(questions);
   Timeout timeout(std::chrono::milliseconds(context.options.load_timeout_ms), start);
   for (Time now = start; !query->done() && !timeout.expired() && now < late_at;) {
     context.lock.Await(query->answered, std::min(late_at, timeout.NextCheck(now)));
@@ -95,7 +101,7 @@ Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& opt
   for (const Sequence& sequence : batch.sequences) reservations.ReapCommitsFor(sequence.user);
   batch.asked = cache.tiers->HasSharedTier() && AskSharedTiers(cache, batch, options);
   batch.overtakes = reservations.waiters().RivalsOf(batch.named_gpu).count > 0;
-  if (options.spare)
+  if (batch.spare)
     return !batch.overtakes && reservations.TryGrant(batch, options) ? Status() : NoSpareRoom();
   if (reservations.MayOvertake(batch) && reservations.TryGrant(batch, options)) return {};
 
@@ -127,6 +133,10 @@ Status GrantPages(CacheState& cache, Reservation& batch, const BeginOptions& opt
 Status ReplacePages(CacheState& cache, Reservation& batch, std::span<const size_t> pages,
                     const BeginOptions& options) {
   Context& context = cache.context;
+  if (batch.spare) {
+    const bool wanted = cache.reservations.waiters().RivalsOf(batch.named_gpu).count > 0;
+    return !wanted && cache.reservations.TryReplace(batch, pages) ? Status() : NoSpareRoom();
+  }
   Duration wait = std::max(MaxWait(context, options), 2 * kLongestWriteBack);
   if (options.cost && !options.max_wait) {
     const int32_t page_size = context.shape.page_size;

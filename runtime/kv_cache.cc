@@ -1,6 +1,5 @@
 #include "reckv/kv_cache.h"
 
-#include <algorithm>
 #include <new>
 #include <utility>
 
@@ -10,6 +9,7 @@
 #include "runtime/cache_core.h"
 #include "runtime/index/block_geometry.h"
 #include "runtime/maintenance.h"
+#include "runtime/prefetch.h"
 #include "runtime/step_state.h"
 
 namespace reckv {
@@ -19,44 +19,6 @@ std::vector<BlockInfo> BlocksOf(const History& history, const BlockKeys& keys) {
   std::vector<BlockInfo> blocks;
   keys.Append(history, blocks);
   return blocks;
-}
-
-// Under a window, the first of a history's blocks that a step would read as things stand.
-size_t FirstBlockRead(CacheState& cache, const History& history,
-                      std::span<const BlockInfo> blocks) RECKV_MAY_YIELD {
-  if (history.window <= 0) return 0;
-  Sequence sequence = {.blocks = static_cast<int32_t>(blocks.size()), .window = history.window};
-  std::vector<BlockPresence> presence(blocks.size());
-  cache.reservations.lookup().Peek(blocks, presence);
-  std::vector<Route> routes(blocks.size());
-  std::ranges::transform(presence, routes.begin(), [](const BlockPresence& found) {
-    return found.on_gpu || found.below ? Route::kResident : Route::kCompute;
-  });
-  KeepUsableMatches({cache.context.options}, history.user, sequence, routes);
-  return sequence.unread;
-}
-
-void StartPrefetches(CacheState& cache, const History& history,
-                     std::span<const BlockInfo> blocks) RECKV_MAY_YIELD {
-  Tiers& tiers = *cache.tiers;
-  if (!tiers.host.index.retains()) return;
-  // More than the host tier holds would only push out the first blocks again.
-  size_t room = tiers.host.index.capacity();
-  std::vector<BlockInfo> missing;
-  for (const BlockInfo& block : blocks.subspan(FirstBlockRead(cache, history, blocks))) {
-    cache.context.lock.Checkpoint();
-    if (tiers.IsOnAnyGpu(block.key)) continue;
-    if (room-- == 0) break;
-    if (const std::optional<SlotId> page = tiers.host.Find(block.key)) {
-      tiers.host.index.Touch(*page);
-    } else if (const std::optional<Location> below = tiers.FindBelow(block.key, /*asked=*/false)) {
-      if (!cache.reader.Prefetch(*below)) break;
-    } else {
-      missing.push_back(block);
-    }
-  }
-  if (!missing.empty() && tiers.HasSharedTier())
-    cache.remote_lookup.Ask(missing, /*prefetch=*/true);
 }
 
 // Appends the owners of every copy of a block that this machine has heard of.
@@ -112,13 +74,26 @@ Result<KvCache> KvCache::Share(const KvLayout& layout) const {
     RECKV_ASSIGN_OR_RETURN(const PoolShape shape, ShapeOf(unnamed, layout));
     const std::string held = GeometryOf(core_->shape_).Describe();
     const std::string wanted = GeometryOf(shape).Describe();
-    if (wanted == held) return KvCache(core_, core_->NamesFor(layout));
-    return InvalidArgument(
-        "the cache holds blocks of %s, not of %s; open another one for this model", held, wanted);
+    if (wanted != held) {
+      return InvalidArgument(
+          "the cache holds blocks of %s, not of %s; open another one for this model", held, wanted);
+    }
+    KvCache shared(core_, core_->NamesFor(layout));
+    const CacheLock::Hold hold(core_->lock_);
+    core_->state_->tiers->Unretire(shared.names_->keys.version());
+    return shared;
   });
 }
 
-void KvCache::Retire() {}
+void KvCache::Retire() {
+  try {
+    const CacheLock::Hold hold(core_->lock_);
+    CacheState& cache = *core_->state_;
+    cache.reservations.ReapCompleted();
+    cache.tiers->Retire(cache.context, names_->keys.version());
+  } catch (const std::bad_alloc&) {  // The cache has failed, and evicts nothing any more.
+  }
+}
 
 const KvLayout& KvCache::layout() const { return names_->layout; }
 const std::string& KvCache::device() const { return core_->platform_.device_name; }
@@ -143,7 +118,7 @@ void KvCache::Prefetch(const History& history) {
   try {
     const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
     const CacheLock::Hold hold(core_->lock_);
-    StartPrefetches(*core_->state_, history, blocks);
+    StartPrefetches(*core_->state_, names_->keys, history, blocks);
   } catch (const std::bad_alloc&) {  // A prefetch is only a hint.
   }
 }
@@ -153,8 +128,12 @@ Result<std::vector<BlockPresence>> KvCache::Peek(const History& history) const {
     const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
     std::vector<BlockPresence> found(blocks.size());
     const CacheLock::Hold hold(core_->lock_);
-    core_->state_->reservations.ReapCommitsFor(history.user);
-    core_->state_->reservations.lookup().Peek(blocks, found);
+    CacheState& cache = *core_->state_;
+    cache.reservations.ReapCommitsFor(history.user);
+    FormerBlocks former;
+    former.Add(cache.context, *cache.tiers, names_->keys, history, blocks, /*first=*/0,
+               /*will_ask=*/false);
+    cache.reservations.lookup().Peek(blocks, former, found);
     return found;
   });
 }
@@ -210,7 +189,8 @@ bool KvCache::ForgottenSince(UserId user, Time arrived) const {
 
 Status KvCache::ForgetWriters(const History& history) {
   return CatchingBadAlloc([&] {
-    const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
+    std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
+    if (history.former) names_->keys.AppendFormer(history, blocks);
     std::vector<UserId> writers = {history.user};
     {
       const CacheLock::Hold hold(core_->lock_);

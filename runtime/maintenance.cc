@@ -40,6 +40,13 @@ bool AwaitPending(CacheState& cache, const PendingOperations& operations,
   return true;
 }
 
+// The spare blocks join the queue first, since a busy one would never get to them.
+bool AwaitQueue(CacheState& cache, WriteQueue& queue, Time deadline) RECKV_MAY_YIELD {
+  for (size_t left = queue.deferred(); left > 0 && queue.AdmitDeferred(); --left)
+    cache.context.lock.Checkpoint();
+  return AwaitPending(cache, queue.pending(), deadline);
+}
+
 // Asks every lower tier, whatever the ones before it answer, and gives the first failure.
 template <typename Call>
 Status OnEachLowerTier(CacheState& cache, const Call& call) RECKV_MAY_YIELD {
@@ -88,10 +95,10 @@ bool AwaitCommits(CacheState& cache) {
 bool AwaitWriteBacks(CacheState& cache, bool below_host, Time deadline) {
   cache.reservations.ReapCompleted();
   for (size_t gpu = 0; gpu < cache.tiers->gpus.size(); ++gpu) {
-    if (!AwaitPending(cache, cache.downloader.pending(gpu), deadline)) return false;
+    if (!AwaitQueue(cache, cache.downloader.queue(gpu), deadline)) return false;
   }
   for (size_t tier = 0; below_host && tier < cache.tiers->lower.size(); ++tier) {
-    if (!AwaitPending(cache, cache.writer.pending(tier), deadline)) return false;
+    if (!AwaitQueue(cache, cache.writer.queue(tier), deadline)) return false;
   }
   return true;
 }

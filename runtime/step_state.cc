@@ -54,15 +54,23 @@ Result<std::unique_ptr<StepState>> StepState::Begin(std::shared_ptr<CacheCore> c
   }
   CacheCore& cache = *step->core_;
   std::unique_ptr<Reservation> batch = Reservation::Describe(histories, keys, cache.options_);
+  batch->spare = options.spare;
   batch->named_gpu = options.device;
   batch->arrived = std::min(options.arrived.value_or(step->began_), step->began_);
   {
     const CacheLock::Hold hold(cache.lock_);
-    RECKV_RETURN_IF_ERROR(GrantPages(*cache.state_, *batch, step->options_));
-    step->device_ = cache.state_->tiers->gpus[batch->gpu].device.get();
+    CacheState& state = *cache.state_;
+    state.tiers->Unretire(keys.version());
+    for (size_t i = 0; i < histories.size(); ++i) {
+      const Sequence& sequence = batch->sequences[i];
+      batch->former.Add(state.context, *state.tiers, keys, histories[i],
+                        sequence.BlocksOf(batch->blocks), sequence.first_block, /*will_ask=*/true);
+    }
+    RECKV_RETURN_IF_ERROR(GrantPages(state, *batch, step->options_));
+    step->device_ = state.tiers->gpus[batch->gpu].device.get();
     step->batch_ = std::move(batch);
     if (LoadProgress* const loads = step->batch_->loads.get()) {
-      Context& context = cache.state_->context;
+      Context& context = state.context;
       context.round_due_at = std::min(context.round_due_at, context.Now());
       step->control_delay_at_begin_ = context.control_delay;
       loads->on_loaded = std::move(step->options_.on_loaded);

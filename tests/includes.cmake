@@ -8,9 +8,9 @@ set(order include base storage device runtime hstu serving python examples cli b
 set(order/base . config)
 set(order/storage io . redis+ssd)
 set(order/device . cpu+cuda device_choice)
-set(order/runtime index plan . tiers transfer step cache_state grant+maintenance cache_core
+set(order/runtime index plan . tiers transfer step cache_state grant+maintenance+prefetch cache_core
     step_state kv_cache)
-set(order/runtime/tiers . remote+ssd tiers)
+set(order/runtime/tiers . remote+ssd tiers former_blocks)
 set(order/hstu weights backend input output run .)
 set(order/hstu/weights . files)
 set(order/hstu/backend . cpu+cuda backend_choice)

@@ -160,7 +160,7 @@ void DryCache::Load() {
       Block& block = blocks_[i];
       if (route != Route::kBus && host_.capacity() > 0) {
         if (host_.available() == 0) break;
-        host_.Publish(host_.Allocate(), block.from.info(), /*reused=*/true);
+        host_.Publish(host_.Allocate(), block.from.info(), {.reused = true});
       }
       gpu_.PublishLoaded(block.page, block.from.info(), origin);
       block.from = {};
@@ -170,8 +170,7 @@ void DryCache::Load() {
 
 void DryCache::Commit(const Sequence& sequence) {
   for (size_t i = blocks_.size(); i-- > 0;) {
-    gpu_.Commit(blocks_[i].page, blocks_[i].info, routes_[i] == Route::kCompute,
-                sequence.returning);
+    gpu_.Commit(blocks_[i].page, blocks_[i].info, routes_[i] == Route::kCompute, sequence.use);
   }
 }
 
@@ -199,7 +198,7 @@ void DryCache::WriteBack(Time now) {
     if (!block.page) continue;
     gpu_.NoteDownload(block.page);
     if (host_.capacity() > 0)
-      host_.Publish(host_.Allocate(), block.page.info(), block.page.reused());
+      host_.Publish(host_.Allocate(), block.page.info(), block.page.standing());
     WriteBelow(block.page, now);
   }
 }
@@ -207,10 +206,10 @@ void DryCache::WriteBack(Time now) {
 void DryCache::WriteBelow(const Lease& source, Time now) {
   const BlockInfo& info = source.info();
   if (remote_.capacity() > 0 && !remote_.Find(info.key)) {
-    remote_.Publish(remote_.Allocate(), info, source.reused());
+    remote_.Publish(remote_.Allocate(), info, source.standing());
   }
   if (ssd_.capacity() == 0 || ssd_.Find(info.key) || !admission_.Admit(info.owner, now)) return;
-  ssd_.Publish(ssd_.Allocate(), info, source.reused());
+  ssd_.Publish(ssd_.Allocate(), info, source.standing());
   ++ssd_blocks_written_;
 }
 

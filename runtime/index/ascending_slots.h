@@ -15,9 +15,11 @@ namespace reckv {
 // blocks that ascend in both tiers can move between them in one strided copy.
 class AscendingSlots {
  public:
-  // It allocates at most `expected` slots before they are asked for.
-  AscendingSlots(TierIndex& tier, size_t expected, std::optional<size_t> zone = std::nullopt)
-      : tier_(tier), expected_(expected), zone_(zone) {}
+  // It allocates at most `expected` slots before they are asked for. The other two arguments
+  // are those of TierIndex::Allocate.
+  AscendingSlots(TierIndex& tier, size_t expected, std::optional<size_t> zone = std::nullopt,
+                 bool spare = false)
+      : tier_(tier), expected_(expected), zone_(zone), spare_(spare) {}
 
   // Empty if every slot is leased.
   Lease Take() {
@@ -35,7 +37,7 @@ class AscendingSlots {
         std::min<size_t>(std::clamp<size_t>(expected_, 1, kMostAtOnce), tier_.available());
     expected_ -= std::min(expected_, count);
     ready_.reserve(count);
-    while (ready_.size() < count) ready_.push_back(tier_.Allocate(zone_));
+    while (ready_.size() < count) ready_.push_back(tier_.Allocate(zone_, spare_));
     if (!std::ranges::is_sorted(ready_, std::greater(), &Lease::slot))
       std::ranges::sort(ready_, std::greater(), &Lease::slot);
   }
@@ -43,6 +45,7 @@ class AscendingSlots {
   TierIndex& tier_;
   size_t expected_;
   const std::optional<size_t> zone_;
+  const bool spare_;
   std::vector<Lease> ready_;
 };
 

@@ -24,16 +24,25 @@ BlockInfo Masked(BlockInfo block, const Digest& mask) {
 BlockInfo ToggleOwnerInKeys(BlockInfo block) { return Masked(block, MaskOf(block.owner)); }
 
 BlockKeys::BlockKeys(const std::string& geometry, const KvLayout& model, const Options& options)
-    : page_size_(options.page_size), share_prefixes_(options.share_prefixes) {
-  std::string identity;
-  for (const std::string* part : {&geometry, &model.model_version, &options.cache_namespace}) {
-    absl::StrAppend(&identity, part->size(), ":", *part);
-  }
-  // These two add nothing unless they say something, so that stored keys without them still hold.
-  if (model.arithmetic_version != 0) absl::StrAppend(&identity, "a", model.arithmetic_version);
+    : geometry_(geometry),
+      namespace_(options.cache_namespace),
+      arithmetic_version_(model.arithmetic_version),
+      page_size_(options.page_size),
+      share_prefixes_(options.share_prefixes) {
+  std::string identity = IdentityOf(model.model_version);
   if (!options.model_version.empty() && options.model_version != model.model_version)
     absl::StrAppend(&identity, "v", options.model_version);
   root_ = Hash128(std::as_bytes(std::span(identity)));
+}
+
+std::string BlockKeys::IdentityOf(const std::string& model_version) const {
+  std::string identity;
+  for (const std::string* part : {&geometry_, &model_version, &namespace_}) {
+    absl::StrAppend(&identity, part->size(), ":", *part);
+  }
+  // Version 0 adds nothing, so that stored keys without it still hold.
+  if (arithmetic_version_ != 0) absl::StrAppend(&identity, "a", arithmetic_version_);
+  return identity;
 }
 
 struct HistoryKeys::Hashed {
@@ -45,7 +54,7 @@ struct HistoryKeys::Hashed {
 };
 
 void BlockKeys::Append(const History& history, std::vector<BlockInfo>& blocks) const {
-  if (history.keys == nullptr) return Hash(history, blocks);
+  if (history.keys == nullptr) return Hash(root_, history, blocks);
   using Hashed = HistoryKeys::Hashed;
   const Hashed::Subject subject = {root_, share_prefixes_, history.user, history.tokens.data(),
                                    history.tokens.size()};
@@ -53,17 +62,26 @@ void BlockKeys::Append(const History& history, std::vector<BlockInfo>& blocks) c
   if (!kept || kept->subject != subject) {
     Hashed hashed = {subject};
     hashed.blocks.reserve(history.tokens.size() / page_size_);
-    Hash(history, hashed.blocks);
+    Hash(root_, history, hashed.blocks);
     kept = std::make_shared<Hashed>(std::move(hashed));
   }
   blocks.insert(blocks.end(), kept->blocks.begin(), kept->blocks.end());
 }
 
-void BlockKeys::Hash(const History& history, std::vector<BlockInfo>& blocks) const {
+// Options::model_version is left out, as the releases that stored such blocks left it out.
+void BlockKeys::AppendFormer(const History& history, std::vector<BlockInfo>& blocks) const {
+  const FormerName former = history.former();
+  if (former.model_version.empty() || former.tokens.size() != history.tokens.size()) return;
+  const std::string identity = IdentityOf(former.model_version);
+  Hash(Hash128(std::as_bytes(std::span(identity))), {history.user, former.tokens}, blocks);
+}
+
+void BlockKeys::Hash(const BlockKey& root, const History& history,
+                     std::vector<BlockInfo>& blocks) const {
   // The previous key comes last, so the hash of a page can start before that key is known.
   absl::FixedArray<uint64_t, 130> input(page_size_ + 2);
   const Digest mask = share_prefixes_ ? Digest() : MaskOf(history.user);
-  BlockKey previous = root_;
+  BlockKey previous = root;
   for (size_t position = 0; position + page_size_ <= history.tokens.size();
        position += page_size_) {
     std::ranges::copy(history.tokens.subspan(position, page_size_), input.begin());

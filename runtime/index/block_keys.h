@@ -7,6 +7,7 @@
 
 #include "reckv/options.h"
 #include "reckv/types.h"
+#include "runtime/index/standing.h"
 #include "storage/block_image.h"
 
 namespace reckv {
@@ -24,10 +25,18 @@ class BlockKeys {
   // Appends one block for each whole page of `history`. Each key hashes the key before it and the
   // page's tokens, so it stands for everything that the block's K and V depend on.
   void Append(const History& history, std::vector<BlockInfo>& blocks) const;
+  // The same under History::former, or nothing if that gives no name.
+  void AppendFormer(const History& history, std::vector<BlockInfo>& blocks) const;
+
+  VersionTag version() const { return VersionTagIn(root_.low); }
 
  private:
-  void Hash(const History& history, std::vector<BlockInfo>& blocks) const;
+  std::string IdentityOf(const std::string& model_version) const;
+  void Hash(const BlockKey& root, const History& history, std::vector<BlockInfo>& blocks) const;
 
+  std::string geometry_;
+  std::string namespace_;
+  uint32_t arithmetic_version_;
   BlockKey root_;
   size_t page_size_;
   bool share_prefixes_;

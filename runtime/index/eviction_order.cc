@@ -2,11 +2,14 @@
 
 namespace reckv {
 
-EvictionOrder::EvictionOrder(std::span<const uint32_t> zone_ends)
-    : slots_(zone_ends.back()), zones_(zone_ends.size()), nodes_(slots_ + zones_ * kRanks) {
+EvictionOrder::EvictionOrder(std::span<const uint32_t> zone_ends, int spare_ages_as)
+    : slots_(zone_ends.back()),
+      zones_(zone_ends.size()),
+      spare_ages_as_(spare_ages_as),
+      nodes_(slots_ + zones_ * (kSpareRank + 1)) {
   for (size_t zone = 0, slot = 0; zone < zones_; ++zone) {
     for (; slot < zone_ends[zone]; ++slot) nodes_[slot].zone = zone;
-    for (int rank = 0; rank < kRanks; ++rank) {
+    for (int rank = 0; rank <= kSpareRank; ++rank) {
       const uint32_t ring = Ring(zone, rank);
       nodes_[ring] = {.previous = ring, .next = ring};
     }
@@ -16,7 +19,7 @@ EvictionOrder::EvictionOrder(std::span<const uint32_t> zone_ends)
 void EvictionOrder::Renew(SlotId slot, int rank) {
   Remove(slot);
   Node& node = nodes_[Index(slot)];
-  node.stamp = clock_++;
+  node.stamp = rank == kSpareRank ? clock_ : ++clock_;
   node.rank = rank;
   InsertAfter(nodes_[Ring(node.zone, rank)].previous, Index(slot));
 }
@@ -24,6 +27,13 @@ void EvictionOrder::Renew(SlotId slot, int rank) {
 void EvictionOrder::Restore(SlotId slot) {
   const Node& node = nodes_[Index(slot)];
   InsertAfter(Ring(node.zone, node.rank), Index(slot));
+}
+
+void EvictionOrder::Expire(SlotId slot) {
+  Remove(slot);
+  nodes_[Index(slot)].stamp = 0;
+  nodes_[Index(slot)].rank = 0;
+  Restore(slot);
 }
 
 void EvictionOrder::Remove(SlotId slot) {
@@ -34,15 +44,17 @@ void EvictionOrder::Remove(SlotId slot) {
   node.next = kNone;
 }
 
-std::optional<SlotId> EvictionOrder::Oldest(std::optional<size_t> preferred) const {
+std::optional<SlotId> EvictionOrder::Oldest(std::optional<size_t> preferred,
+                                            bool only_spare) const {
   std::optional<SlotId> oldest;
   uint64_t greatest_age = 0;
-  for (uint32_t ring = slots_; ring < nodes_.size(); ++ring) {
+  for (uint32_t ring = Ring(0, only_spare ? kSpareRank : 0); ring < nodes_.size(); ++ring) {
     const uint32_t first = nodes_[ring].next;
     if (first == ring) continue;
     const Node& node = nodes_[first];
-    const uint64_t age = (clock_ - node.stamp)
-                         << (kRanks - 1 - node.rank + (preferred == ZoneOf(SlotId{first}) ? 1 : 0));
+    const int rank = node.rank == kSpareRank ? spare_ages_as_ : static_cast<int>(node.rank);
+    const uint64_t age = (clock_ + 1 - node.stamp)
+                         << (kRanks - 1 - rank + (preferred == ZoneOf(SlotId{first}) ? 1 : 0));
     if (age > greatest_age) {
       greatest_age = age;
       oldest = SlotId{first};

@@ -14,11 +14,13 @@ namespace reckv {
 class EvictionOrder {
  public:
   static constexpr int kRanks = 8;
+  // The slots of this further rank can be asked for by themselves. Renewing one ages no other.
+  static constexpr int kSpareRank = kRanks;
   static constexpr size_t kMaxZones = 64;
 
   // The slots are divided into zones, each of which has an order of its own and ends before its
-  // entry of `zone_ends`.
-  explicit EvictionOrder(std::span<const uint32_t> zone_ends);
+  // entry of `zone_ends`. Slots of kSpareRank age as those of `spare_ages_as` do.
+  EvictionOrder(std::span<const uint32_t> zone_ends, int spare_ages_as);
 
   size_t ZoneOf(SlotId slot) const { return nodes_[Index(slot)].zone; }
 
@@ -28,9 +30,11 @@ class EvictionOrder {
   void Renew(SlotId slot, int rank);
   // Puts a removed slot back at the old end of its rank, as old as it was.
   void Restore(SlotId slot);
+  // Moves the slot to the old end of rank 0, as old as can be.
+  void Expire(SlotId slot);
   void Remove(SlotId slot);
   // The oldest slot. With a `preferred` zone, the slots of the others count as half their age.
-  std::optional<SlotId> Oldest(std::optional<size_t> preferred) const;
+  std::optional<SlotId> Oldest(std::optional<size_t> preferred, bool only_spare) const;
   // Up to `count` slots from the old ends, lowest rank first.
   std::vector<SlotId> SomeOld(size_t count) const;
 
@@ -40,9 +44,9 @@ class EvictionOrder {
   struct Node {
     uint32_t previous = kNone;
     uint32_t next = kNone;
-    uint64_t stamp : 55 = 0;
+    uint64_t stamp : 54 = 0;
     uint64_t zone : 6 = 0;
-    uint64_t rank : 3 = 0;
+    uint64_t rank : 4 = 0;
   };
 
   // Each rank of each zone is a ring through one extra node, whose `next` is its oldest slot.
@@ -53,6 +57,7 @@ class EvictionOrder {
 
   const uint32_t slots_;
   const size_t zones_;
+  const int spare_ages_as_;
   std::vector<Node> nodes_;
   uint64_t clock_ = 0;
 };

@@ -31,22 +31,23 @@ class PoolIndex : public TierIndex {
   void NoteInputsGone(SlotId page) { origins_[Index(page)] = PageOrigin::kDecoded; }
   void NoteDownload(const Lease& page) { origins_[PageOf(page)] = PageOrigin::kCopied; }
 
-  void PublishLoaded(const Lease& page, const BlockInfo& info, PageOrigin origin) {
-    Publish(page, info, /*reused=*/true);
+  void PublishLoaded(const Lease& page, const BlockInfo& info, PageOrigin origin,
+                     Standing standing = {.reused = true}) {
+    Publish(page, info, standing);
     origins_[PageOf(page)] = origin;
   }
 
   // A step has ended with `page`. Commit a history from its end, so that it loses its tail first
   // and what remains is a prefix. If another step was first, `page` becomes that one's.
-  void Commit(Lease& page, const BlockInfo& info, bool computed, bool returning) {
+  void Commit(Lease& page, const BlockInfo& info, bool computed, Use use, VersionTag version = 0) {
     if (computed) {
-      if (Publish(page, info, returning)) {
+      if (Publish(page, info, Standing::OfComputed(version, use))) {
         origins_[PageOf(page)] = PageOrigin::kComputed;
         return;
       }
       if (const std::optional<SlotId> first = Find(info.key)) page = Acquire(*first);
     }
-    Touch(page.slot());
+    Touch(page.slot(), use);
   }
 
  private:

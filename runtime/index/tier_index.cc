@@ -10,7 +10,7 @@ TierIndex::TierIndex(std::span<const uint32_t> zone_ends, EvictionPolicy policy,
       slots_(zone_ends.back()),
       listed_(0, ByKey{slots_.data()}, ByKey{slots_.data()}),
       vacant_(zone_ends.size()),
-      order_(zone_ends) {
+      order_(zone_ends, policy.Rank({}, /*reused=*/true)) {
   // With this much room the table cleans itself in place and never has to grow.
   listed_.reserve(size_t{capacity()} + capacity() / 6);
   for (size_t zone = 0; zone < zone_ends.size(); ++zone)
@@ -35,42 +35,89 @@ void TierIndex::PrefetchRun(std::span<const BlockInfo> blocks) const {
   }
 }
 
-Lease TierIndex::Allocate(std::optional<size_t> preferred) {
+Lease TierIndex::Allocate(std::optional<size_t> preferred, bool spare) {
+  std::optional<SlotId> slot = TakeVacant(preferred);
+  if (!slot) slot = TakeRetired();
+  if (!slot && spare_ + (spare ? 1 : 0) > capacity() / 4)
+    slot = TakeOldest(preferred, /*only_spare=*/true);
+  if (!slot) slot = TakeOldest(preferred, /*only_spare=*/false);
+  if (!slot) return {};
+  Lease lease = Acquire(*slot);
+  evictions_ += listed(*slot) ? 1 : 0;
+  Drop(*slot);
+  SetStanding(*slot, {.spare = spare});
+  return lease;
+}
+
+std::optional<SlotId> TierIndex::TakeVacant(std::optional<size_t> preferred) {
   for (size_t tried = 0; tried < vacant_.size(); ++tried) {
     std::vector<SlotId>& vacant = vacant_[(preferred.value_or(0) + tried) % vacant_.size()];
     while (!vacant.empty()) {
       const SlotId slot = vacant.back();
       vacant.pop_back();
       slots_[Index(slot)].in_vacant = false;
-      if (leases(slot) == 0 && !listed(slot)) return Acquire(slot);
+      if (leases(slot) == 0 && !listed(slot)) return slot;
     }
   }
-  while (const std::optional<SlotId> victim = order_.Oldest(preferred)) {
-    order_.Remove(*victim);
-    if (leases(*victim) > 0) continue;  // Release puts it back.
-    Lease lease = Acquire(*victim);
-    Drop(*victim);
-    ++evictions_;
-    return lease;
-  }
-  return {};
+  return std::nullopt;
 }
 
-bool TierIndex::Publish(const Lease& lease, const BlockInfo& info, bool reused) {
+// A Forget may have emptied millions of the slots since, so one call looks at only a few.
+std::optional<SlotId> TierIndex::TakeRetired() {
+  constexpr int kMostLooks = 1024;
+  for (int looks = 0; looks < kMostLooks && !retired_.empty(); ++looks) {
+    Retired& first = retired_.front();
+    const SlotId slot = first.slots.back();
+    const bool usable =
+        listed(slot) && leases(slot) == 0 && standing(slot).version == first.version;
+    first.slots.pop_back();
+    if (first.slots.empty()) retired_.pop_front();
+    if (usable) return slot;
+  }
+  return std::nullopt;
+}
+
+std::optional<SlotId> TierIndex::TakeOldest(std::optional<size_t> preferred, bool only_spare) {
+  while (const std::optional<SlotId> victim = order_.Oldest(preferred, only_spare)) {
+    order_.Remove(*victim);
+    if (leases(*victim) == 0) return victim;  // Release puts any other back.
+  }
+  return std::nullopt;
+}
+
+bool TierIndex::Publish(const Lease& lease, const BlockInfo& info, Standing standing) {
   Slot& slot = slots_[Index(lease.slot())];
   slot.info = info;
-  slot.reused = reused;
+  SetStanding(lease.slot(), standing);
   slot.listed = listed_.insert(lease.slot()).second;
   if (!slot.listed) return false;
   ++blocks_by_owner_[OwnerBucket(info.owner)];
-  order_.Renew(lease.slot(), policy_.Rank(info, reused));
+  Renew(lease.slot());
   return true;
 }
 
-void TierIndex::Touch(SlotId slot) {
+void TierIndex::Touch(SlotId slot, Use use) {
   if (!listed(slot)) return;
-  slots_[Index(slot)].reused = true;
-  order_.Renew(slot, policy_.Rank(info(slot), true));
+  SetStanding(slot, standing(slot).After(use));
+  Renew(slot);
+}
+
+void TierIndex::Renew(SlotId slot) {
+  order_.Renew(slot, standing(slot).spare ? EvictionOrder::kSpareRank
+                                          : policy_.Rank(info(slot), standing(slot).reused));
+}
+
+void TierIndex::Expire(SlotId slot) {
+  if (listed(slot)) order_.Expire(slot);
+}
+
+void TierIndex::Retire(VersionTag version, std::deque<SlotId> slots) {
+  Unretire(version);
+  if (!slots.empty()) retired_.push_back({version, std::move(slots)});
+}
+
+void TierIndex::Unretire(VersionTag version) {
+  retired_.remove_if([&](const Retired& retired) { return retired.version == version; });
 }
 
 void TierIndex::Drop(SlotId slot) {
@@ -96,8 +143,10 @@ void TierIndex::Release(SlotId slot) {
 }
 
 void TierIndex::Vacate(SlotId slot) {
-  if (!std::exchange(slots_[Index(slot)].in_vacant, true))
-    vacant_[order_.ZoneOf(slot)].push_back(slot);
+  SetStanding(slot, {});
+  if (slots_[Index(slot)].in_vacant) return;
+  slots_[Index(slot)].in_vacant = true;
+  vacant_[order_.ZoneOf(slot)].push_back(slot);
 }
 
 }  // namespace reckv

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <list>
 #include <optional>
 #include <span>
 #include <utility>
@@ -12,6 +14,7 @@
 #include "reckv/types.h"
 #include "runtime/index/eviction_order.h"
 #include "runtime/index/eviction_policy.h"
+#include "runtime/index/standing.h"
 #include "storage/block_image.h"
 
 namespace reckv {
@@ -36,7 +39,7 @@ class Lease {
   // Whether lookups still find this slot.
   inline bool listed() const;
   inline const BlockInfo& info() const;
-  inline bool reused() const;
+  inline Standing standing() const;
 
  private:
   friend class TierIndex;
@@ -91,6 +94,7 @@ class TierIndex {
   uint32_t leases(SlotId slot) const { return slots_[Index(slot)].leases; }
   // The block last published in the slot, also after it has been dropped.
   const BlockInfo& info(SlotId slot) const { return slots_[Index(slot)].info; }
+  Standing standing(SlotId slot) const { return slots_[Index(slot)].standing; }
   // Says whose bytes a slot that is not listed holds.
   void SetInfo(SlotId slot, const BlockInfo& info) { slots_[Index(slot)].info = info; }
 
@@ -99,14 +103,21 @@ class TierIndex {
     if (slots_[Index(slot)].leases++ == 0) ++leased_;
     return {this, slot};
   }
-  // A slot to fill: a vacant one, else the policy's victim. Empty if every slot is leased. It is in
-  // the `preferred` zone, unless another has a vacancy that this one lacks, or a victim twice as
-  // old.
-  Lease Allocate(std::optional<size_t> preferred = std::nullopt);
+  // A slot to fill, with a `spare` block or another. Empty if every slot is leased. The choice is,
+  // in order: a vacant one, a retired block's, a spare block's if those would have over a quarter
+  // of the tier, and the policy's victim. The last two are in the `preferred` zone, unless another
+  // has one twice as old.
+  Lease Allocate(std::optional<size_t> preferred = std::nullopt, bool spare = false);
   // Lists a filled slot, unless another already holds that block: the first one wins.
-  bool Publish(const Lease& lease, const BlockInfo& info, bool reused);
+  bool Publish(const Lease& lease, const BlockInfo& info, Standing standing = {});
   // Notes a hit.
-  void Touch(SlotId slot);
+  void Touch(SlotId slot, Use use = Use::kRequest);
+  // Makes a block the policy's next victim, unless it is hit first.
+  void Expire(SlotId slot);
+  // Has `slots` evicted first, from the last, as far as they still hold blocks of `version`. They
+  // keep their places in the policy's order, so Unretire loses nothing.
+  void Retire(VersionTag version, std::deque<SlotId> slots);
+  void Unretire(VersionTag version);
   // Lookups miss from now on; the slot is vacant once its leases have ended.
   void Drop(SlotId slot);
 
@@ -119,10 +130,15 @@ class TierIndex {
 
   struct Slot {
     BlockInfo info;
-    uint32_t leases = 0;
-    bool listed = false;
-    bool reused = false;
-    bool in_vacant = false;
+    uint32_t leases : 30 = 0;
+    bool listed : 1 = false;
+    bool in_vacant : 1 = false;
+    Standing standing;
+  };
+  static_assert(sizeof(Slot) == 48, "kBytesPerSlot counts on this");
+  struct Retired {
+    VersionTag version;
+    std::deque<SlotId> slots;
   };
 
   // The set holds only slot numbers, and finds them by the keys in their slots.
@@ -141,6 +157,15 @@ class TierIndex {
     const uint64_t hash = static_cast<uint64_t>(owner) * 0x9E3779B97F4A7C15 >> 32;
     return hash * blocks_by_owner_.size() >> 32;
   }
+  // Each of these three takes the slot that it gives out of its list. Nobody holds that slot.
+  std::optional<SlotId> TakeVacant(std::optional<size_t> preferred);
+  std::optional<SlotId> TakeRetired();
+  std::optional<SlotId> TakeOldest(std::optional<size_t> preferred, bool only_spare);
+  void SetStanding(SlotId slot, Standing standing) {
+    spare_ -= std::exchange(slots_[Index(slot)].standing, standing).spare ? 1 : 0;
+    spare_ += standing.spare ? 1 : 0;
+  }
+  void Renew(SlotId slot);
   void Release(SlotId slot);
   void Vacate(SlotId slot);
 
@@ -152,6 +177,8 @@ class TierIndex {
   // The vacant slots of each zone. It may name slots that have been acquired since.
   std::vector<std::vector<SlotId>> vacant_;
   EvictionOrder order_;
+  std::list<Retired> retired_;  // The version that was retired first comes first.
+  uint32_t spare_ = 0;          // The slots that hold a spare block, or are being filled with one.
   mutable uint32_t next_guess_ = 0;
   uint32_t leased_ = 0;
   uint64_t evictions_ = 0;
@@ -164,6 +191,6 @@ Lease::~Lease() {
 Lease Lease::Share() const { return tier_->Acquire(slot_); }
 bool Lease::listed() const { return tier_ != nullptr && tier_->listed(slot_); }
 const BlockInfo& Lease::info() const { return tier_->info(slot_); }
-bool Lease::reused() const { return tier_->slots_[Index(slot_)].reused; }
+Standing Lease::standing() const { return tier_->standing(slot_); }
 
 }  // namespace reckv

@@ -79,7 +79,8 @@ void KeepUsableMatches(const BatchPolicy& policy, UserId last_owner, Sequence& s
   }
   const int64_t matched_tokens =
       (std::ssize(routes) - std::ranges::count(routes, Route::kCompute)) * policy.options.page_size;
-  sequence.returning = matched_tokens > 0 && last_owner == sequence.user;
+  sequence.use =
+      matched_tokens > 0 && last_owner == sequence.user ? Use::kReturning : Use::kRequest;
   sequence.match_under_floor =
       matched_tokens > 0 && matched_tokens < policy.options.prefix_cache_min_tokens;
   if (sequence.match_under_floor) {

@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "reckv/options.h"
 #include "reckv/types.h"
+#include "runtime/index/standing.h"
 #include "runtime/plan/restore_planner.h"
 
 namespace reckv {
@@ -34,7 +35,7 @@ struct Sequence {
   int32_t unread = 0;  // So many of its first blocks are beyond every window.
   bool under_floor = false;
   bool match_under_floor = false;
-  bool returning = false;  // Its last match is a block that its own user wrote.
+  Use use = Use::kRequest;  // It is kReturning if its last match is a block of its own user.
 };
 
 struct BatchPolicy {

@@ -49,14 +49,16 @@ bool WriteAdmission::HasReturned(UserId user) const {
 }
 
 // First-time visitors may use only the upper half of the bucket, so they get what is left over.
-bool WriteAdmission::WouldAdmit(UserId owner, Time now) const {
+// Blocks that no request has used get what they leave of the top quarter.
+bool WriteAdmission::WouldAdmit(UserId owner, Time now, bool spare) const {
   if (!budget_) return true;
   const bool favoured = visitors_.empty() || HasReturned(owner);
-  return budget_->Level(now) - block_bytes_ >= (favoured ? 0 : budget_->capacity() / 2);
+  const double kept_share = spare ? 0.75 : favoured ? 0 : 0.5;
+  return budget_->Level(now) - block_bytes_ >= kept_share * budget_->capacity();
 }
 
-bool WriteAdmission::Admit(UserId owner, Time now) {
-  if (!WouldAdmit(owner, now)) return false;
+bool WriteAdmission::Admit(UserId owner, Time now, bool spare) {
+  if (!WouldAdmit(owner, now, spare)) return false;
   if (budget_) budget_->Take(block_bytes_, now);
   return true;
 }

@@ -16,9 +16,9 @@ class WriteAdmission {
   WriteAdmission(const Options& options, uint64_t block_bytes);
 
   void NoteVisit(UserId user);
-  bool WouldAdmit(UserId owner, Time now) const;
+  bool WouldAdmit(UserId owner, Time now, bool spare = false) const;
   // Charges the budget for one block, if it is admitted.
-  bool Admit(UserId owner, Time now);
+  bool Admit(UserId owner, Time now, bool spare = false);
 
  private:
   bool HasReturned(UserId user) const;

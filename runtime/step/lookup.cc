@@ -25,7 +25,8 @@ bool Lookup::MayHold(size_t gpu, UserId user) const {
          uploader_.MayBeLoadingFor(gpu, user);
 }
 
-void Lookup::Peek(std::span<const BlockInfo> blocks, std::span<BlockPresence> found) const {
+void Lookup::Peek(std::span<const BlockInfo> blocks, const FormerBlocks& former,
+                  std::span<BlockPresence> found) const {
   if (blocks.empty()) return;
   tiers_.host.index.PrefetchRun(blocks);
   for (size_t gpu = 0; gpu < tiers_.gpus.size(); ++gpu) {
@@ -40,7 +41,7 @@ void Lookup::Peek(std::span<const BlockInfo> blocks, std::span<BlockPresence> fo
   }
   for (size_t i = 0; i < blocks.size(); ++i, context_.lock.Checkpoint()) {
     const std::optional<SlotId> page = tiers_.host.Find(blocks[i].key);
-    found[i].below = page || tiers_.FindBelow(blocks[i].key, /*asked=*/false);
+    found[i].below = page || tiers_.FindBelow(blocks[i].key, /*asked=*/false, former.at(i));
     if (page) found[i].near_gpus = tiers_.host.GpusNear(*page);
   }
 }
@@ -85,13 +86,13 @@ size_t Lookup::ChooseGpu(const Reservation& batch, const BeginOptions& begin,
   return std::ranges::max_element(merits) - merits.begin();
 }
 
-std::vector<BlockInfo> Lookup::Missing(const Reservation& batch) const {
-  std::vector<BlockInfo> missing;
-  for (const BlockInfo& block : batch.blocks) {
-    context_.lock.Checkpoint();
+std::vector<size_t> Lookup::Missing(const Reservation& batch) const {
+  std::vector<size_t> missing;
+  for (size_t i = 0; i < batch.blocks.size(); ++i, context_.lock.Checkpoint()) {
+    const BlockInfo& block = batch.blocks[i];
     if (tiers_.gpus[batch.gpu].index.Find(block.key)) continue;
-    if (!IsLoad(uploader_.Locate(batch.gpu, block, /*asked=*/false).route))
-      missing.push_back(block);
+    if (!IsLoad(uploader_.Locate(batch.gpu, block, batch.former.at(i), /*asked=*/false).route))
+      missing.push_back(i);
   }
   return missing;
 }
@@ -104,7 +105,7 @@ Matches Lookup::Match(Reservation& batch, const BeginOptions& begin) const {
   for (Sequence& sequence : batch.sequences) {
     const std::span<const BlockInfo> blocks = sequence.BlocksOf(batch.blocks);
     const std::span<Route> routes = sequence.BlocksOf(matches.routes);
-    UserId last_owner = 0;
+    UserId last_owner = ~sequence.user;  // Blocks that no request has used make nobody return.
     pool.PrefetchRun(blocks);
     const auto pages = std::span(batch.pages).subspan(sequence.first_page);
     for (size_t i = 0; i < blocks.size(); ++i, context_.lock.Checkpoint()) {
@@ -115,11 +116,12 @@ Matches Lookup::Match(Reservation& batch, const BeginOptions& begin) const {
       if (const std::optional<SlotId> page = pool.Find(blocks[i].key)) {
         pages[i].lease = pool.Acquire(*page);
         routes[i] = Route::kResident;
-        last_owner = pool.info(*page).owner;
-      } else if (const Origin origin = uploader_.Locate(batch.gpu, blocks[i], batch.asked);
+        if (pool.standing(*page).requested()) last_owner = pool.info(*page).owner;
+      } else if (const Origin origin = uploader_.Locate(
+                     batch.gpu, blocks[i], batch.former.at(sequence.first_block + i), batch.asked);
                  IsLoad(origin.route)) {
         routes[i] = origin.route;
-        last_owner = origin.owner;
+        if (origin.standing.requested()) last_owner = origin.owner;
         if (origin.under_way != nullptr) under_way.push_back(sequence.first_block + i);
       } else if (begin.prefix_only) {
         break;

@@ -22,7 +22,7 @@ class Lookup {
       : context_(context), tiers_(tiers), reader_(reader), uploader_(uploader) {}
 
   // Says where each block of one history is. `found` starts blank.
-  void Peek(std::span<const BlockInfo> blocks,
+  void Peek(std::span<const BlockInfo> blocks, const FormerBlocks& former,
             std::span<BlockPresence> found) const RECKV_MAY_YIELD;
 
   // The device that the caller has named. Otherwise the one that holds most of the batch, unless it
@@ -30,8 +30,8 @@ class Lookup {
   size_t ChooseGpu(const Reservation& batch, const BeginOptions& begin,
                    std::span<const int> open_steps) const RECKV_MAY_YIELD;
 
-  // The blocks of the batch that are nowhere on this machine, as seen from its device.
-  std::vector<BlockInfo> Missing(const Reservation& batch) const RECKV_MAY_YIELD;
+  // The places of the batch's blocks that are nowhere on this machine, as seen from its device.
+  std::vector<size_t> Missing(const Reservation& batch) const RECKV_MAY_YIELD;
 
   // Finds the blocks, applies the reuse floor, and lets the planner give some up. Leases the
   // resident pages that it keeps, so that no member of the batch evicts another's.

@@ -16,6 +16,7 @@ std::unique_ptr<Reservation> Reservation::Describe(std::span<const History> batc
                                                    const BlockKeys& keys, const Options& options) {
   auto described = std::make_unique<Reservation>();
   Reservation& reservation = *described;
+  reservation.version = keys.version();
   reservation.sequences.reserve(batch.size());
   Sequence last;
   for (const History& history : batch) {

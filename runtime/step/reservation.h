@@ -9,6 +9,7 @@
 #include "reckv/kv_cache.h"
 #include "runtime/index/block_keys.h"
 #include "runtime/plan/batch_plan.h"
+#include "runtime/tiers/former_blocks.h"
 #include "runtime/transfer/upload.h"
 
 namespace reckv {
@@ -35,7 +36,10 @@ struct Reservation {
 
   std::vector<Sequence> sequences;
   std::vector<BlockInfo> blocks;
+  FormerBlocks former;
   std::vector<Page> pages;
+  VersionTag version = 0;
+  bool spare = false;
   Time arrived;
   std::optional<size_t> named_gpu;  // The device that the caller has asked for.
   size_t gpu = 0;

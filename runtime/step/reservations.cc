@@ -33,7 +33,7 @@ Reservations::Reservations(Context& context, Tiers& tiers, Reader& reader, Uploa
       announced_room_(tiers.gpus.size()),
       queue_moved_at_(tiers.gpus.size()) {}
 
-std::vector<BlockInfo> Reservations::Missing(Reservation& batch, const BeginOptions& begin) const {
+std::vector<size_t> Reservations::Missing(Reservation& batch, const BeginOptions& begin) const {
   batch.gpu = lookup_.ChooseGpu(batch, begin, open_steps_);
   return lookup_.Missing(batch);
 }
@@ -56,6 +56,12 @@ double Reservations::EstimateSavedSeconds(Reservation& batch, const BeginOptions
 bool Reservations::TryGrant(Reservation& batch, const BeginOptions& begin) {
   batch.gpu = lookup_.ChooseGpu(batch, begin, open_steps_);
   const Matches matches = lookup_.Match(batch, begin);
+  // A user whom another version is serving will come, and real requests bound the number of those.
+  for (Sequence& sequence : batch.sequences) {
+    if (!batch.spare) break;
+    const bool active = recent_.IsActiveElsewhere(sequence.user, batch.version, context_.Now());
+    sequence.use = active ? Use::kReturning : Use::kSpare;
+  }
   const size_t in_place = matches.unread + std::ranges::count(matches.routes, Route::kResident);
   batch.adds_blocks = in_place < batch.blocks.size();
   const size_t needed = batch.pages.size() - matches.shared_uploads - in_place;
@@ -71,30 +77,36 @@ bool Reservations::TryGrant(Reservation& batch, const BeginOptions& begin) {
     return false;
   }
 
-  CacheStats& stats = context_.stats;
-  for (const Sequence& sequence : batch.sequences) {
-    if (begin.spare) break;
-    for (const std::unique_ptr<LowerTier>& tier : tiers_.lower) tier->NoteVisit(sequence.user);
-    if (sequence.under_floor) ++stats.misses_short_prefix;
-    if (sequence.match_under_floor) ++stats.misses_short_lcp;
-    if (sequence.blocks > 0 && starts_.Changed(batch.blocks[sequence.first_block]) &&
-        sequence.unread == 0 && matches.routes[sequence.first_block] == Route::kCompute) {
-      ++stats.misses_changed_start;
-    }
+  if (!batch.spare) {
+    for (const Sequence& sequence : batch.sequences)
+      CountRequest(batch, sequence, sequence.BlocksOf(matches.routes));
+    ++open_steps_[batch.gpu];
   }
   if (matches.recomputed_by_choice > 0) {
     // A link that the planner avoids is no longer measured, and could never show its recovery.
-    stats.blocks_recomputed_by_choice += matches.recomputed_by_choice;
+    context_.stats.blocks_recomputed_by_choice += matches.recomputed_by_choice;
     reader_.Probe(context_.Now());
     uploader_.Probe(batch.gpu, context_.Now());
   }
-  ++open_steps_[batch.gpu];
   open_pages_[batch.gpu] += batch.pages.size();
   leased_pages_ += batch.pages.size();
   if (batch.overtakes) overtaking_pages_ += batch.pages.size();
   AnnounceRoom();
   LeaseInputSlots(batch);
   return true;
+}
+
+void Reservations::CountRequest(const Reservation& batch, const Sequence& sequence,
+                                std::span<const Route> routes) {
+  CacheStats& stats = context_.stats;
+  for (const std::unique_ptr<LowerTier>& tier : tiers_.lower) tier->NoteVisit(sequence.user);
+  if (sequence.under_floor) ++stats.misses_short_prefix;
+  if (sequence.match_under_floor) ++stats.misses_short_lcp;
+  if (sequence.blocks > 0 &&
+      recent_.NoteStart(batch.blocks[sequence.first_block], batch.version, batch.arrived) &&
+      sequence.unread == 0 && routes.front() == Route::kCompute) {
+    ++stats.misses_changed_start;
+  }
 }
 
 // No step waits for these. A block that gets none stays in the gpu tier alone.
@@ -106,7 +118,8 @@ void Reservations::LeaseInputSlots(Reservation& batch) {
     const auto lacks_slot = [](const Reservation::Page& page) {
       return page.source == Source::kCompute && !page.inputs;
     };
-    AscendingSlots fresh(*slots, std::ranges::count_if(pages, lacks_slot));
+    AscendingSlots fresh(*slots, std::ranges::count_if(pages, lacks_slot), std::nullopt,
+                         sequence.use == Use::kSpare);
     for (Reservation::Page& page : pages) {
       if (lacks_slot(page)) page.inputs = fresh.Take();
       context_.lock.Checkpoint();
@@ -131,7 +144,8 @@ size_t Reservations::PagesToFill(const Reservation& batch, const Sequence& seque
 bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<const Route> routes,
                         bool prefix_only) {
   PoolIndex& pool = tiers_.gpus[batch.gpu].index;
-  AscendingSlots fresh(pool, PagesToFill(batch, sequence, routes));
+  AscendingSlots fresh(pool, PagesToFill(batch, sequence, routes), std::nullopt,
+                       sequence.use == Use::kSpare);
   bool prefix_ended = false;
   for (int32_t i = 0; i < sequence.pages; ++i, context_.lock.Checkpoint()) {
     Reservation::Page& page = batch.pages[sequence.first_page + i];
@@ -147,16 +161,20 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
         page.source = Source::kGpu;
         continue;
       }
-      if (const Origin origin = uploader_.Locate(batch.gpu, block, batch.asked);
+      if (const Origin origin = uploader_.Locate(
+              batch.gpu, block, batch.former.at(sequence.first_block + i), batch.asked);
           IsLoad(origin.route)) {
         Lease target = origin.under_way == nullptr ? fresh.Take() : Lease();
         if (origin.under_way == nullptr && !target) return false;
         if (!batch.loads) {
-          batch.loads = std::make_unique<LoadProgress>(++last_step_, context_.image().layers());
+          batch.loads =
+              std::make_unique<LoadProgress>(++last_step_, batch.spare, context_.image().layers());
           batch.loads->asked = batch.ask_time;
         }
         page.source = origin.source;
-        page.upload = uploader_.Join(batch.gpu, block.key, origin, std::move(target), *batch.loads);
+        page.upload =
+            uploader_.Join(batch.gpu, block, origin, std::move(target),
+                           origin.standing.OfCopy(batch.version, sequence.use), *batch.loads);
         page.lease = page.upload->page.Share();
         continue;
       }
@@ -226,7 +244,7 @@ void Reservations::GiveUp(Reservation& batch, std::span<const size_t> pages,
 bool Reservations::TryReplace(Reservation& batch, std::span<const size_t> pages) {
   TierIndex& pool = tiers_.gpus[batch.gpu].index;
   if (pages.size() > pool.available()) return false;
-  AscendingSlots fresh(pool, pages.size());
+  AscendingSlots fresh(pool, pages.size(), std::nullopt, batch.spare);
   for (const size_t page : pages) batch.pages[page].lease = fresh.Take();
   AnnounceRoom();
   LeaseInputSlots(batch);
@@ -238,7 +256,7 @@ void Reservations::End(std::unique_ptr<Reservation> batch, bool committed,
   if (committed) batch->commit = commits_.Open();
   LeaveUploads(*batch);
   batch->marks = std::move(marks);
-  --open_steps_[batch->gpu];
+  if (!batch->spare) --open_steps_[batch->gpu];
   open_pages_[batch->gpu] -= batch->pages.size();
   if (batch->overtakes) {
     overtaking_pages_ -= batch->pages.size();
@@ -338,19 +356,20 @@ void Reservations::Publish(Reservation& batch, const Sequence& sequence) {
     Reservation::Page& page = pages[i];
     const BlockInfo& block = batch.blocks[sequence.first_block + i];
     if (page.inputs)
-      gpu.write_back_source().Commit(page.inputs, block, /*computed=*/true, sequence.returning);
+      gpu.write_back_source().Commit(page.inputs, block, /*computed=*/true, sequence.use,
+                                     batch.version);
     if (const std::optional<BlockInfo> restored =
             page.upload ? page.upload->restores : std::nullopt;
         restored && !context_.forgotten.ForgottenSince(restored->owner, batch.arrived)) {
-      gpu.index.PublishLoaded(page.lease, *restored, PageOrigin::kCopied);
+      gpu.index.PublishLoaded(page.lease, *restored, PageOrigin::kCopied, page.upload->standing);
     }
-    gpu.index.Commit(page.lease, block, /*computed=*/page.source == Source::kCompute,
-                     sequence.returning);
+    gpu.index.Commit(page.lease, block, /*computed=*/page.source == Source::kCompute, sequence.use,
+                     batch.version);
     if (context_.lock.Checkpoint() && forgotten()) return;
   }
   const Time now = context_.Now();
   for (const Reservation::Page& page : pages) {
-    if (page.lease.listed()) downloader_.NoteUse(batch.gpu, page.lease.slot(), now);
+    if (page.lease.listed()) downloader_.NoteUse(batch.gpu, page.lease.slot(), sequence.use, now);
     context_.lock.Checkpoint();
   }
 }

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/index/history_starts.h"
+#include "runtime/index/recent_requests.h"
 #include "runtime/step/lookup.h"
 #include "runtime/step/room_queue.h"
 #include "runtime/transfer/downloader.h"
@@ -19,8 +19,7 @@ class Reservations {
                Downloader& downloader);
 
   const Lookup& lookup() const { return lookup_; }
-  std::vector<BlockInfo> Missing(Reservation& batch,
-                                 const BeginOptions& begin) const RECKV_MAY_YIELD;
+  std::vector<size_t> Missing(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
   // The seconds that the cache would save the batch at `begin.cost`.
   double EstimateSavedSeconds(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
   // Leases all the pages of `batch` and starts its loads, or holds none if the pool has no room.
@@ -74,6 +73,8 @@ class Reservations {
                      std::span<const Route> routes) const RECKV_MAY_YIELD;
   bool Fill(Reservation& batch, const Sequence& sequence, std::span<const Route> routes,
             bool prefix_only) RECKV_MAY_YIELD;
+  void CountRequest(const Reservation& batch, const Sequence& sequence,
+                    std::span<const Route> routes) RECKV_NEEDS_LOCK;
   void LeaveUploads(Reservation& batch) RECKV_MAY_YIELD;
   void ReleasePages(Reservation& batch) const RECKV_MAY_YIELD;
   void LeaseInputSlots(Reservation& batch) RECKV_MAY_YIELD;
@@ -88,8 +89,8 @@ class Reservations {
   Uploader& uploader_;
   Downloader& downloader_;
   const Lookup lookup_;
-  HistoryStarts starts_;
-  std::vector<int> open_steps_;     // The number of open steps on each device.
+  RecentRequests recent_;
+  std::vector<int> open_steps_;     // The open steps on each device, but for spare ones.
   std::vector<size_t> open_pages_;  // The pages that open steps hold on each device.
   size_t overtaking_pages_ = 0;     // The pages of the open steps that went ahead of a waiter.
   uint64_t leased_pages_ = 0;       // The pages of all open and ending steps.

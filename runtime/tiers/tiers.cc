@@ -125,6 +125,16 @@ Result<std::unique_ptr<Tiers>> Tiers::Open(Context& context, const Platform& pla
     RECKV_ASSIGN_OR_RETURN(std::unique_ptr<LowerTier> tier, (*open)(setup));
     tiers->lower.insert(tiers->lower.begin(), std::move(tier));
   }
+
+  for (GpuTier& gpu : tiers->gpus) tiers->local.push_back(&gpu.index);
+  if (host_retains) tiers->local.push_back(&tiers->host.index);
+  for (const std::unique_ptr<LowerTier>& tier : tiers->lower) {
+    if (tier->traits().shared) continue;
+    for (Link& link : tier->links()) {
+      tiers->local.push_back(&link.index);
+      tiers->recovered_blocks |= link.index.blocks() > 0;
+    }
+  }
   return tiers;
 }
 
@@ -133,10 +143,13 @@ bool Tiers::IsOnAnyGpu(const BlockKey& key) const {
       gpus, [&](const GpuTier& gpu) RECKV_NEEDS_LOCK { return gpu.index.Find(key).has_value(); });
 }
 
-std::optional<Location> Tiers::FindBelow(const BlockKey& key, bool asked) const {
+std::optional<Location> Tiers::FindBelow(const BlockKey& key, bool asked,
+                                         const BlockInfo* former) const {
   for (const auto& tier : lower) {
     if (tier->traits().shared && !asked) continue;
     if (const std::optional<Location> found = tier->Find(key)) return found;
+    if (former == nullptr) continue;
+    if (const std::optional<Location> found = tier->Find(former->key)) return found;
   }
   return std::nullopt;
 }
@@ -157,6 +170,23 @@ uint64_t Tiers::Releases() const {
     for (const Link& link : tier->links()) releases += link.index.releases();
   }
   return releases;
+}
+
+void Tiers::Retire(Context& context, VersionTag version) {
+  retired.insert(version);
+  for (TierIndex* const index : local) {
+    std::deque<SlotId> slots;
+    context.ForEachSlot(*index, [&](SlotId slot) {
+      if (index->listed(slot) && index->standing(slot).version == version) slots.push_back(slot);
+    });
+    if (!retired.contains(version)) return;  // It has been used meanwhile.
+    index->Retire(version, std::move(slots));
+  }
+}
+
+void Tiers::Unretire(VersionTag version) {
+  if (retired.erase(version) == 0) return;
+  for (TierIndex* const index : local) index->Unretire(version);
 }
 
 void Tiers::AddStats(CacheStats& stats) const {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "runtime/context.h"
 #include "runtime/index/pool_index.h"
 #include "runtime/tiers/lower_tier.h"
@@ -64,9 +65,9 @@ class HostTier {
     return index.Find(key);
   }
   // Lists a page that has just been filled.
-  bool Publish(const Lease& page, const BlockInfo& info, bool reused) RECKV_NEEDS_LOCK {
+  bool Publish(const Lease& page, const BlockInfo& info, Standing standing) RECKV_NEEDS_LOCK {
     SealOf(page) = Seal::kNone;
-    return index.Publish(page, info, reused);
+    return index.Publish(page, info, standing);
   }
 
   TierIndex index ABSL_GUARDED_BY(cache_lock);
@@ -88,14 +89,19 @@ struct Tiers {
                                              const Platform& platform) RECKV_NEEDS_LOCK;
 
   bool IsOnAnyGpu(const BlockKey& key) const RECKV_NEEDS_LOCK;
-  // The first lower tier that has the block. Shared ones count only if they have just been asked.
-  std::optional<Location> FindBelow(const BlockKey& key, bool asked) const RECKV_NEEDS_LOCK;
+  // The first lower tier that has the block, under `key` or its `former` one. Shared tiers count
+  // only if they have just been asked.
+  std::optional<Location> FindBelow(const BlockKey& key, bool asked,
+                                    const BlockInfo* former = nullptr) const RECKV_NEEDS_LOCK;
   // The place of a link's tier in `lower`.
   size_t RankOf(const Link& link) const;
   bool HasSharedTier() const;
   bool HasPendingIo() const;
   // Changes whenever a slot that a transfer could use comes free.
   uint64_t Releases() const RECKV_NEEDS_LOCK;
+  // Has the blocks of a version evicted first, or no longer.
+  void Retire(Context& context, VersionTag version) RECKV_MAY_YIELD;
+  void Unretire(VersionTag version) RECKV_NEEDS_LOCK;
   // Fills in the tiers' occupancy and health.
   void AddStats(CacheStats& stats) const RECKV_NEEDS_LOCK;
 
@@ -105,6 +111,10 @@ struct Tiers {
   std::vector<std::unique_ptr<LowerTier>> lower;  // The nearest tier comes first.
   // The folders of ssd_cache_dir as absolute paths, even if the SSD tier is off.
   std::vector<std::filesystem::path> named_folders;
+  // The indexes of the blocks on this machine, nearest first. Staging space is not among them.
+  std::vector<TierIndex*> local;
+  bool recovered_blocks = false;  // A lower tier on this machine had blocks when it was opened.
+  absl::flat_hash_set<VersionTag> retired ABSL_GUARDED_BY(cache_lock);
 };
 
 }  // namespace reckv

@@ -35,12 +35,12 @@ bool Downloader::IsStarved(Time now) const {
   return without_page_since_ && now - *without_page_since_ >= kLongestWithoutPage;
 }
 
-void Downloader::NoteUse(size_t gpu, SlotId page, Time now) {
+void Downloader::NoteUse(size_t gpu, SlotId page, Use use, Time now) {
   const BlockInfo& info = tiers_.gpus[gpu].index.info(page);
   if (const std::optional<Location> below = tiers_.FindBelow(info.key, /*asked=*/false))
-    below->link->index.Touch(below->slot);
+    below->link->index.Touch(below->slot, use);
   if (const std::optional<SlotId> on_host = tiers_.host.index.Find(info.key)) {
-    tiers_.host.index.Touch(*on_host);
+    tiers_.host.index.Touch(*on_host, use);
     writer_.Offer(*on_host, /*counts_refusals=*/false, now);
   } else {
     Offer(gpu, page, /*fill_vacancy=*/false, now);
@@ -50,12 +50,17 @@ void Downloader::NoteUse(size_t gpu, SlotId page, Time now) {
 void Downloader::Offer(size_t gpu, SlotId page, bool fill_vacancy, Time now) {
   GpuTier& tier = tiers_.gpus[gpu];
   const BlockInfo& info = tier.index.info(page);
-  const bool wanted_below = writer_.AnyWants(info, now);
+  const Standing standing = tier.index.standing(page);
+  const bool spare = writer_.IsSpare(standing);
+  const bool wanted_below = writer_.AnyWants(info, spare, now);
   if (const std::optional<SlotId> source = tier.inputs ? tier.inputs->Find(info.key) : page) {
     if (!placement_.ShouldDownload(tier.write_back_source().origin(*source), wanted_below,
                                    fill_vacancy))
       return;
-    by_gpu_[gpu].queue.Offer(*source);
+    // The copies below take after the inputs, so a request that claims the page claims those too.
+    if (tier.inputs && tier.inputs->standing(*source).spare && !standing.spare)
+      tier.inputs->Touch(*source);
+    spare ? by_gpu_[gpu].queue.Defer(*source) : by_gpu_[gpu].queue.Offer(*source);
     context_.lock.WakeControl();
   } else if (placement_.ShouldDownload(tier.index.origin(page), wanted_below) &&
              !tiers_.FindBelow(info.key, /*asked=*/true)) {
@@ -125,7 +130,10 @@ bool Downloader::StartCall(size_t gpu) {
   }
   if (filled.downloads.empty()) return false;
 
-  AscendingSlots host_pages(host, filled.downloads.size(), tiers_.host.ZoneNear(gpu));
+  const bool spare = std::ranges::all_of(filled.downloads, [](const Download& download) {
+    return download.entry.source.standing().spare;
+  });
+  AscendingSlots host_pages(host, filled.downloads.size(), tiers_.host.ZoneNear(gpu), spare);
   for (auto& [entry, host_page] : filled.downloads) {
     host_page = host_pages.Take();
     for (int layer = 0; layer < context_.image().layers(); ++layer)
@@ -162,7 +170,7 @@ void Downloader::Publish(size_t gpu, DownloadCall& call, const Status& outcome, 
   for (auto& [entry, host_page] : call.downloads) {
     if (outcome.ok() && context_.MayCopy(entry.source)) {
       tiers_.gpus[gpu].write_back_source().NoteDownload(entry.source);
-      if (tiers_.host.Publish(host_page, entry.source.info(), entry.source.reused())) {
+      if (tiers_.host.Publish(host_page, entry.source.info(), entry.source.standing())) {
         writer_.Offer(host_page.slot(), /*counts_refusals=*/true, now);
       }
     }

@@ -16,15 +16,13 @@ class Downloader {
  public:
   Downloader(Context& context, Tiers& tiers, Writer& writer);
 
-  const PendingOperations& pending(size_t gpu) const RECKV_NEEDS_LOCK {
-    return by_gpu_[gpu].queue.pending();
-  }
+  WriteQueue& queue(size_t gpu) RECKV_NEEDS_LOCK { return by_gpu_[gpu].queue; }
   bool has_copies_in_flight() const RECKV_NEEDS_LOCK { return downloads_ > 0; }
   // Whether loads have been taking every host page for so long that downloads should go first.
   bool IsStarved(Time now) const RECKV_NEEDS_LOCK;
 
   // For a listed page that a step has used, renews the copies below and queues the missing ones.
-  void NoteUse(size_t gpu, SlotId page, Time now) RECKV_NEEDS_LOCK;
+  void NoteUse(size_t gpu, SlotId page, Use use, Time now) RECKV_NEEDS_LOCK;
 
   // Queues every missing copy of every block in memory. While the writer is flushing it sets the
   // pace, so that none is skipped.

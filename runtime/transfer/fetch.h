@@ -50,6 +50,9 @@ struct Fetch {
   LoadError error = LoadError::kNone;
   Link* link = nullptr;
   Lease slot;
+  // How the host will list the block. The key is not the slot's if that is a former one.
+  BlockInfo info;
+  Standing standing;
   Lease page;  // The host page that the block lands in. The first read allocates it.
   int layers_per_read = 1;
   int layers_arrived = 0;  // The length of the unbroken run of layers that have been read.
@@ -59,8 +62,9 @@ struct Fetch {
   // Only the reader writes the remaining fields.
   std::list<FetchPtr>::iterator place;  // The fetch's place among the open ones, until it ends.
   size_t link_index = 0;                // The link's place among those of all tiers.
-  std::shared_ptr<StepReads> step;      // The queues of the first step that asked for the block.
+  std::shared_ptr<StepReads> step;      // The queues of the first request that asked for it.
   std::optional<uint64_t> prefetch;     // The number of the prefetch that wants the block.
+  bool in_background = false;           // The fetch has been given a turn in the background.
   int layers_requested = 0;
   int reads_in_flight = 0;
   absl::InlinedVector<std::pair<int, int>, 1> early;  // Ranges of layers that came out of turn.

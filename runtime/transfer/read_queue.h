@@ -11,7 +11,7 @@ namespace reckv {
 
 // Decides whose read a link gets next. Steps go first, each in the order of its arrival, so a later
 // step never upsets an earlier one's plan. But a link that steps keep busy gives one byte in eight
-// to prefetches and probes, or Flush would never end.
+// to the background, or Flush would never end.
 class ReadQueue {
  public:
   struct Limits {
@@ -26,7 +26,7 @@ class ReadQueue {
 
   // The queues of `step`, which has lost `waited` to this link's tier already.
   const std::shared_ptr<StepReads>& QueuesOf(uint64_t step, Duration waited);
-  // Queues a prefetch or a probe, which is read in one piece.
+  // Queues the fetch of a prefetch, a probe or a spare step, which is read in one piece.
   void AddBackground(const FetchPtr& fetch) { background_.push_back(fetch); }
   bool HasBackground() { return Front(background_, /*background=*/true) != nullptr; }
 

@@ -5,7 +5,6 @@
 
 #include "base/units.h"
 #include "runtime/plan/batch_plan.h"
-#include "runtime/transfer/upload.h"
 
 namespace reckv {
 namespace {
@@ -44,26 +43,45 @@ FetchPtr Reader::NewFetch(Location from) {
   return fetch;
 }
 
-FetchPtr Reader::FindOrStart(Location from) {
-  Fetch*& known = fetches_[from.link->index.info(from.slot).key];
-  if (known == nullptr || !known->slot.listed()) known = NewFetch(from).get();
+FetchPtr Reader::FindOrStart(Location from, const BlockInfo& block, Standing standing) {
+  Fetch*& known = fetches_[block.key];
+  if (known == nullptr || !known->slot.listed()) {
+    known = NewFetch(from).get();
+    // The owner stays, so that a Forget of whoever wrote these bytes reaches every copy.
+    known->info = known->slot.info();
+    known->info.key = block.key;
+    known->info.parent = block.parent;
+    known->standing = standing;
+  }
   return *known->place;
+}
+
+void Reader::ReadInBackground(const FetchPtr& fetch) {
+  if (!fetch->step && !std::exchange(fetch->in_background, true))
+    by_link_[fetch->link_index].queue.AddBackground(fetch);
+  context_.lock.WakeControl();
 }
 
 uint64_t Reader::UnrequestedBytes(const Fetch& fetch) const {
   return context_.image().image_bytes() - context_.image().ReadEnd(fetch.layers_requested);
 }
 
-FetchPtr Reader::Demand(Location from, uint64_t step, Duration waited) {
-  FetchPtr fetch = FindOrStart(from);
-  if (fetch->step) return fetch;
+FetchPtr Reader::Demand(Location from, const BlockInfo& block, Standing standing,
+                        const LoadProgress& step) {
+  FetchPtr fetch = FindOrStart(from, block, standing);
+  step.spare ? ReadInBackground(fetch) : Urge(fetch, step);
+  return fetch;
+}
+
+void Reader::Urge(const FetchPtr& fetch, const LoadProgress& step) {
+  if (fetch->step || fetch->ended()) return;
   LinkReads& reads = by_link_[fetch->link_index];
-  fetch->step = reads.queue.QueuesOf(step, waited);
+  fetch->step = reads.queue.QueuesOf(step.step, step.asked);
   ++reads.link->urgent_fetches;
   reads.unrequested_bytes += UnrequestedBytes(*fetch);
-  // A prefetch is one read, so one that has its page needs no more turns.
+  // The background reads a block at once, so a fetch that has its page needs no more turns.
   if (!fetch->page) fetch->step->fresh.push_back(fetch);
-  return fetch;
+  context_.lock.WakeControl();
 }
 
 void Reader::Leave(Fetch& fetch) {
@@ -75,9 +93,9 @@ void Reader::Leave(Fetch& fetch) {
   const Location from = {fetch.link, fetch.slot.slot()};
   End(fetch, LoadError::kFailed);
   if (resumes) {
-    const FetchPtr resumed = FindOrStart(from);
+    const FetchPtr resumed = FindOrStart(from, fetch.info, fetch.standing);
     resumed->prefetch = prefetch;
-    by_link_[resumed->link_index].queue.AddBackground(resumed);
+    ReadInBackground(resumed);
   } else if (prefetch) {
     prefetches_.Close(*prefetch);
   }
@@ -89,13 +107,11 @@ void Reader::GiveUpIfHung(Fetch& fetch, LoadError error) {
   End(fetch, error);
 }
 
-bool Reader::Prefetch(Location from) {
+bool Reader::Prefetch(Location from, const BlockInfo& block, Standing standing) {
   if (prefetches_.size() >= tiers_.host.index.capacity()) return false;
-  const FetchPtr fetch = FindOrStart(from);
-  if (fetch->prefetch) return true;
-  fetch->prefetch = prefetches_.Open();
-  if (!fetch->step) by_link_[fetch->link_index].queue.AddBackground(fetch);
-  context_.lock.WakeControl();
+  const FetchPtr fetch = FindOrStart(from, block, standing);
+  if (!fetch->prefetch) fetch->prefetch = prefetches_.Open();
+  ReadInBackground(fetch);
   return true;
 }
 
@@ -131,7 +147,7 @@ void Reader::End(Fetch& fetch, LoadError error) {
     by_link_[fetch.link_index].unrequested_bytes -= UnrequestedBytes(fetch);
   }
   if (fetch.prefetch) prefetches_.Close(*fetch.prefetch);
-  const auto entry = fetches_.find(fetch.slot.info().key);
+  const auto entry = fetches_.find(fetch.info.key);
   if (entry != fetches_.end() && entry->second == &fetch) fetches_.erase(entry);
   if (error == LoadError::kNone) return;
   if (!fetch.uploads.empty()) changed_.push_back(self);
@@ -146,10 +162,21 @@ void Reader::NoteVerified(Fetch& fetch, int layers, bool corrupt) {
     fetch.link->tier.ReportCorrupt(fetch.link->tier.NameOf(fetch.slot));
     End(fetch, LoadError::kFailed);
   } else if (layers == context_.image().layers() && !fetch.ended()) {
-    if (context_.MayCopy(fetch.slot))
-      tiers_.host.Publish(fetch.page, fetch.slot.info(), /*reused=*/true);
+    if (context_.MayCopy(fetch.slot)) Publish(fetch);
     if (fetch.prefetch) ++context_.stats.prefetched_blocks;
     End(fetch, LoadError::kNone);
+  }
+}
+
+void Reader::Publish(const Fetch& fetch) {
+  tiers_.host.Publish(fetch.page, fetch.info, fetch.standing);
+  if (fetch.info.key == fetch.slot.info().key) return;
+  // The block is about to be written under its present key. That should take the place of the old
+  // copy, and not of another user's. But only the host can write back what a codec has stored.
+  if (tiers_.host.index.retains() || context_.shape.codec == OffloadCodec::kNone) {
+    fetch.link->index.Expire(fetch.slot.slot());
+  } else {
+    fetch.link->index.Touch(fetch.slot.slot());
   }
 }
 
@@ -257,7 +284,8 @@ bool Reader::StartRead(LinkReads& reads, Time now) {
   next_link_ = fetch.link_index + 1;
   if (!fetch.page) {
     fetch.page = tiers_.host.index.Allocate(
-        fetch.uploads.empty() ? std::nullopt : tiers_.host.ZoneNear(fetch.uploads.front()->gpu));
+        fetch.uploads.empty() ? std::nullopt : tiers_.host.ZoneNear(fetch.uploads.front()->gpu),
+        fetch.standing.spare);
   }
   const Duration awake = context_.awake.elapsed();
   if (fetch.step) {

@@ -11,6 +11,7 @@
 #include "runtime/plan/read_limit.h"
 #include "runtime/tiers/tiers.h"
 #include "runtime/transfer/read_queue.h"
+#include "runtime/transfer/upload.h"
 
 namespace reckv {
 
@@ -18,14 +19,17 @@ class Reader {
  public:
   Reader(Context& context, Tiers& tiers);
 
-  // Starts or joins the fetch of a block for `step`, which has already `waited` for shared tiers.
-  FetchPtr Demand(Location from, uint64_t step, Duration waited) RECKV_NEEDS_LOCK;
+  // Starts or joins the fetch of `block` for a step. A spare step's is read in the background.
+  FetchPtr Demand(Location from, const BlockInfo& block, Standing standing,
+                  const LoadProgress& step) RECKV_NEEDS_LOCK;
+  // Has a fetch read at the priority of `step`, unless an earlier one waits for it.
+  void Urge(const FetchPtr& fetch, const LoadProgress& step) RECKV_NEEDS_LOCK;
   // Ends a fetch that no upload wants any more, or leaves it to its prefetch.
   void Leave(Fetch& fetch) RECKV_NEEDS_LOCK;
   // Fails a fetch that is waiting for its link after a timeout, so that no later step joins it.
   void GiveUpIfHung(Fetch& fetch, LoadError error) RECKV_NEEDS_LOCK;
   // Starts or joins a fetch in the background. Returns false if too many are under way already.
-  bool Prefetch(Location from) RECKV_NEEDS_LOCK;
+  bool Prefetch(Location from, const BlockInfo& block, Standing standing) RECKV_NEEDS_LOCK;
   const PendingOperations& prefetches() const RECKV_NEEDS_LOCK { return prefetches_; }
   // Ends the prefetches of blocks that `owners` wrote, which frees their slots.
   void CancelPrefetches(const Owners& owners) RECKV_MAY_YIELD;
@@ -54,7 +58,7 @@ class Reader {
  private:
   struct PendingRead {
     FetchPtr fetch;
-    std::shared_ptr<StepReads> step;  // A prefetch or a probe has no step.
+    std::shared_ptr<StepReads> step;  // A read in the background has no step.
     int first_layer;
     int end_layer;
     Watchdog::Ticket ticket;
@@ -73,7 +77,9 @@ class Reader {
   };
 
   FetchPtr NewFetch(Location from) RECKV_NEEDS_LOCK;
-  FetchPtr FindOrStart(Location from) RECKV_NEEDS_LOCK;
+  FetchPtr FindOrStart(Location from, const BlockInfo& block, Standing standing) RECKV_NEEDS_LOCK;
+  void ReadInBackground(const FetchPtr& fetch) RECKV_NEEDS_LOCK;
+  void Publish(const Fetch& fetch) RECKV_NEEDS_LOCK;
   uint64_t UnrequestedBytes(const Fetch& fetch) const;
   void End(Fetch& fetch, LoadError error) RECKV_NEEDS_LOCK;
   void FailLink(LinkReads& reads) RECKV_NEEDS_LOCK;

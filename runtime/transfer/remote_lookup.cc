@@ -5,13 +5,12 @@
 namespace reckv {
 namespace {
 
-constexpr size_t kMaxOpenQueries = 1024;
 constexpr size_t kKeysAtOnce = 128;
 
 }  // namespace
 
-std::shared_ptr<RemoteQuery> RemoteLookup::Ask(std::span<const BlockInfo> blocks, bool prefetch) {
-  if (prefetch && queries_.size() >= kMaxOpenQueries) return nullptr;
+std::shared_ptr<RemoteQuery> RemoteLookup::Ask(std::span<const BlockInfo> blocks,
+                                               const std::function<void(Location)>& on_found) {
   auto query = std::make_shared<RemoteQuery>();
   query->unanswered.resize(tiers_.lower.size());
   const auto close_one = [this, query, serial = queries_.Open(),
@@ -31,11 +30,10 @@ std::shared_ptr<RemoteQuery> RemoteLookup::Ask(std::span<const BlockInfo> blocks
   for (size_t rank = 0; rank < tiers_.lower.size(); ++rank) {
     LowerTier& tier = *tiers_.lower[rank];
     if (!tier.traits().shared) continue;
-    const LowerTier::AskDone answered = [=, this, &tier](const BlockKey& name,
-                                                         const BlockKey& key) RECKV_NEEDS_LOCK {
-      if (prefetch && !tiers_.host.Find(key)) {
-        if (const std::optional<Location> found = tier.Find(key)) reader_.Prefetch(*found);
-      }
+    const LowerTier::AskDone answered = [=, &tier](const BlockKey& name,
+                                                   const BlockKey& key) RECKV_NEEDS_LOCK {
+      if (const std::optional<Location> found = on_found ? tier.Find(key) : std::nullopt)
+        on_found(*found);
       query->unanswered[rank].erase(name);
       close_one(/*measured=*/true);
     };

@@ -1,14 +1,16 @@
 // Asks the shared tiers which blocks they have. The answers go into those tiers' indexes.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <set>
 #include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "runtime/pending_operations.h"
 #include "runtime/plan/estimate.h"
-#include "runtime/transfer/reader.h"
+#include "runtime/tiers/tiers.h"
 
 namespace reckv {
 
@@ -24,13 +26,14 @@ struct RemoteQuery {
 
 class RemoteLookup {
  public:
-  RemoteLookup(Context& context, Tiers& tiers, Reader& reader)
-      : context_(context), tiers_(tiers), reader_(reader) {}
+  RemoteLookup(Context& context, Tiers& tiers) : context_(context), tiers_(tiers) {}
 
-  // With `prefetch`, it also fetches what is found, behind the steps' loads. Such a query is
-  // dropped, and the result is null, if too many are open already.
+  // Whether so many queries are open that one which nobody waits for should be dropped.
+  bool IsBusy() const RECKV_NEEDS_LOCK { return queries_.size() >= 1024; }
+  // As the answers come, it calls `on_found` under the lock, perhaps twice for one block.
   std::shared_ptr<RemoteQuery> Ask(std::span<const BlockInfo> blocks,
-                                   bool prefetch) RECKV_MAY_YIELD;
+                                   const std::function<void(Location)>& on_found = {})
+      RECKV_MAY_YIELD;
   // Tells the tiers which of their answers a step has given up waiting for.
   void ReportTimeout(const RemoteQuery& query) RECKV_NEEDS_LOCK;
 
@@ -41,7 +44,6 @@ class RemoteLookup {
  private:
   Context& context_;
   Tiers& tiers_;
-  Reader& reader_;
   PendingOperations queries_;
   std::multiset<Time> asked_at_;  // When each open query was asked.
   Estimate round_trip_seconds_{/*guess=*/20e-6};

@@ -23,6 +23,7 @@ struct Origin {
   Route route = Route::kCompute;  // kCompute means that no tier has the block.
   Source source = Source::kCompute;
   UserId owner = 0;
+  Standing standing;            // That of the copy that was found.
   Upload* under_way = nullptr;  // An upload to join. With one, `peer` and `at` are unset.
   size_t peer = 0;
   Location at;  // The block's slot, which without a link is in the peer's or the host's index.
@@ -50,7 +51,8 @@ class Uploader {
   Uploader(Context& context, Tiers& tiers, Reader& reader);
 
   // Finds the nearest copy of a block. Shared tiers count only if they have just been `asked`.
-  Origin Locate(size_t gpu, const BlockInfo& block, bool asked) const RECKV_NEEDS_LOCK;
+  Origin Locate(size_t gpu, const BlockInfo& block, const BlockInfo* former,
+                bool asked) const RECKV_NEEDS_LOCK;
   // Whether a step on `gpu` could join an upload of the block.
   bool IsLoading(size_t gpu, const BlockKey& key) const RECKV_NEEDS_LOCK {
     return by_gpu_[gpu].joinable.contains(key);
@@ -60,9 +62,9 @@ class Uploader {
     return by_gpu_[gpu].joinable_by_owner.contains(owner);
   }
   // Starts the upload of a block just located into `page`, or with an empty one joins that which is
-  // under way. Each call is matched by one Leave.
-  UploadPtr Join(size_t gpu, const BlockKey& key, const Origin& origin, Lease page,
-                 LoadProgress& step) RECKV_NEEDS_LOCK;
+  // under way. New copies get `standing`. Each call is matched by one Leave.
+  UploadPtr Join(size_t gpu, const BlockInfo& block, const Origin& origin, Lease page,
+                 Standing standing, LoadProgress& step) RECKV_NEEDS_LOCK;
   void Leave(Upload& upload, LoadProgress& step) RECKV_NEEDS_LOCK;
 
   // Times the bus, if the estimate is missing or old, by copying a little that nobody waits for.
@@ -105,10 +107,11 @@ class Uploader {
     std::deque<UploadPtr> for_workers;
     absl::btree_map<std::pair<uint64_t, int>, std::deque<UploadPtr>> for_bus;
     std::deque<UploadPtr> for_peers;
-    bool is_calling = false;  // A call for the bus has yet to return.
-    UploadCalls on_bus;       // The calls whose copies are running, oldest first.
+    std::deque<UploadPtr> held_back;  // Some of these may have left State::kHeldBack since.
+    bool is_calling = false;          // A call for the bus has yet to return.
+    UploadCalls on_bus;               // The calls whose copies are running, oldest first.
     LinkMeter meter{/*bytes_per_second=*/10e9, /*latency_seconds=*/10e-6};
-    uint64_t unsent_layers = 0;
+    uint64_t unsent_layers = 0;  // Those of spare uploads delay nobody, and are left out.
   };
   using WorkerJobs = std::list<std::vector<LoadPiece>>;
 
@@ -118,15 +121,21 @@ class Uploader {
   static const Lease& SourceOf(const Upload& upload) {
     return upload.fetch ? upload.fetch->slot : upload.from;
   }
+  static const BlockInfo& InfoOf(const Upload& upload) {
+    return upload.fetch ? upload.fetch->info : upload.from.info();
+  }
   static const Lease& HostPageOf(const Upload& upload) {
     return upload.fetch ? upload.fetch->page : upload.from;
   }
   static bool IsWanted(const Upload& upload) {
     return !upload.waiters.empty() || upload.source == Source::kCompute;
   }
-  Origin LocateBelow(const BlockKey& key, bool asked) const RECKV_NEEDS_LOCK;
-  UploadPtr Start(size_t gpu, Lease page) RECKV_NEEDS_LOCK;
-  void Connect(Upload& upload, const Origin& origin) RECKV_NEEDS_LOCK;
+  Origin LocateBelow(const BlockKey& key, const BlockInfo* former,
+                     bool asked) const RECKV_NEEDS_LOCK;
+  UploadPtr Start(size_t gpu, Lease page, bool spare) RECKV_NEEDS_LOCK;
+  void Connect(Upload& upload, const BlockInfo& block, const Origin& origin) RECKV_NEEDS_LOCK;
+  // Gives a spare upload the priority of `step`, for good.
+  void TakeOver(Upload& upload, const LoadProgress& step) RECKV_NEEDS_LOCK;
   void FallBackFromPeer(Upload& upload, const Status& error) RECKV_NEEDS_LOCK;
   void NoteSent(Upload& upload, int layers, const FencePtr& fence) RECKV_NEEDS_LOCK;
   void Fail(Upload& upload, LoadError error = LoadError::kFailed) RECKV_NEEDS_LOCK;
@@ -134,6 +143,10 @@ class Uploader {
   // Puts the upload in line for its next job, or retires it, unless a job is copying for it.
   void Reschedule(Upload& upload) RECKV_NEEDS_LOCK;
   void Enqueue(Upload& upload) RECKV_NEEDS_LOCK;
+  // Whether uploads are held back although the device is copying nothing else.
+  bool MayRelease(size_t gpu) const RECKV_NEEDS_LOCK;
+  // If so, gives a few of them a turn.
+  void ReleaseHeldBack(size_t gpu) RECKV_NEEDS_LOCK;
   void Finish(Upload& upload) RECKV_NEEDS_LOCK;
 
   int LayersAvailable(const Upload& upload) const {

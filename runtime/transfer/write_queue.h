@@ -13,6 +13,8 @@ namespace reckv {
 // The blocks of one tier that wait to be written to the next. Only the head of the queue is leased,
 // a share of the tier at most; a block behind it is skipped if it is evicted before its turn. So
 // the queue never outgrows the tier, and never keeps requests from the rest of it.
+//
+// Spare blocks wait apart, without leases, and join the queue only while it is short.
 class WriteQueue {
  public:
   struct Entry {
@@ -30,6 +32,11 @@ class WriteQueue {
 
   // Queues a listed block, unless it is queued or being written already.
   void Offer(SlotId slot);
+  // The same for a spare block.
+  void Defer(SlotId slot);
+  size_t deferred() const { return deferred_.size(); }
+  // Queues the first of the deferred blocks, if it is still there. False if none was deferred.
+  bool AdmitDeferred();
   // The next block, if the limit on leases allows one. Give it back through Done.
   std::optional<Entry> Take();
   // Undoes the latest Take that has not been undone.
@@ -45,6 +52,8 @@ class WriteQueue {
     uint64_t serial;
   };
 
+  void Enqueue(SlotId slot);
+  void AdmitWhileShort();
   void LeaseHead(size_t blocks);
 
   TierIndex& tier_;
@@ -53,6 +62,8 @@ class WriteQueue {
   std::deque<Entry> leased_;
   std::deque<Waiting> unleased_;
   std::vector<uint64_t> offered_;  // For each slot, key.low of the block offered, or 0.
+  std::deque<SlotId> deferred_;
+  std::vector<uint64_t> deferred_keys_;  // As `offered_`, for the slots in `deferred_`.
   PendingOperations pending_;
   bool stalled_ = false;
 };

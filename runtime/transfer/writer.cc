@@ -13,6 +13,12 @@ using Seal = HostTier::Seal;
 
 constexpr uint64_t kSealJobBytes = kMiB;
 
+// A shared tier evicts as it likes, so nothing could keep spare blocks from flushing it.
+Interest InterestOf(LowerTier& tier, const BlockInfo& block, bool spare,
+                    Time now) RECKV_NEEDS_LOCK {
+  return spare && tier.traits().shared ? Interest::kNone : tier.InterestIn(block, now);
+}
+
 }  // namespace
 
 Writer::Writer(Context& context, Tiers& tiers) : context_(context), tiers_(tiers) {
@@ -21,18 +27,22 @@ Writer::Writer(Context& context, Tiers& tiers) : context_(context), tiers_(tiers
   }
 }
 
-bool Writer::AnyWants(const BlockInfo& block, Time now) const {
+bool Writer::AnyWants(const BlockInfo& block, bool spare, Time now) const {
   return std::ranges::any_of(destinations_, [&](const Destination& to) RECKV_NEEDS_LOCK {
-    return to.tier.InterestIn(block, now) == Interest::kWanted;
+    return InterestOf(to.tier, block, spare, now) == Interest::kWanted;
   });
 }
 
 void Writer::Offer(SlotId page, bool counts_refusals, Time now) {
+  const TierIndex& host = tiers_.host.index;
+  const bool spare = IsSpare(host.standing(page));
   for (Destination& to : destinations_) {
-    const Interest interest = to.tier.InterestIn(tiers_.host.index.info(page), now);
-    if (interest == Interest::kOverBudget && counts_refusals) ++context_.stats.ssd_blocks_refused;
+    const Interest interest = InterestOf(to.tier, host.info(page), spare, now);
+    if (interest == Interest::kOverBudget && counts_refusals && !spare)
+      ++context_.stats.ssd_blocks_refused;
     if (interest != Interest::kWanted) continue;
-    to.queue.Offer(page);
+    // Staging space keeps no block that is not leased.
+    spare&& host.retains() ? to.queue.Defer(page) : to.queue.Offer(page);
     context_.lock.WakeControl();
   }
 }

@@ -16,16 +16,16 @@ class Writer {
  public:
   Writer(Context& context, Tiers& tiers);
 
-  bool AnyWants(const BlockInfo& block, Time now) const RECKV_NEEDS_LOCK;
+  // Whether a block's write-backs give way to others. During a Flush none does.
+  bool IsSpare(Standing standing) const RECKV_NEEDS_LOCK { return standing.spare && !flushing(); }
+  bool AnyWants(const BlockInfo& block, bool spare, Time now) const RECKV_NEEDS_LOCK;
   // Queues a listed host page for the tiers that want it. With `counts_refusals`, a tier that lacks
   // the block and has no budget for it counts that.
   void Offer(SlotId page, bool counts_refusals, Time now) RECKV_NEEDS_LOCK;
   // Whether so many more blocks would be certain of their turn in every tier that is in service.
   bool HasRoomFor(size_t blocks) const RECKV_NEEDS_LOCK;
 
-  const PendingOperations& pending(size_t tier) const RECKV_NEEDS_LOCK {
-    return destinations_[tier].queue.pending();
-  }
+  WriteQueue& queue(size_t tier) RECKV_NEEDS_LOCK { return destinations_[tier].queue; }
   // Writes that a tier which is not shared has failed, or left unanswered.
   uint64_t failed_writes() const RECKV_NEEDS_LOCK { return failed_writes_; }
   // While a Flush waits, the tiers are given more writes at once. Flushes may overlap.

@@ -34,6 +34,8 @@ struct Coverage {
   uint64_t refused_commits = 0;
   uint64_t interleavings = 0;
   uint64_t interruptions = 0;
+  uint64_t spare_loads = 0;
+  uint64_t former_names = 0;
 };
 
 class Simulation {
@@ -94,6 +96,7 @@ class Simulation {
     ToyPass toy;
     BeginOptions begin;
     bool careless = false;
+    bool of_other_version = false;
     bool misbehaved = false;
     std::set<UserId> forgotten;  // Since it arrived.
     Duration waited{};           // For layers, since its plan was made.
@@ -161,7 +164,11 @@ class Simulation {
 
   void Open() {
     SizeTiers(options_, layout_, Pick(8, 40), Pick(0, 3) == 0 ? 0 : Pick(1, 50), Pick(2, 60));
-    cache_ = Must(CacheCore::Open(options_, layout_, machine_.platform()));
+    KvLayout named = layout_;
+    if (renamed_) named.model_version = "renamed";
+    cache_ = Must(CacheCore::Open(options_, named, machine_.platform()));
+    named.model_version = "other";
+    other_version_ = Must(cache_->Share(named));
     // Another thread collects what has finished while this one polls.
     machine_.in_driver = [this] {
       if (Pick(0, 15) == 0) others_time_ += Timed([&] { PollAlone(); });
@@ -198,6 +205,7 @@ class Simulation {
       if (StoresInputs(cache_->offload_codec())) coverage_.restored_tokens += stats.tokens.ssd;
     }
     InjectFaults(false);
+    other_version_.reset();
     cache_.reset();
     InjectFaults(true);
     machine_.Reboot();
@@ -231,7 +239,7 @@ class Simulation {
     } else if (choice < 886) {
       machine_.StopProcess(seconds(Pick(1, 30)), /*looks=*/Pick(0, 300));
     } else if (choice < 910) {
-      Prefetch();
+      Prefetch(PickHistory());
     } else if (choice < 965) {
       const auto tier = static_cast<Tier>(Pick(0, 10) / 5);
       Settled(cache_->Evict(tier, Pick(0, 2) == 0 ? std::nullopt : std::optional(user)));
@@ -241,12 +249,15 @@ class Simulation {
       FlushInARush();
     } else if (choice < 983) {
       Forget(user);
+    } else if (choice < 987) {
+      RemovingMeanwhile([&] { (Pick(0, 1) == 0 ? cache_ : other_version_)->Retire(); });
     } else if (choice < 996) {
       machine_.Unhang();
     } else {
       if (!hostile_) CheckSound();
       Close(/*crash=*/Pick(0, 1) == 0);
       if (hostile_ && Pick(0, 1) == 0) Damage();
+      renamed_ |= Pick(0, 3) == 0;
       Open();
       CheckForgotten();
     }
@@ -257,9 +268,22 @@ class Simulation {
     return status.ok();
   }
 
-  void Prefetch() {
-    const ToyHistory history = PickHistory();
-    cache_->Prefetch({history.user, history.tokens});
+  void Prefetch(const ToyHistory& history) {
+    if (!renamed_) return cache_->Prefetch({history.user, history.tokens});
+    const ToyHistory renamed = Renamed(history);
+    History named = WithFormerName(renamed, layout_.model_version);
+    named.former = [this, former = named.former] {
+      ++coverage_.former_names;
+      return former();
+    };
+    cache_->Prefetch(named);
+  }
+
+  // A pass for `cache_`.
+  ToyPass PassOf(std::vector<ToyHistory> batch, FakeStream* stream = nullptr) const {
+    ToyPass pass(layout_, std::move(batch), stream);
+    if (renamed_) pass.Rename();
+    return pass;
   }
 
   // Flushes while other callers keep asking for blocks, and giving up before they have come.
@@ -274,13 +298,13 @@ class Simulation {
       if (machine_.now() < next) return;
       if (machine_.now() > hung_at) Fail("Flush starved");
       next = machine_.now() + milliseconds(5);
-      ToyPass pass(layout_, {PickHistory()});
+      ToyPass pass = PassOf({PickHistory()});
       if (pass.Begin(*cache_, {.max_wait = milliseconds(0)}).ok() && pass.step().plan().loading) {
         rush.push_back(std::move(pass));
       }
       if (rush.size() > 2) rush.pop_front();
     };
-    for (int i = 0; i < 3; ++i) Prefetch();
+    for (int i = 0; i < 3; ++i) Prefetch(PickHistory());
     Settled(cache_->Flush());
     machine_.while_waiting = nullptr;
   }
@@ -288,11 +312,15 @@ class Simulation {
   OpenPass NewRequest() {
     std::vector<ToyHistory> batch(Pick(1, 2));
     for (ToyHistory& history : batch) history = PickHistory();
-    OpenPass pass = {.toy = {layout_, std::move(batch), *PickOneOf(streams_)},
-                     .begin = {.prefix_only = Pick(0, 4) == 0},
-                     .careless = Pick(0, 5) == 0};
+    const bool other = Pick(0, 5) == 0;
+    FakeStream* const stream = *PickOneOf(streams_);
+    OpenPass pass = {
+        .toy = other ? ToyPass(other_version_->layout(), batch, stream) : PassOf(batch, stream),
+        .begin = {.prefix_only = Pick(0, 4) == 0, .spare = Pick(0, 3) == 0},
+        .careless = Pick(0, 5) == 0,
+        .of_other_version = other};
     if (IsLossy()) pass.toy.SuitCodecs();
-    if (const int cost = Pick(-30, 50); cost >= 0) {
+    if (const int cost = Pick(-30, 50); cost >= 0 && !pass.begin.spare) {
       pass.begin.cost = {.seconds_per_token = cost > 40 ? kDearSecondsPerToken : 1e-6 * cost};
     }
     if (!pass.begin.cost || Pick(0, 3) == 0) pass.begin.max_wait = milliseconds(Pick(0, 20));
@@ -337,7 +365,9 @@ class Simulation {
     Status status;
     bool forgot = false;
     const Duration took = Timed([&] {
-      forgot = RemovingMeanwhile([&] { status = pass.toy.Begin(*cache_, pass.begin); });
+      forgot = RemovingMeanwhile([&] {
+        status = pass.toy.Begin(pass.of_other_version ? *other_version_ : *cache_, pass.begin);
+      });
       interleaved |= forgot;
     });
     machine_.while_waiting = nullptr;
@@ -361,7 +391,8 @@ class Simulation {
     Require(!pass.begin.device ||
                 std::cmp_equal(*pass.begin.device, pass.toy.step().pool().cuda_device),
             "a step is not on the device that it named");
-    ForEachBlock(pass.toy, [&](UserId user, const std::vector<uint64_t>& prefix, Source source) {
+    coverage_.spare_loads += pass.begin.spare && pass.toy.step().plan().loading ? 1 : 0;
+    ForEachBlock(pass, [&](UserId user, const std::vector<uint64_t>& prefix, Source source) {
       const std::set<UserId>& writers = writers_[prefix];
       const bool written = options_.share_prefixes ? !writers.empty() : writers.contains(user);
       // It may have leased the block before another thread's Forget.
@@ -384,8 +415,8 @@ class Simulation {
         if (const int choice = Pick(0, 3); choice == 0) {
           Forget(Pick(0, kUsers - 1));
         } else if (choice == 1) {
-          static_cast<void>(rival.emplace(layout_, std::vector{PickHistory()})
-                                .Begin(*cache_, {.max_wait = milliseconds(0)}));
+          static_cast<void>(
+              rival.emplace(PassOf({PickHistory()})).Begin(*cache_, {.max_wait = milliseconds(0)}));
         } else {
           Settled(cache_->Evict(static_cast<Tier>(Pick(0, 2))));
         }
@@ -406,11 +437,14 @@ class Simulation {
     ++coverage_.interleavings;
     // Without a remote tier it can only be waiting for room, which nobody may take from it.
     if (options_.remote_url.empty()) {
+      Require(!waiting.begin.spare, "a spare step waited for room");
       const size_t spare =
           cache_->Stats().capacity_blocks.gpu / machine_.gpu_count() - waiting_pages;
       ToyPass newcomer(layout_, {HistoryOf(0, spare * options_.page_size + 1)});
       Require(!newcomer.Begin(*cache_, {.max_wait = milliseconds(0)}).ok(),
               "a step took the room of one that was waiting");
+      Require(!PassOf({PickHistory()}).Begin(*cache_, {.spare = true}).ok(),
+              "a spare step began while another was waiting");
     }
     if (Pick(0, 1) == 0) Forget(Pick(0, kUsers - 1));
     if (Pick(0, 1) == 0) passes_.clear();
@@ -463,26 +497,31 @@ class Simulation {
 
   void Commit(OpenPass& pass) {
     // First, since another thread may look at the tiers before Commit has returned.
-    ForEachBlock(pass.toy, [&](UserId user, const std::vector<uint64_t>& prefix, Source source) {
+    ForEachBlock(pass, [&](UserId user, const std::vector<uint64_t>& prefix, Source source) {
       if (pass.misbehaved || source != Source::kCompute || pass.forgotten.contains(user)) return;
       writers_[prefix].insert(user);
       erased_.erase(user);
     });
     Status committed;
+    const uint64_t requests = cache_->Stats().requests;
     RemovingMeanwhile([&] { committed = pass.toy.Finish(); });
+    Require(!pass.begin.spare || cache_->Stats().requests == requests,
+            "a spare step counted as a request");
     if (!pass.misbehaved) return Must(committed);
     ++coverage_.refused_commits;
     Require(!committed.ok(), "a careless caller could commit");
   }
 
   template <typename Visit>
-  void ForEachBlock(ToyPass& pass, Visit visit) {
+  void ForEachBlock(OpenPass& open, Visit visit) {
+    ToyPass& pass = open.toy;
     const Plan& plan = pass.step().plan();
     for (size_t h = 0; h < pass.batch().size(); ++h) {
       const auto& [user, tokens] = pass.batch()[h];
       for (size_t i = 0; i < tokens.size() / options_.page_size; ++i) {
-        visit(user, {tokens.begin(), tokens.begin() + (i + 1) * options_.page_size},
-              plan.sources[plan.kv_indptr[h] + i]);
+        std::vector prefix(tokens.begin(), tokens.begin() + (i + 1) * options_.page_size);
+        prefix.push_back(open.of_other_version ? 1 : 0);
+        visit(user, prefix, plan.sources[plan.kv_indptr[h] + i]);
       }
     }
   }
@@ -495,10 +534,10 @@ class Simulation {
     const ToyHistory wanted = HistoryOf(user, 8 * options_.page_size);
     std::optional<ToyPass> loading;
     const auto yielding = std::exchange(machine_.while_yielding, [&] {
-      cache_->Prefetch({user, wanted.tokens});
+      Prefetch(wanted);
       if (!loading && Pick(0, 9) == 0) {
-        static_cast<void>(loading.emplace(layout_, std::vector{wanted})
-                              .Begin(*cache_, {.max_wait = milliseconds(0)}));
+        static_cast<void>(
+            loading.emplace(PassOf({wanted})).Begin(*cache_, {.max_wait = milliseconds(0)}));
       }
     });
     const Status forgotten = cache_->Forget(user);
@@ -533,11 +572,14 @@ class Simulation {
   std::vector<std::filesystem::path> folders_;
   std::array<FakeStream*, 3> streams_{};
   std::optional<KvCache> cache_;
+  std::optional<KvCache> other_version_;
+  bool renamed_ = false;  // Since some restart, `cache_` has had other names for the same K and V.
   std::list<OpenPass> queued_;  // They have arrived, and Begin has not returned.
   std::list<OpenPass> passes_;
   Duration others_time_{};
 
-  // The model: who may own the block that ends each prefix, and whose bytes must be nowhere.
+  // The model: who may own the block that ends each prefix in each version, and whose bytes must be
+  // nowhere.
   std::map<std::vector<uint64_t>, std::set<UserId>> writers_;
   std::set<UserId> erased_;
 };
@@ -567,12 +609,12 @@ TEST(SimulationTest, NoWrongByteNoLatenessAndNoLeaseLeft) {
             << total.corrupt_blocks << " corrupt blocks\n";
   if (seeds < 40) return;
   // A simulation that never reaches the hard cases proves nothing.
-  EXPECT_THAT(
-      (std::array{total.tokens.gpu, total.tokens.cpu, total.tokens.ssd, total.tokens.remote,
-                  total.replans, total.load_timeouts, total.corrupt_blocks, total.peer_blocks,
-                  coverage.decoded_tokens, coverage.restored_tokens, coverage.refused_commits,
-                  coverage.interleavings, coverage.interruptions}),
-      testing::Each(testing::Gt(0)));
+  EXPECT_THAT((std::array{total.tokens.gpu, total.tokens.cpu, total.tokens.ssd, total.tokens.remote,
+                          total.replans, total.load_timeouts, total.corrupt_blocks,
+                          total.peer_blocks, coverage.decoded_tokens, coverage.restored_tokens,
+                          coverage.refused_commits, coverage.interleavings, coverage.interruptions,
+                          coverage.spare_loads, coverage.former_names}),
+              testing::Each(testing::Gt(0)));
 }
 
 }  // namespace

@@ -88,8 +88,7 @@ class SharedMemoryTier final : public LowerTier {
     context_.scheduler.doorbell()->Ring();
   }
   void List(const BlockInfo& info) RECKV_NEEDS_LOCK {
-    if (!context_.forgotten.InProgress(info.owner))
-      index_.Publish(index_.Allocate(), info, /*reused=*/false);
+    if (!context_.forgotten.InProgress(info.owner)) index_.Publish(index_.Allocate(), info);
   }
 
   Context& context_;

@@ -29,7 +29,7 @@ TEST(TierIndexTest, EvictsAsAPlainLruListDoesAndNeverALeasedBlock) {
     const auto is_held = [&](uint64_t block) { return held && held->first == block; };
     if (!slot) {
       if (twin.size() == kSlots) twin.erase(std::ranges::find_if_not(twin, is_held));
-      ASSERT_TRUE(index.Publish(index.Allocate(), Block(id), /*reused=*/false));
+      ASSERT_TRUE(index.Publish(index.Allocate(), Block(id)));
       twin.push_back(id);
     } else if (const uint32_t choice = random() % 20; choice == 0) {
       held.emplace(id, index.Acquire(*slot));
@@ -47,7 +47,7 @@ TEST(TierIndexTest, EvictsAsAPlainLruListDoesAndNeverALeasedBlock) {
 TEST(TierIndexTest, DroppedSlotIsReusedOnlyAfterItsLastLease) {
   TierIndex index(1, EvictionPolicy());
   Lease lease = index.Allocate();
-  index.Publish(lease, Block(1), false);
+  index.Publish(lease, Block(1));
   index.Drop(lease.slot());
   EXPECT_FALSE(index.Find(Block(1).key));
   EXPECT_FALSE(index.Allocate());
@@ -57,8 +57,8 @@ TEST(TierIndexTest, DroppedSlotIsReusedOnlyAfterItsLastLease) {
 
 TEST(TierIndexTest, WeightedPolicyGivesUpTheCheapFrontFirst) {
   TierIndex index(2, EvictionPolicy(Eviction::kWeighted, /*attention_width=*/64));
-  index.Publish(index.Allocate(), Block(1, /*position=*/2000), false);
-  index.Publish(index.Allocate(), Block(2, /*position=*/0), false);
+  index.Publish(index.Allocate(), Block(1, /*position=*/2000));
+  index.Publish(index.Allocate(), Block(2, /*position=*/0));
   index.Allocate();
   EXPECT_TRUE(index.Find(Block(1).key));
   EXPECT_FALSE(index.Find(Block(2).key));

@@ -102,6 +102,17 @@ ToyHistory HistoryOf(UserId user, size_t tokens) {
   return history;
 }
 
+ToyHistory Renamed(ToyHistory history) {
+  for (uint64_t& token : history.tokens) token = ~token;
+  return history;
+}
+
+History WithFormerName(const ToyHistory& renamed, const std::string& former_version) {
+  return {.user = renamed.user, .tokens = renamed.tokens, .former = [&renamed, former_version] {
+            return FormerName{former_version, Renamed(renamed).tokens};
+          }};
+}
+
 uint64_t ToyMarker(uint64_t first_token) { return Mix(2, first_token); }
 
 ToyPass::ToyPass(KvLayout layout, std::vector<ToyHistory> batch, FakeStream* stream)
@@ -110,7 +121,12 @@ ToyPass::ToyPass(KvLayout layout, std::vector<ToyHistory> batch, FakeStream* str
 Status ToyPass::Begin(KvCache& cache, BeginOptions options) {
   std::vector<History> histories;
   histories.reserve(batch_.size());
-  for (const ToyHistory& history : batch_) histories.push_back({history.user, history.tokens});
+  std::deque<ToyHistory> renamed;
+  for (const ToyHistory& history : batch_) {
+    histories.push_back(
+        renames_ ? WithFormerName(renamed.emplace_back(Renamed(history)), layout_.model_version)
+                 : History{history.user, history.tokens});
+  }
   options.stream = stream_;
   options.handles_inputs = true;
   RECKV_ASSIGN_OR_RETURN(step_, cache.Begin(histories, options));

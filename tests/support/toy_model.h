@@ -29,6 +29,11 @@ struct ToyHistory {
 // The first `tokens` tokens of a history that only `user` has.
 ToyHistory HistoryOf(UserId user, size_t tokens);
 
+// The history under other tokens, which a second call turns back.
+ToyHistory Renamed(ToyHistory history);
+// Names a renamed history, which `former_version` stored by its first tokens. It borrows `renamed`.
+History WithFormerName(const ToyHistory& renamed, const std::string& former_version);
+
 // A word that is in every token's K and V if the history starts with `first_token`.
 uint64_t ToyMarker(uint64_t first_token);
 
@@ -41,6 +46,8 @@ class ToyPass {
 
   // Uses only values that the codecs keep exactly. Needs fp32 and a head_dim of 8 or more.
   void SuitCodecs() { suits_codecs_ = true; }
+  // Gives the cache the renamed tokens, and the layout's version as the former one.
+  void Rename() { renames_ = true; }
 
   Status Begin(KvCache& cache, BeginOptions options = {});
   // Writes the next layer, waits for it and checks every page of it; or starts again on a replan.
@@ -67,6 +74,7 @@ class ToyPass {
   FakeStream* stream_;
   std::optional<Step> step_;
   bool suits_codecs_ = false;
+  bool renames_ = false;
   int layer_ = 0;
   int restored_layers_ = 0;
   int replans_ = 0;

@@ -233,7 +233,7 @@ class RemoteTier final : public LowerTier {
       if (context_.forgotten.InProgress(info.owner)) return;
       const Lease entry = index_.Allocate();
       if (!entry) return;
-      index_.Publish(entry, info, /*reused=*/false);
+      index_.Publish(entry, info);
       slot = entry.slot();
     }
     sightings_[Index(*slot)] = {name, context_.Now()};

@@ -38,6 +38,11 @@ struct SsdFolder {
   bool submitting_ = false;  // A worker is handing requests to the kernel.
 };
 
+// A record's sequence number ends in its block's version, so that Retire finds it after a restart.
+constexpr uint64_t SequenceAfter(uint64_t last, VersionTag version) {
+  return ((last >> kVersionTagBits) + 1) << kVersionTagBits | version;
+}
+
 // Fills the indexes of freshly opened folders from their records, oldest block first, so that the
 // eviction order survives a restart too. Leaves out the blocks of histories under the reuse floor.
 // Gives the sequence number of the newest block.

@@ -76,7 +76,7 @@ Result<uint64_t> RecoverBlocks(std::deque<SsdFolder>& folders) {
     if (const std::optional<Location> older = folders.front().link.tier.Find(info.key)) {
       older->link->index.Drop(older->slot);
     }
-    index.Publish(index.Acquire(block.slot), info, /*reused=*/false);
+    index.Publish(index.Acquire(block.slot), info, {.version = VersionTagIn(block.sequence)});
   }
   std::erase_if(stored, [&](const Stored& block) RECKV_NEEDS_LOCK {
     return !folders[block.folder].link.index.listed(block.slot);

@@ -102,12 +102,13 @@ class SsdTier final : public LowerTier {
              WriteDone done) override RECKV_NEEDS_LOCK {
     const BlockInfo info = page.info();
     if (Find(info.key)) return false;
-    if (!admission_.Admit(info.owner, context_.Now())) {
-      ++context_.stats.ssd_blocks_refused;
+    const Standing standing = page.standing();
+    if (!admission_.Admit(info.owner, context_.Now(), standing.spare)) {
+      context_.stats.ssd_blocks_refused += standing.spare ? 0 : 1;
       return false;
     }
     SsdFolder& folder = folders_[link.number];
-    const auto slot = std::make_shared<Lease>(link.index.Allocate());
+    const auto slot = std::make_shared<Lease>(link.index.Allocate(std::nullopt, standing.spare));
     folder.states[Index(slot->slot())] = SlotState::kMixed;
     auto ended = [&folder, &page, slot, info, done = std::move(done)](int error) RECKV_NEEDS_LOCK {
       folder.NoteIo(IoOp::kWrite, error);
@@ -115,10 +116,11 @@ class SsdTier final : public LowerTier {
       folder.states[Index(slot->slot())] = SlotState::kBlock;
       folder.in_doubt[Index(slot->slot())] = false;
       folder.link.index.SetInfo(slot->slot(), info);
-      if (folder.context.MayCopy(page)) folder.link.index.Publish(*slot, info, page.reused());
+      if (folder.context.MayCopy(page)) folder.link.index.Publish(*slot, info, page.standing());
       done(WriteOutcome::kWritten);
     };
-    folder.store.Write(slot->slot(), {SlotState::kBlock, context_.ToStored(info), ++last_sequence_},
+    last_sequence_ = SequenceAfter(last_sequence_, standing.version);
+    folder.store.Write(slot->slot(), {SlotState::kBlock, context_.ToStored(info), last_sequence_},
                        image, std::move(ended));
     return true;
   }
