@@ -107,6 +107,17 @@ TEST_F(FormerTest, TheNameIsAskedForOnlyIfItMayHelp) {
   EXPECT_EQ(asked, 1);
 }
 
+TEST_F(FormerTest, BlocksBeforeAWindowAreNotLookedFor) {
+  options.prefix_cache_min_tokens = 0;
+  StoreAndUpgrade({history});
+  History named = Named();
+  named.window = 40;
+  cache().Prefetch(named);
+  Must(cache().Flush());
+  EXPECT_EQ(PlanOf(named), (TokenCounts{.cpu = 64}));
+  EXPECT_EQ(asked, 1);
+}
+
 TEST_F(FormerTest, PrefetchFindsThemOnDiskAndInTheStore) {
   for (const bool remote : {false, true}) {
     layout.model_version = "toy";
