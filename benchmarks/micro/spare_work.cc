@@ -107,9 +107,10 @@ void Release(benchmark::State& state, const VersionsRig::Shape& shape) {
   std::vector<double> switch_ratios;
   std::vector<double> moved_shares;
   uint64_t seed = 0;
-  ReportRatios(state, 5, "ms", [&] {
+  ReportRatios(state, 3, "ms", [&] {
     const double uncached_ms = rig.UncachedMs();
-    bench::OfferedLoad load = {.requests = shape.requests, .make = [&](size_t) { return rig.AnyRegular(); },
+    bench::OfferedLoad load = {.requests = shape.requests,
+                               .make = [&](size_t) { return rig.AnyRegular(); },
                                .rate = 1500 / uncached_ms,
                                .seed = ++seed};
     const auto p99_through = [&](bool at_once) {
@@ -175,7 +176,7 @@ void PrefetchFlood(benchmark::State& state, const VersionsRig::Shape& shape) {
   VersionsRig rig(shape, 2.0 * shape.users);
   std::vector<double> prefetch_rates;
   uint64_t seed = 0;
-  ReportRatios(state, 5, "p99_ms", [&] {
+  ReportRatios(state, 3, "p99_ms", [&] {
     Engine engine = rig.StartOld();
     rig.WarmRegulars(engine);
     const Duration gap = FromSeconds(rig.UncachedMs() / 2000);

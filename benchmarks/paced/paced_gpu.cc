@@ -7,6 +7,7 @@
 #include <atomic>
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "base/mutex.h"
 #include "base/status.h"
@@ -18,6 +19,12 @@ namespace reckv::bench {
 namespace {
 
 Time PacedNow() { return std::chrono::steady_clock::now(); }
+
+void SleepUntil(Time time) {
+  // The usual 50 µs of oversleeping would count as the host's.
+  [[maybe_unused]] static thread_local const int slack = prctl(PR_SET_TIMERSLACK, 1);
+  std::this_thread::sleep_until(time);
+}
 
 }  // namespace
 
@@ -184,10 +191,13 @@ class PacedPass final : public Pass {
     return InvalidArgument("a paced GPU has no cost for layer inputs; use another offload_codec");
   }
 
+  Status Throttle() override {
+    SleepUntil(std::exchange(throttled_, ends_));
+    return {};
+  }
+
   Status ReadOutputs(std::span<float> outputs) override {
-    // The usual 50 µs of oversleeping would count as the host's.
-    [[maybe_unused]] static thread_local const int slack = prctl(PR_SET_TIMERSLACK, 1);
-    std::this_thread::sleep_until(ends_.load());
+    SleepUntil(ends_);
     std::ranges::fill(outputs, 0);
     return {};
   }
@@ -196,6 +206,7 @@ class PacedPass final : public Pass {
   PacedGpu& gpu_;
   const int layers_;
   PacedStream& ends_;
+  Time throttled_ = {};
   double layer_seconds_ = 0;
 };
 

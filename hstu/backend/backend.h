@@ -101,6 +101,9 @@ class Pass {
   // Turns the restored pages' inputs into K and V, after segment `layer` and before the next. Only
   // for a plan that has some.
   virtual Status Restore(int layer) = 0;
+  // Waits for the stages that were queued before the previous call to this. Between segments, it
+  // keeps the device busy with no more than two, so the pass can still yield.
+  virtual Status Throttle() { return {}; }
 
   // Waits for the stages and delivers [candidate rows][ModelConfig::pass_outputs], unless `outputs`
   // is empty. They are logits if the model has a head, and hidden states otherwise.

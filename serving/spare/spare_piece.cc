@@ -9,8 +9,8 @@
 namespace reckv::serving {
 namespace {
 
-// A request waits for at most one layer of a piece, and that is to take half as long as a small
-// hit. Each piece also costs about one such hit, so shorter ones would waste the device.
+// A request waits for one layer of a piece, or two on a GPU, and a layer is to take half as long as
+// a small hit. Each piece also costs about one such hit, so shorter ones would waste the device.
 double PieceSeconds(const PassCosts& costs, int layers, int32_t history_tokens) {
   constexpr int kSmallHitCandidates = 16;
   constexpr double kShortestLayerSeconds = 100e-6;
@@ -41,8 +41,7 @@ class YieldingPages final : public PageSource {
   }
 
   Result<LayerPages> WaitLayer(int layer, Stream stream) override {
-    // Work that is queued on a GPU could not yield any more.
-    RECKV_RETURN_IF_ERROR(pass_->ReadOutputs({}));
+    RECKV_RETURN_IF_ERROR(pass_->Throttle());
     RECKV_RETURN_IF_ERROR(await_turn_());
     return source_->WaitLayer(layer, stream);
   }

@@ -21,7 +21,7 @@ class SparePiece {
 
   // Takes the pages of the task's next piece, and starts its loads.
   Status Begin(JobWorker& worker, std::function<void()> on_loaded);
-  // Computes and commits the piece, and moves its task on. The device is idle during `await_turn`.
+  // Computes and commits the piece, and moves its task on.
   Status Run(JobWorker& worker, AwaitTurn await_turn);
 
   SpareTask& task() const { return *task_; }

@@ -214,8 +214,9 @@ Status CpuPass::Head() {
 
 Status CpuPass::ReadOutputs(std::span<float> outputs) {
   const size_t width = config_.pass_outputs();
-  for (int row = 0; row * width < outputs.size(); ++row)
+  for (int row = 0; row < plan_->candidate_rows(); ++row) {
     std::copy_n(head_[0].row(row), width, &outputs[row * width]);
+  }
   return {};
 }
 

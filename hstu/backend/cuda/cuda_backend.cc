@@ -94,6 +94,7 @@ class CudaPass final : public Pass {
     return Run("reckv layers", &Workspace::RunSegments, first, end);
   }
   Status Restore(int layer) override { return Run("reckv restore", &Workspace::Restore, layer); }
+  Status Throttle() override { return Run("reckv throttle", &Workspace::Throttle); }
   Status ReadOutputs(std::span<float> outputs) override {
     return Run("reckv read outputs", &Workspace::ReadOutputs, outputs);
   }

@@ -28,16 +28,18 @@ Result<std::unique_ptr<Workspace>> Workspace::Open(const DeviceModel& model, boo
   const size_t cublas_bytes = to_reserve ? Linears::AdvisedWorkspaceBytes(model.gpu) : kMiB;
   RECKV_ASSIGN_OR_RETURN(OwnedStream stream, MakeStream(model.gpu.ordinal));
   RECKV_ASSIGN_OR_RETURN(OwnedEvent inputs_sent, MakeEvent(model.gpu.ordinal));
+  RECKV_ASSIGN_OR_RETURN(OwnedEvent throttled, MakeEvent(model.gpu.ordinal));
   RECKV_ASSIGN_OR_RETURN(std::unique_ptr<Linears> linears, Linears::Open(model.gpu, cublas_bytes));
   return std::make_unique<Workspace>(model, std::move(stream), std::move(inputs_sent),
-                                     std::move(linears));
+                                     std::move(throttled), std::move(linears));
 }
 
 Workspace::Workspace(const DeviceModel& model, OwnedStream stream, OwnedEvent inputs_sent,
-                     std::unique_ptr<Linears> linears)
+                     OwnedEvent throttled, std::unique_ptr<Linears> linears)
     : model_(model),
       stream_(std::move(stream)),
       inputs_sent_(std::move(inputs_sent)),
+      throttled_(std::move(throttled)),
       linears_(std::move(linears)),
       layout_(model),
       stages_{.model = model, .linears = *linears_, .stream = stream_.get()} {}
@@ -230,6 +232,12 @@ Status Workspace::Run(int first, int end, int32_t rows) {
   const auto graph = replays_ ? graphs_.find({first, end, rows}) : graphs_.end();
   if (graph == graphs_.end()) return RunStages(stages_, first, end, model_.config.num_layers);
   RECKV_CUDA_TRY(cudaGraphLaunch(graph->second.get(), stream()));
+  return {};
+}
+
+Status Workspace::Throttle() {
+  RECKV_CUDA_TRY(cudaEventSynchronize(throttled_.get()));
+  RECKV_CUDA_TRY(cudaEventRecord(throttled_.get(), stream()));
   return {};
 }
 

@@ -25,7 +25,7 @@ class Workspace {
   static Result<std::unique_ptr<Workspace>> Open(const DeviceModel& model, bool to_reserve);
 
   Workspace(const DeviceModel& model, OwnedStream stream, OwnedEvent inputs_sent,
-            std::unique_ptr<Linears> linears);
+            OwnedEvent throttled, std::unique_ptr<Linears> linears);
   ~Workspace() { Drain(stream_); }
 
   // These are for a new workspace.
@@ -50,6 +50,7 @@ class Workspace {
   Status Prepare(const PassPlan& plan, const PagePool& pool);
   Status RunSegments(int first, int end);
   Status Restore(int layer) { return stages_.Restore(layer); }
+  Status Throttle();
   Status ReadOutputs(std::span<float> outputs);
 
  private:
@@ -81,6 +82,7 @@ class Workspace {
   const DeviceModel& model_;
   const OwnedStream stream_;
   const OwnedEvent inputs_sent_;  // After which host_inputs_ may be rewritten.
+  const OwnedEvent throttled_;
   const std::unique_ptr<Linears> linears_;
 
   HostBuffer host_inputs_;
