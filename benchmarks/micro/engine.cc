@@ -4,9 +4,9 @@
 
 #include "benchmarks/micro/cache_rig.h"
 #include "benchmarks/micro/compare.h"
+#include "benchmarks/micro/narrow_model.h"
 #include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/requests.h"
-#include "hstu/weights/random_weights.h"
 
 namespace reckv::micro {
 namespace {
@@ -14,8 +14,7 @@ namespace {
 using bench::LoadResult;
 using bench::OfferedLoad;
 
-// Users of 1,024 events, in a cache of their own. With a `hidden_size` of 1,024 it is the default
-// model; a narrower one has 4 layers and heads of 64, and serves enough requests for a p99.
+// Users of 1,024 events, in a cache of their own.
 class EngineRig {
  public:
   struct Shape {
@@ -29,19 +28,15 @@ class EngineRig {
 
   explicit EngineRig(const Shape& shape)
       : options_(OptionsOf(shape, folder_)),
-        model_(OrExit(bench::BenchModel::Open({ConfigOf(shape)}, options_, /*seed=*/1))) {
+        model_(OrExit(
+            bench::BenchModel::Open({ConfigOfWidth(shape.hidden_size)}, options_, /*seed=*/1))) {
     Reopen(0);
     for (int user = 0; user < shape.users; ++user) {
       const Request& request = requests_.emplace_back(
-          bench::MakeRequest(model_.shape, 1, user, kEvents, shape.candidates));
+          bench::MakeRequest(model_.shape, 1, user, kUserEvents, shape.candidates));
       OrExit(model_.forward_with_kvcache({&request, 1}, cache()));
       OrExit(cache().Flush());
     }
-  }
-
-  static double UserMiB(const Shape& shape) {
-    const ModelConfig config = ConfigOf(shape);
-    return 2.0 * kEvents * config.num_layers * 2 * config.attention_width() * 2 / kMiB;
   }
 
   // The SSD keeps its blocks, and the other tiers start empty.
@@ -67,19 +62,8 @@ class EngineRig {
   }
 
  private:
-  static constexpr int kEvents = 1024;
-
-  static ModelConfig ConfigOf(const Shape& shape) {
-    ModelConfig config = DefaultModelConfig();
-    if (shape.hidden_size == config.hidden_size) return config;
-    config.hidden_size = shape.hidden_size;
-    config.num_layers = 4;
-    config.head_dim = 64;
-    config.num_heads = shape.hidden_size / config.head_dim;
-    return config;
-  }
   static Options OptionsOf(const Shape& shape, const cli::TemporaryFolder& folder) {
-    const double user_gib = UserMiB(shape) / 1024;
+    const double user_gib = UserMiB(shape.hidden_size) / 1024;
     Options options = SsdOptions(folder, shape.has_ssd ? 1.1 * shape.users * user_gib : 0);
     options.gpu_cache_gb = shape.gpu_users * user_gib;
     options.cpu_cache_gb = shape.has_ssd ? 2 * user_gib : 0;
@@ -112,7 +96,7 @@ void SsdAtTheDevicesPace(benchmark::State& state, Restore restore) {
   uint64_t other_tokens = 0;
   ReportRatios(state, 3, "per_s", [&] {
     const double baseline = resident.Throughput(load);
-    tiered.Reopen(baseline * EngineRig::UserMiB(shape));
+    tiered.Reopen(baseline * UserMiB(shape.hidden_size));
     const double figure = tiered.Throughput(load);
     const TokenCounts tokens = tiered.cache().Stats().tokens;
     ssd_tokens += tokens.ssd;
@@ -141,7 +125,7 @@ void HitsBesideSlowLoads(benchmark::State& state, Restore restore) {
   EngineRig rig(shape);
   const double capacity = rig.Throughput({.requests = 200, .clients = 4});
   const auto p99 = [&](size_t resident) {
-    rig.Reopen(capacity / 10 * EngineRig::UserMiB(shape));
+    rig.Reopen(capacity / 10 * UserMiB(shape.hidden_size));
     rig.Send({.requests = resident});
     const LoadResult result = rig.Send(
         {.requests = kOthers * kPeriod, .rate = 0.3 * capacity},

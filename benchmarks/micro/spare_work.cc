@@ -4,12 +4,11 @@
 #include <thread>
 
 #include "base/status.h"
-#include "base/units.h"
 #include "benchmarks/micro/compare.h"
+#include "benchmarks/micro/narrow_model.h"
 #include "benchmarks/paced/paced_gpu.h"
 #include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/requests.h"
-#include "hstu/weights/random_weights.h"
 #include "serving/rollout.h"
 
 namespace reckv::micro {
@@ -20,7 +19,7 @@ class VersionsRig {
  public:
   struct Shape {
     bool paced;
-    int hidden_size;  // 1,024 is the default model. A narrower one has 4 layers and heads of 64.
+    int hidden_size;
     int candidates;
     size_t users;     // So many call again and again.
     size_t requests;  // A p99 is taken over about so many.
@@ -29,10 +28,12 @@ class VersionsRig {
   // The gpu tier has room for so many histories. There is no other, so what it evicts is lost.
   VersionsRig(const Shape& shape, double histories)
       : shape_(shape),
-        weights_(OrExit(RandomWeights(Config(), 1))),
-        options_({.device = "cpu", .gpu_cache_gb = histories * HistoryGiB(), .cpu_cache_gb = 0}),
+        weights_(OrExit(RandomWeights(ConfigOfWidth(shape.hidden_size), 1))),
+        options_({.device = "cpu",
+                  .gpu_cache_gb = histories * UserMiB(shape.hidden_size) / 1024,
+                  .cpu_cache_gb = 0}),
         old_model_(Open(weights_)),
-        new_model_(Open(OrExit(RandomWeights(Config(), 2)))),
+        new_model_(Open(OrExit(RandomWeights(ConfigOfWidth(shape.hidden_size), 2)))),
         cache(OrExit(shape.paced ? machine_.OpenCache(options_, old_model_.kv_layout())
                                  : KvCache::Open(options_, old_model_.kv_layout()))),
         new_cache_(OrExit(cache.Share(new_model_.kv_layout()))) {}
@@ -41,7 +42,7 @@ class VersionsRig {
   Engine StartNew() const { return OrExit(Engine::Start(new_model_, &new_cache_, options_)); }
 
   Request RequestOf(size_t user) const {
-    return bench::MakeRequest(weights_, 1, user, kEvents, shape_.candidates);
+    return bench::MakeRequest(weights_, 1, user, kUserEvents, shape_.candidates);
   }
   Request AnyRegular() { return RequestOf(random_() % shape_.users); }
 
@@ -61,20 +62,6 @@ class VersionsRig {
   }
 
  private:
-  static constexpr int kEvents = 1024;
-
-  ModelConfig Config() const {
-    ModelConfig config = DefaultModelConfig();
-    if (shape_.hidden_size == config.hidden_size) return config;
-    config.hidden_size = shape_.hidden_size;
-    config.num_layers = 4;
-    config.head_dim = 64;
-    config.num_heads = config.hidden_size / config.head_dim;
-    return config;
-  }
-  double HistoryGiB() const {
-    return 2.0 * kEvents * Config().num_layers * 2 * Config().attention_width() * 2 / kGiB;
-  }
   Model Open(const Weights& weights) const {
     return OrExit(shape_.paced ? machine_.OpenModel(weights, options_)
                                : MakeModel(weights, options_));
@@ -95,15 +82,17 @@ class VersionsRig {
   std::mt19937_64 random_{1};
 };
 
-constexpr VersionsRig::Shape kOnCpu = {false, 256, 64, /*users=*/100, /*requests=*/500};
+constexpr VersionsRig::Shape kOnCpu = {false, 128, 64, /*users=*/100, /*requests=*/500};
 constexpr VersionsRig::Shape kOnPacedGpu = {true, 1024, 256, /*users=*/400, /*requests=*/2000};
 
 double P99(const bench::LoadResult& result) { return bench::Summarize(result.Answered()).p99_ms; }
 
 // The p99 while every user moves to retrained weights, at 1.5 times the rate of uncached passes,
-// over one such pass. `switch_ratio` is the same for a switch at once.
+// over one such pass. `steady_ratio` is the same without a release, and `switch_ratio` for a switch
+// at once.
 void Release(benchmark::State& state, const VersionsRig::Shape& shape) {
   VersionsRig rig(shape, 2.1 * shape.users);
+  std::vector<double> steady_ratios;
   std::vector<double> switch_ratios;
   std::vector<double> moved_shares;
   uint64_t seed = 0;
@@ -113,31 +102,30 @@ void Release(benchmark::State& state, const VersionsRig::Shape& shape) {
                                .make = [&](size_t) { return rig.AnyRegular(); },
                                .rate = 1500 / uncached_ms,
                                .seed = ++seed};
-    const auto p99_through = [&](bool at_once) {
-      Engine old_engine = rig.StartOld();
-      Engine new_engine = rig.StartNew();
-      rig.WarmRegulars(old_engine);
-      const std::array<serving::Rollout::Version, 2> versions = {
-          {{&old_engine, 1}, {&new_engine, 2}}};
-      serving::Rollout rollout;
-      size_t lately_on_new = 0;
-      size_t sent = 0;
-      load.route = [&](const Request& request) -> Engine& {
-        const size_t version =
-            at_once ? 1 : rollout.Route(versions, {&request, 1}, std::chrono::steady_clock::now());
-        lately_on_new += ++sent > shape.requests - shape.users ? version : 0;
-        return *versions[version].engine;
-      };
-      const bench::LoadResult result = OrExit(bench::SendLoad(new_engine, load));
-      if (!at_once) {
-        moved_shares.push_back(1.0 * lately_on_new / shape.users);
-        state.counters["shed"].value += load.requests - result.Answered().size();
-      }
-      return P99(result);
+    Engine old_engine = rig.StartOld();
+    Engine new_engine = rig.StartNew();
+    rig.WarmRegulars(old_engine);
+    switch_ratios.push_back(P99(OrExit(bench::SendLoad(new_engine, load))) / uncached_ms);
+    rig.WarmRegulars(old_engine);
+    steady_ratios.push_back(P99(OrExit(bench::SendLoad(old_engine, load))) / uncached_ms);
+
+    const std::array<serving::Rollout::Version, 2> versions = {
+        {{&old_engine, 1}, {&new_engine, 2}}};
+    serving::Rollout rollout;
+    size_t sent = 0;
+    size_t lately_on_new = 0;
+    load.route = [&](const Request& request) -> Engine& {
+      const size_t version =
+          rollout.Route(versions, {&request, 1}, std::chrono::steady_clock::now());
+      lately_on_new += ++sent > shape.requests - shape.users ? version : 0;
+      return *versions[version].engine;
     };
-    switch_ratios.push_back(p99_through(/*at_once=*/true) / uncached_ms);
-    return std::pair(p99_through(/*at_once=*/false), uncached_ms);
+    const bench::LoadResult result = OrExit(bench::SendLoad(new_engine, load));
+    moved_shares.push_back(1.0 * lately_on_new / shape.users);
+    state.counters["shed"].value += load.requests - result.Answered().size();
+    return std::pair(P99(result), uncached_ms);
   });
+  state.counters["steady_ratio"] = bench::Median(steady_ratios);
   state.counters["switch_ratio"] = bench::Median(switch_ratios);
   state.counters["moved_share"] = bench::Median(moved_shares);  // Among the last requests.
 }

@@ -100,8 +100,9 @@ Result<LoadResult> SendLoad(absl::FunctionRef<Result<EngineTerm>(size_t index)> 
       if (load.rate == 0) due = Clock::now();
       const Deadline deadline =
           load.deadline_ms ? due + FromSeconds(*load.deadline_ms / 1000) : kNoDeadline;
+      Engine& engine = load.route ? load.route(request) : *term.engine;
       tickets.push_back(
-          term.engine->Submit(std::move(request), deadline, std::bind_front(end, index, due)));
+          engine.Submit(std::move(request), deadline, std::bind_front(end, index, due)));
     }
     return {};
   };

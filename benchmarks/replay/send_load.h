@@ -28,6 +28,8 @@ struct OfferedLoad {
   size_t most_slow = SIZE_MAX;
   // Sees each answer, one at a time.
   std::function<void(size_t index, Answer& answer)> inspect = {};
+  // Chooses another engine for a request, once that is due.
+  std::function<Engine&(const Request&)> route = {};
 };
 
 struct LoadResult {
