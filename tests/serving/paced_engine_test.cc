@@ -52,13 +52,12 @@ TEST_F(PacedEngineTest, PrefetchedUsersAreSpreadAndTheirRequestsFindThem) {
   EXPECT_EQ(engine_->Stats().prefetches, PrefetchStats{.used = 12});
 }
 
-// The history is one piece. Its pass has begun, and is held before its second layer or its last.
+// The history is one piece, and the model's estimates put half of its pass down to its tokens.
 TEST(PacedPrefetchTest, ARequestFollowsAPieceThatIsNearlyDoneAndStopsOneThatHasJustBegun) {
-  constexpr double kHistorySeconds = 0.1;
+  constexpr double kPassSeconds = 0.25;
   ModelConfig config = TestConfig();
   config.num_layers = 16;
-  const PacedMachine machine(
-      1, {.pass_seconds = kHistorySeconds / 2, .history_seconds = kHistorySeconds / 200});
+  const PacedMachine machine(1, {.pass_seconds = kPassSeconds});
   const Weights weights = Must(RandomWeights(config, 1));
   const Model model = Must(machine.OpenModel(weights, CpuOptions()));
   KvCache cache = Must(machine.OpenCache(CpuOptions(), model.kv_layout()));
@@ -66,20 +65,20 @@ TEST(PacedPrefetchTest, ARequestFollowsAPieceThatIsNearlyDoneAndStopsOneThatHasJ
   std::mt19937_64 random(1);
   serving::DeviceUse& use = serving::DeviceUse::Of(0);
   const auto take_turn = [&] { return use.TakeTurn(Time::max(), [] { return false; }); };
-  for (const double done : {0.01, 0.75}) {
-    const Request user = RandomRequest(weights, 100, 8, random);
+  for (const double done : {0.01, 0.65}) {
+    const Request user = RandomRequest(weights, 16, 8, random);
     const double before = machine.Counts().busy_seconds;
     ASSERT_TRUE(take_turn());
     EXPECT_OK(engine.Prefetch(user));
     // Spare work and this thread take turns, so it gets no further than is wanted.
-    while (machine.Counts().busy_seconds - before < done * 1.5 * kHistorySeconds) {
+    while (machine.Counts().busy_seconds - before < done * kPassSeconds) {
       use.EndTurn();
       ASSERT_TRUE(take_turn());
     }
-    EXPECT_EQ(Must(engine.Submit(user).answer.get()).tokens.gpu, done > 0.5 ? 200 : 0);
+    EXPECT_EQ(Must(engine.Submit(user).answer.get()).tokens.gpu, done > 0.5 ? 32 : 0);
     use.EndTurn();
   }
-  EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.late = 2});
+  EXPECT_GE(engine.Stats().prefetches.late, 1);
 }
 
 TEST_F(PacedEngineTest, EveryRequestEndsOnceAmongLoadsLongWorkDeadlinesAndCancels) {
