@@ -4,7 +4,6 @@
 #include "base/status.h"
 #include "hstu/input/gather_rows.h"
 #include "hstu/input/id_request.h"
-#include "hstu/input/request_rows.h"
 #include "hstu/output/ranking.h"
 #include "hstu/weights/files/model_files.h"
 
@@ -38,7 +37,7 @@ Result<std::vector<Answer>> Score(const ModelCore& core, std::span<const Request
   std::vector<PreparedRequest> requests;
   requests.reserve(batch.size());
   for (const Request& request : batch) {
-    Result<PreparedRequest> prepared = core.Prepare(request, cache != nullptr);
+    Result<PreparedRequest> prepared = core.Prepare(request, cache);
     if (!prepared.ok()) {
       // If the weights were overwritten, the request may be meant for the new ones.
       RECKV_RETURN_IF_ERROR(core.loaded().weights().CheckFile());
@@ -75,17 +74,18 @@ Result<Model> ModelCore::Open(Weights weights, const Options& options,
       std::shared_ptr<ModelCore>(new ModelCore(std::move(loaded), options, ranking_defaults)));
 }
 
-Result<PreparedRequest> ModelCore::PrepareInputs(const Request& request, bool for_cache) const {
+Result<PreparedRequest> ModelCore::PrepareInputs(const Request& request,
+                                                 const KvCache* cache) const {
   RECKV_ASSIGN_OR_RETURN(PreparedRequest prepared, PrepareIds(loaded_->weights(), cap_, request));
-  if (for_cache) SetCacheTokens(loaded_->config(), prepared);
+  if (cache != nullptr) loaded_->NameHistory(*cache, prepared);
   return prepared;
 }
 
-Result<PreparedRequest> ModelCore::Prepare(const Request& request, bool for_cache) const {
+Result<PreparedRequest> ModelCore::Prepare(const Request& request, const KvCache* cache) const {
   RECKV_ASSIGN_OR_RETURN(
       const RankingOptions ranking,
       ResolveRanking(request.ranking, ranking_defaults_, description_.num_outputs));
-  RECKV_ASSIGN_OR_RETURN(PreparedRequest prepared, PrepareInputs(request, for_cache));
+  RECKV_ASSIGN_OR_RETURN(PreparedRequest prepared, PrepareInputs(request, cache));
   prepared.ranking = ranking;
   return prepared;
 }
@@ -155,8 +155,7 @@ Result<std::vector<Answer>> Model::forward_nokvcache(std::span<const Request> ba
 Status Model::Prefetch(const Request& request, KvCache& cache) const {
   return CatchingBadAlloc([&]() -> Status {
     RECKV_RETURN_IF_ERROR(CheckHealth());
-    RECKV_ASSIGN_OR_RETURN(const PreparedRequest prepared,
-                           core_->PrepareInputs(request, /*for_cache=*/true));
+    RECKV_ASSIGN_OR_RETURN(const PreparedRequest prepared, core_->PrepareInputs(request, &cache));
     RECKV_RETURN_IF_ERROR(core_->loaded().CheckCache(cache));
     cache.Prefetch(HistoryOf(core_->loaded().config(), prepared));
     return {};

@@ -23,10 +23,10 @@ class ModelCore {
   const ModelDescription& description() const { return description_; }
   LoadedModel& loaded() const { return *loaded_; }
 
-  // Checks and caps a request, and hashes it if it is `for_cache`.
-  Result<PreparedRequest> PrepareInputs(const Request& request, bool for_cache) const;
+  // Checks and caps a request, and names its history for `cache` unless that is null.
+  Result<PreparedRequest> PrepareInputs(const Request& request, const KvCache* cache) const;
   // Does the same for a request that will be answered, and also checks its ranking options.
-  Result<PreparedRequest> Prepare(const Request& request, bool for_cache) const;
+  Result<PreparedRequest> Prepare(const Request& request, const KvCache* cache) const;
   // Turns the outputs of requests that have been run into their answers. After every few
   // milliseconds of work it calls `checkpoint`, on this thread, and stops if that fails.
   Result<std::vector<Answer>> Finish(

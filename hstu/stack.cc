@@ -45,8 +45,10 @@ Result<std::vector<StackAnswer>> Stack::Forward(std::span<const StackRequest> ba
         std::vector<PreparedRequest> requests,
         PrepareVectors(loaded_->config(), loaded_->runner().devices(), loaded_->first_backend(),
                        batch, cache != nullptr, stream));
-    // An audit compares states in host memory.
-    for (PreparedRequest& request : requests) request.outputs_wanted |= loaded_->audits();
+    for (PreparedRequest& request : requests) {
+      if (cache != nullptr) loaded_->NameHistory(*cache, request);
+      request.outputs_wanted |= loaded_->audits();  // An audit compares states in host memory.
+    }
     RECKV_RETURN_IF_ERROR(loaded_->Run(requests, cache, arrived));
 
     std::vector<StackAnswer> answers(batch.size());

@@ -43,7 +43,7 @@ JobWorker::JobWorker(std::shared_ptr<ModelCore> model, std::optional<KvCache> ca
           ReadsRowsFromFile(model_->loaded().weights(), model_->loaded().first_backend())) {}
 
 Result<RequestQueue::Arrival> JobWorker::Prepare(EngineJob& job) {
-  RECKV_ASSIGN_OR_RETURN(job.prepared, model_->Prepare(job.request, cache_.has_value()));
+  RECKV_ASSIGN_OR_RETURN(job.prepared, model_->Prepare(job.request, cache()));
   job.prepared.block_keys = &job.block_keys;
   job.uses_cache =
       cache_ && DivCeil<int64_t>(job.prepared.history_tokens, page_size_) <= pool_pages_;

@@ -36,6 +36,10 @@ class Arena {
   std::byte* data() const { return bytes_.data(); }
   size_t size() const { return bytes_.size(); }
   std::span<std::byte> bytes() const { return bytes_; }
+  template <typename T>
+  std::span<T> array() const {
+    return {reinterpret_cast<T*>(data()), size() / sizeof(T)};
+  }
 
  private:
   explicit Arena(std::span<std::byte> bytes) : bytes_(bytes) {}

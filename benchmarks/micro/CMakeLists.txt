@@ -1,7 +1,7 @@
 find_package(benchmark REQUIRED)
 
 add_executable(reckv_microbench
-  cache.cc catalogue.cc ceilings.cc data_path.cc engine.cc kernels.cc main.cc many_blocks.cc
+  cache.cc catalogue.cc ceilings.cc data_path.cc engine.cc kernels.cc keys.cc main.cc many_blocks.cc
   paced.cc removal.cc rows.cc serving.cc spare_work.cc ssd.cc transfers.cc versions.cc)
 reckv_configure(reckv_microbench)
 target_include_directories(reckv_microbench PRIVATE ${PROJECT_SOURCE_DIR})

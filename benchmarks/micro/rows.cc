@@ -98,7 +98,7 @@ void PrepareRows(benchmark::State& state) {
   const Request request = UniformRequest(random);
   for (auto _ : state) {
     PreparedRequest prepared = OrExit(PrepareIds(weights, cap, request));
-    SetCacheTokens(weights.config, prepared);
+    prepared.cache_tokens = CacheTokensOfIds(weights.config, prepared);
     benchmark::DoNotOptimize(prepared);
   }
 }

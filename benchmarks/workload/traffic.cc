@@ -34,7 +34,7 @@ Result<Traffic> Traffic::Hash(const Workload& workload, const ModelConfig& confi
     blocks.clear();
     PreparedRequest prepared = TrustIds(config, request);
     if (config.kind == ModelKind::kRetrieval) DetachLastItem(config, /*wanted=*/false, prepared);
-    SetCacheTokens(config, prepared);
+    prepared.cache_tokens = CacheTokensOfIds(config, prepared);
     hasher.Append({.user = request.user, .tokens = prepared.cache_tokens}, blocks);
     for (const BlockInfo& block : blocks) traffic.keys_.push_back(block.key.low);
   }

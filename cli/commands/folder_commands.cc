@@ -7,16 +7,17 @@
 #include "base/status.h"
 #include "cli/files.h"
 #include "cli/flags.h"
+#include "inspect_release.h"
 #include "reckv/ssd_folder.h"
 #include "subcommands.h"
 
 namespace reckv::tools {
 namespace {
 
-// Parses a command that takes one folder. The folder stays empty after --help.
-Result<std::string> ParseFolder(cli::Command command, cli::Arguments arguments) {
+// Parses a command whose first argument is a folder. The folder stays empty after --help.
+Result<std::string> ParseFolder(cli::Command& command, const char* help, cli::Arguments arguments) {
   std::string folder;
-  command.flags.push_back({"DIR", "PATH", "One folder of ssd_cache_dir", cli::StoreText(folder)});
+  command.flags.insert(command.flags.begin(), {"DIR", "PATH", help, cli::StoreText(folder)});
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
   if (go_on && folder.empty()) return InvalidArgument("DIR is missing; name an SSD cache folder");
   return folder;
@@ -50,25 +51,15 @@ Status InspectOne(const std::string& folder, bool verify, const std::string& hea
       Quote(folder), report.corrupt_blocks, report.damaged_records);
 }
 
-}  // namespace
-
-Status Inspect(cli::Arguments arguments) {
-  bool verify = false;
-  const Result<std::string> folder =
-      ParseFolder({"reckv inspect",
-                   "Describes an SSD cache folder and its shape-* subfolders. Changes nothing.\n",
-                   {{"--verify", "", "Also read every block; exit with 1 if anything is damaged",
-                     cli::StoreSwitch(verify)}}},
-                  arguments);
-  if (!folder.ok() || folder->empty()) return folder.status();
-  RECKV_ASSIGN_OR_RETURN(std::vector<SsdFolderContents> parts, ListSsdFolders(*folder));
+Status InspectTree(const std::string& folder, bool verify) {
+  RECKV_ASSIGN_OR_RETURN(std::vector<SsdFolderContents> parts, ListSsdFolders(folder));
   // Beside its subfolders, a server keeps only an empty index, as a lock.
   if (parts.size() > 1 && parts[0].bytes == 0 && parts[0].geometry.empty())
     parts.erase(parts.begin());
-  if (parts.empty()) return InspectOne(*folder, verify, "");
+  if (parts.empty()) return InspectOne(folder, verify, "");
   Status outcome;
   for (const SsdFolderContents& part : parts) {
-    const bool alone = parts.size() == 1 && part.path == *folder;
+    const bool alone = parts.size() == 1 && part.path == folder;
     const Status status =
         InspectOne(part.path, verify, alone ? "" : Line("folder", part.path.native()));
     if (outcome.ok()) outcome = status;
@@ -76,12 +67,40 @@ Status Inspect(cli::Arguments arguments) {
   return outcome;
 }
 
+}  // namespace
+
+Status Inspect(cli::Arguments arguments) {
+  bool verify = false;
+  std::string new_model;
+  Options options;
+  cli::Command command = {
+      "reckv inspect",
+      "Describes an SSD cache folder and its shape-* subfolders. Given two model folders, it says\n"
+      "which of the first one's cached blocks the second would keep. Changes nothing.\n",
+      {{"NEW", "PATH", "The new model's folder", cli::StoreText(new_model)},
+       {"--verify", "", "Also read every block; exit with 1 if anything is damaged",
+        cli::StoreSwitch(verify)},
+       {"--cpu-math", "MATH", "That of both models: auto, int16, or fp32, as for a GPU",
+        [&](const std::string& text) { return options.Set("cpu_math", text); }}}};
+  const Result<std::string> folder =
+      ParseFolder(command, "One folder of ssd_cache_dir, or the old model's", arguments);
+  if (!folder.ok() || folder->empty()) return folder.status();
+  if (new_model.empty()) {
+    if (!command.given.contains("--cpu-math")) return InspectTree(*folder, verify);
+    return InvalidArgument(
+        "--cpu-math is for two model folders, and one is named; name the new one");
+  }
+  if (verify)
+    return InvalidArgument("--verify is for one SSD cache folder, and two are named; name one");
+  return InspectRelease(*folder, new_model, options);
+}
+
 Status Clear(cli::Arguments arguments) {
-  const Result<std::string> folder = ParseFolder(
-      {"reckv clear",
-       "Removes RecKV's files, and no others, from a folder that is not in use, and from its\n"
-       "shape-* subfolders.\n"},
-      arguments);
+  cli::Command command = {
+      "reckv clear",
+      "Removes RecKV's files, and no others, from a folder that is not in use, and from its\n"
+      "shape-* subfolders.\n"};
+  const Result<std::string> folder = ParseFolder(command, "One folder of ssd_cache_dir", arguments);
   if (!folder.ok() || folder->empty()) return folder.status();
   RECKV_ASSIGN_OR_RETURN(const uint64_t bytes, ClearSsdFolder(*folder));
   return cli::WriteOutput(cli::kStandardStream, absl::StrCat("removed ", bytes, " bytes\n"));

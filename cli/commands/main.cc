@@ -39,7 +39,8 @@ struct Subcommand {
 constexpr std::array kSubcommands = {
     Subcommand{"score", "Score requests from JSON Lines with a model and a cache", Score},
     Subcommand{"serve", "Serve models over HTTP and gRPC, in the Open Inference Protocol", Serve},
-    Subcommand{"inspect", "Describe an SSD cache folder, and verify its blocks", Inspect},
+    Subcommand{"inspect", "Describe an SSD cache folder, or say what a new model keeps of it",
+               Inspect},
     Subcommand{"clear", "Remove RecKV's files from an SSD cache folder", Clear},
 };
 

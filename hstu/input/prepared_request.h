@@ -14,6 +14,8 @@
 
 namespace reckv {
 
+class FormerKeys;
+
 inline constexpr size_t kMaxCandidates = size_t{1} << 22;  // The limit for one request.
 
 struct IdToken {
@@ -73,7 +75,8 @@ struct PreparedRequest {
   // The cache's name for each history token, if the request is for a cache. Everything that a
   // token's K and V depend on is in its name or in an earlier one.
   std::vector<uint64_t> cache_tokens = {};
-  HistoryKeys* block_keys = nullptr;  // A caller that asks the cache twice keeps them here.
+  HistoryKeys* block_keys = nullptr;        // A caller that asks the cache twice keeps them here.
+  const FormerKeys* former_keys = nullptr;  // It is null if no earlier release's block will do.
 
   // These five are for a request of ids.
   const Request* given = nullptr;

@@ -111,11 +111,11 @@ int64_t KeyTime(const ModelConfig& config, const PreparedRequest& request, int32
   return EventTime(request, EventAt(config, position));
 }
 
-void SetCacheTokens(const ModelConfig& config, std::vector<uint64_t> keys,
-                    PreparedRequest& request) {
-  std::vector<uint64_t>& tokens = request.cache_tokens = std::move(keys);
+std::vector<uint64_t> CacheTokens(const ModelConfig& config, const PreparedRequest& request,
+                                  std::vector<uint64_t> keys) {
+  std::vector<uint64_t> tokens = std::move(keys);
   tokens.resize(request.history_tokens);
-  if (!config.uses_time() && !config.positions_from_end) return;
+  if (!config.uses_time() && !config.positions_from_end) return tokens;
   for (int32_t position = 0; position < request.history_tokens; ++position) {
     RowInput row = kBlankRow;
     Place(config, request, position, row);
@@ -124,19 +124,21 @@ void SetCacheTokens(const ModelConfig& config, std::vector<uint64_t> keys,
         config.form.time_buckets.empty() ? 0 : KeyTime(config, request, position)};
     tokens[position] = Hash64(std::as_bytes(std::span(parts)), 0);
   }
+  return tokens;
 }
 
-void SetCacheTokens(const ModelConfig& config, PreparedRequest& request) {
+std::vector<uint64_t> CacheTokensOfIds(const ModelConfig& config, const PreparedRequest& request,
+                                       std::span<const TokenTable> tables) {
+  const TokenTable bare_ids;
+  const auto table = [&](size_t index) { return tables.empty() ? &bare_ids : &tables[index]; };
   const auto& ids = std::get<IdInputs>(request.inputs);
-  std::vector<uint64_t> keys(ids.context.size() + ids.items.size() + ids.actions.size());
-  // These loops follow IdInputs::HistoryToken, and vectorise.
-  const auto events = std::ranges::copy(ids.context, keys.begin()).out;
-  if (ids.actions.empty()) std::ranges::copy(ids.items, events);
-  for (ptrdiff_t event = 0; event < std::ssize(ids.actions); ++event) {
-    events[2 * event] = ids.items[event];
-    events[2 * event + 1] = ids.actions[event];
-  }
-  SetCacheTokens(config, std::move(keys), request);
+  const size_t items = ids.context.size();
+  std::vector<uint64_t> keys(items + ids.items.size() + ids.actions.size());
+  // This order follows IdInputs::HistoryToken.
+  for (size_t i = 0; i < items; ++i) table(i)->Name(ids.context.subspan(i, 1), &keys[i]);
+  table(items)->Name(ids.items, keys.data() + items, config.tokens_per_event());
+  if (!ids.actions.empty()) table(items + 1)->Name(ids.actions, &keys[items + 1], 2);
+  return CacheTokens(config, request, std::move(keys));
 }
 
 }  // namespace reckv

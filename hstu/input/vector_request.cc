@@ -132,7 +132,7 @@ Result<std::vector<PreparedRequest>> PrepareVectors(const ModelConfig& config,
   }
   std::span<const uint64_t> unused = gpu_hashes;
   for (size_t i = 0; for_cache && i < batch.size(); ++i)
-    SetCacheTokens(config, KeysOf(config, batch[i], unused), prepared[i]);
+    prepared[i].cache_tokens = CacheTokens(config, prepared[i], KeysOf(config, batch[i], unused));
   return prepared;
 }
 

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "device/codec.h"
+#include "hstu/input/former_keys.h"
 #include "hstu/run/page_source.h"
 #include "hstu/run/runner.h"
 
@@ -114,10 +115,13 @@ PageSources CachePages(const Batch& batch, std::span<Step* const> steps) {
 }
 
 History HistoryOf(const ModelConfig& config, const PreparedRequest& request) {
-  return {.user = request.user,
-          .tokens = request.cache_tokens,
-          .window = config.form.window,
-          .keys = request.block_keys};
+  History history = {.user = request.user,
+                     .tokens = request.cache_tokens,
+                     .window = config.form.window,
+                     .keys = request.block_keys};
+  if (request.former_keys != nullptr)
+    history.former = [&request] { return request.former_keys->NameOf(request); };
+  return history;
 }
 
 Result<Step> BeginStep(const Batch& batch, BeginOptions options) {

@@ -4,14 +4,16 @@
 #include <functional>
 
 #include "base/config/option_table.h"
+#include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "device/codec.h"
 #include "hstu/backend/backend_choice.h"
+#include "hstu/input/gather_rows.h"
 #include "hstu/input/id_request.h"
+#include "hstu/input/request_rows.h"
 #include "hstu/input/vector_request.h"
-#include "hstu/run/arithmetic.h"
-#include "hstu/weights/files/model_hash.h"
+#include "hstu/weights/trunk.h"
 
 namespace reckv {
 namespace {
@@ -63,16 +65,16 @@ Status LoadedModel::Load(const Options& options, LoadOverrides overrides) {
   RECKV_ASSIGN_OR_RETURN(
       const DeviceChoice devices,
       backends_.empty() ? ChooseDevice(options.device) : DeviceChoice::FirstGpus(backends_.size()));
-  RECKV_ASSIGN_OR_RETURN(const Arithmetic arithmetic,
-                         ChooseArithmetic(weights_, options, devices.is_cpu()));
+  RECKV_ASSIGN_OR_RETURN(arithmetic_, ChooseArithmetic(weights_, options, devices.is_cpu()));
   device_name_ = devices.name();
-  cpu_math_ = arithmetic.cpu_math;
-  layout_ = LayoutOf(config(), devices.is_cpu(), cpu_math_);
-  layout_.model_version = options.model_version;  // It stands until kv_layout() hashes the weights.
-  layout_.arithmetic_version = arithmetic.version;
+  layout_ = LayoutOf(config(), devices.is_cpu(), cpu_math());
+  // A stack has no tables, so the version stands for whatever makes its caller's vectors.
+  layout_.model_version =
+      NameTrunk(TrunkOf(weights_), config().kind == ModelKind::kStack ? tables_version_ : "");
+  layout_.arithmetic_version = arithmetic_.version;
 
   if (backends_.empty()) {
-    RECKV_ASSIGN_OR_RETURN(backends_, OpenBackends(devices, weights_, options, cpu_math_));
+    RECKV_ASSIGN_OR_RETURN(backends_, OpenBackends(devices, weights_, options, cpu_math()));
   }
   if (config().kind == ModelKind::kRetrieval) {
     RECKV_ASSIGN_OR_RETURN(catalogue_, Catalogue::Open(weights_, CpuThreads(options)));
@@ -81,6 +83,9 @@ Status LoadedModel::Load(const Options& options, LoadOverrides overrides) {
 
   std::vector<Backend*> backends;
   for (const std::unique_ptr<Backend>& backend : backends_) backends.push_back(backend.get());
+  const auto reads_file = [&](Backend* backend) { return ReadsRowsFromFile(weights_, *backend); };
+  if (weights_.file != nullptr && std::ranges::none_of(backends, reads_file))
+    weights_.file->DoneWithTables();
   runner_ =
       std::make_unique<Runner>(weights_, std::move(backends), devices, overrides.max_pass_bytes);
   // The first plan then already rests on measured costs.
@@ -89,14 +94,41 @@ Status LoadedModel::Load(const Options& options, LoadOverrides overrides) {
 }
 
 const KvLayout& LoadedModel::kv_layout() {
-  std::call_once(version_known_,
-                 [this] { layout_.model_version = HashModel(weights_, layout_.model_version); });
+  std::call_once(rows_named_, &LoadedModel::NameRows, this);
   return layout_;
+}
+
+void LoadedModel::NameRows() {
+  std::vector<TokenTable> tables;
+  bool all_named = true;
+  for (size_t index = 0; index < weights_.embeddings.size(); ++index) {
+    Result<TokenTable> table = TokenTable::Make(weights_, index, tables_version_);
+    all_named &= table.ok();
+    // Any other failure is the file's, which fails every request from now on.
+    if (table.status().code() == StatusCode::kResourceExhausted) {
+      LogWarning("naming the rows of table %s %s, so its blocks will serve only this process",
+                 Quote(weights_.id_tables[index].name()), table.status().message());
+    }
+    tables.push_back(table.ok() ? *std::move(table) : TokenTable::Unique());
+  }
+  token_tables_ = std::move(tables);
+  // The blocks that those releases stored under a model_version cannot be tied to their weights.
+  if (all_named && tables_version_.empty() && arithmetic_.former_blocks_sound)
+    former_keys_.emplace(weights_);
+}
+
+void LoadedModel::NameHistory(const KvCache& cache, PreparedRequest& request) {
+  kv_layout();
+  if (config().kind != ModelKind::kStack)
+    request.cache_tokens = CacheTokensOfIds(config(), request, token_tables_);
+  const bool stores_int16 =
+      cache.offload_codec() == OffloadCodec::kInputs && cpu_math() == CpuMath::kInt16;
+  if (former_keys_ && (!stores_int16 || arithmetic_.former_int16_inputs_fit))
+    request.former_keys = &*former_keys_;
 }
 
 Status LoadedModel::CheckCache(const KvCache& cache) {
   if (cache.layout() != kv_layout()) {
-    RECKV_RETURN_IF_ERROR(weights_.CheckFile());  // It may have changed while it was hashed.
     return InvalidArgument(
         "the cache was opened for another model (%s) than this one (%s); open it with this "
         "model's kv_layout() and options",

@@ -9,6 +9,7 @@ namespace reckv {
 namespace {
 
 constexpr size_t kSlotsPerRow = 2;
+constexpr int64_t kRowsAhead = 32;  // Building the index asks for their slots before it needs them.
 
 }  // namespace
 
@@ -18,6 +19,9 @@ Result<IdTable> IdTable::Listed(std::string name, std::span<const std::byte> ids
   RECKV_ASSIGN_OR_RETURN(Arena slots, Arena::Map(table.rows_ * kSlotsPerRow * sizeof(uint32_t)));
   table.slots_ = std::make_shared<const Arena>(std::move(slots));
   for (int64_t row = 0; row < table.rows_; ++row) {
+    if (row + kRowsAhead < table.rows_)
+      __builtin_prefetch(
+          &table.slots_->array<uint32_t>()[table.HomeOf(table.IdOfRow(row + kRowsAhead))]);
     const int64_t id = table.IdOfRow(row);
     uint32_t* const slot = table.FindSlot(id);
     if (*slot != 0) {
@@ -45,14 +49,15 @@ bool IdTable::AcceptsAll(std::span<const int64_t> ids) const {
   return static_cast<int64_t>(signs) >= 0;
 }
 
+size_t IdTable::HomeOf(int64_t id) const { return absl::HashOf(id) % (rows_ * kSlotsPerRow); }
+
 uint32_t* IdTable::FindSlot(int64_t id) const {
-  auto* const slots = reinterpret_cast<uint32_t*>(slots_->data());
-  const size_t count = rows_ * kSlotsPerRow;
-  size_t index = absl::HashOf(id) % count;
+  const std::span slots = slots_->array<uint32_t>();
+  size_t index = HomeOf(id);
   while (slots[index] != 0 && IdOfRow(slots[index] - 1) != id) {
-    index = index + 1 == count ? 0 : index + 1;
+    index = index + 1 == slots.size() ? 0 : index + 1;
   }
-  return slots + index;
+  return &slots[index];
 }
 
 }  // namespace reckv

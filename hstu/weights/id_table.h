@@ -37,6 +37,7 @@ class IdTable {
   int64_t RowOfId(int64_t id) const { return ids_.empty() ? id : int64_t{*FindSlot(id)} - 1; }
 
  private:
+  size_t HomeOf(int64_t id) const;
   uint32_t* FindSlot(int64_t id) const;
 
   std::string name_;

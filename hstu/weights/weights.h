@@ -63,7 +63,23 @@ struct Affine {
   Tensor bias;
 };
 
+// The order of the four quarters of a uvqk layer.
+enum class Quarter : uint8_t { kU, kV, kQ, kK };
+
 struct LayerWeights {
+  // Gives the rows of `uvqk` that make one quarter. It needs their data.
+  Affine Part(Quarter quarter) const {
+    const int64_t width = uvqk.weight.rows / 4;
+    const int64_t first = static_cast<int64_t>(quarter) * width;
+    Affine part = uvqk;
+    part.weight.data = uvqk.weight.row(first);
+    part.weight.rows = width;
+    if (!part.bias.present()) return part;
+    part.bias.data += first * ElementBytes(part.bias.dtype);
+    part.bias.columns = width;
+    return part;
+  }
+
   Affine input_norm;  // May be absent: the norm then neither scales nor shifts.
   Affine uvqk;
   Affine output_norm;
@@ -98,7 +114,7 @@ struct Weights {
 
   const IdTable& item_ids() const { return id_tables[config.context_tables.size()]; }
 
-  // Fails if the file no longer holds these weights.
+  // Fails if the file has other weights now, or is gone while rows are still read from it.
   Status CheckFile() const { return file != nullptr ? file->Check() : Status(); }
 
   // Leaves the layers' matrices only in the file, if there is one. Call it once every backend has

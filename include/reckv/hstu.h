@@ -100,8 +100,9 @@ class Model {
   Model(Model&&) noexcept = default;
   Model& operator=(Model&&) noexcept = default;
 
-  // For KvCache::Open. The first call hashes the weights. If they can no longer be read, the
-  // version is one that matches no block, and requests fail.
+  // For KvCache::Open. Its version names the trunk, so models that differ only in their tables or
+  // heads have one layout, and share every block whose rows they share. It does not tell models
+  // apart. The first call reads the tables; if that fails, so do all requests.
   const KvLayout& kv_layout() const;
   const ModelDescription& description() const;
   int num_outputs() const { return description().num_outputs; }
@@ -110,7 +111,8 @@ class Model {
   // The arithmetic that Options::cpu_math came to: "fp32" or "int16", or "none" on a GPU.
   std::string_view cpu_math() const;
 
-  // Fails with kUnavailable once the weights file has been overwritten. It computes nothing.
+  // Fails with kUnavailable once the weights file has been overwritten, or is gone from its file
+  // server while the model still reads rows from it. It computes nothing.
   Status CheckHealth() const;
   // Covers every call on this model, with any cache or none, and through any engine.
   ModelStats Stats() const;

@@ -57,8 +57,8 @@ struct Options {
   int page_size = 32;
   // Histories, and matches, shorter than this are recomputed. 0 turns the floor off.
   int prefix_cache_min_tokens = 128;
-  // Both go into every key, beside the hash of the weights. A model with a version leaves its large
-  // tables out of that hash, so the version must change when they do.
+  // Both go into every key, beside the hash of the trunk. A model with a version does not read its
+  // large tables to name their rows, so the version must change when the row of an id does.
   std::string model_version;
   std::string cache_namespace;
   // Lets users whose histories start alike share those blocks. A block then belongs to whoever

@@ -14,7 +14,7 @@ class KvLayout:
     head_dim: int
     dtype: _dtypes.DtypeName = "bf16"
     model_version: str = ""
-    """Names the weights. The option of that name replaces it, and one of the two is required."""
+    """Names the weights, or a Model's trunk. It or the option of that name is required."""
     arithmetic_version: int = 0
     """Raise it with every correction that changes K or V, and blocks computed the old way miss."""
     _inputs: tuple[int, int] = field(default=(0, 0), repr=False, compare=False, kw_only=True)

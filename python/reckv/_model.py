@@ -119,7 +119,7 @@ class Model:
 
     @property
     def kv_layout(self) -> KvLayout:
-        """The first use hashes the weights."""
+        """Models with one trunk have one layout. The first use reads the tables."""
         return _layout.from_native(self._model.kv_layout())
 
     @property

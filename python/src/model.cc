@@ -63,7 +63,7 @@ void Prefetch(const Handle<Model>& self, nb::handle request, const Handle<KvCach
 
 nb::tuple LayoutOf(const Handle<Model>& self) {
   const KvLayout layout = self.Call(&Model::kv_layout);
-  Check(self.Call(&Model::CheckHealth));  // The weights may have changed while they were hashed.
+  Check(self.Call(&Model::CheckHealth));  // Reading the tables may have failed.
   return FieldsOf(layout);
 }
 

@@ -66,7 +66,7 @@ Status SpareWork::Add(Request request, Time arrived, bool announced) {
   KvCache* const cache = worker_.cache();
   const ModelCore& model = worker_.model();
   RECKV_RETURN_IF_ERROR(model.loaded().weights().CheckFile());
-  RECKV_ASSIGN_OR_RETURN(task->prepared, model.PrepareInputs(task->request, cache != nullptr));
+  RECKV_ASSIGN_OR_RETURN(task->prepared, model.PrepareInputs(task->request, cache));
   task->prepared.block_keys = &task->block_keys;
   task->key = KeyOf(task->prepared);
   task->bytes = model.PeakBytes(task->request);
@@ -116,7 +116,7 @@ size_t SpareWork::ChooseDevice(uint64_t preferred) {
 Result<int32_t> SpareWork::CachedTokens(const Request& request) const {
   const KvCache* const cache = worker_.cache();
   const ModelCore& model = worker_.model();
-  RECKV_ASSIGN_OR_RETURN(const PreparedRequest prepared, model.Prepare(request, cache != nullptr));
+  RECKV_ASSIGN_OR_RETURN(const PreparedRequest prepared, model.Prepare(request, cache));
   if (cache == nullptr) return 0;
   RECKV_ASSIGN_OR_RETURN(const std::vector<BlockPresence> blocks,
                          cache->Peek(HistoryOf(model.loaded().config(), prepared)));

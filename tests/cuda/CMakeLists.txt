@@ -6,7 +6,7 @@ endif()
 # The contract tests know no CUDA header, so one compilation serves every flavour. They make their
 # folders where they run, which lets them be carried to a machine with a GPU.
 add_library(cuda_contract OBJECT device_contract_test.cc model_contract_test.cc
-            non_finite_test.cc)
+            non_finite_test.cc release_test.cc)
 reckv_configure(cuda_contract)
 target_include_directories(cuda_contract PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(cuda_contract PRIVATE -O1)

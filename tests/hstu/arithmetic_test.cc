@@ -11,7 +11,7 @@
 namespace reckv {
 namespace {
 
-using cpu::kK, cpu::kQ, cpu::kU, cpu::kV;
+constexpr int kU = 0, kV = 1, kQ = 2, kK = 3;  // The quarters of uvqk.
 
 constexpr int kOutlierHidden = 48;
 constexpr int kOutlierHeadDim = 32;
@@ -27,7 +27,7 @@ void ScaleColumn(const Tensor& tensor, int64_t column, float factor) {
   for (int64_t row = 0; row < tensor.rows; ++row) Element(tensor, row, column) *= factor;
 }
 
-void ScaleChannel(const LayerWeights& layer, cpu::Quarter part, int channel, float factor) {
+void ScaleChannel(const LayerWeights& layer, int part, int channel, float factor) {
   const int output = part * kOutlierWidth + channel;
   for (int k = 0; k < kOutlierHidden; ++k) Element(layer.uvqk.weight, output, k) *= factor;
   ScaleColumn(layer.uvqk.bias, output, factor);
@@ -132,13 +132,13 @@ TEST_P(BalancedTest, Int16StaysCloseToFp32OnEveryTarget) {
   }
 }
 
-// Release 683492f stored its unbalanced int16 under version 0.
+// Release 683492f did not balance these.
 TEST_P(BalancedTest, EveryArithmeticSharesBlocksButNotTheOldOnes) {
   for (const ModelKind kind : {ModelKind::kRanking, ModelKind::kRetrieval, ModelKind::kStack}) {
     const Weights weights = WeightsWith(GetParam(), 0, kind);
     const Arithmetic chosen = ArithmeticOf(weights, CpuMath::kAuto);
     EXPECT_EQ(chosen.cpu_math, cpu::ChooseMath(CpuMath::kAuto, DType::kBf16));
-    EXPECT_NE(chosen.version, 0U);
+    EXPECT_FALSE(chosen.former_blocks_sound);
     EXPECT_EQ(ArithmeticOf(weights, CpuMath::kInt16).version, chosen.version);
     EXPECT_EQ(ArithmeticOf(weights, CpuMath::kAuto, /*on_cpu=*/false).version, chosen.version);
   }
@@ -176,6 +176,7 @@ TEST(ArithmeticTest, AnOrdinaryModelKeepsInt16AndItsKeys) {
       const Arithmetic chosen = ArithmeticOf(weights, math);
       EXPECT_EQ(chosen.cpu_math, cpu::ChooseMath(math, DType::kBf16));
       EXPECT_EQ(chosen.version, 0U);
+      EXPECT_TRUE(chosen.former_blocks_sound && chosen.former_int16_inputs_fit);
     }
   }
 }
@@ -186,17 +187,63 @@ TEST(ArithmeticTest, AutoFallsBackToFp32WhereBalancingCannotHelp) {
       const Weights weights = WeightsWith({"Shift", CancelledShift}, layer, kind);
       const Arithmetic chosen = ArithmeticOf(weights, CpuMath::kAuto);
       EXPECT_EQ(chosen.cpu_math, CpuMath::kFp32);
-      EXPECT_NE(chosen.version, 0U);
+      EXPECT_FALSE(chosen.former_blocks_sound);
       EXPECT_EQ(ArithmeticOf(weights, CpuMath::kAuto, /*on_cpu=*/false).version, chosen.version);
     }
   }
 }
 
-// The shift grows until the verdict turns, so some of these models are close to the limit.
-TEST(ArithmeticTest, TheVerdictDoesNotDependOnThreads) {
+// Its K and V are sound, so another model of its trunk runs in int16.
+TEST(ArithmeticTest, AModelWhoseLastLayerNeedsFp32SharesNoBlockWithInt16) {
   const Weights weights = WeightsWith({"None", [](const LayerWeights&) {}}, 0);
+  const LayerWeights& last = weights.layers.back();
+  // Two huge inputs of the projection cancel each other.
+  for (const int k : {3, 4}) {
+    ScaleChannel(last, kU, k, 0);
+    Element(last.uvqk.bias, 0, kU * kOutlierWidth + k) = 1e5F;
+    Element(last.output_norm.weight, 0, k) = 0;
+    Element(last.output_norm.bias, 0, k) = k == 3 ? 1 : -0.3F;
+  }
+  for (int row = 0; row < kOutlierHidden; ++row)
+    Element(last.proj, row, 3) = 0.3F * Element(last.proj, row, 4);
+  const Arithmetic chosen = ArithmeticOf(weights, CpuMath::kAuto);
+  EXPECT_EQ(chosen.cpu_math, CpuMath::kFp32);
+  EXPECT_EQ(chosen.version != 0, cpu::ChooseMath(CpuMath::kAuto, DType::kBf16) == CpuMath::kInt16);
+  EXPECT_NE(ArithmeticOf(weights, CpuMath::kInt16).version, chosen.version);
+  EXPECT_EQ(ArithmeticOf(weights, CpuMath::kFp32).version, 0U);
+}
+
+TEST(ArithmeticTest, TheLastLayersUAndQAreBalancedApartFromItsKAndV) {
+  const Weights weights = WeightsWith({"None", [](const LayerWeights&) {}}, 0);
+  for (const int quarter : {kV, kK}) {
+    for (int row = 0; row < kOutlierWidth; ++row)
+      Element(weights.layers.back().uvqk.weight, quarter * kOutlierWidth + row, 7) = 0;
+  }
+  const Arithmetic chosen = ArithmeticOf(weights, CpuMath::kInt16);
+  EXPECT_EQ(chosen.version, 0U);
+  EXPECT_TRUE(chosen.former_blocks_sound);
+
+  std::mt19937_64 random(4);
+  const Request request = RandomRequest(weights, 20, 3, random);
+  Options options = WithMath(CpuMath::kInt16);
+  const Model model = Must(MakeModel(weights, options));
+  for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInputs}) {
+    options.offload_codec = codec;
+    const KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
+    EXPECT_EQ(Must(ModelCore::Of(model)->Prepare(request, &cache)).former_keys != nullptr,
+              codec == OffloadCodec::kNone);
+  }
+}
+
+// The shift grows until the verdict turns, so some of these models are close to the limit.
+TEST(ArithmeticTest, TheVerdictDependsNeitherOnThreadsNorOnTheHeadOrTheRows) {
+  const Weights weights = WeightsWith({"None", [](const LayerWeights&) {}}, 0);
+  Weights release = weights;  // It shares the layers' memory.
+  const Weights other = Must(RandomWeights(weights.config, 2));
+  release.head = other.head;
+  release.embeddings = other.embeddings;
   uint32_t version = 0;
-  for (float shift = 16; version == 0; shift *= 2) {
+  for (float shift = 16; version == 0; shift *= 1.3F) {
     ASSERT_LT(shift, 1e6F);
     Element(weights.layers[0].input_norm.bias, 0, 0) += shift;
     for (int output = 0; output < 4 * kOutlierWidth; ++output) {
@@ -204,7 +251,7 @@ TEST(ArithmeticTest, TheVerdictDoesNotDependOnThreads) {
       Element(uvqk.bias, 0, output) -= shift * Element(uvqk.weight, output, 0);
     }
     version = Must(ChooseArithmetic(weights, WithMath(CpuMath::kInt16, 1), true)).version;
-    EXPECT_EQ(Must(ChooseArithmetic(weights, WithMath(CpuMath::kInt16, 5), true)).version, version);
+    EXPECT_EQ(Must(ChooseArithmetic(release, WithMath(CpuMath::kInt16, 5), true)).version, version);
   }
 }
 

@@ -251,20 +251,17 @@ TEST_F(ModelTest, OtherWeightsNeverShareBlocks) {
       LogitsIdentical(answer.logits, Must(other.forward_nokvcache({&request, 1}))[0].logits));
 }
 
-TEST_F(ModelTest, TheVersionNamesWhatChangesALogit) {
+TEST_F(ModelTest, TheVersionNamesTheTrunk) {
   const std::string& version = model_.kv_layout().model_version;
   ModelConfig config = TestConfig();
   config.max_seq_len = 77;
   EXPECT_EQ(MakeModel(1, CpuOptions(), config).kv_layout().model_version, version);
   config.scaling_seqlen += 1;
   EXPECT_NE(MakeModel(1, CpuOptions(), config).kv_layout().model_version, version);
-  Options named = CpuOptions();
-  named.model_version = "v7";
-  EXPECT_NE(MakeModel(1, named).kv_layout().model_version, version);
 
   // Stored blocks are keyed by this value, so it must not change from release to release.
   EXPECT_EQ(Must(Model::Load(GoldenModelFolder("context"), CpuOptions())).kv_layout().model_version,
-            "hstu-aa23f3e02c8d1af43e5132da554957f6");
+            "trunk-b7cbc72a0c77086130fd9e084a84c46f");
 }
 
 TEST_F(ModelTest, LoadingLeavesTheCachesOptionsToTheCache) {

@@ -2,6 +2,7 @@
 #include "hstu/weights/files/weights_file.h"
 
 #include <gtest/gtest.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <fstream>
@@ -11,6 +12,7 @@
 #include "hstu/model.h"
 #include "hstu/weights/files/model_files.h"
 #include "tests/support/bare_forward.h"
+#include "tests/support/deny_call.h"
 #include "tests/support/hstu_models.h"
 #include "tests/support/status.h"
 #include "tests/support/temp_folder.h"
@@ -40,6 +42,22 @@ class ChangedWeightsTest : public testing::TestWithParam<bool> {
   Model Load() const { return Must(MakeModel(ReadFolder(), options_)); }
   KvCache OpenCache(const Model& model) const {
     return Must(KvCache::Open(options_, model.kv_layout()));
+  }
+  // Gives all that the keys of the batch's blocks are made of.
+  std::pair<std::string, std::vector<uint64_t>> NamesOf(const Model& model) const {
+    const KvCache cache = OpenCache(model);
+    return {model.kv_layout().model_version,
+            Must(ModelCore::Of(model)->Prepare(batch_[0], &cache)).cache_tokens};
+  }
+
+  // Runs `body` on a thread whose `calls` on the model's file fail as NFS makes them fail once
+  // another machine has replaced it. The model must have one thread.
+  static void WithStaleFile(const Model& model, std::initializer_list<int> calls,
+                            const std::function<void()>& body) {
+    std::jthread([&] {
+      for (const int call : calls) DenyCall(call, ESTALE, {{0, WeightsOf(model).file->fd()}});
+      body();
+    }).join();
   }
 
   // As cp does: it truncates first.
@@ -80,21 +98,19 @@ INSTANTIATE_TEST_SUITE_P(Tables, ChangedWeightsTest, testing::Bool(),
 
 TEST_P(ChangedWeightsTest, AVersionStandsOnlyForTablesThatAreNotRead) {
   options_.model_version = "left in the environment";
-  const KvLayout first = Load().kv_layout();
+  const auto first = NamesOf(Load());
   Overwrite(other_);
-  EXPECT_EQ(Load().kv_layout() == first, GetParam());
+  EXPECT_EQ(NamesOf(Load()) == first, GetParam());
 
   std::string retrained = original_;
   retrained[Must(LoadWeights(source_)).layers[0].uvqk.weight.file_offset] ^= 1;
   Overwrite(retrained);
-  const Model model = Load();
-  EXPECT_NE(model.kv_layout(), first);
-  EXPECT_EQ(OpenCache(model).layout(), model.kv_layout());
+  EXPECT_NE(NamesOf(Load()), first);
 
   Overwrite(original_);
-  EXPECT_EQ(Load().kv_layout(), first);
+  EXPECT_EQ(NamesOf(Load()), first);
   options_.model_version = "next";
-  EXPECT_NE(Load().kv_layout(), first);
+  EXPECT_EQ(NamesOf(Load()) != first, GetParam());
 }
 
 TEST_P(ChangedWeightsTest, TheHealthCheckFailsOnceTheFileIsOverwritten) {
@@ -111,9 +127,14 @@ TEST_P(ChangedWeightsTest, AFailedModelDoesNotBlameTheRequest) {
   EXPECT_TRUE(Refused(model.forward_nokvcache(batch_)));
 }
 
-TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheHashOfEarlierReleases) {
+TEST_P(ChangedWeightsTest, AnUntouchedFileHasTheNamesOfEarlierReleases) {
   const Model model = Load();
-  EXPECT_EQ(model.kv_layout().model_version, "hstu-aa23f3e02c8d1af43e5132da554957f6");
+  const KvCache cache = OpenCache(model);
+  const PreparedRequest request = Must(ModelCore::Of(model)->Prepare(batch_[0], &cache));
+  EXPECT_EQ(HistoryOf(WeightsOf(model).config, request).former().model_version,
+            "hstu-aa23f3e02c8d1af43e5132da554957f6");
+  // Stored blocks are keyed by the rows' digests, so those must not change from release to release.
+  EXPECT_EQ(NamesOf(model).second[2], 8'408'620'823'137'695'143U);
   EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
 }
 
@@ -147,7 +168,7 @@ TEST_P(ChangedWeightsTest, ARestoredMtimeHidesNothingWithOrWithoutAModelVersion)
 TEST_P(ChangedWeightsTest, AChangeBeforeTheHashDoesNotLendTheNewWeightsTheirName) {
   const Model model = Load();
   OverwriteKeepingTime(other_);
-  EXPECT_NE(model.kv_layout().model_version, Load().kv_layout().model_version);
+  EXPECT_NE(NamesOf(model), NamesOf(Load()));
   KvCache cache = OpenCache(model);
   EXPECT_TRUE(Refused(model.forward_with_kvcache(batch_, cache)));
 }
@@ -223,6 +244,51 @@ TEST_P(ChangedWeightsTest, ChmodLinkRenameAndDeleteChangeNothing) {
   EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
   fs::remove(link);
   EXPECT_TRUE(Right(model.forward_nokvcache(batch_)));
+}
+
+TEST_P(ChangedWeightsTest, AStaleFileFailsOnlyAModelThatReadsFromIt) {
+  options_.threads = 1;
+  // A client that has cached the file's attributes learns of the change only from a read.
+  for (const bool stat_fails : {true, false}) {
+    const Model model = Load();
+    KvCache cache = OpenCache(model);
+    fs::last_write_time(path_, fs::last_write_time(path_) + std::chrono::seconds(1));
+    const auto check = [&] {
+      const auto answers = model.forward_with_kvcache(batch_, cache);
+      EXPECT_TRUE(GetParam() ? Fails(answers, StatusCode::kUnavailable, "on its file server")
+                             : Right(answers));
+      EXPECT_EQ(model.CheckHealth().ok(), !GetParam());
+    };
+    if (stat_fails) {
+      WithStaleFile(model, {SYS_fstat, SYS_newfstatat, SYS_statx, SYS_pread64}, check);
+    } else {
+      WithStaleFile(model, {SYS_pread64}, check);
+    }
+    Overwrite(other_);  // The handle now leads to another file.
+    check();
+    Overwrite(original_);
+  }
+}
+
+// That is so for a model on a GPU that has copied its tables.
+TEST_P(ChangedWeightsTest, AStaleFileThatIsNotNeededFailsOnlyWhenItIsRead) {
+  options_.threads = 1;
+  const Model model = Load();
+  WeightsOf(model).file->DoneWithTables();
+  WithStaleFile(model, {SYS_fstat, SYS_newfstatat, SYS_statx},
+                [&] { EXPECT_OK(model.CheckHealth()); });
+  const auto answers = model.forward_nokvcache(batch_);
+  EXPECT_TRUE(GetParam() ? Refused(answers) : Right(answers));
+}
+
+TEST_P(ChangedWeightsTest, AFileThatGoesStaleBeforeItsTablesAreReadNamesNoRowWrongly) {
+  options_.threads = 1;
+  const auto names = NamesOf(Load());
+  const Model model = Load();
+  WithStaleFile(model, {SYS_pread64}, [&] { model.kv_layout(); });
+  EXPECT_EQ(NamesOf(model) == names, !GetParam());
+  const auto answers = model.forward_nokvcache(batch_);
+  EXPECT_TRUE(GetParam() ? Refused(answers) : Right(answers));
 }
 
 TEST_P(ChangedWeightsTest, TablesInTheFileAreNotTrustedWhileAWriterStays) {

@@ -3,7 +3,9 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "hstu/weights/files/model_files.h"
 #include "tests/programs/process.h"
+#include "tests/support/status.h"
 #include "tests/support/utf16.h"
 
 namespace reckv {
@@ -109,6 +111,34 @@ TEST_F(ScoreTest, PrefetchBringsARestartedCachesBlocksIntoMemory) {
   EXPECT_EQ(Ask(process, RequestOf(7))["tokens"], Tokens(0, 192, 0, 8));
   EXPECT_THAT(Ask(process, R"({"op": "prefetch", "user": 7, "items": [300]})")["error"],
               HasSubstr("out of range"));
+}
+
+TEST_F(ScoreTest, InspectSaysWhatAReleaseKeeps) {
+  const std::string inspect = Quoted(RECKV_PROGRAM) + " inspect " + Quoted(kModels + "items-only");
+  std::filesystem::copy(kModels + "items-only", folder_.path() / "new");
+  const Weights weights = Must(LoadWeights(kModels + "items-only"));
+  std::string bytes = ReadWholeFile(folder_.path() / "new/model.safetensors");
+  const auto report = [&](uint64_t changed_byte) {
+    bytes[changed_byte] ^= 1;
+    folder_.Write("new/model.safetensors", bytes);
+    const Outcome outcome = Run(inspect + " new --cpu-math fp32");
+    EXPECT_EQ(outcome.status, 0);
+    return outcome.out;
+  };
+  EXPECT_EQ(
+      report(weights.head[0].weight.file_offset),
+      "keeps    all blocks\ntrunk    unchanged\ntable    embeddings.item.weight: 300 rows kept "
+      "(0 moved), 0 changed, 0 added, 0 removed\n");
+  const Tensor& items = weights.embeddings[0];
+  EXPECT_THAT(
+      report(items.file_offset + 7 * items.row_bytes()),
+      testing::ContainsRegex("before its first changed token.*1 changed.*changed ids: 7\n"));
+  EXPECT_THAT(
+      report(weights.layers[0].proj.file_offset),
+      testing::StartsWith("keeps    no blocks\ntrunk    layers.0.proj.weight differs\ntable"));
+  for (const char* bad :
+       {" missing", " new --verify", " --cpu-math fp32", " new --cpu-math 8", " new new"})
+    EXPECT_EQ(Run(inspect + bad).status, 2) << bad;
 }
 
 TEST_F(ScoreTest, InspectDescribesAndVerifiesAFolderAndClearEmptiesIt) {

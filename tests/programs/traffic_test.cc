@@ -52,9 +52,8 @@ class TrafficTest : public testing::Test {
   std::map<std::vector<uint64_t>, int> Beginnings(const Workload& workload, size_t tokens) const {
     std::map<std::vector<uint64_t>, int> counts;
     for (const Request& request : RequestsOf(workload)) {
-      PreparedRequest prepared = TrustIds(shape_.config, request);
-      SetCacheTokens(shape_.config, prepared);
-      std::vector<uint64_t> beginning = prepared.cache_tokens;
+      std::vector<uint64_t> beginning =
+          CacheTokensOfIds(shape_.config, TrustIds(shape_.config, request));
       beginning.resize(tokens);
       ++counts[beginning];
     }

@@ -245,7 +245,6 @@ def test_the_stored_folder_gives_its_first_answers(small):
         [answer] = model.forward_nokvcache([line["request"]])
         assert [item for item, _ in answer.ranked] == line["items"]
         np.testing.assert_allclose(answer.user_vector, line["user_vector"], atol=2e-4)
-    assert model.kv_layout.model_version == (folder / "model_version").read_text().strip()
 
 
 def test_ids_that_no_table_lists_are_counted(model):

@@ -1,10 +1,7 @@
 // The cache in a child process that is killed, or confined as a container would confine it, and
 // what a child gets of its parent's cache.
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -15,6 +12,7 @@
 #include <thread>
 
 #include "tests/support/cache_test.h"
+#include "tests/support/deny_call.h"
 
 namespace reckv {
 namespace {
@@ -40,23 +38,6 @@ class ProcessTest : public CacheTest {
     return status;
   }
 
-  // From now on `call` fails with `error`, or with a `command` only if that is its second argument.
-  static void Deny(int call, int error, uint32_t command = 0) {
-    const uint32_t argument_offset = offsetof(seccomp_data, args) + sizeof(uint64_t);
-    std::array<sock_filter, 7> program = {{
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<uint32_t>(call), 0, 4),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, argument_offset),
-        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, command == 0 ? 0 : UINT32_MAX),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, command, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | static_cast<uint32_t>(error)),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    }};
-    const sock_fprog filter = {program.size(), program.data()};
-    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
-  }
-
   void ExpectSsdHit() {
     Place(HistoryOf(1, 320), Tier::kSsd);
     EXPECT_EQ(Serve(HistoryOf(1, 320)), (TokenCounts{.ssd = 320}));
@@ -66,7 +47,7 @@ class ProcessTest : public CacheTest {
 TEST_F(ProcessTest, BlockedIoUringFallsBackToThreadsAndSaysSo) {
   for (const int call : {SYS_io_uring_setup, SYS_io_uring_enter}) {
     EXPECT_EQ(Reap(Spawn([&] {
-                Deny(call, EPERM);
+                DenyCall(call, EPERM);
                 options.io_engine = IoEngineKind::kIoUring;
                 EXPECT_TRUE(Fails(TryOpen(), StatusCode::kInvalidArgument, "io_engine to auto"));
                 options.io_engine = IoEngineKind::kAuto;
@@ -80,7 +61,7 @@ TEST_F(ProcessTest, BlockedIoUringFallsBackToThreadsAndSaysSo) {
 
 TEST_F(ProcessTest, RefusedDirectIoFallsBackAndSaysSo) {
   EXPECT_EQ(Reap(Spawn([&] {
-              Deny(SYS_fcntl, EINVAL, F_SETFL);
+              DenyCall(SYS_fcntl, EINVAL, {{1, F_SETFL}});
               ExpectSsdHit();
               EXPECT_FALSE(stats().direct_io);
               EXPECT_THAT(log, testing::HasSubstr("O_DIRECT"));
@@ -121,7 +102,7 @@ TEST_F(ProcessTest, FileSizeLimitIsAnErrorAndNoSignal) {
 
 TEST_F(ProcessTest, RefusedFileLocksFallBackAndSaySo) {
   EXPECT_EQ(Reap(Spawn([&] {
-              Deny(SYS_fcntl, ENOLCK, F_OFD_SETLK);
+              DenyCall(SYS_fcntl, ENOLCK, {{1, F_OFD_SETLK}});
               ExpectSsdHit();
               EXPECT_THAT(log, testing::HasSubstr("does not take file locks"));
               EXPECT_TRUE(Fails(TryOpen(), StatusCode::kInvalidArgument, "in use"));

@@ -134,7 +134,7 @@ TEST_F(EngineTest, SlicesChangeNoBitAndStoreEveryBlock) {
     KvCache cache = Open(options);
     Request user = NewRequest(30, 100);
     const auto run_in_slices = [&](KvCache* cached) {
-      PreparedRequest prepared = Must(ModelCore::Of(model_)->Prepare(user, /*for_cache=*/true));
+      PreparedRequest prepared = Must(ModelCore::Of(model_)->Prepare(user, &cache));
       const HistoryGroup group = {{&prepared}};
       const Batch batch = {&model.runner(),
                            {&group, 1},

@@ -8,20 +8,6 @@
 #include "hstu/backend/cpu/pass.h"
 
 namespace reckv::cpu {
-namespace {
-
-Affine QuarterOf(const Affine& uvqk, Quarter quarter) {
-  const int64_t width = uvqk.weight.rows / 4;
-  Affine part = uvqk;
-  part.weight.data = uvqk.weight.row(quarter * width);
-  part.weight.rows = width;
-  if (!part.bias.present()) return part;
-  part.bias.data += quarter * width * ElementBytes(part.bias.dtype);
-  part.bias.columns = width;
-  return part;
-}
-
-}  // namespace
 
 Result<std::unique_ptr<CpuBackend>> CpuBackend::Create(const Weights& weights, int threads,
                                                        const Kernels& kernels) {
@@ -32,17 +18,25 @@ Result<std::unique_ptr<CpuBackend>> CpuBackend::Create(const Weights& weights, i
 }
 
 Status CpuBackend::Pack() {
+  using enum Quarter;
   const ModelConfig& config = weights_.config;
   std::vector<LinearSource> sources;
   std::deque<std::vector<float>> factors;
   for (const LayerWeights& layer : weights_.layers) {
     Layer& packed = layers_.emplace_back();
-    std::tie(packed.input_norm, factors.emplace_back()) =
-        PrepareNorm(layer.input_norm, config.hidden_size, layer.uvqk.weight);
-    for (const Quarter part : {kV, kK, kU, kQ})
-      sources.push_back({QuarterOf(layer.uvqk, part), factors.back()});
+    std::vector<float>& uq_factors = factors.emplace_back();
+    std::tie(packed.input_norm, uq_factors) =
+        PrepareNorm(layer.input_norm, config.hidden_size, {layer.uvqk.weight});
+    if (&layer == &weights_.layers.back() && kernels_.math == CpuMath::kInt16) {
+      NormWeights kv_norm;
+      std::tie(kv_norm, factors.emplace_back()) = PrepareNorm(
+          layer.input_norm, config.hidden_size, {layer.Part(kV).weight, layer.Part(kK).weight});
+      if (factors.back() != uq_factors) packed.uq_norm = std::exchange(packed.input_norm, kv_norm);
+    }
+    for (const Quarter part : {kV, kK}) sources.push_back({layer.Part(part), factors.back()});
+    for (const Quarter part : {kU, kQ}) sources.push_back({layer.Part(part), uq_factors});
     std::tie(packed.output_norm, factors.emplace_back()) =
-        PrepareNorm(layer.output_norm, config.attention_width(), layer.proj);
+        PrepareNorm(layer.output_norm, config.attention_width(), {layer.proj});
     if (kernels_.math == CpuMath::kInt16)
       packed.balance = BalanceLayer(kernels_, *pool_, config, layer, factors.back());
     sources.push_back({{layer.proj, layer.proj_bias}, factors.back()});
@@ -62,21 +56,17 @@ Status CpuBackend::Pack() {
   return {};
 }
 
-std::pair<NormWeights, std::vector<float>> CpuBackend::PrepareNorm(const Affine& norm, int size,
-                                                                   const Tensor& next) {
+std::pair<NormWeights, std::vector<float>> CpuBackend::PrepareNorm(
+    const Affine& norm, int size, std::initializer_list<Tensor> next) {
   const std::span<float> scale = norms_.emplace_back(norm.weight.FloatsOr(size, 1));
   const std::span<float> shift = norms_.emplace_back(norm.bias.FloatsOr(size, 0));
   return {{scale.data(), shift.data(), size, weights_.config.layernorm_epsilon},
-          kernels_.math == CpuMath::kInt16 && next.columns == size
+          kernels_.math == CpuMath::kInt16 && next.begin()->columns == size
               ? BalanceChannels(kernels_, next, scale, shift)
               : std::vector<float>()};
 }
 
 Result<std::unique_ptr<Pass>> CpuBackend::StartPass() { return {std::make_unique<CpuPass>(*this)}; }
-
-bool CpuBackend::has_outliers() const {
-  return std::ranges::any_of(layers_, [](const Layer& layer) { return !layer.balance.empty(); });
-}
 
 WorkspacePool<Workspace>::Lease CpuBackend::TakeWorkspace() {
   if (auto idle = workspaces_.TakeIdle(); !idle.empty()) return idle;

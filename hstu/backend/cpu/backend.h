@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -38,6 +39,9 @@ class CpuBackend final : public Backend {
  public:
   struct Layer {
     NormWeights input_norm;
+    // The last layer's U and Q are in no block's key, so they have no say in how its `input_norm`
+    // is balanced. If they would change that, their own input goes through this norm.
+    std::optional<NormWeights> uq_norm;
     PackedLinear v, k, u, q;
     NormWeights output_norm;
     PackedLinear proj;
@@ -51,8 +55,7 @@ class CpuBackend final : public Backend {
 
   Result<std::unique_ptr<Pass>> StartPass() override;
 
-  // Whether any layer has a LayerBalance that is not empty.
-  bool has_outliers() const;
+  std::span<const Layer> layers() const { return layers_; }
 
  private:
   friend class CpuPass;
@@ -62,7 +65,7 @@ class CpuBackend final : public Backend {
   Status Pack();
   // Also gives the factors for the columns of `next`, the weights that take its output.
   std::pair<NormWeights, std::vector<float>> PrepareNorm(const Affine& norm, int size,
-                                                         const Tensor& next);
+                                                         std::initializer_list<Tensor> next);
 
   WorkspacePool<Workspace>::Lease TakeWorkspace();
 

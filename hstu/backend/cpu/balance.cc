@@ -22,12 +22,15 @@ void Widen(const Kernels& kernels, const Tensor& weight, int64_t output, std::sp
   kernels.add_scaled(weight.dtype, weight.row(output), 1, static_cast<int>(row.size()), row.data());
 }
 
-std::vector<double> ColumnSquares(const Kernels& kernels, const Tensor& weight) {
-  std::vector<double> squares(weight.columns);
-  std::vector<float> row(weight.columns);
-  for (int64_t output = 0; output < weight.rows; ++output) {
-    Widen(kernels, weight, output, row);
-    for (size_t k = 0; k < row.size(); ++k) squares[k] += double{row[k]} * row[k];
+// The matrices have the same columns.
+std::vector<double> ColumnSquares(const Kernels& kernels, std::span<const Tensor> weights) {
+  std::vector<double> squares(weights.front().columns);
+  std::vector<float> row(squares.size());
+  for (const Tensor& weight : weights) {
+    for (int64_t output = 0; output < weight.rows; ++output) {
+      Widen(kernels, weight, output, row);
+      for (size_t k = 0; k < row.size(); ++k) squares[k] += double{row[k]} * row[k];
+    }
   }
   return squares;
 }
@@ -110,10 +113,10 @@ std::vector<float> ProjectedSizes(const ModelConfig& config, const Affine& outpu
 // The error grows with the product of the two rows' norms, which is least when each channel has
 // the same ratio of activation to weight. Channels within four times the median ratio stay as they
 // are.
-std::vector<float> BalanceChannels(const Kernels& kernels, const Tensor& weight,
+std::vector<float> BalanceChannels(const Kernels& kernels, std::span<const Tensor> weights,
                                    std::span<float> scale, std::span<float> shift) {
   const size_t channels = scale.size();
-  const std::vector<double> weight_squares = ColumnSquares(kernels, weight);
+  const std::vector<double> weight_squares = ColumnSquares(kernels, weights);
   std::vector<int> exponents(channels);  // Of the squared ratio.
   for (size_t k = 0; k < channels; ++k) {
     const double ratio =
@@ -134,9 +137,12 @@ std::vector<float> BalanceChannels(const Kernels& kernels, const Tensor& weight,
 
 LayerBalance BalanceLayer(const Kernels& kernels, ThreadPool& pool, const ModelConfig& config,
                           const LayerWeights& layer, std::vector<float>& proj_factors) {
+  using enum Quarter;
   const size_t width = config.attention_width();
   const std::vector<float> sizes = UvqkSizes(kernels, pool, config, layer);
-  const auto quarter = [&](Quarter part) { return std::span(sizes).subspan(part * width, width); };
+  const auto quarter = [&](Quarter part) {
+    return std::span(sizes).subspan(static_cast<size_t>(part) * width, width);
+  };
   const std::vector<float> ones(width + kMaxPanelColumns, 1);
   LayerBalance balance = {ones, ones, std::vector<float>(layer.proj.columns, 1)};
   for (size_t first = 0; first < width; first += config.head_dim) {
@@ -148,7 +154,7 @@ LayerBalance BalanceLayer(const Kernels& kernels, ThreadPool& pool, const ModelC
   proj_factors.resize(layer.proj.columns, 1);
   std::vector<float> inputs = ProjectedSizes(config, layer.output_norm, quarter(kU), quarter(kV));
   std::vector<float> weights;
-  for (const double squares : ColumnSquares(kernels, layer.proj)) {
+  for (const double squares : ColumnSquares(kernels, {&layer.proj, 1})) {
     const size_t k = weights.size();
     inputs[k] /= proj_factors[k];
     weights.push_back(static_cast<float>(std::sqrt(squares)) * proj_factors[k]);

@@ -11,14 +11,11 @@
 
 namespace reckv::cpu {
 
-// The order of the four quarters of a uvqk layer.
-enum Quarter : uint8_t { kU, kV, kQ, kK };
-
 // Divides each channel of a norm's `scale` and `shift` by a power of two, and gives those factors,
-// by which the columns of `weight` must be multiplied. The product is the same, exactly.
+// by which the columns of `weights` must be multiplied. The product is the same, exactly.
 //
 // Stored int16 inputs have been through this, so a change here needs a new name for their type.
-std::vector<float> BalanceChannels(const Kernels& kernels, const Tensor& weight,
+std::vector<float> BalanceChannels(const Kernels& kernels, std::span<const Tensor> weights,
                                    std::span<float> scale, std::span<float> shift);
 
 // The gains for what a layer computes after its input norm. Each list is empty unless its product

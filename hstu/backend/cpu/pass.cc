@@ -124,7 +124,7 @@ Status CpuPass::Embed() {
 Status CpuPass::Project(int layer) {
   const CpuBackend::Layer& weights = backend_.layers_[layer];
   ForRows(0, plan_->rows(), config_.hidden_size, [&](int row) {
-    Norm(layer, x_.row(row), row);
+    Norm(weights.input_norm, x_.row(row), row);
     if (layer > 0 && row < std::ssize(input_offsets_)) StoreInput(layer, row);
   });
 
@@ -135,8 +135,16 @@ Status CpuPass::Project(int layer) {
                             {&weights.q, linear_input_,
                              config_.form.silu_only_on_u ? Finish::kStore : Finish::kSilu, q_}};
   const int first_live = FirstLiveRow(layer);
-  RunLinears(kernels_, pool_, std::span(jobs).first(2), 0, first_live);
-  RunLinears(kernels_, pool_, jobs, first_live, plan_->rows() - first_live);
+  const int live_rows = plan_->rows() - first_live;
+  if (!weights.uq_norm) {
+    RunLinears(kernels_, pool_, std::span(jobs).first(2), 0, first_live);
+    RunLinears(kernels_, pool_, jobs, first_live, live_rows);
+    return {};
+  }
+  RunLinears(kernels_, pool_, std::span(jobs).first(2), 0, plan_->rows());
+  ForRows(first_live, plan_->rows(), config_.hidden_size,
+          [&](int row) { Norm(*weights.uq_norm, x_.row(row), row); });
+  RunLinears(kernels_, pool_, std::span(jobs).last(2), first_live, live_rows);
   return {};
 }
 
@@ -235,9 +243,8 @@ void CpuPass::Quantize(int row, int size) {
   linear_input_.units[row] = kernels_.quantize(values, size, values);
 }
 
-void CpuPass::Norm(int layer, const float* x, int row) {
-  kernels_.layer_norm(backend_.layers_[layer].input_norm, x, 1, nullptr,
-                      linear_input_.rows.row(row));
+void CpuPass::Norm(const NormWeights& norm, const float* x, int row) {
+  kernels_.layer_norm(norm, x, 1, nullptr, linear_input_.rows.row(row));
   Quantize(row, config_.hidden_size);
 }
 

@@ -37,7 +37,7 @@ class CpuPass final : public Pass {
   // Readies a row of `linear_input_`, while it is still in the cache.
   void Quantize(int row, int size);
   // x, normed and ready for the layer's linear. `x` may be that row of `linear_input_`.
-  void Norm(int layer, const float* x, int row);
+  void Norm(const NormWeights& norm, const float* x, int row);
   void AddressKeysAndValues(int layer);
   // These two are in pass_inputs.cc, with Restore.
   void AddressInputs();

@@ -47,27 +47,27 @@ void CpuPass::StoreInput(int layer, int row) {
 // Every row leaves its page before the linears write to any.
 Status CpuPass::Restore(int layer) {
   const StoredInputs& stored = plan_->stored;
+  const CpuBackend::Layer& weights = backend_.layers_[layer];
   const int first = plan_->rows();
   const PagedKv kv = attention_->KvOf(stored.restored_pages.data(), layer);
   ForRows(first, first + plan_->restored_rows(), config_.hidden_size, [&](int row) {
     const int token = (row - first) % kv.page_size;
     key_rows_[row] = kv.key(row - first);
     value_rows_[row] = key_rows_[row] + kv.value_offset();
-    if (layer == 0) return Norm(layer, x_.row(row), row);
+    if (layer == 0) return Norm(weights.input_norm, x_.row(row), row);
 
     const std::byte* const place = kv.key(row - first - token) + token * stored.row_bytes;
     float* const input = linear_input_.rows.row(row);
     if (stored.codec != OffloadCodec::kInputs) {
       SupportedCodecKernels().front()->decode(EncodedRow(stored, config_.hidden_size), DType::kFp32,
                                               place, reinterpret_cast<std::byte*>(input));
-      return Norm(layer, input, row);
+      return Norm(weights.input_norm, input, row);
     }
     const size_t bytes = ValueBytes(stored, kernels_.math);
     std::memcpy(input, place, bytes);
     std::memcpy(&linear_input_.units[row], place + bytes, stored.row_bytes - bytes);
   });
 
-  const CpuBackend::Layer& weights = backend_.layers_[layer];
   const LinearJob jobs[] = {KvJob(weights.v, value_rows_), KvJob(weights.k, key_rows_)};
   RunLinears(kernels_, pool_, jobs, first, plan_->restored_rows());
   return {};

@@ -9,8 +9,6 @@
 #include <ctime>
 #include <thread>
 
-#include "base/status.h"
-
 namespace reckv {
 namespace {
 
@@ -31,17 +29,15 @@ std::chrono::nanoseconds FileClock() {
 
 }  // namespace
 
-Result<FileStamp> FileStamp::Of(int fd) {
+FileStamp FileStamp::Of(int fd) {
   struct stat facts {};
-  if (fstat(fd, &facts) != 0) {
-    return Unavailable("cannot be read (%s); check its file system", ErrnoText(errno));
-  }
+  if (fstat(fd, &facts) != 0) return {.error = errno};
   return FileStamp{static_cast<uint64_t>(facts.st_size), SinceEpoch(facts.st_mtim),
                    SinceEpoch(facts.st_ctim)};
 }
 
-Result<FileStamp> FileStamp::Settled(int fd) {
-  RECKV_ASSIGN_OR_RETURN(const FileStamp stamp, Of(fd));
+FileStamp FileStamp::Settled(int fd) {
+  const FileStamp stamp = Of(fd);
   for (int waited_ms = 0; waited_ms < kMaxTickWaitMs && FileClock() <= stamp.changed; ++waited_ms) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

@@ -4,23 +4,22 @@
 #include <chrono>
 #include <cstdint>
 
-#include "reckv/status.h"
-
 namespace reckv {
 
 // What fstat says of a file. A write moves both times before it changes a byte. `modified` can be
 // set back; `changed` cannot, but chmod, link, unlink and rename move it too.
 struct FileStamp {
-  static Result<FileStamp> Of(int fd);
+  static FileStamp Of(int fd);
   // A stamp that any later write will move: this waits for a write in progress, and for the
   // kernel's clock to pass the file's last change. That takes a few milliseconds at most.
-  static Result<FileStamp> Settled(int fd);
+  static FileStamp Settled(int fd);
 
   bool operator==(const FileStamp&) const = default;
 
   uint64_t size_bytes = 0;
   std::chrono::nanoseconds modified{};
   std::chrono::nanoseconds changed{};
+  int error = 0;  // The errno of an fstat that failed.
 };
 
 // Hears, through inotify, of this machine's write and truncate calls on one file, even if the

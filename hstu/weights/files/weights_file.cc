@@ -14,7 +14,19 @@ namespace reckv {
 namespace {
 
 constexpr int kMaxReadAttempts = 16;
-constexpr const char* kOverwritten = "was overwritten after the model opened it";
+constexpr const char* kOverwritten =
+    "was overwritten after the model opened it; load the model again, and replace weights by "
+    "renaming a new file over them";
+constexpr const char* kTouched =
+    "was written or touched, and its large tables have no hash to be compared with; load the model "
+    "again, and replace weights by renaming a new file over them";
+constexpr const char* kGone =
+    "was replaced or removed on its file server, and the model still reads from it; load the model "
+    "again, and put each release in a new folder";
+
+Status CannotRead(int error) {
+  return Unavailable("cannot be read (%s); check its disk", ErrnoText(error));
+}
 
 }  // namespace
 
@@ -85,7 +97,8 @@ Status WeightsFile::OpenAndStamp() {
     return InvalidArgument("is not a regular file; put the file there");
   }
   const MutexLock lock(mutex_);
-  RECKV_ASSIGN_OR_RETURN(trusted_, FileStamp::Settled(fd_));
+  trusted_ = FileStamp::Settled(fd_);
+  if (trusted_.error != 0) return CannotRead(trusted_.error);
   RECKV_RETURN_IF_ERROR(CheckNoWriter(fd_));
   size_bytes_ = trusted_.size_bytes;
   if (size_bytes_ == 0) return InvalidArgument("is empty; copy or export the model again");
@@ -110,6 +123,7 @@ Status WeightsFile::Copy(uint64_t offset, std::span<std::byte> into) {
 void WeightsFile::LeaveInFile(const FloatRange& table) {
   const MutexLock lock(mutex_);
   if (!watch_) watch_.emplace(fd_);
+  needed_ = true;
   const FloatRange* const kept = &tables_.emplace_back(table);
   const FileRange& range = table.range;
   for (size_t done = 0; done < range.size_bytes; done += kPieceBytes) {
@@ -118,23 +132,34 @@ void WeightsFile::LeaveInFile(const FloatRange& table) {
   }
 }
 
+void WeightsFile::DoneWithTables() {
+  const MutexLock lock(mutex_);
+  needed_ = false;
+}
+
 // Reads count only if the file had one trusted stamp from before them until after them. Comparing
 // afterwards would not do: the old bytes may have come back in between.
 Status WeightsFile::Checked(absl::FunctionRef<void(Reader&)> reads) {
   for (int attempt = 0; attempt < kMaxReadAttempts; ++attempt) {
-    FileStamp before;
+    std::optional<FileStamp> before;  // It is unset if the file is gone.
     {
       const MutexLock lock(mutex_);
       RECKV_RETURN_IF_ERROR(failure_);
-      if (attempt > 0) RECKV_RETURN_IF_ERROR(Reexamine());
-      before = trusted_;
+      if (attempt > 0 && !gone_) RECKV_RETURN_IF_ERROR(Reexamine());
+      if (!gone_) before = trusted_;
     }
-    Reader reader(fd_);
+    Reader reader(before ? fd_ : -1);
     reads(reader);
-    const Result<FileStamp> after = FileStamp::Of(fd_);
-    if (!after.ok()) return after.status().At(path_);
-    if (*after != before) continue;
-    RECKV_RETURN_IF_ERROR(ErrorOf(reader));
+    if (!before) {
+      const MutexLock lock(mutex_);
+      return reader.error_ == 0 ? Status() : Fail(kGone);
+    }
+    if (FileStamp::Of(fd_) != *before) continue;
+    if (reader.error_ != 0) {
+      const MutexLock lock(mutex_);
+      RECKV_RETURN_IF_ERROR(Unreadable(reader.error_));
+      continue;
+    }
     // The fault is the server's and not the request's, so the code is not kInvalidArgument.
     return reader.met_non_finite_ ? ErrorOf(reader.non_finite_, StatusCode::kUnavailable)
                                   : Status();
@@ -143,76 +168,80 @@ Status WeightsFile::Checked(absl::FunctionRef<void(Reader&)> reads) {
                      kMaxReadAttempts);
 }
 
-Result<std::vector<Digest>> WeightsFile::Digests(FileRange range) {
-  std::vector<Digest> digests;
-  for (size_t done = 0; done < range.size_bytes; done += kPieceBytes) {
-    const Result<Digest> digest = DigestOfPiece(range.offset + done);
-    if (!digest.ok()) {
+Status WeightsFile::Scan(FileRange table,
+                         absl::FunctionRef<void(std::span<const std::byte>)> take) {
+  const auto memory =
+      std::make_unique_for_overwrite<std::byte[]>(std::min(table.size_bytes, kPieceBytes));
+  for (size_t done = 0; done < table.size_bytes; done += kPieceBytes) {
+    const std::span piece(memory.get(), std::min(table.size_bytes - done, kPieceBytes));
+    if (const Status status = ScanPiece(table.offset + done, piece); !status.ok()) {
       const MutexLock lock(mutex_);
-      return failure_ = digest.status();
+      return failure_ = status;
     }
-    digests.push_back(*digest);
+    take(piece);
   }
+  return {};
+}
+
+Status WeightsFile::ScanPiece(uint64_t offset, std::span<std::byte> into) {
+  DType dtype{};
+  {
+    const MutexLock lock(mutex_);
+    dtype = pieces_[offset].table->dtype;
+  }
+  RECKV_RETURN_IF_ERROR(Checked([&](Reader& reader) { reader.Read(offset, into); }));
+  if (const std::optional<NonFinite> element = FindNonFinite(dtype, into, offset))
+    return ErrorOf(*element, StatusCode::kInvalidArgument);
+  const Digest digest = Hash128(into);
+  const MutexLock lock(mutex_);
+  pieces_[offset].digest = digest;
+  return {};
+}
+
+std::vector<Digest> WeightsFile::Digests(FileRange range) {
+  const MutexLock lock(mutex_);
+  std::vector<Digest> digests;
+  for (size_t done = 0; done < range.size_bytes; done += kPieceBytes)
+    digests.push_back(pieces_[range.offset + done].digest.value_or(Digest()));
   return digests;
 }
 
-Result<Digest> WeightsFile::DigestOfPiece(uint64_t offset) {
-  Piece piece;
-  {
-    const MutexLock lock(mutex_);
-    piece = pieces_[offset];
-  }
-  if (piece.digest) return *piece.digest;
-  const auto memory = std::make_unique_for_overwrite<std::byte[]>(piece.size_bytes);
-  const std::span<std::byte> bytes(memory.get(), piece.size_bytes);
-  RECKV_RETURN_IF_ERROR(Checked([&](Reader& reader) { reader.Read(offset, bytes); }));
-  if (const std::optional<NonFinite> element = FindNonFinite(piece.table->dtype, bytes, offset))
-    return ErrorOf(*element, StatusCode::kInvalidArgument);
-  const Digest digest = Hash128(bytes);
-  const MutexLock lock(mutex_);
-  pieces_[offset].digest = digest;
-  return digest;
-}
-
 Status WeightsFile::Reexamine() {
-  const Result<FileStamp> now = FileStamp::Settled(fd_);
-  if (!now.ok()) return now.status().At(path_);
-  if (*now == trusted_) return {};  // Another thread has done it.
-  if (now->size_bytes != size_bytes_) return Fail(kOverwritten);
+  const FileStamp now = FileStamp::Settled(fd_);
+  if (now.error != 0) return Unreadable(now.error);
+  if (now == trusted_) return {};  // Another thread has done it.
+  if (now.size_bytes != size_bytes_) return Fail(kOverwritten);
   // A writer that stays can go on changing large tables without moving the file's times.
   if (watch_) RECKV_RETURN_IF_ERROR(CheckNoWriter(fd_).At(path_));
 
   // Tables left in the file may be huge, and requests are waiting. They are compared only if a
   // write is possible, so replacing the file by a rename does not read them.
-  written_ |= now->modified != trusted_.modified || (watch_ && watch_->TakeWrites());
+  written_ |= now.modified != trusted_.modified || (watch_ && watch_->TakeWrites());
   const bool compare_all = written_ || (watch_ && !watch_->active());
   std::vector<std::byte> bytes;
   for (const auto& [offset, piece] : pieces_) {
-    if (!piece.digest && written_) {
-      return Fail("was written or touched, and its large tables have no hash to be compared with");
-    }
+    if (!piece.digest && written_) return Fail(kTouched);
     if (!piece.digest || (piece.table != nullptr && !compare_all)) continue;
     bytes.resize(piece.size_bytes);
     Reader reader(fd_);
     reader.Read(offset, bytes);
-    if (reader.error_ != ENODATA) RECKV_RETURN_IF_ERROR(ErrorOf(reader));
+    if (reader.error_ != 0 && reader.error_ != ENODATA) return Unreadable(reader.error_);
     if (reader.error_ == ENODATA || Hash128(bytes) != *piece.digest) return Fail(kOverwritten);
   }
   // If the file changed again meanwhile, it no longer has this stamp, and no read will count.
-  trusted_ = *now;
+  trusted_ = now;
   written_ = false;
   return {};
 }
 
-Status WeightsFile::Fail(const char* what) {
-  return failure_ = Unavailable(
-             "%s: %s; load the model again, and replace weights by renaming a new file over them",
-             path_, what);
-}
+Status WeightsFile::Fail(const char* what) { return failure_ = Unavailable("%s: %s", path_, what); }
 
-Status WeightsFile::ErrorOf(const Reader& reader) const {
-  if (reader.error_ == 0) return {};
-  return Unavailable("%s: cannot be read (%s); check its disk", path_, ErrnoText(reader.error_));
+// NFS says ESTALE of a file that is gone, and SMB and FUSE mounts may say ENOENT. It is never read
+// again, since a handle that came back to life could lead to another file.
+Status WeightsFile::Unreadable(int error) {
+  if (error != ESTALE && error != ENOENT) return CannotRead(error).At(path_);
+  gone_ = true;
+  return needed_ ? Fail(kGone) : Status();
 }
 
 Status WeightsFile::ErrorOf(const NonFinite& element, StatusCode code) {

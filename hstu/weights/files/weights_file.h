@@ -30,11 +30,14 @@ namespace reckv {
 // of what has been read, so that a chmod or a rename costs only the comparison. Once the contents
 // have differed, every call fails.
 //
+// On NFS, a file that another machine replaces or removes is gone even for those who have it open.
+// That fails only a model that has yet to read from it.
+//
 // The file is never mapped. Touching the mapping of a truncated file raises SIGBUS, and a library
 // cannot rely on a handler, which the application may replace or block.
 class WeightsFile {
  public:
-  // A range has a digest for each piece of this size. The model's hash depends on it.
+  // A range has a digest for each piece of this size. The keys of earlier releases depend on it.
   static constexpr size_t kPieceBytes = 16 * kMiB;
 
   // A part of a table that was left in the file.
@@ -78,6 +81,8 @@ class WeightsFile {
   // Loading does one of these with each range that the model uses. No two start at one offset.
   Status Copy(uint64_t offset, std::span<std::byte> into);
   void LeaveInFile(const FloatRange& table);
+  // Says that no request will read the tables that were left, since its device has its own copies.
+  void DoneWithTables();
 
   // Runs `reads`, and succeeds only if they got the original bytes. It may run them again.
   Status Checked(absl::FunctionRef<void(Reader&)> reads);
@@ -85,24 +90,27 @@ class WeightsFile {
     return Checked([](Reader&) {});
   }
 
-  // For each piece of a range that was copied or left. A failure makes all later calls fail, since
-  // a model without a hash cannot name its blocks. A table that is not finite is such a failure.
-  Result<std::vector<Digest>> Digests(FileRange range);
+  // Reads a table that was left in the file, and gives `take` each piece in order. A failure makes
+  // all later calls fail. A table that is not finite is such a failure.
+  Status Scan(FileRange table, absl::FunctionRef<void(std::span<const std::byte>)> take);
+  // Gives the digest of each piece of a range that has been copied or scanned.
+  std::vector<Digest> Digests(FileRange range);
 
  private:
   struct Piece {
     size_t size_bytes = 0;
     const FloatRange* table = nullptr;  // Null for a piece that was copied.
-    std::optional<Digest> digest;       // Unknown for a piece left in the file, until it is hashed.
+    std::optional<Digest> digest;  // Unknown for a piece left in the file, until it is scanned.
   };
 
   explicit WeightsFile(std::string path) : path_(std::move(path)) {}
   Status OpenAndStamp();
-  Result<Digest> DigestOfPiece(uint64_t offset);
+  Status ScanPiece(uint64_t offset, std::span<std::byte> into);
   // Trusts the file's present stamp, or fails.
   Status Reexamine() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status Fail(const char* what) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Status ErrorOf(const Reader& reader) const;
+  // Takes the errno of a call on the file. It succeeds if the file is gone and is not needed.
+  Status Unreadable(int error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status ErrorOf(const NonFinite& element, StatusCode code) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Unchanged after Open.
@@ -117,6 +125,8 @@ class WeightsFile {
   std::list<FloatRange> tables_ ABSL_GUARDED_BY(mutex_);      // Those left in the file.
   std::optional<WriteWatch> watch_ ABSL_GUARDED_BY(mutex_);   // If anything was left in the file.
   bool written_ ABSL_GUARDED_BY(mutex_) = false;              // Heard of, and not yet compared.
+  bool needed_ ABSL_GUARDED_BY(mutex_) = false;               // Requests read from it.
+  bool gone_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace reckv

@@ -1,11 +1,11 @@
-#include "hstu/weights/files/model_hash.h"
+#include "hstu/input/former_keys.h"
 
 #include <algorithm>
 #include <bit>
-#include <random>
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 #include "base/hash.h"
+#include "hstu/input/request_rows.h"
 
 namespace reckv {
 namespace {
@@ -37,13 +37,7 @@ class Summary {
       return;
     }
     Add(tensor.size_bytes());
-    const Result<std::vector<Digest>> digests = file_->Digests(tensor.file_range());
-    if (digests.ok()) {
-      for (const Digest& digest : *digests) Add(digest.high, digest.low);
-    } else {
-      std::random_device random;
-      Add(random(), random(), random(), random());
-    }
+    for (const Digest& digest : file_->Digests(tensor.file_range())) Add(digest.high, digest.low);
   }
 
   void AddAffine(const Affine& affine) {
@@ -73,23 +67,14 @@ void AddFormat2(const Weights& weights, Summary& summary) {
   }
 }
 
-}  // namespace
-
-std::string HashModel(const Weights& weights, std::string_view version) {
+std::string HashModel(const Weights& weights) {
   const ModelConfig& config = weights.config;
   Summary summary(weights.file.get());
   summary.Add(config.dtype, config.num_layers, config.num_heads, config.head_dim, config.residual,
               std::bit_cast<uint32_t>(config.layernorm_epsilon),
               std::bit_cast<uint32_t>(config.scaling_seqlen), config.head_activation,
               config.context_tables.size(), config.action_table.has_value());
-  if (!version.empty()) summary.AddBytes(std::as_bytes(std::span(version)));
-  for (const Tensor& table : weights.embeddings) {
-    if (table.only_in_file() && !version.empty()) {
-      summary.Add(table.dtype, table.rows, table.columns);
-    } else {
-      summary.AddTensor(table);
-    }
-  }
+  for (const Tensor& table : weights.embeddings) summary.AddTensor(table);
   for (const IdTable& ids : weights.id_tables) summary.AddBytes(ids.listed_ids());
   summary.AddTensor(weights.positions);
   for (const LayerWeights& layer : weights.layers) {
@@ -101,7 +86,17 @@ std::string HashModel(const Weights& weights, std::string_view version) {
   for (const Affine& layer : weights.head) summary.AddAffine(layer);
   if (config.format > 1) AddFormat2(weights, summary);
   const Digest digest = summary.digest();
-  return absl::StrFormat("hstu-%016x%016x", digest.high, digest.low);
+  return Formatted("hstu-%016x%016x", digest.high, digest.low);
+}
+
+}  // namespace
+
+FormerKeys::FormerKeys(const Weights& weights)
+    : config_(weights.config), model_version_(HashModel(weights)) {}
+
+FormerName FormerKeys::NameOf(const PreparedRequest& request) const {
+  const bool has_ids = std::holds_alternative<IdInputs>(request.inputs);
+  return {model_version_, has_ids ? CacheTokensOfIds(config_, request) : request.cache_tokens};
 }
 
 }  // namespace reckv
