@@ -64,11 +64,11 @@ void Writer::Advance() {
   std::vector<Unsealed> unsealed;
   for (Destination& to : destinations_) {
     GiveUpOnHungWrites(to);
+    const std::optional<Duration> stuck_since = std::exchange(to.stuck_since, std::nullopt);
     if (closed_ || (to.staged.empty() && !to.queue.has_waiting())) continue;
     if (IsStuck(to)) {
-      for (; !to.staged.empty(); to.staged.pop_back())
-        to.queue.PutBack(std::move(to.staged.back()));
-      to.queue.Stall();
+      to.stuck_since = stuck_since.value_or(context_.awake.elapsed());
+      Stall(to);
       continue;
     }
     const size_t pending = to.queue.pending().size();
@@ -84,6 +84,19 @@ void Writer::Advance() {
 // Reads hold every slot, and they may be waiting for the host pages that the queue holds.
 bool Writer::IsStuck(Destination& to) const {
   return to.writes.empty() && to.tier.in_service() && NextLink(to) == nullptr;
+}
+
+// If reads go on ending and yet never leave a slot free, the blocks are skipped, or Flush would not
+// end.
+void Writer::Stall(Destination& to) {
+  for (; !to.staged.empty(); to.staged.pop_back()) to.queue.PutBack(std::move(to.staged.back()));
+  to.queue.Stall();
+  if (context_.progressed_at - *to.stuck_since < BackgroundTimeout(context_.options)) return;
+  if (std::optional<WriteQueue::Entry> entry = to.queue.Take()) {
+    ++context_.stats.skipped_write_backs;
+    to.queue.Done(*std::move(entry));
+    context_.lock.WakeControl();
+  }
 }
 
 int Writer::DepthOf(const LowerTier& tier) const {

@@ -61,6 +61,7 @@ class Writer {
     std::list<PendingWrite> writes;
     std::vector<int> writes_by_link;
     size_t next_link = 0;
+    std::optional<Duration> stuck_since;  // By Context::awake.
   };
   struct Unsealed {
     Lease page;
@@ -71,6 +72,7 @@ class Writer {
 
   int DepthOf(const LowerTier& tier) const RECKV_NEEDS_LOCK;
   bool IsStuck(Destination& to) const RECKV_NEEDS_LOCK;
+  void Stall(Destination& to) RECKV_NEEDS_LOCK;
   Link* NextLink(Destination& to) const RECKV_NEEDS_LOCK;
   void Stage(Destination& to, std::vector<Unsealed>& unsealed) RECKV_NEEDS_LOCK;
   bool StartWrites(Destination& to) RECKV_NEEDS_LOCK;

@@ -258,6 +258,27 @@ TEST_F(PromiseTest, ControlThreadNeverSleepsThroughAPacedRead) {
   }
 }
 
+TEST_F(PromiseTest, FlushEndsThoughReadsHoldEverySlotOfTheDisk) {
+  layout.head_dim = 16;
+  Size(64, 16, 4);
+  Place(HistoryOf(1, 128), Tier::kSsd);
+  machine->disk_bytes_per_second = static_cast<double>(image().image_bytes()) / 50e-3;
+  std::optional<ToyPass> reading;
+  const Time calm_at = machine->now() + seconds(30);
+  machine->while_waiting = [&, next = Time()]() mutable {
+    if (machine->now() < next || machine->now() > calm_at) return;
+    next = machine->now() + milliseconds(20);
+    reading.reset();
+    reading = Begin({HistoryOf(1, 128)});
+  };
+  machine->while_waiting();
+  Serve(HistoryOf(2, 128));
+  EXPECT_OK(cache().Flush());
+  machine->while_waiting = nullptr;
+  EXPECT_LT(machine->now(), calm_at);
+  EXPECT_EQ(stats().skipped_write_backs, 4);
+}
+
 class BusyDiskTest : public PromiseTest {
  protected:
   BusyDiskTest() {
