@@ -62,17 +62,14 @@ std::optional<SlotId> TierIndex::TakeVacant(std::optional<size_t> preferred) {
   return std::nullopt;
 }
 
-// A Forget may have emptied millions of the slots since, so one call looks at only a few.
+// A rollback may have taken millions of the slots back, so one call looks at only a few.
 std::optional<SlotId> TierIndex::TakeRetired() {
   constexpr int kMostLooks = 1024;
+  if (retired_versions_.empty()) return std::nullopt;
   for (int looks = 0; looks < kMostLooks && !retired_.empty(); ++looks) {
-    Retired& first = retired_.front();
-    const SlotId slot = first.slots.back();
-    const bool usable =
-        listed(slot) && leases(slot) == 0 && standing(slot).version == first.version;
-    first.slots.pop_back();
-    if (first.slots.empty()) retired_.pop_front();
-    if (usable) return slot;
+    const SlotId slot = retired_.Take();
+    if (listed(slot) && leases(slot) == 0 && retired_versions_.contains(standing(slot).version))
+      return slot;
   }
   return std::nullopt;
 }
@@ -111,13 +108,10 @@ void TierIndex::Expire(SlotId slot) {
   if (listed(slot)) order_.Expire(slot);
 }
 
-void TierIndex::Retire(VersionTag version, std::deque<SlotId> slots) {
-  Unretire(version);
-  if (!slots.empty()) retired_.push_back({version, std::move(slots)});
-}
-
-void TierIndex::Unretire(VersionTag version) {
-  retired_.remove_if([&](const Retired& retired) { return retired.version == version; });
+void TierIndex::Retire(SlotId slot, VersionTag version) {
+  if (!listed(slot) || standing(slot).version != version) return;
+  retired_versions_.insert(version);
+  retired_.Add(slot);
 }
 
 void TierIndex::Drop(SlotId slot) {

@@ -3,8 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <list>
 #include <optional>
 #include <span>
 #include <utility>
@@ -14,6 +12,7 @@
 #include "reckv/types.h"
 #include "runtime/index/eviction_order.h"
 #include "runtime/index/eviction_policy.h"
+#include "runtime/index/slot_set.h"
 #include "runtime/index/standing.h"
 #include "storage/block_image.h"
 
@@ -114,10 +113,10 @@ class TierIndex {
   void Touch(SlotId slot, Use use = Use::kRequest);
   // Makes a block the policy's next victim, unless it is hit first.
   void Expire(SlotId slot);
-  // Has `slots` evicted first, from the last, as far as they still hold blocks of `version`. They
-  // keep their places in the policy's order, so Unretire loses nothing.
-  void Retire(VersionTag version, std::deque<SlotId> slots);
-  void Unretire(VersionTag version);
+  // If the slot holds a block of `version`, has it evicted first. It keeps its place in the
+  // policy's order, so Unretire, which covers the whole version, loses nothing.
+  void Retire(SlotId slot, VersionTag version);
+  void Unretire(VersionTag version) { retired_versions_.erase(version); }
   // Lookups miss from now on; the slot is vacant once its leases have ended.
   void Drop(SlotId slot);
 
@@ -136,10 +135,6 @@ class TierIndex {
     Standing standing;
   };
   static_assert(sizeof(Slot) == 48, "kBytesPerSlot counts on this");
-  struct Retired {
-    VersionTag version;
-    std::deque<SlotId> slots;
-  };
 
   // The set holds only slot numbers, and finds them by the keys in their slots.
   struct ByKey {
@@ -177,8 +172,9 @@ class TierIndex {
   // The vacant slots of each zone. It may name slots that have been acquired since.
   std::vector<std::vector<SlotId>> vacant_;
   EvictionOrder order_;
-  std::list<Retired> retired_;  // The version that was retired first comes first.
-  uint32_t spare_ = 0;          // The slots that hold a spare block, or are being filled with one.
+  SlotSet retired_;  // A slot here counts only while its block is of one of `retired_versions_`.
+  absl::flat_hash_set<VersionTag> retired_versions_;
+  uint32_t spare_ = 0;  // The slots that hold a spare block, or are being filled with one.
   mutable uint32_t next_guess_ = 0;
   uint32_t leased_ = 0;
   uint64_t evictions_ = 0;

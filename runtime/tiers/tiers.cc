@@ -175,12 +175,8 @@ uint64_t Tiers::Releases() const {
 void Tiers::Retire(Context& context, VersionTag version) {
   retired.insert(version);
   for (TierIndex* const index : local) {
-    std::deque<SlotId> slots;
-    context.ForEachSlot(*index, [&](SlotId slot) {
-      if (index->listed(slot) && index->standing(slot).version == version) slots.push_back(slot);
-    });
-    if (!retired.contains(version)) return;  // It has been used meanwhile.
-    index->Retire(version, std::move(slots));
+    context.ForEachSlot(*index, [&](SlotId slot) { index->Retire(slot, version); });
+    if (!retired.contains(version)) return index->Unretire(version);  // It was used meanwhile.
   }
 }
 
