@@ -23,7 +23,7 @@
 #include "base/mutex.h"
 #include "base/status.h"
 #include "serving/idle_threads.h"
-#include "serving/job.h"
+#include "serving/job/job.h"
 #include "serving/spare/spare_work.h"
 
 namespace reckv {

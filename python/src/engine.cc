@@ -119,6 +119,7 @@ nb::dict EngineCounters(const EngineHandle& self) {
   counters["prefetches_late"] = stats.prefetches.late;
   counters["prefetches_wasted"] = stats.prefetches.wasted;
   counters["prefetches_dropped"] = stats.prefetches.dropped;
+  counters["spare_tokens"] = stats.spare_tokens;
   counters["batches"] = std::reduce(stats.batches.begin(), stats.batches.end());
   return counters;
 }

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "absl/functional/function_ref.h"
-#include "serving/job.h"
+#include "serving/job/job.h"
 #include "serving/spare/spare_queue.h"
 
 namespace reckv::serving {

@@ -9,7 +9,7 @@
 #include <optional>
 #include <thread>
 
-#include "serving/job.h"
+#include "serving/job/job.h"
 #include "serving/spare/device_use.h"
 #include "serving/spare/spare_piece.h"
 #include "serving/spare/spare_queue.h"

@@ -9,9 +9,9 @@
 
 #include "hstu/model.h"
 #include "reckv/engine.h"
+#include "serving/job/request_cost.h"
+#include "serving/job/scheduled_pages.h"
 #include "serving/queue/request_queue.h"
-#include "serving/request_cost.h"
-#include "serving/scheduled_pages.h"
 
 namespace reckv::serving {
 

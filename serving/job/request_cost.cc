@@ -1,4 +1,4 @@
-#include "serving/request_cost.h"
+#include "serving/job/request_cost.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "serving/job.h"
+#include "serving/job/job.h"
 
 #include <algorithm>
 #include <bit>
