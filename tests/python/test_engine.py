@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -29,6 +30,20 @@ def test_futures_give_each_request_its_own_result(context, model):
         assert (engine.stats()["answered"], engine.stats()["shed"]) == (len(futures), 1)
     with pytest.raises(reckv.UnavailableError, match="closed"):
         engine.submit(context.longest)
+
+
+@pytest.mark.gpu
+def test_a_prefetch_makes_a_new_users_request_hit(context, model):
+    with reckv.Engine(model, reckv.KvCache(model)) as engine:
+        engine.prefetch(context.longest)
+        while engine.stats()["prefetches_pending"]:
+            time.sleep(0.001)
+        assert engine.submit(context.longest).result().tokens["gpu"] > 0
+        assert engine.stats()["prefetches_used"] == 1
+        with pytest.raises(reckv.InvalidArgumentError, match="context"):
+            engine.prefetch({"items": [1]})
+    with pytest.raises(reckv.UnavailableError, match="closed"):
+        engine.prefetch(context.longest)
 
 
 def test_the_engine_counts_pages_as_its_cache_does(context):

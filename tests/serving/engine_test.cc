@@ -65,6 +65,19 @@ TEST_F(EngineTest, ABadRequestFailsAloneAndWithoutACacheAllIsComputed) {
   EXPECT_EQ(engine.Stats().failed, 1);
 }
 
+TEST_F(EngineTest, AnswersThatAreNotFiniteAreCounted) {
+  Weights weights = Must(RandomWeights(TestConfig(), 1));
+  const std::vector<float> infinite(weights.head.back().bias.columns, INFINITY);
+  weights.head.back().bias.data = reinterpret_cast<const std::byte*>(infinite.data());
+  weights.head.back().bias.dtype = DType::kFp32;
+  const Model broken = Must(MakeModel(std::move(weights), CpuOptions()));
+  for (const Model* const model : {&broken, static_cast<const Model*>(&model_)}) {
+    Engine engine = Must(Engine::Start(*model, nullptr, CpuOptions()));
+    Must(engine.Submit(NewRequest(3)).answer.get());
+    EXPECT_EQ(engine.Stats().non_finite, model == &broken ? 1 : 0);
+  }
+}
+
 TEST_F(EngineTest, ASlowLoadHoldsUpNobodyAndCanBeCancelled) {
   const std::vector<Request> slow = NewUsers(1, 40);
   Options options;
