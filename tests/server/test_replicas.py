@@ -30,9 +30,10 @@ def test_two_replicas_share_one_remote_tier(start):
     hit = to_second.call("rank", request_of(1))
     assert (hit["tokens"]["remote"], hit["logits"]) == (256, one["logits"])
     to_second.call("prefetch", request_of(2, 512))
-    eventually("prefetched", lambda: second.metric("prefetched_blocks_total") == 16)
+    eventually("prefetched", lambda: second.metric("serve_prefetches", state="ready") == 1)
+    assert second.metric("remote_bytes_read_total") >= 24 * block_bytes
     hit = to_second.call("rank", request_of(2, 512))
-    assert (hit["tokens"]["cpu"], hit["logits"]) == (512, two["logits"])
+    assert (hit["tokens"]["gpu"], hit["logits"]) == (512, two["logits"])
 
     for client in to_first, to_second:
         assert client.call("forget", {"user": 1})["ok"]

@@ -4,6 +4,7 @@ An idle server moves a lone user at once, so these calls have two users each.
 """
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -71,6 +72,16 @@ def test_users_move_once_they_are_warm(start, ranker, flags, through):
     assert (version, computed) == (2, 0)
     np.testing.assert_array_equal(logits, logits_of(ranker / "2", 0))
     assert ask(server, 1, through)[0] == 2  # New users start there.
+
+
+def test_a_new_head_takes_everyone_at_once_with_their_hits(start, ranker, flags):
+    server = start(*flags)
+    ask(server, 0)
+    publish(ranker / "2", 1, scales={"head.0.weight": 2})
+    await_versions(server, 2)
+    version, logits, computed = ask(server, 0)
+    assert (version, computed) == (2, 0)
+    np.testing.assert_array_equal(logits, logits_of(ranker / "2", 0))
 
 
 def test_everyone_moves_when_the_time_is_up(start, ranker, flags, tmp_path):
@@ -144,3 +155,26 @@ def test_the_switch_is_at_once(start, ranker, flags, why):
     assert version == 2
     np.testing.assert_array_equal(logits, logits_of(ranker / "2", 0))
     eventually("unloaded", lambda: not unloading(server))
+
+
+@pytest.mark.parametrize("changed", ["layers.0.uvqk.weight", "head.0.weight"])
+def test_only_blocks_that_no_version_uses_are_evicted_first(start, ranker, changed):
+    """A tier of 80 blocks holds five pairs. The other model's pair is the oldest."""
+    publish(ranker.with_name("other") / "1", 5)
+    sizes = [f"--gpu-cache-gb={80 / 2**16}", "--cpu-cache-gb=0"]
+    server = start("--model-repository", ranker.parent, *sizes, "--rollout-s=0")
+
+    def computed_by_other():
+        result = server.client("http").infer("other", tensors_of(pair(9)), ["TOKEN_COUNTS"])
+        return result.as_numpy("TOKEN_COUNTS")[:, 4].sum()
+
+    computed_by_other()
+    ask(server, 0)
+    ask(server, 1)
+    publish(ranker / "2", 1, scales={changed: 2})
+    await_versions(server, 2)
+    shutil.copytree(ranker / "2", ranker / "v2")  # Its report follows the retirement.
+    server.await_log("not serving version v2")
+    for number in 2, 3, 4:
+        ask(server, number)
+    assert (computed_by_other() == 0) == (changed != "head.0.weight")
