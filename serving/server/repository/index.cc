@@ -7,7 +7,7 @@
 
 namespace reckv::serving {
 
-void RepositoryIndex::Set(const std::string& name, std::vector<Skipped> skipped) {
+void RepositoryIndex::Set(const std::string& name, const std::vector<Skipped>& skipped) {
   Notes before = {{}, skipped};
   {
     const MutexLock lock(mutex_);

@@ -16,7 +16,7 @@ namespace reckv::serving {
 class RepositoryIndex {
  public:
   // Replaces all that it says of a model's skipped folders, and logs what it has not said before.
-  void Set(const std::string& name, std::vector<Skipped> skipped);
+  void Set(const std::string& name, const std::vector<Skipped>& skipped);
   // It lasts until the next Set.
   void SetLoading(const std::string& name, const std::string& version);
   // Drops the models and the repositories that `listing` does not have.

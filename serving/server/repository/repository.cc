@@ -142,7 +142,7 @@ void Repository::RefreshModel(const std::string& name, const ModelFolder& model,
   for (const Skipped& stray : model.strays) {
     if (std::ranges::count(before.strays, stray) > 0) skipped.push_back(stray);
   }
-  index_.Set(name, std::move(skipped));
+  index_.Set(name, skipped);
 }
 
 std::vector<LoadedVersion> Repository::Choose(const std::string& name, const VersionPolicy& policy,
