@@ -94,8 +94,13 @@ void AppendCandidateRows(const Weights& weights, const PreparedRequest& request,
   Place(config, request, request.history_tokens, placed);
   const std::span<RowInput> added = Append(count, placed, rows);
   if (const auto* const ids = std::get_if<IdInputs>(&request.inputs)) {
-    for (size_t i = 0; i < count; ++i)
+    constexpr size_t kPrefetched = 64;
+    for (size_t i = 0; i < count; ++i) {
+      if (i % kPrefetched == 0 && request.gathered.rows.empty())
+        weights.item_ids().Prefetch(
+            ids->candidates.subspan(first + i, std::min(kPrefetched, count - i)));
       SetToken(weights, request.gathered, ids->CandidateToken(first + i), added[i]);
+    }
     return;
   }
   const auto& inputs = std::get<VectorInputs>(request.inputs);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <random>
+#include <utility>
 
 #include "absl/hash/hash.h"
 #include "absl/numeric/int128.h"
@@ -15,6 +16,7 @@ namespace {
 
 // A large table is in no cache, so its lines are asked for so many ids before they are read.
 constexpr size_t kIdsAhead = 64;
+constexpr size_t kIdsAtOnce = 1024;
 
 // Calls use(i, locate(i)) for each i below `count`. `locate` gives a pointer.
 template <typename Locate, typename Use>
@@ -84,12 +86,7 @@ Result<TokenTable> TokenTable::ByListedId(const IdTable& ids,
   const std::span all = table.by_id_.array<Bucket>();
   const auto id_at = [&](size_t row) { return ids.IdOfRow(static_cast<int64_t>(row)); };
   ForEachPrefetched(
-      ids.rows(),
-      [&](size_t row) {
-        Bucket* const home = Bucket::HomeOf(id_at(row), all);
-        __builtin_prefetch(home + 1);
-        return home;
-      },
+      ids.rows(), [&](size_t row) { return Bucket::HomeOf(id_at(row), all); },
       [&](size_t row, Bucket* bucket) {
         while (bucket->full()) bucket = bucket->Next(all);
         const size_t place = Bucket::kPlaces - std::ranges::count(bucket->names, kZeroRowDigest);
@@ -99,24 +96,27 @@ Result<TokenTable> TokenTable::ByListedId(const IdTable& ids,
   return table;
 }
 
-// About one id in eight has overflowed its bucket. Those wait for a second loop, by when the
-// buckets after theirs have arrived, so the first loop never waits and has no branch to foresee.
+// Each round reads one bucket for every id that is still sought. An id that has overflowed thus
+// waits for its next bucket along with the others, and no branch has to foresee it.
 void TokenTable::NameListed(std::span<const int64_t> ids, uint64_t* tokens, size_t stride) const {
+  struct Search {
+    size_t index;
+    Bucket* bucket;
+  };
   const std::span all = by_id_.array<Bucket>();
-  const auto home = [&](size_t i) { return Bucket::HomeOf(ids[i], all); };
-  ForEachPrefetched(ids.size(), home, [&](size_t i, const Bucket* bucket) {
-    const uint64_t name = tokens[i * stride] = bucket->Find(ids[i]);
-    const size_t step = name == kZeroRowDigest ? 1 : 0;
-    __builtin_prefetch(bucket + step);
-    __builtin_prefetch(bucket + 2 * step);
-  });
-  for (size_t i = 0; i < ids.size(); ++i) {
-    uint64_t& name = tokens[i * stride];
-    if (name != kZeroRowDigest) continue;
-    for (Bucket* bucket = home(i); name == kZeroRowDigest && bucket->full();) {
-      bucket = bucket->Next(all);
-      name = bucket->Find(ids[i]);
-    }
+  std::array<Search, kIdsAtOnce> searches;
+  for (size_t i = 0; i < ids.size(); ++i) searches[i] = {i, Bucket::HomeOf(ids[i], all)};
+  for (size_t sought = ids.size(); sought > 0;) {
+    ForEachPrefetched(
+        std::exchange(sought, 0), [&](size_t i) { return searches[i].bucket; },
+        [&](size_t i, Bucket* bucket) {
+          const size_t index = searches[i].index;
+          const uint64_t name = bucket->Find(ids[index]);
+          const size_t goes_on = size_t{name == kZeroRowDigest} & size_t{bucket->full()};
+          tokens[index * stride] = name;
+          searches[sought] = {index, bucket->Next(all)};
+          sought += goes_on;
+        });
   }
 }
 
@@ -126,7 +126,10 @@ void TokenTable::Name(std::span<const int64_t> ids, uint64_t* tokens, size_t str
         ids.size(), [&](size_t i) { return &digests[ids[i]]; },
         [&](size_t i, const uint64_t* digest) { tokens[i * stride] = *digest; });
   } else if (by_id_.size() > 0) {
-    NameListed(ids, tokens, stride);
+    for (size_t first = 0; first < ids.size(); first += kIdsAtOnce) {
+      NameListed(ids.subspan(first, std::min(kIdsAtOnce, ids.size() - first)),
+                 tokens + first * stride, stride);
+    }
   } else {
     for (size_t i = 0; i < ids.size(); ++i) tokens[i * stride] = salt_ + ids[i];
   }

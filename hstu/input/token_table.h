@@ -36,6 +36,7 @@ class TokenTable {
   // Gives the table for listed `ids`, where `by_row` names their rows.
   static Result<TokenTable> ByListedId(const IdTable& ids,
                                        absl::FunctionRef<uint64_t(int64_t row)> by_row);
+  // Takes at most kIdsAtOnce.
   void NameListed(std::span<const int64_t> ids, uint64_t* tokens, size_t stride) const;
 
   // At most one of the arenas is mapped. Without either, a name is the id plus `salt_`.

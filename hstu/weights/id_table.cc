@@ -49,6 +49,16 @@ bool IdTable::AcceptsAll(std::span<const int64_t> ids) const {
   return static_cast<int64_t>(signs) >= 0;
 }
 
+void IdTable::Prefetch(std::span<const int64_t> ids) const {
+  if (ids_.empty()) return;
+  const std::span slots = slots_->array<uint32_t>();
+  for (const int64_t id : ids) __builtin_prefetch(&slots[HomeOf(id)]);
+  for (const int64_t id : ids) {
+    for (size_t index = HomeOf(id); index < slots.size() && slots[index] != 0; ++index)
+      __builtin_prefetch(&ids_[(slots[index] - 1) * sizeof(id)]);
+  }
+}
+
 size_t IdTable::HomeOf(int64_t id) const { return absl::HashOf(id) % (rows_ * kSlotsPerRow); }
 
 uint32_t* IdTable::FindSlot(int64_t id) const {

@@ -35,6 +35,8 @@ class IdTable {
   bool AcceptsAll(std::span<const int64_t> ids) const;
   // The row of an accepted id, or kUnlisted.
   int64_t RowOfId(int64_t id) const { return ids_.empty() ? id : int64_t{*FindSlot(id)} - 1; }
+  // Asks memory at once for what RowOfId will read for a few dozen `ids`.
+  void Prefetch(std::span<const int64_t> ids) const;
 
  private:
   size_t HomeOf(int64_t id) const;
