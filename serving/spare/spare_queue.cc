@@ -1,6 +1,7 @@
 #include "serving/spare/spare_queue.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace reckv::serving {
@@ -15,24 +16,35 @@ void SpareQueue::Add(const Task& task, bool announced, Time now) {
   entry->announcements += announced ? 1 : 0;
   stats_.pending += announced ? 1 : 0;
   Lane& lane = lanes_[task->device];
-  if (!keeps_place || (announced && entry->list != &lane.urgent))
+  if (!keeps_place || (announced && entry->list == &lane.backlog))
     Move(entry, announced ? lane.urgent : lane.backlog, now);
 
   while (entries_.size() - ready_.size() > max_tasks_ || bytes_ > kMaxBytes) {
     Lane& longest = *std::ranges::max_element(lanes_, {}, &Lane::size);
-    End((longest.backlog.empty() ? longest.urgent : longest.backlog).begin(),
+    // The front of the backlog may be under way.
+    if (!longest.backlog.empty()) {
+      End(std::prev(longest.backlog.end()), &PrefetchStats::dropped);
+      continue;
+    }
+    longest.flooded_until = now + kUrgentFor;
+    End((longest.urgent.empty() ? longest.started : longest.urgent).begin(),
         &PrefetchStats::dropped);
   }
 }
 
-SpareQueue::Task SpareQueue::Next(size_t device,
-                                  absl::FunctionRef<bool(uint64_t)> under_way) const {
-  for (const Entries* list : {&lanes_[device].urgent, &lanes_[device].backlog}) {
-    for (const Entry& entry : *list) {
-      if (!under_way(entry.key)) return entry.task;
-    }
+SpareQueue::Task SpareQueue::Next(size_t device, absl::FunctionRef<bool(uint64_t)> under_way,
+                                  Time now) {
+  Lane& lane = lanes_[device];
+  const auto first_of = [&](const Entries& list) {
+    const auto found = std::ranges::find_if_not(list, under_way, &Entry::key);
+    return found == list.end() ? nullptr : found->task;
+  };
+  while (!first_of(lane.started) && !lane.urgent.empty()) {
+    Move(now < lane.flooded_until ? std::prev(lane.urgent.end()) : lane.urgent.begin(),
+         lane.started, now);
   }
-  return nullptr;
+  const Task started = first_of(lane.started);
+  return started ? started : first_of(lane.backlog);
 }
 
 void SpareQueue::Finish(const SpareTask& task, Time now) {
@@ -75,7 +87,11 @@ Time SpareQueue::Expire(Time now) {
     return end <= now;
   };
   for (Lane& lane : lanes_) {
-    while (is_over(lane.urgent, kUrgentFor)) Move(lane.urgent.begin(), lane.backlog, now);
+    while (is_over(lane.started, kUrgentFor)) Move(lane.started.begin(), lane.backlog, now);
+    while (is_over(lane.urgent, kUrgentFor)) {
+      Move(lane.urgent.begin(), lane.backlog, now);
+      lane.flooded_until = now + kUrgentFor;
+    }
     while (is_over(lane.backlog, kKeptFor)) End(lane.backlog.begin(), &PrefetchStats::dropped);
   }
   while (is_over(ready_, kKeptFor)) End(ready_.begin(), &PrefetchStats::wasted);

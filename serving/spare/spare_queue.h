@@ -41,8 +41,8 @@ class SpareQueue {
 
   static constexpr uint64_t kMaxBytes = 256 * kMiB;
   static constexpr size_t kMaxReady = size_t{1} << 18;
-  // An announced history that has waited so long has probably missed its request. It then stops
-  // going first, or one burst would make all later announcements late.
+  // An announced history that has waited so long has probably missed its request. It then goes
+  // last, and for as long again the newest go first, or a flood would make every announcement late.
   static constexpr Duration kUrgentFor = std::chrono::seconds(2);
   static constexpr Duration kKeptFor = std::chrono::seconds(60);
 
@@ -53,7 +53,7 @@ class SpareQueue {
   void Add(const Task& task, bool announced, Time now);
   void CountDropped() { ++stats_.dropped; }
   // Gives the most urgent task that is not `under_way`, or null. It stays in the queue.
-  Task Next(size_t device, absl::FunctionRef<bool(uint64_t key)> under_way) const;
+  Task Next(size_t device, absl::FunctionRef<bool(uint64_t key)> under_way, Time now);
   // These two do nothing if the task has been claimed, replaced or dropped.
   void Finish(const SpareTask& task, Time now);
   void Drop(const SpareTask& task);
@@ -81,10 +81,12 @@ class SpareQueue {
     uint64_t announcements = 0;
   };
   struct Lane {
-    size_t size() const { return urgent.size() + backlog.size(); }
+    size_t size() const { return started.size() + urgent.size() + backlog.size(); }
 
+    Entries started;  // These were urgent, and keep their turn until they are done.
     Entries urgent;
     Entries backlog;
+    Time flooded_until = {};
   };
 
   std::optional<Entries::iterator> Holding(const SpareTask& task) const;

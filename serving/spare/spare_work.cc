@@ -215,7 +215,8 @@ Time SpareWork::Advance(size_t device) {
       return std::ranges::any_of(lane.pieces,
                                  [&](const Open& open) { return open.piece.task().key == key; });
     };
-    if (const SpareQueue::Task task = queue_.Next(device, is_loading)) return Begin(lane, task);
+    if (const SpareQueue::Task task = queue_.Next(device, is_loading, now))
+      return Begin(lane, task);
   }
   return lane.pieces.empty() ? expiry : now + kLookAgain;
 }

@@ -12,8 +12,9 @@ class SpareQueueTest : public testing::Test {
     queue_.Add(task, announced, now_);
     return task;
   }
-  SpareQueue::Task Next() const {
-    return queue_.Next(0, [](uint64_t) { return false; });
+  SpareQueue::Task Next() {
+    return queue_.Next(
+        0, [](uint64_t) { return false; }, now_);
   }
 
   SpareQueue queue_{/*devices=*/1, /*max_tasks=*/3};
@@ -53,7 +54,19 @@ TEST_F(SpareQueueTest, TheLeastUrgentGoAtTheLimits) {
   EXPECT_EQ(queue_.stats(), PrefetchStats{.pending = 3});
   Add(5, /*announced=*/true, SpareQueue::kMaxBytes - 1);
   EXPECT_EQ(queue_.stats(), (PrefetchStats{.pending = 2, .dropped = 2}));
-  EXPECT_EQ(Next()->key, 4);
+  EXPECT_TRUE(queue_.IsPending(4));
+}
+
+TEST_F(SpareQueueTest, InAFloodWhatHasStartedIsFinishedAndThenTheNewestGoesFirst) {
+  for (const bool announced : {false, true}) {
+    const auto first = Add(1, announced);
+    EXPECT_EQ(Next(), first);
+    for (uint64_t key = 2; key <= 9; ++key) Add(key, announced);
+    EXPECT_EQ(Next(), first);
+    queue_.Finish(*first, now_);
+    EXPECT_EQ(Next()->key, announced ? 9 : 2);
+    queue_.DropAll();
+  }
 }
 
 TEST_F(SpareQueueTest, WorkIsWastedIfNoRequestComesOrItsBlocksHaveGone) {
