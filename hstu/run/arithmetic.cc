@@ -28,12 +28,11 @@ enum BlockVersion : uint8_t {
 // Deep models magnify any rounding, so between the two bounds the limit is a multiple of what bf16
 // K and V do to the model.
 constexpr double kLeastLimit = 0.006;
-constexpr double kMostLimit = 0.03;
+constexpr double kMostLimit = 0.02;
 constexpr double kTimesBf16 = 1.5;
-// The same for a channel of a candidate's state. That also depends on the tables and the whole last
-// layer, which a release may change. So the limit is one that no model with a sound trunk comes
-// near by chance.
-constexpr double kStateLimit = 0.02;
+// The same for an output. That also depends on the tables, the whole last layer and the head, which
+// a release may change. With ordinary ones, a trunk that passes comes to 0.4% at most.
+constexpr double kOutputLimit = 0.01;
 
 // The largest, over the columns, of the root mean square of the error over the standard deviation
 // of `exact`. Each column is judged alone, since a large one would hide the errors of the others.
@@ -71,7 +70,7 @@ const cpu::Kernels& ProofKernels() {
 struct Proof {
   double trunk_error = 0;
   double trunk_limit = kLeastLimit;
-  double state_error = 0;
+  double output_error = 0;
   bool trunk_has_outliers = false;
   bool has_uq_norm = false;
 };
@@ -80,15 +79,13 @@ Result<Proof> ProveInt16(Weights weights, int threads) {
   ModelConfig& config = weights.config;
   // A divisor meant for long histories would sink the probe's sums below the norm's epsilon.
   config.scaling_seqlen = std::min<float>(config.scaling_seqlen, kMostProbeTokens);
+  // Rounding K and V to bf16 turns any small error into noise that would drown that of int16.
   config.dtype = DType::kFp32;
-  config.normalize_state = false;
-  config.head_sizes.clear();
-  weights.head.clear();
   const cpu::Kernels& int16 = ProofKernels();
   Proof proof;
   RECKV_ASSIGN_OR_RETURN(auto backend, cpu::CpuBackend::Create(weights, threads, int16));
   RECKV_ASSIGN_OR_RETURN(const std::vector<float> rounded_kv, ProbeTrunk(config, *backend));
-  RECKV_ASSIGN_OR_RETURN(const std::vector<float> rounded_states, ProbeOutputs(weights, *backend));
+  RECKV_ASSIGN_OR_RETURN(const std::vector<float> rounded_outputs, ProbeOutputs(weights, *backend));
   proof.trunk_has_outliers =
       std::ranges::any_of(backend->layers().first(config.num_layers - 1),
                           [](const auto& layer) { return !layer.balance.empty(); });
@@ -97,10 +94,10 @@ Result<Proof> ProveInt16(Weights weights, int threads) {
   backend.reset();  // Only one packed copy of the weights exists at a time.
   RECKV_ASSIGN_OR_RETURN(backend, cpu::CpuBackend::Create(weights, threads, InFp32(int16)));
   RECKV_ASSIGN_OR_RETURN(const std::vector<float> exact_kv, ProbeTrunk(config, *backend));
-  RECKV_ASSIGN_OR_RETURN(const std::vector<float> exact_states, ProbeOutputs(weights, *backend));
+  RECKV_ASSIGN_OR_RETURN(const std::vector<float> exact_outputs, ProbeOutputs(weights, *backend));
   const size_t kv_width = 2 * static_cast<size_t>(config.attention_width());
   proof.trunk_error = RelativeError(exact_kv, rounded_kv, kv_width);
-  proof.state_error = RelativeError(exact_states, rounded_states, config.hidden_size);
+  proof.output_error = RelativeError(exact_outputs, rounded_outputs, config.pass_outputs());
   if (proof.trunk_error <= proof.trunk_limit) return proof;
 
   // The backend borrows `config`, and only its passes read the type of K and V.
@@ -122,7 +119,7 @@ std::string Finding(const char* what, double error, double limit) {
 Result<Arithmetic> ChooseArithmetic(const Weights& weights, const Options& options, bool on_cpu) {
   RECKV_ASSIGN_OR_RETURN(const Proof proof, ProveInt16(weights, CpuThreads(options)));
   const bool trunk_passes = proof.trunk_error <= proof.trunk_limit;
-  const bool passes = trunk_passes && proof.state_error <= kStateLimit;
+  const bool passes = trunk_passes && proof.output_error <= kOutputLimit;
   Arithmetic chosen = {
       .cpu_math = on_cpu ? cpu::ChooseMath(options.cpu_math, weights.config.dtype) : CpuMath::kFp32,
       .version = kAnyArithmetic,
@@ -131,7 +128,7 @@ Result<Arithmetic> ChooseArithmetic(const Weights& weights, const Options& optio
   if (passes || chosen.cpu_math == CpuMath::kFp32) return chosen;
 
   const std::string finding = trunk_passes
-                                  ? Finding("states", proof.state_error, kStateLimit)
+                                  ? Finding("outputs", proof.output_error, kOutputLimit)
                                   : Finding("K and V", proof.trunk_error, proof.trunk_limit);
   if (options.cpu_math == CpuMath::kAuto) {
     LogInfo("%s, so it runs in fp32", finding);

@@ -19,9 +19,8 @@ struct Arithmetic {
   bool former_int16_inputs_fit;
 };
 
-// The answer depends on the trunk, on `cpu_math`, and for kAuto on the processor's kind. The head
-// has no say. The tables and the rest of the last layer have one only if int16 is far off with
-// them.
+// The answer depends on the trunk, on `cpu_math`, and for kAuto on the processor's kind. The head,
+// the tables and the rest of the last layer have a say only if int16 is far off with them.
 //
 // The weights must still have their linears. The proof runs on the CPU for any device, since every
 // device has to know whether an earlier release's blocks are sound.

@@ -213,6 +213,37 @@ TEST(ArithmeticTest, AModelWhoseLastLayerNeedsFp32SharesNoBlockWithInt16) {
   EXPECT_EQ(ArithmeticOf(weights, CpuMath::kFp32).version, 0U);
 }
 
+TEST(ArithmeticTest, AutoFallsBackToFp32ForAHeadThatMagnifiesTheError) {
+  const Weights weights = WeightsWith({"None", [](const LayerWeights&) {}}, 0);
+  // Two channels of the state differ by about as little as int16 can hold.
+  for (const Tensor& table : weights.embeddings) {
+    for (int64_t row = 0; row < table.rows; ++row) Element(table, row, 1) = Element(table, row, 0);
+  }
+  for (const LayerWeights& layer : weights.layers) {
+    for (int k = 0; k < kOutlierWidth; ++k)
+      Element(layer.proj, 1, k) = Element(layer.proj, 0, k) * (k % 2 == 0 ? 1 : 1.0001F);
+    Element(layer.proj_bias, 0, 1) = Element(layer.proj_bias, 0, 0);
+  }
+  EXPECT_EQ(ArithmeticOf(weights, CpuMath::kInt16).version, 0U);
+
+  for (int64_t row = 0; row < weights.head[0].weight.rows; ++row) {
+    Element(weights.head[0].weight, row, 0) = 1e5F;
+    Element(weights.head[0].weight, row, 1) = -1e5F;
+  }
+  EXPECT_EQ(ArithmeticOf(weights, CpuMath::kAuto).cpu_math, CpuMath::kFp32);
+  EXPECT_NE(ArithmeticOf(weights, CpuMath::kInt16).version, 0U);
+}
+
+// Version 0 under `auto` shows that the trunk has decided, so no head or row can change the
+// verdict.
+TEST(ArithmeticTest, ADeepModelThatMagnifiesRoundingRunsInFp32) {
+  ModelConfig config = SmallModelConfig(DType::kBf16, 64, 2, 32);
+  config.num_layers = 32;
+  const Arithmetic chosen = ArithmeticOf(Must(RandomWeights(config, 1)), CpuMath::kAuto);
+  EXPECT_EQ(chosen.cpu_math, CpuMath::kFp32);
+  EXPECT_EQ(chosen.version, 0U);
+}
+
 TEST(ArithmeticTest, TheLastLayersUAndQAreBalancedApartFromItsKAndV) {
   const Weights weights = WeightsWith({"None", [](const LayerWeights&) {}}, 0);
   for (const int quarter : {kV, kK}) {
