@@ -29,20 +29,19 @@ BlockKeys::BlockKeys(const std::string& geometry, const KvLayout& model, const O
       arithmetic_version_(model.arithmetic_version),
       page_size_(options.page_size),
       share_prefixes_(options.share_prefixes) {
-  std::string identity = IdentityOf(model.model_version);
-  if (!options.model_version.empty() && options.model_version != model.model_version)
-    absl::StrAppend(&identity, "v", options.model_version);
-  root_ = Hash128(std::as_bytes(std::span(identity)));
+  if (options.model_version != model.model_version) label_ = options.model_version;
+  root_ = RootOf(model.model_version);
 }
 
-std::string BlockKeys::IdentityOf(const std::string& model_version) const {
+BlockKey BlockKeys::RootOf(const std::string& model_version) const {
   std::string identity;
   for (const std::string* part : {&geometry_, &model_version, &namespace_}) {
     absl::StrAppend(&identity, part->size(), ":", *part);
   }
   // Version 0 adds nothing, so that stored keys without it still hold.
   if (arithmetic_version_ != 0) absl::StrAppend(&identity, "a", arithmetic_version_);
-  return identity;
+  if (!label_.empty()) absl::StrAppend(&identity, "v", label_);
+  return Hash128(std::as_bytes(std::span(identity)));
 }
 
 struct HistoryKeys::Hashed {
@@ -68,12 +67,10 @@ void BlockKeys::Append(const History& history, std::vector<BlockInfo>& blocks) c
   blocks.insert(blocks.end(), kept->blocks.begin(), kept->blocks.end());
 }
 
-// Options::model_version is left out, as the releases that stored such blocks left it out.
 void BlockKeys::AppendFormer(const History& history, std::vector<BlockInfo>& blocks) const {
   const FormerName former = history.former();
   if (former.model_version.empty() || former.tokens.size() != history.tokens.size()) return;
-  const std::string identity = IdentityOf(former.model_version);
-  Hash(Hash128(std::as_bytes(std::span(identity))), {history.user, former.tokens}, blocks);
+  Hash(RootOf(former.model_version), {history.user, former.tokens}, blocks);
 }
 
 void BlockKeys::Hash(const BlockKey& root, const History& history,

@@ -31,11 +31,12 @@ class BlockKeys {
   VersionTag version() const { return VersionTagIn(root_.low); }
 
  private:
-  std::string IdentityOf(const std::string& model_version) const;
+  BlockKey RootOf(const std::string& model_version) const;
   void Hash(const BlockKey& root, const History& history, std::vector<BlockInfo>& blocks) const;
 
   std::string geometry_;
   std::string namespace_;
+  std::string label_;  // Options::model_version, unless that is the layout's own.
   uint32_t arithmetic_version_;
   BlockKey root_;
   size_t page_size_;
