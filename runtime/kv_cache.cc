@@ -113,12 +113,16 @@ Result<Step> KvCache::Begin(std::span<const History> batch, const BeginOptions& 
   });
 }
 
-void KvCache::Prefetch(const History& history) {
+void KvCache::Prefetch(const History& history) { StartLoads(history, /*spare=*/false); }
+void KvCache::PrefetchSpare(const History& history) { StartLoads(history, /*spare=*/true); }
+
+void KvCache::StartLoads(const History& history, bool spare) {
   if (std::cmp_less(history.tokens.size(), core_->options_.prefix_cache_min_tokens)) return;
   try {
     const std::vector<BlockInfo> blocks = BlocksOf(history, names_->keys);
     const CacheLock::Hold hold(core_->lock_);
-    StartPrefetches(*core_->state_, names_->keys, history, blocks);
+    StartPrefetches(*core_->state_, names_->keys, history, blocks,
+                    spare ? Use::kSpare : Use::kReturning);
   } catch (const std::bad_alloc&) {  // A prefetch is only a hint.
   }
 }

@@ -27,15 +27,25 @@ size_t FirstBlockRead(CacheState& cache, const History& history, std::span<const
 }  // namespace
 
 void StartPrefetches(CacheState& cache, const BlockKeys& keys, const History& history,
-                     std::span<const BlockInfo> blocks) {
+                     std::span<const BlockInfo> blocks, Use use) {
   Tiers& tiers = *cache.tiers;
   if (!tiers.host.index.retains()) return;
   FormerBlocks former;
   former.Add(cache.context, tiers, keys, history, blocks, /*first=*/0, /*will_ask=*/true);
-  const Standing standing = Standing::OfComputed(keys.version(), Use::kReturning);
 
-  // More than the host tier holds would only push out the first blocks again.
-  size_t room = tiers.host.index.capacity();
+  // More than the host tier keeps for them would only push out the first blocks again.
+  const TierIndex& host = tiers.host.index;
+  const size_t share = use == Use::kSpare ? host.spare_share() : host.capacity();
+  const auto start = [&cache, share, use, version = keys.version()](
+                         Location from, const BlockInfo& block) RECKV_NEEDS_LOCK {
+    if (cache.reader.prefetches().size() >= share) return false;
+    const Standing stored = from.link->index.standing(from.slot);
+    cache.reader.Prefetch(
+        from, block,
+        use == Use::kSpare ? stored.OfCopy(version, use) : Standing::OfComputed(version, use));
+    return true;
+  };
+  size_t room = share;
   std::vector<BlockInfo> questions;
   const auto wanted = std::make_shared<absl::flat_hash_map<BlockKey, BlockInfo, BlockKeyHash>>();
   for (size_t i = FirstBlockRead(cache, history, blocks, former); i < blocks.size(); ++i) {
@@ -44,9 +54,9 @@ void StartPrefetches(CacheState& cache, const BlockKeys& keys, const History& hi
     if (tiers.IsOnAnyGpu(block.key)) continue;
     if (room-- == 0) break;
     if (const std::optional<SlotId> page = tiers.host.Find(block.key)) {
-      tiers.host.index.Touch(*page);
+      tiers.host.index.Touch(*page, use);
     } else if (const auto below = tiers.FindBelow(block.key, /*asked=*/false, former.at(i))) {
-      if (!cache.reader.Prefetch(*below, block, standing)) break;
+      if (!start(*below, block)) break;
     } else if (tiers.HasSharedTier()) {
       for (const BlockInfo* name : {&block, former.at(i)}) {
         if (name != nullptr) wanted->emplace(questions.emplace_back(*name).key, block);
@@ -54,9 +64,9 @@ void StartPrefetches(CacheState& cache, const BlockKeys& keys, const History& hi
     }
   }
   if (questions.empty() || cache.remote_lookup.IsBusy()) return;
-  cache.remote_lookup.Ask(questions, [&cache, wanted, standing](Location found) RECKV_NEEDS_LOCK {
+  cache.remote_lookup.Ask(questions, [&cache, wanted, start](Location found) RECKV_NEEDS_LOCK {
     const BlockInfo& block = wanted->at(found.link->index.info(found.slot).key);
-    if (!cache.tiers->host.Find(block.key)) cache.reader.Prefetch(found, block, standing);
+    if (!cache.tiers->host.Find(block.key)) start(found, block);
   });
 }
 

@@ -1,4 +1,4 @@
-// KvCache::Prefetch, which brings stored blocks as far as the host tier.
+// KvCache::Prefetch and PrefetchSpare, which bring stored blocks as far as the host tier.
 #pragma once
 
 #include <span>
@@ -8,6 +8,6 @@
 namespace reckv {
 
 void StartPrefetches(CacheState& cache, const BlockKeys& keys, const History& history,
-                     std::span<const BlockInfo> blocks) RECKV_MAY_YIELD;
+                     std::span<const BlockInfo> blocks, Use use) RECKV_MAY_YIELD;
 
 }  // namespace reckv

@@ -175,6 +175,9 @@ class KvCache {
   // Starts bringing a history's blocks from the tiers below to host memory, and returns at once.
   // Loads for steps go first, and a step that begins midway takes these loads over.
   void Prefetch(const History& history);
+  // The same for a request that may never come. Its blocks are spare, as a spare step's are, so any
+  // number of these calls take a quarter of a full host tier at most.
+  void PrefetchSpare(const History& history);
 
   // One entry for each whole block of `history`, as of now. It holds, moves and counts nothing.
   Result<std::vector<BlockPresence>> Peek(const History& history) const;
@@ -217,6 +220,8 @@ class KvCache {
   friend class CacheCore;
   KvCache(std::shared_ptr<CacheCore> core, std::shared_ptr<const BlockNames> names)
       : core_(std::move(core)), names_(std::move(names)) {}
+
+  void StartLoads(const History& history, bool spare);
 
   std::shared_ptr<CacheCore> core_;
   std::shared_ptr<const BlockNames> names_;

@@ -38,7 +38,7 @@ void TierIndex::PrefetchRun(std::span<const BlockInfo> blocks) const {
 Lease TierIndex::Allocate(std::optional<size_t> preferred, bool spare) {
   std::optional<SlotId> slot = TakeVacant(preferred);
   if (!slot) slot = TakeRetired();
-  if (!slot && spare_ + (spare ? 1 : 0) > capacity() / 4)
+  if (!slot && spare_ + (spare ? 1 : 0) > spare_share())
     slot = TakeOldest(preferred, /*only_spare=*/true);
   if (!slot) slot = TakeOldest(preferred, /*only_spare=*/false);
   if (!slot) return {};

@@ -62,6 +62,8 @@ class TierIndex {
   TierIndex& operator=(const TierIndex&) = delete;
 
   uint32_t capacity() const { return static_cast<uint32_t>(slots_.size()); }
+  // Spare blocks that hold more slots than this are the first to be evicted.
+  uint32_t spare_share() const { return capacity() / 4; }
   bool retains() const { return retains_; }
   uint32_t blocks() const { return static_cast<uint32_t>(listed_.size()); }
   uint32_t leased() const { return leased_; }

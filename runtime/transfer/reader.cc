@@ -107,12 +107,10 @@ void Reader::GiveUpIfHung(Fetch& fetch, LoadError error) {
   End(fetch, error);
 }
 
-bool Reader::Prefetch(Location from, const BlockInfo& block, Standing standing) {
-  if (prefetches_.size() >= tiers_.host.index.capacity()) return false;
+void Reader::Prefetch(Location from, const BlockInfo& block, Standing standing) {
   const FetchPtr fetch = FindOrStart(from, block, standing);
   if (!fetch->prefetch) fetch->prefetch = prefetches_.Open();
   ReadInBackground(fetch);
-  return true;
 }
 
 void Reader::CancelPrefetches(const Owners& owners) {
@@ -170,7 +168,8 @@ void Reader::NoteVerified(Fetch& fetch, int layers, bool corrupt) {
 
 void Reader::Publish(const Fetch& fetch) {
   tiers_.host.Publish(fetch.page, fetch.info, fetch.standing);
-  if (fetch.info.key == fetch.slot.info().key) return;
+  // A spare block may never be written again, so its former copy keeps its place.
+  if (fetch.info.key == fetch.slot.info().key || fetch.standing.spare) return;
   // The block is about to be written under its present key. That should take the place of the old
   // copy, and not of another user's. But only the host can write back what a codec has stored.
   if (tiers_.host.index.retains() || context_.shape.codec == OffloadCodec::kNone) {

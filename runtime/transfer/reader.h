@@ -28,8 +28,8 @@ class Reader {
   void Leave(Fetch& fetch) RECKV_NEEDS_LOCK;
   // Fails a fetch that is waiting for its link after a timeout, so that no later step joins it.
   void GiveUpIfHung(Fetch& fetch, LoadError error) RECKV_NEEDS_LOCK;
-  // Starts or joins a fetch in the background. Returns false if too many are under way already.
-  bool Prefetch(Location from, const BlockInfo& block, Standing standing) RECKV_NEEDS_LOCK;
+  // Starts or joins a fetch in the background.
+  void Prefetch(Location from, const BlockInfo& block, Standing standing) RECKV_NEEDS_LOCK;
   const PendingOperations& prefetches() const RECKV_NEEDS_LOCK { return prefetches_; }
   // Ends the prefetches of blocks that `owners` wrote, which frees their slots.
   void CancelPrefetches(const Owners& owners) RECKV_MAY_YIELD;

@@ -78,7 +78,7 @@ Status SpareWork::Add(Request request, Time arrived, bool announced) {
       CheckWanted(*task).ok()) {
     const History history = HistoryOf(model.loaded().config(), task->prepared);
     blocks = cache->Peek(history);
-    cache->Prefetch(history);  // Reads need not wait for the device.
+    cache->PrefetchSpare(history);  // Reads need not wait for the device.
   }
   const uint64_t preferred = blocks.ok() ? worker_.pricer().AffinityOf(*blocks).devices : 0;
 

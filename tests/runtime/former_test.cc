@@ -92,6 +92,25 @@ TEST_F(FormerTest, ServeOnlyTheirUserAndTheirModel) {
   EXPECT_EQ(PlanOf(Named()).ssd, 256);
 }
 
+// The option may stand for what a token means, as it does for a stack whose tables are retrained.
+TEST_F(FormerTest, ANewModelVersionOptionMissesThemToo) {
+  StoreAndUpgrade({history});
+  options.model_version = "retrained";
+  EXPECT_EQ(PlanOf(Named()).computed, 256);
+}
+
+TEST_F(FormerTest, ASparePrefetchDoesNotPutThemInLineForEviction) {
+  Size(8, 64, 32);
+  StoreAndUpgrade({HistoryOf(0, 256), HistoryOf(1, 256), HistoryOf(2, 256), history});
+  cache().PrefetchSpare(Named());
+  machine->Run(std::chrono::milliseconds(20));
+  ServeToy(HistoryOf(9, 256));
+  machine->Run(std::chrono::milliseconds(20));
+  Must(cache().Evict(Tier::kCpu));
+  Close();
+  EXPECT_EQ(PlanOf(Named()).ssd, 256);
+}
+
 TEST_F(FormerTest, TheNameIsAskedForOnlyIfItMayHelp) {
   EXPECT_EQ(PlanOf(Named()).computed, 256);
   EXPECT_EQ(asked, 0);

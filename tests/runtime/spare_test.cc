@@ -161,6 +161,40 @@ TEST_F(SpareTest, TheRemoteTierGetsItsBlocksOnceTheyAreClaimed) {
   EXPECT_EQ(machine->remote_values.size(), 16);
 }
 
+// The history is claimed at every moment of its write-back, and after a flood has taken its copies.
+TEST_F(SpareTest, AClaimedHistoryIsStoredBelowAsAnUnannouncedOneIs) {
+  options.remote_url = "redis://store.invalid";
+  layout.dtype = DType::kFp32;
+  UserId user = 0;
+  for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInt8}) {
+    for (const int host_blocks : {0, 32}) {
+      options.offload_codec = codec;
+      Size(256, host_blocks, 256);
+      options.ssd_cache_dir = folder.path() / std::to_string(user);
+      options.ssd_write_gb_per_day = ToGiB(2 * 200 * image().image_bytes());
+      const auto serve = [&](UserId served, bool spare) {
+        ToyPass pass(layout, {Of(served)});
+        pass.SuitCodecs();
+        Must(pass.Begin(cache(), {.spare = spare}));
+        Must(pass.Finish());
+      };
+      for (int wait_us = 0; wait_us < 10'000; wait_us = 4 * wait_us + 10) {
+        const size_t remote_before = machine->remote_values.size();
+        serve(user += 10, /*spare=*/true);
+        machine->Run(std::chrono::microseconds(wait_us));
+        for (UserId other = 1; other < 4; ++other) serve(user + other, /*spare=*/true);
+        machine->Run(std::chrono::microseconds(wait_us));
+        serve(user, /*spare=*/false);
+        machine->Run(milliseconds(50));
+        EXPECT_EQ(machine->remote_values.size(), remote_before + 8) << user;
+        Must(cache().Evict(Tier::kCpu));
+        EXPECT_EQ(Below(user), 8) << user;
+      }
+      Close();
+    }
+  }
+}
+
 TEST_F(SpareTest, AClaimIsAFirstUse) {
   options.eviction = Eviction::kWeighted;
   ServeTwice(1, 5);
@@ -199,6 +233,21 @@ TEST_P(SpareEvictionTest, AFloodOfLoadsFlushesNoTier) {
   for (UserId user = 34; user < 40; ++user) EXPECT_EQ(OnGpu(user), 8) << user;
   Must(cache().Evict(Tier::kGpu));
   for (UserId user = 28; user < 40; ++user) EXPECT_EQ(Serve(Of(user)).cpu, 256) << user;
+}
+
+TEST_P(SpareEvictionTest, AFloodOfPrefetchesFlushesNoHostTier) {
+  Size(64, 128, 512);
+  for (UserId user = 0; user < 40; ++user) Place(Of(user), Tier::kGpu);
+  Must(cache().Evict(Tier::kGpu));
+  for (UserId user = 0; user < 20; ++user) {
+    for (int again = 0; again < 2; ++again) {  // The second call claims nothing.
+      cache().PrefetchSpare({user, Of(user).tokens});
+      machine->Run(milliseconds(10));
+    }
+  }
+  EXPECT_EQ(stats().prefetched_blocks, 20 * 8);
+  for (UserId user = 28; user < 40; ++user) EXPECT_EQ(Serve(Of(user)).cpu, 256) << user;
+  EXPECT_EQ(Serve(Of(19)).cpu, 256);
 }
 
 TEST_P(SpareEvictionTest, HistoriesWaitToBeClaimedInATierOfReusedBlocks) {
