@@ -244,7 +244,8 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
   void Stage(RequestQueue::Stage stage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     EngineJob& job = *jobs_.at(stage.id);
     TellSpareWork(stage.device);
-    if (spare_.HoldsPages(stage.device)) stage.if_full = serving::IfFull::kRetry;
+    serving::DeviceUse& use = spare_.use(stage.device);
+    if (use.holds_pages()) stage.if_full = serving::IfFull::kRetry;
     std::optional<RequestCost> cost;
     try {
       const MutexUnlock unlock(mutex_);
@@ -260,7 +261,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     }
     if (cost) return queue_.Staged(stage.id, job.step != nullptr, *cost, Now());
     queue_.NoRoom(stage.id, Now());
-    if (spare_.HoldsPages(stage.device)) spare_.MakeRoom(stage.device);
+    if (use.holds_pages()) use.MakeRoom();
   }
 
   void Run(const RequestQueue::Run& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

@@ -49,6 +49,21 @@ void DeviceUse::Wake() {
   changed_.NotifyAll();
 }
 
+void DeviceUse::AddPageHolder(const std::function<void()>& make_room) {
+  const MutexLock lock(holders_mutex_);
+  holders_.push_back(&make_room);
+}
+
+void DeviceUse::RemovePageHolder(const std::function<void()>& make_room) {
+  const MutexLock lock(holders_mutex_);
+  std::erase(holders_, &make_room);
+}
+
+void DeviceUse::MakeRoom() {
+  const MutexLock lock(holders_mutex_);
+  for (const std::function<void()>* const make_room : holders_) (*make_room)();
+}
+
 void DeviceUse::AddDemand(double uncached_seconds, Time now) {
   // The slow device sheds what is beyond this, so that a busy hour is soon forgotten.
   const Time latest = now + FromSeconds(std::max(2.0, 8 * uncached_seconds));

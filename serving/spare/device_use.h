@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -27,6 +28,16 @@ class DeviceUse {
   void EndTurn();
   void Wake();
 
+  // Engines may share a cache, so a request may need pages that another engine's spare work holds.
+  // Each lends a function that lets go of its pages, for MakeRoom to call.
+  void AddPageHolder(const std::function<void()>& make_room);
+  void RemovePageHolder(const std::function<void()>& make_room);
+  // Each piece of spare work says when it starts and stops holding pages.
+  void SetHoldsPages(bool holds) { holding_pages_ += holds ? 1 : -1; }
+  bool holds_pages() const { return holding_pages_ > 0; }
+  // The pages come free within a layer's time.
+  void MakeRoom();
+
   // Counts a request by what it would take without a cache.
   void AddDemand(double uncached_seconds, Time now);
   // Whether a device of half the speed, and without a cache, would have answered them all by now.
@@ -34,7 +45,11 @@ class DeviceUse {
 
  private:
   std::atomic<int> wanted_ = 0;
+  std::atomic<int> holding_pages_ = 0;
   std::atomic<Time> slow_device_free_at_ = Time::min();
+
+  Mutex holders_mutex_;  // It comes before the holders' own locks, and `mutex_` after them.
+  std::vector<const std::function<void()>*> holders_ ABSL_GUARDED_BY(holders_mutex_);
 
   Mutex mutex_;
   CondVar changed_;

@@ -36,8 +36,12 @@ SpareWork::SpareWork(JobWorker& worker, size_t max_tasks, Unblock unblock)
 }
 
 void SpareWork::StartThreads() {
-  for (size_t device = 0; worker_.cache() != nullptr && device < lanes_.size(); ++device)
-    lanes_[device].thread = std::thread(&SpareWork::Work, this, device);
+  for (size_t device = 0; worker_.cache() != nullptr && device < lanes_.size(); ++device) {
+    Lane& lane = lanes_[device];
+    lane.make_room = [this, &lane] { MakeRoom(lane); };
+    lane.use.AddPageHolder(lane.make_room);
+    lane.thread = std::thread(&SpareWork::Work, this, device);
+  }
 }
 
 void SpareWork::Close() {
@@ -46,9 +50,10 @@ void SpareWork::Close() {
     closing_ = true;
     queue_.DropAll();
   }
-  for (size_t device = 0; device < lanes_.size(); ++device) {
-    MakeRoom(device);
-    if (lanes_[device].thread.joinable()) lanes_[device].thread.join();
+  for (Lane& lane : lanes_) {
+    MakeRoom(lane);
+    if (lane.thread.joinable()) lane.thread.join();
+    lane.use.RemovePageHolder(lane.make_room);
   }
 }
 
@@ -145,9 +150,8 @@ void SpareWork::Claim(const PreparedRequest& request, RequestQueue::Arrival& arr
   }
 }
 
-void SpareWork::MakeRoom(size_t device) {
+void SpareWork::MakeRoom(Lane& lane) {
   const MutexLock lock(mutex_);
-  Lane& lane = lanes_[device];
   lane.makes_room = true;
   if (lane.order == Lane::Order::kYield) lane.order = Lane::Order::kStop;
   lane.changed.NotifyOne();
@@ -225,7 +229,7 @@ Time SpareWork::Begin(Lane& lane, const SpareQueue::Task& task) {
   const auto open = lane.pieces.insert(lane.pieces.end(), {SparePiece(task)});
   // The engine does these two in the opposite order, so no request waits for a paused piece's
   // pages.
-  lane.holds_pages = true;
+  lane.use.SetHoldsPages(true);
   if (lane.use.wanted()) {
     Release(lane, open);
     AwaitIdle(lane, *task);
@@ -307,7 +311,7 @@ void SpareWork::Release(Lane& lane, Pieces::iterator open) {
     const MutexUnlock unlock(mutex_);  // Dropping a step takes the cache's lock.
     released.clear();
   }
-  lane.holds_pages = !lane.pieces.empty();
+  lane.use.SetHoldsPages(false);
 }
 
 }  // namespace reckv::serving

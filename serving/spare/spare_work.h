@@ -39,9 +39,6 @@ class SpareWork {
   // done, that runs on without yielding, and this makes the `arrival` follow it. It allocates
   // nothing.
   void Claim(const PreparedRequest& request, RequestQueue::Arrival& arrival);
-  bool HoldsPages(size_t device) const { return lanes_[device].holds_pages; }
-  // Lets go of the device's pages within a layer's time.
-  void MakeRoom(size_t device);
 
   DeviceUse& use(size_t device) const { return lanes_[device].use; }
   bool HasCapacityToSpare(Time now) const;
@@ -66,7 +63,7 @@ class SpareWork {
     DeviceUse& use;
     CondVar changed;
     Pieces pieces;
-    std::atomic<bool> holds_pages = false;
+    std::function<void()> make_room;  // It is lent to `use` while the thread runs.
     bool makes_room = false;
     // These are about the piece that runs.
     const SparePiece* running = nullptr;
@@ -78,6 +75,7 @@ class SpareWork {
 
   uint64_t KeyOf(const PreparedRequest& request) const;
   size_t ChooseDevice(uint64_t preferred) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MakeRoom(Lane& lane);
 
   void Work(size_t device);
   // Each of these five may let go of the lock. The first two give the time at which to look again.

@@ -3,8 +3,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "reckv/engine.h"
-#include "tests/hstu/model_test.h"
+#include "tests/serving/engine_test.h"
 
 namespace {
 
@@ -63,6 +62,34 @@ TEST(OutOfMemoryTest, EveryRequestEndsOnceWhereverMemoryRunsOut) {
     engine.Close();
     ASSERT_EQ(ends, kRequests) << "after " << allocations << " allocations";
     answered_in_a_row = right == kRequests ? answered_in_a_row + 1 : 0;
+  }
+}
+
+TEST(OutOfMemoryTest, SpareWorkGivesEverythingBackWhereverMemoryRunsOut) {
+  const Options options = CpuOptions();
+  const Model model = MakeModel(1, options);
+  std::mt19937_64 random(1);
+  const Request user = RandomRequest(WeightsOf(model), 70, 3, random);
+  const Answer expected = Must(model.forward_nokvcache({&user, 1}))[0];
+  serving::DeviceUse& use = serving::DeviceUse::Of(-1);
+  bool ran_out = true;
+  for (int64_t allocations = 0; ran_out; allocations += 1 + allocations / 30) {
+    SCOPED_TRACE(testing::Message() << "after " << allocations << " allocations");
+    KvCache cache = Must(KvCache::Open(options, model.kv_layout()));
+    Engine engine = Must(Engine::Start(model, &cache, options));
+    Request announced = user;
+
+    allocations_left = allocations;
+    const bool accepted = engine.Prefetch(std::move(announced)).ok();
+    while (engine.Stats().prefetches.pending > 0) std::this_thread::yield();
+    ran_out = allocations_left.exchange(INT64_MAX) < 0;
+    EXPECT_EQ(Must(engine.Submit(user).answer.get()).logits, expected.logits);
+    engine.Close();
+    const PrefetchStats stats = engine.Stats().prefetches;
+    EXPECT_EQ(stats.used + stats.wasted + stats.dropped, accepted ? 1 : 0);
+    EXPECT_FALSE(use.wanted() || use.holds_pages());
+    ASSERT_TRUE(use.TakeTurn(Time(), [] { return false; }));
+    use.EndTurn();
   }
 }
 

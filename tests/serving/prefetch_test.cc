@@ -103,6 +103,22 @@ TEST_F(PrefetchTest, ASlowLoadHoldsUpNoOtherPrefetchAndGivesItsPagesToARequest) 
   EXPECT_EQ(engine.Prefetch(slow).code(), StatusCode::kUnavailable);
 }
 
+TEST_F(PrefetchTest, ItGivesItsPagesToTheRequestOfAnotherEngineOnItsCache) {
+  const Request slow = NewRequest(40);
+  Options options;
+  WithSlowUser(slow, options);
+  options.gpu_cache_gb = BlocksInGiB(TestConfig(), kPageSize, 48);
+  KvCache cache = Open(options);
+  Engine warming = Start(&cache, options);
+  Engine serving = Start(&cache, options);
+  EXPECT_OK(warming.Prefetch(slow));
+  EXPECT_OK(warming.Prefetch(NewRequest(20)));
+  Await([&] { return warming.Stats().prefetches.ready == 1; });
+
+  Serve(serving, {NewRequest(180)});
+  EXPECT_EQ(cache.Stats().uncached_requests, 0);
+}
+
 TEST_F(PrefetchTest, OnlyABadHistoryFailsAndWhatCannotBeKeptIsDropped) {
   Options options = CpuOptions();
   options.gpu_cache_gb = BlocksInGiB(TestConfig(), kPageSize, 4);
