@@ -16,8 +16,7 @@ set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc protoco
          server_metrics.cc service.cc submission.cc workers.cc
          http/json.cc http/routes.cc http/upload.cc
          repository/cache_set.cc repository/index.cc repository/lineup.cc repository/listing.cc
-         repository/probe.cc repository/repository.cc repository/served_set.cc
-         repository/shape_folders.cc)
+         repository/repository.cc repository/served_set.cc repository/shape_folders.cc)
 set(google grpc/call.cc grpc/methods.cc grpc/server.cc repository/version_policy.cc)
 reckv_library(server
   SOURCES ${core} ${google} http/server.cc ${generated}

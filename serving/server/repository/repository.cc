@@ -11,7 +11,7 @@
 #include "base/quote.h"
 #include "base/status.h"
 #include "reckv/ssd_folder.h"
-#include "serving/server/repository/probe.h"
+#include "serving/probe.h"
 
 namespace reckv::serving {
 namespace {
@@ -220,12 +220,17 @@ Result<Model> Repository::Load(const std::string& name, const VersionFolder& fol
   if (!served_.Names().empty()) options.model_version.clear();
   RECKV_ASSIGN_OR_RETURN(Model model,
                          Model::Load(folder.path, options, settings_.ranking_defaults));
+  std::optional<KvCache> probe_cache;
   if (!settings_.no_cache) {
     const KvLayout& layout = model.kv_layout();
     RECKV_RETURN_IF_ERROR(model.CheckHealth());  // Hashing may have found a fault in the file.
     RECKV_RETURN_IF_ERROR(SsdGeometry(options, layout).status());
+    Result<KvCache> opened = OpenProbeCache(options, layout);
+    // The version is not to blame, and so is tried again.
+    if (!opened.ok()) return Unavailable("no cache for the probe: %s", opened.status().message());
+    probe_cache = *std::move(opened);
   }
-  RECKV_RETURN_IF_ERROR(ProbeModel(model, options, /*cached=*/!settings_.no_cache));
+  RECKV_RETURN_IF_ERROR(ProbeModel(model, probe_cache ? &*probe_cache : nullptr));
   return model;
 }
 
