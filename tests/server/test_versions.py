@@ -1,6 +1,7 @@
 """Which versions are served, and what the server says of the rest."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -39,6 +40,8 @@ dynamic_batching { }
 parameters: { key: "a" value: { string_value: "\\"é\\"" } }
 parameters [ { key: "b" value { string_value: "" } } ]
 sequence_batching { control_input [ { control [ { fp32_false_true: [ 0, 1.5e-3f ] } ] } ] }
+ensemble_scheduling { step [ { model_name: "a" model_version: -1 } ] }
+of_a_later_triton { min_version: 2 } another: true
 """
 POLICIES = {
     "": [10],
@@ -50,6 +53,9 @@ POLICIES = {
 }
 MISTAKES = {
     "name: 'x'\nversion_polcy { all {} }": "line 2: .* did you mean version_policy",
+    "policy { specific { versions: 1 } }": '"policy"; did you mean version_policy',
+    "Version: 1": "did you mean version_policy",
+    "version_policy:\n  all: {}": "did you mean version_policy",
     "\n\nversion_policy { specfic { versions: [1] } }": "line 3: .*specfic",
     "version_policy { specific { version: [1] } }": 'no field named "version"',
     "version_policy { specific { versions: [-1] } }": "Expected integer",
@@ -63,7 +69,7 @@ MISTAKES = {
     "name: 'x\nversion_policy { all {} }": "line 1: String literals",
     "name: 'x' // version_policy { all {} }": "start a comment with #",
     "name: 'x' 'version_policy': { }": "a colon follows",
-    '{"version_policy": {"all": {}}}': "unknown field",
+    '{"version_policy": {"all": {}}}': "text format",
 }
 
 
@@ -147,6 +153,9 @@ def test_nothing_is_skipped_without_a_word(start, ranker, flags, tmp_path):
     (other / "flat").symlink_to(MODELS / "items-only")
     (other / "link").symlink_to("nowhere")
     (other / "README.md").touch()
+    (other / "pipes/1").mkdir(parents=True)
+    for name in "config.pbtxt", "1/config.json":
+        os.mkfifo(other / "pipes" / name)
     server = start(*flags, "--model-repository", other, "--model-repository", f"{other}/")
     expected = {
         ("ranker", "002"): "leading zero",
@@ -157,6 +166,8 @@ def test_nothing_is_skipped_without_a_word(start, ranker, flags, tmp_path):
         ("second", ""): "config.pbtxt.txt is not read",
         ("flat", ""): "has no version",
         ("link", ""): "cannot list",
+        ("pipes", ""): "config.pbtxt is a pipe",
+        ("pipes", "1"): "config.json is a pipe",
     }
     publish(other / "second/2")  # So the server has looked again.
     server.await_log("serving version 2 of second")
@@ -229,14 +240,28 @@ def test_sound_models_pass_the_probe(start, tmp_path, options):
     assert {state for state, _ in server.index().values()} == {"READY"}
 
 
-def test_scores_that_are_not_finite_are_counted_in_service(start, tmp_path):
-    folder = publish(tmp_path / "model", model="context")
-    weights = load_file(folder / "model.safetensors")
-    # The probe reads one row of each context table, and so misses this one.
-    weights["embeddings.region.weight"][0] = 3e38
+def with_huge_rows(folder, table, rows, size=None):
+    """Publishes a model in which those rows overflow. `size` first gives the table so many."""
+    weights = load_file(publish(folder, model="context") / "model.safetensors")
+    if size:
+        weights.pop(f"{table}.ids", None)
+        weights[f"{table}.weight"] = np.resize(weights[f"{table}.weight"], (size, 48))
+    weights[f"{table}.weight"][rows] = 3e38
     save_file(weights, folder / "model.safetensors")
-    region = int(weights.get("embeddings.region.ids", [0])[0])
+    return folder
+
+
+def test_the_probe_finds_what_only_long_histories_or_some_users_meet(start, ranker, tmp_path):
+    with_huge_rows(ranker / "2", "positions", -1)
+    for version in range(3, 7):
+        with_huge_rows(ranker / str(version), "embeddings.region", slice(version, None, 4), 1000)
+    index = start("--model-repository", ranker.parent).index()
+    assert all("failed the probe" in index["ranker", str(version)][1] for version in range(2, 7))
+
+
+def test_scores_that_are_not_finite_are_counted_in_service(start, tmp_path):
+    folder = with_huge_rows(tmp_path / "model", "embeddings.region", 0, 1000)
     server = start("--model-dir", folder)
-    request = request_of(1) | {"context": [1, region], "actions": [0] * 256}
+    request = request_of(1) | {"context": [1, 0], "actions": [0] * 256}
     assert server.client("http").call("rank", request)["logits"][0][0] is None
     assert server.metric("serve_non_finite_total", model="hstu_model", version="1") == 1

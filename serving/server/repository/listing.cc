@@ -45,11 +45,19 @@ bool IsFile(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
+// Opening a pipe would stop the watch for good.
+Status CheckIsNoPipe(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::is_other(path, ignored)) return {};
+  return InvalidArgument("%s is a pipe, a socket or a device; make it a file", path.string());
+}
+
 bool IsVersion(const std::string& name) {
   return std::ranges::all_of(name, absl::ascii_isdigit) && (name == "0" || name.front() != '0');
 }
 
 Result<VersionPolicy> ReadPolicy(const fs::path& path) {
+  RECKV_RETURN_IF_ERROR(CheckIsNoPipe(path));
   RECKV_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, 4 * kMiB));
   Result<VersionPolicy> policy = ParseVersionPolicy(text);
   return policy.ok() ? policy : policy.status().At(path.string());
@@ -100,6 +108,7 @@ VersionFolder VersionFolder::At(std::string version, fs::path path) {
 }
 
 Status VersionFolder::CheckIsOurs() const {
+  for (const char* name : kModelFiles) RECKV_RETURN_IF_ERROR(CheckIsNoPipe(path / name));
   const Result<std::set<std::string>> names = NamesIn(path);
   if (!names.ok() || names->empty() ||
       std::ranges::any_of(kModelFiles, [&](const char* name) { return names->contains(name); })) {

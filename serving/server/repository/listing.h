@@ -22,7 +22,7 @@ inline bool IsNewer(const std::string& version, const std::string& other) {
 struct VersionFolder {
   // Looks at the files in `path` now.
   static VersionFolder At(std::string version, std::filesystem::path path);
-  // Fails if it has none of a model's files, and says what it has instead.
+  // Fails if it has none of a model's files, or one that is no file, and says what it has instead.
   Status CheckIsOurs() const;
 
   std::string version;

@@ -1,10 +1,8 @@
 #include "serving/server/repository/version_policy.h"
 
-#include <algorithm>
-#include <array>
 #include <cstdint>
 
-#include "base/config/nearest_name.h"
+#include "absl/strings/match.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "google/protobuf/io/tokenizer.h"
@@ -22,32 +20,11 @@ constexpr const char* kPolicyExample =
     "write one such as version_policy { latest { num_versions: 2 } }, { specific { versions: [1, "
     "3] } } or { all {} }";
 
-// The fields of Triton's ModelConfig. None takes a bare word for its value.
-constexpr auto kConfigFields = std::to_array<std::string_view>({"backend",
-                                                                "batch_input",
-                                                                "batch_output",
-                                                                "cc_model_filenames",
-                                                                "default_model_filename",
-                                                                "dynamic_batching",
-                                                                "ensemble_scheduling",
-                                                                "input",
-                                                                "instance_group",
-                                                                "max_batch_size",
-                                                                "metric_tags",
-                                                                "model_metrics",
-                                                                "model_operations",
-                                                                "model_repository_agents",
-                                                                "model_transaction_policy",
-                                                                "model_warmup",
-                                                                "name",
-                                                                "optimization",
-                                                                "output",
-                                                                "parameters",
-                                                                "platform",
-                                                                "response_cache",
-                                                                "runtime",
-                                                                "sequence_batching",
-                                                                kPolicyField});
+// Whether a name can only be meant for a policy. Triton's other fields have no such name.
+bool IsPolicyWord(const std::string& name) {
+  return absl::StartsWithIgnoreCase(name, "version") || name == "latest" || name == "specific" ||
+         name == "all";
+}
 
 Status AtLine(int index, const Status& status) {
   return status.At(Formatted("line %d", index + 1));
@@ -88,6 +65,12 @@ Status ReadSymbol(char symbol, const Tokenizer::Token& previous, std::string& cl
   return {};
 }
 
+Status StrayPolicyWord(const std::string& word, const std::string& field) {
+  if (word == kPolicyField)
+    return InvalidArgument("version_policy is inside %s; close that before it", field);
+  return InvalidArgument("unknown field %s; did you mean version_policy { ... }?", Quote(field));
+}
+
 // Gives the text of the policy's field alone, on the lines that it had. protobuf's parser could be
 // told to skip unknown fields instead, but it would skip a misspelt policy too, and it fails on the
 // lists that most configs have, such as `input [{...}]`.
@@ -106,15 +89,17 @@ Result<std::string> PolicyText(std::string_view config) {
     if (token.type == Tokenizer::TYPE_SYMBOL)
       RECKV_RETURN_IF_ERROR(
           AtLine(token.line, ReadSymbol(token.text[0], tokens.previous(), closers)));
-    if (field.empty() || (closers.empty() && token.type == Tokenizer::TYPE_IDENTIFIER)) {
-      field = token.text;
-      if (std::ranges::count(kConfigFields, field) == 0)
-        return AtLine(token.line, UnknownName("field", field, kConfigFields));
-    } else if (token.text == kPolicyField) {
-      return AtLine(token.line,
-                    InvalidArgument("version_policy is inside %s; close that before it", field));
+    const bool is_name = token.type == Tokenizer::TYPE_IDENTIFIER;
+    if (is_name && closers.empty()) field = token.text;
+    if (field.empty())
+      return AtLine(token.line, InvalidArgument("it starts with %s; write it in protobuf's text "
+                                                "format",
+                                                Quote(token.text)));
+    if (field != kPolicyField) {
+      if (is_name && IsPolicyWord(token.text))
+        return AtLine(token.line, StrayPolicyWord(token.text, field));
+      continue;
     }
-    if (field != kPolicyField) continue;
     for (; line < token.line; ++line) text += '\n';
     text += token.text + ' ';
   }
