@@ -21,8 +21,8 @@ class VersionsRig {
     bool paced;
     int hidden_size;
     int candidates;
-    size_t users;     // So many call again and again.
-    size_t requests;  // A p99 is taken over about so many.
+    size_t users = 0;     // So many call again and again.
+    size_t requests = 0;  // A p99 is taken over about so many.
   };
 
   // The gpu tier has room for so many histories. There is no other, so what it evicts is lost.
@@ -53,9 +53,9 @@ class VersionsRig {
     OrExit(bench::SendLoad(engine, {.requests = 2 * shape_.users, .make = each}));
   }
 
-  double UncachedMs() const {
+  double UncachedMs(size_t samples = 9) const {
     const Request request = RequestOf(0);
-    std::vector<double> ms(9);
+    std::vector<double> ms(samples);
     for (double& one : ms)
       one = Milliseconds([&] { OrExit(old_model_.forward_nokvcache({&request, 1})); });
     return bench::Median(ms);
@@ -131,6 +131,33 @@ void Release(benchmark::State& state, const VersionsRig::Shape& shape) {
 }
 BENCHMARK_CAPTURE(Release, cpu, kOnCpu)->Name("engine/release")->Apply(Once);
 BENCHMARK_CAPTURE(Release, paced, kOnPacedGpu)->Name("paced/release")->Apply(Once);
+
+// The time in which an idle engine prefetches a new user, over an uncached pass.
+void PrefetchCost(benchmark::State& state, bool paced) {
+  VersionsRig rig({paced, static_cast<int>(state.range(0)), 64}, /*histories=*/2);
+  Engine engine = rig.StartOld();
+  size_t user = 0;
+  const auto prefetch = [&] {
+    OrExit(engine.Prefetch(rig.RequestOf(++user)));
+    while (engine.Stats().prefetches.pending > 0)
+      std::this_thread::sleep_for(std::chrono::microseconds(paced ? 20 : 300));
+  };
+  Compare(
+      state, {.rounds = 30, .budget_ms = 4000}, [&] { return Milliseconds(prefetch); },
+      [&] { return rig.UncachedMs(1); });
+}
+BENCHMARK_CAPTURE(PrefetchCost, cpu, false)
+    ->Name("engine/prefetch_cost")
+    ->ArgName("hidden")
+    ->Arg(128)
+    ->Arg(256)
+    ->Arg(1024)
+    ->Apply(Once);
+BENCHMARK_CAPTURE(PrefetchCost, paced, true)
+    ->Name("paced/prefetch_cost")
+    ->ArgName("hidden")
+    ->Arg(1024)
+    ->Apply(Once);
 
 // The p99 of new users at 40% of the rate of uncached passes, when each is announced four passes'
 // time ahead, over that of the same arrivals unannounced.
