@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "hstu/backend/preemption.h"
 #include "reckv/options.h"
 #include "reckv/status.h"
 #include "reckv/types.h"
@@ -104,6 +105,9 @@ class Pass {
   // Waits for the stages that were queued before the previous call to this. Between segments, it
   // keeps the device busy with no more than two, so the pass can still yield.
   virtual Status Throttle() { return {}; }
+  // A device whose stages run on the caller's time then yields within them. It borrows
+  // `preemption`.
+  virtual void YieldTo(Preemption& /*preemption*/) {}
 
   // Waits for the stages and delivers [candidate rows][ModelConfig::pass_outputs], unless `outputs`
   // is empty. They are logits if the model has a head, and hidden states otherwise.

@@ -9,32 +9,40 @@
 namespace reckv::serving {
 namespace {
 
-// A request waits for one layer of a piece, or two on a GPU, and a layer is to take half as long as
-// a small hit. Each piece also costs about one such hit, so shorter ones would waste the device.
-double PieceSeconds(const PassCosts& costs, int layers, int32_t history_tokens) {
+// Each piece costs about one small hit more than its tokens do, so short ones waste the device. But
+// a request may have to wait for a layer of one. The CPU yields within layers, and loses more by
+// short ones.
+double PieceSeconds(const Runner& runner, const PassCosts& costs, int32_t history_tokens) {
   constexpr int kSmallHitCandidates = 16;
-  constexpr double kShortestLayerSeconds = 100e-6;
+  const double shortest_layer = runner.devices().is_cpu() ? 4e-3 : 100e-6;
   const double hit =
       costs.fixed_seconds + kSmallHitCandidates * costs.CandidateSeconds(history_tokens);
-  return std::max(layers * std::max(hit / 2, kShortestLayerSeconds), 2 * hit);
+  return std::max(runner.config().num_layers * std::max(hit / 2, shortest_layer), 2 * hit);
 }
 
 // Blocks may have been evicted since the piece was cut. It then runs as several passes.
 constexpr double kLongestPassInPieces = 1.5;
 
-// Lets a step's passes go on only layer by layer. A failure stands, since nobody waits for them.
-class YieldingPages final : public PageSource {
+// Lets a step's passes go on only in their turns. A failure stands, since nobody waits for them.
+class YieldingPages final : public PageSource, Preemption {
  public:
-  YieldingPages(std::unique_ptr<PageSource> source, absl::FunctionRef<Status()> await_turn)
-      : source_(std::move(source)), await_turn_(await_turn) {}
+  YieldingPages(std::unique_ptr<PageSource> source, double seconds, int segments,
+                SparePiece::AwaitTurn await_turn, absl::FunctionRef<bool()> must_yield)
+      : source_(std::move(source)),
+        segment_seconds_(seconds / segments),
+        segments_left_(segments),
+        await_turn_(await_turn),
+        must_yield_(must_yield) {}
 
   Result<size_t> Acquire() override {
-    RECKV_RETURN_IF_ERROR(await_turn_());
+    Pause();
+    RECKV_RETURN_IF_ERROR(stopped_);
     return source_->Acquire();
   }
 
   Result<PagedWorks> Works(Pass& pass) override {
     pass_ = &pass;
+    pass.YieldTo(*this);
     RECKV_ASSIGN_OR_RETURN(PagedWorks paged, source_->Works(pass));
     paged.pausing = paged.overlapped = true;
     return paged;
@@ -42,7 +50,9 @@ class YieldingPages final : public PageSource {
 
   Result<LayerPages> WaitLayer(int layer, Stream stream) override {
     RECKV_RETURN_IF_ERROR(pass_->Throttle());
-    RECKV_RETURN_IF_ERROR(await_turn_());
+    segments_left_ = std::max(segments_left_ - 1, 1);
+    Pause();
+    RECKV_RETURN_IF_ERROR(stopped_);
     return source_->WaitLayer(layer, stream);
   }
 
@@ -50,9 +60,19 @@ class YieldingPages final : public PageSource {
   PageSources Substitutes(const Status& /*failure*/) override { return {}; }
 
  private:
+  // A pass that is stopped within a layer runs on to the end of that.
+  bool IsDue() const override { return stopped_.ok() && must_yield_(); }
+  void Pause() override {
+    if (stopped_.ok()) stopped_ = await_turn_(segment_seconds_ * segments_left_);
+  }
+
   const std::unique_ptr<PageSource> source_;
-  const absl::FunctionRef<Status()> await_turn_;
+  const double segment_seconds_;
+  int segments_left_;
+  const SparePiece::AwaitTurn await_turn_;
+  const absl::FunctionRef<bool()> must_yield_;
   Pass* pass_ = nullptr;
+  Status stopped_;
 };
 
 }  // namespace
@@ -66,7 +86,7 @@ Status SparePiece::Begin(JobWorker& worker, std::function<void()> on_loaded) {
   History history = HistoryOf(model.config(), task_->prepared);
   RECKV_ASSIGN_OR_RETURN(const std::vector<BlockPresence> blocks, cache.Peek(history));
   const Pricer::Sources sources = pricer.SourcesOf(blocks);
-  double left_seconds = PieceSeconds(costs, model.config().num_layers, task_->tokens);
+  double left_seconds = PieceSeconds(model.runner(), costs, task_->tokens);
   for (end_token_ = task_->done_tokens; end_token_ < task_->tokens; end_token_ += page_size) {
     if (sources[end_token_ / page_size] != Source::kCompute) continue;
     if (left_seconds < 0 && end_token_ >= worker.min_tokens()) break;
@@ -87,24 +107,22 @@ Status SparePiece::Begin(JobWorker& worker, std::function<void()> on_loaded) {
   return {};
 }
 
-Status SparePiece::Run(JobWorker& worker, AwaitTurn await_turn) {
+Status SparePiece::Run(JobWorker& worker, AwaitTurn await_turn,
+                       absl::FunctionRef<bool()> must_yield) {
   LoadedModel& model = worker.model().loaded();
   const PassCosts costs = model.runner().meter().costs();
-  const int layers = model.config().num_layers;
-  const double pass_seconds = kLongestPassInPieces * PieceSeconds(costs, layers, task_->tokens);
+  const double pass_seconds =
+      kLongestPassInPieces * PieceSeconds(model.runner(), costs, task_->tokens);
   // One that takes several passes is never nearly done.
   const double seconds =
       compute_seconds_ > pass_seconds ? INFINITY : costs.fixed_seconds + compute_seconds_;
-  int segments_left = layers + 1;
-  const auto await_layer = [&] {
-    return await_turn(seconds * std::max(segments_left--, 1) / (layers + 1));
-  };
 
   const HistoryGroup alone = {{&task_->prepared}};
   const Batch batch = {&model.runner(), {&alone, 1}, worker.cache(), task_->arrived, pass_seconds};
   Step* const step = &step_.value();
   PageSources sources = CachePages(batch, {&step, 1});
-  sources.front() = std::make_unique<YieldingPages>(std::move(sources.front()), await_layer);
+  sources.front() = std::make_unique<YieldingPages>(
+      std::move(sources.front()), seconds, model.config().num_layers + 1, await_turn, must_yield);
   ModelStats ignored;  // The request will count its own unknown ids.
   RECKV_RETURN_IF_ERROR(model.weights().CheckFile());
   RECKV_RETURN_IF_ERROR(model.runner().Run(std::move(sources), ignored));

@@ -14,15 +14,16 @@ namespace reckv::serving {
 // One thread uses it.
 class SparePiece {
  public:
-  // Gets the time that is left of the piece, and returns once it may run a layer, or fails.
+  // Gets the time that is left of the piece, and returns once it may go on, or fails.
   using AwaitTurn = absl::FunctionRef<Status(double left_seconds)>;
 
   explicit SparePiece(SpareQueue::Task task) : task_(std::move(task)) {}
 
   // Takes the pages of the task's next piece, and starts its loads.
   Status Begin(JobWorker& worker, std::function<void()> on_loaded);
-  // Computes and commits the piece, and moves its task on.
-  Status Run(JobWorker& worker, AwaitTurn await_turn);
+  // Computes and commits the piece, and moves its task on. It awaits its turn before each layer,
+  // and on the CPU also whenever it `must_yield`, which any thread may ask.
+  Status Run(JobWorker& worker, AwaitTurn await_turn, absl::FunctionRef<bool()> must_yield);
 
   SpareTask& task() const { return *task_; }
   bool loading() const { return step_ && step_->plan().loading; }

@@ -292,7 +292,7 @@ Status SpareWork::RunYielding(Lane& lane, SparePiece& piece) {
   const absl::Cleanup end_turn = [&] {
     if (in_turn) lane.use.EndTurn();
   };
-  RECKV_RETURN_IF_ERROR(piece.Run(worker_, [&](double left_seconds) -> Status {
+  const auto await_turn = [&](double left_seconds) -> Status {
     lane.left_seconds = left_seconds;
     if (std::exchange(in_turn, false)) lane.use.EndTurn();
     while (!in_turn && lane.order == Lane::Order::kYield) {
@@ -300,7 +300,9 @@ Status SpareWork::RunYielding(Lane& lane, SparePiece& piece) {
       if (!in_turn) RECKV_RETURN_IF_ERROR(CheckWanted(piece.task()));
     }
     return lane.order == Lane::Order::kStop ? Unavailable("it was stopped") : Status();
-  }));
+  };
+  const auto must_yield = [&] { return lane.use.wanted() && lane.order == Lane::Order::kYield; };
+  RECKV_RETURN_IF_ERROR(piece.Run(worker_, await_turn, must_yield));
   return CheckWanted(piece.task());
 }
 

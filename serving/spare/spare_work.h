@@ -1,5 +1,5 @@
 // An engine's second class of work: histories to load and compute while no request of the process
-// wants their device. One thread for each device does it, and yields before every layer.
+// wants their device. One thread for each device does it, in pieces that yield.
 #pragma once
 
 #include <atomic>

@@ -43,6 +43,9 @@ TEST_F(PrefetchTest, PiecesChangeNoBitInAnyVariantOrInARetrievalModel) {
     const Model model = MakeModel(1, CpuOptions(), config);
     KvCache cache = Must(KvCache::Open(CpuOptions(), model.kv_layout()));
     Engine engine = Must(Engine::Start(model, &cache, CpuOptions()));
+    // A model that seems so slow has pieces of a few pages.
+    for (int i = 0; i < 20; ++i)
+      ModelCore::Of(model)->loaded().runner().meter().Record({{1e12, 1e12}, 1e12});
     const Request user = RandomRequest(WeightsOf(model), 150, 3, random_);
     EXPECT_OK(engine.Prefetch(user));
     AwaitPrefetches(engine);
@@ -51,6 +54,22 @@ TEST_F(PrefetchTest, PiecesChangeNoBitInAnyVariantOrInARetrievalModel) {
     EXPECT_TRUE(
         LogitsIdentical(answer.logits, Must(model.forward_nokvcache({&user, 1}))[0].logits));
     EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.used = 1});
+  }
+}
+
+TEST_F(PrefetchTest, PausesWithinLayersChangeNoBit) {
+  for (const int threads : {1, 3}) {
+    const Model model = MakeModel(1, CpuOptions(threads));
+    KvCache cache = Open(CpuOptions());
+    Engine engine = Must(Engine::Start(model, &cache, CpuOptions()));
+    const Request user = NewRequest(600);
+    EXPECT_OK(engine.Prefetch(user));
+    while (engine.Stats().prefetches.pending > 0) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+      const BusyDevice busy;
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+    EXPECT_EQ(Serve(engine, {user}).computed, 1);
   }
 }
 

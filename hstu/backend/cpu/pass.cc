@@ -122,6 +122,7 @@ Status CpuPass::Embed() {
 }
 
 Status CpuPass::Project(int layer) {
+  const ThreadPool::Preemptible preemptible(preemption_);
   const CpuBackend::Layer& weights = backend_.layers_[layer];
   ForRows(0, plan_->rows(), config_.hidden_size, [&](int row) {
     Norm(weights.input_norm, x_.row(row), row);
@@ -149,6 +150,7 @@ Status CpuPass::Project(int layer) {
 }
 
 Status CpuPass::Mix(int layer) {
+  const ThreadPool::Preemptible preemptible(preemption_);
   const CpuBackend::Layer& weights = backend_.layers_[layer];
   const int first_live = FirstLiveRow(layer);
   const int width = config_.attention_width();

@@ -22,6 +22,7 @@ class CpuPass final : public Pass {
     return RunStages(*this, first, end, config_.num_layers);
   }
   Status Restore(int layer) override;
+  void YieldTo(Preemption& preemption) override { preemption_ = &preemption; }
   Status ReadOutputs(std::span<float> outputs) override;
 
   Status Embed();
@@ -54,6 +55,7 @@ class CpuPass final : public Pass {
   ThreadPool& pool_;
   const WorkspacePool<Workspace>::Lease workspace_;
 
+  Preemption* preemption_ = nullptr;  // Embed ignores it, since that holds the weights file.
   const PassPlan* plan_ = nullptr;
   std::optional<Attention> attention_;
   std::vector<int> key_parts_;  // For each candidate.

@@ -15,6 +15,20 @@ namespace {
 // About 10 µs of work. Less does not pay for calling a helper.
 constexpr double kCostPerThread = 1 << 20;
 
+thread_local Preemption* callers_preemption = nullptr;
+
+// A request cannot preempt anything before the thread that brings it has had a core, and the kernel
+// may let that wait for milliseconds.
+bool MustPause(const Preemption* preemption) {
+  if (preemption == nullptr) return false;
+  thread_local std::chrono::steady_clock::time_point next_yield;
+  if (const auto now = std::chrono::steady_clock::now(); now >= next_yield) {
+    next_yield = now + std::chrono::microseconds(50);
+    std::this_thread::yield();
+  }
+  return preemption->IsDue();
+}
+
 // The stages of a pass follow each other within microseconds, which is sooner than a sleeping
 // thread wakes. Yielding keeps the wait from delaying a transfer thread that wants the core.
 template <typename Condition>
@@ -47,18 +61,27 @@ struct ThreadPool::Loop {
     for (size_t i = 0; i < shares.size(); ++i) {
       Share& share = shares[(thread_index + i) % shares.size()];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
+        if (MustPause(preemption)) return;
         const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
         if (task < share.end) body(task, thread_index);
       }
     }
   }
 
+  bool IsDone() const {
+    return std::ranges::all_of(shares, [](const Share& share) { return share.next >= share.end; });
+  }
+
   Body body;
+  Preemption* const preemption = callers_preemption;
   std::vector<Share> shares;  // One for each thread.
   // These change under the pool's mutex. Once `helping` is 0, a closed loop may be destroyed.
   int threads_joined = 1;
   std::atomic<int> helping = 0;
 };
+
+ThreadPool::Preemptible::Preemptible(Preemption* preemption) { callers_preemption = preemption; }
+ThreadPool::Preemptible::~Preemptible() { callers_preemption = nullptr; }
 
 Result<std::unique_ptr<ThreadPool>> ThreadPool::Start(int threads) {
   std::unique_ptr<ThreadPool> pool(new ThreadPool);
@@ -87,17 +110,27 @@ int ThreadPool::ThreadsFor(double cost) const {
 void ThreadPool::For(int64_t tasks, double cost, Body body) {
   const auto thread_count = static_cast<int>(std::min<int64_t>(ThreadsFor(cost), tasks));
   if (thread_count <= 1) {
-    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    Preemption* const preemption = callers_preemption;
+    for (int64_t task = 0; task < tasks; ++task) {
+      if (MustPause(preemption)) preemption->Pause();
+      body(task, 0);
+    }
     return;
   }
 
   Loop loop(tasks, thread_count, body);
+  for (RunTogether(loop); loop.preemption != nullptr && !loop.IsDone(); RunTogether(loop))
+    loop.preemption->Pause();
+}
+
+void ThreadPool::RunTogether(Loop& loop) {
   {
     const MutexLock lock(mutex_);
+    loop.threads_joined = 1;
     open_.push_back(&loop);
     ++loops_opened_;
   }
-  for (int thread_index = 1; thread_index < thread_count; ++thread_index) loop_opened_.NotifyOne();
+  for (size_t helper = 1; helper < loop.shares.size(); ++helper) loop_opened_.NotifyOne();
   loop.Work(0);
   {
     const MutexLock lock(mutex_);

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/mutex.h"
+#include "hstu/backend/preemption.h"
 #include "reckv/status.h"
 
 namespace reckv::cpu {
@@ -18,6 +19,15 @@ class ThreadPool {
  public:
   // `thread_index` is below threads(), and no two threads of one loop have the same one.
   using Body = absl::FunctionRef<void(int64_t task, int thread_index)>;
+
+  // While it lives, the loops of this thread pause between tasks for `preemption`, if there is one.
+  class Preemptible {
+   public:
+    explicit Preemptible(Preemption* preemption);
+    ~Preemptible();
+    Preemptible(const Preemptible&) = delete;
+    Preemptible& operator=(const Preemptible&) = delete;
+  };
 
   // `threads` counts the caller.
   static Result<std::unique_ptr<ThreadPool>> Start(int threads);
@@ -36,6 +46,8 @@ class ThreadPool {
   struct Loop;
 
   ThreadPool() = default;
+  // Returns once no thread works on the loop: it is done, or its preemption is due.
+  void RunTogether(Loop& loop);
   void Help();
   Loop* FindLoopToHelp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
