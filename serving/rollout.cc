@@ -49,7 +49,8 @@ size_t Rollout::Choose(std::span<const Version> versions, std::span<const Reques
   }
   // A request that the newest version refuses fails from now on, and not only minutes later.
   std::optional<double> most = CachedTokens(newest, requests);
-  for (size_t older = chosen; most && older-- > 0 && versions[older].serial >= oldest_serial;) {
+  for (size_t older = chosen; most && older > 0 && versions[older - 1].serial >= oldest_serial;) {
+    --older;
     const std::optional<double> cached = CachedTokens(*versions[older].engine, requests);
     if (!cached || kWarmEnough * *cached <= *most) continue;
     chosen = older;
