@@ -169,6 +169,33 @@ TEST_P(ModelContract, AnEngineServesFromEveryDevice) {
   }
 }
 
+// Spare work runs layer by layer, without candidates, over loaded pages and computed ones.
+TEST_P(ModelContract, APrefetchLeavesARightHit) {
+  for (const OffloadCodec codec : {OffloadCodec::kNone, OffloadCodec::kInputs}) {
+    Options options = TinyOptions(target().device);
+    options.offload_codec = codec;
+    CheckedModel model(TinyConfig(), options);
+    KvCache cache = Must(KvCache::Open(options, model->kv_layout()));
+    Engine engine = Must(Engine::Start(*model, &cache, options));
+    std::vector<Request> users = {model.MakeRequest(16, 2), model.MakeRequest(32, 2)};
+    model.Check({users[0]}, &cache);
+    ASSERT_OK(cache.Flush());
+    ASSERT_OK(cache.Evict(Tier::kGpu));
+    std::mt19937_64 random(1);
+    AppendEvents(model.weights(), 16, random, users[0]);
+
+    for (const Request& user : users) ASSERT_OK(engine.Prefetch(user));
+    while (engine.Stats().prefetches.pending > 0)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    ASSERT_OK(cache.Flush());  // A commit shows only once its event has been seen.
+    EXPECT_EQ(model.Check(users, &cache), TokenCounts{.gpu = 128});
+    ASSERT_OK(cache.Flush());
+    ASSERT_OK(cache.Evict(Tier::kGpu));
+    EXPECT_EQ(model.Check(users, &cache), TokenCounts{.cpu = 128});
+    EXPECT_EQ(cache.Stats().device_errors, 0);
+  }
+}
+
 TEST_P(ModelContract, BlocksOnAnotherGpuComeOverNccl) {
   if (!HasTwoGpus()) GTEST_SKIP() << "this needs two GPUs";
   const Options options = TinyOptions("cuda:0,1");
