@@ -79,8 +79,8 @@ Status SpareWork::Add(Request request, Time arrived, bool announced) {
   task->tokens = pages * worker_.pricer().page_size();
 
   Result<std::vector<BlockPresence>> blocks = Unavailable("it does not fit");
-  if (cache != nullptr && pages <= worker_.pool_pages() && task->bytes <= SpareQueue::kMaxBytes &&
-      CheckWanted(*task).ok()) {
+  if (cache != nullptr && task->tokens >= worker_.min_tokens() && pages <= worker_.pool_pages() &&
+      task->bytes <= SpareQueue::kMaxBytes && CheckWanted(*task).ok()) {
     const History history = HistoryOf(model.loaded().config(), task->prepared);
     blocks = cache->Peek(history);
     cache->PrefetchSpare(history);  // Reads need not wait for the device.
@@ -96,7 +96,7 @@ Status SpareWork::Add(Request request, Time arrived, bool announced) {
   task->device = ChooseDevice(preferred);
   const Time now = Clock::now();
   queue_.Add(task, announced, now);
-  if (task->tokens < worker_.min_tokens() || std::ranges::all_of(*blocks, &BlockPresence::on_gpu)) {
+  if (std::ranges::all_of(*blocks, &BlockPresence::on_gpu)) {
     queue_.Finish(*task, now);
   } else {
     lanes_[task->device].changed.NotifyOne();

@@ -141,14 +141,16 @@ TEST_F(PrefetchTest, ItGivesItsPagesToTheRequestOfAnotherEngineOnItsCache) {
 TEST_F(PrefetchTest, OnlyABadHistoryFailsAndWhatCannotBeKeptIsDropped) {
   Options options = CpuOptions();
   options.gpu_cache_gb = BlocksInGiB(TestConfig(), kPageSize, 4);
+  options.prefix_cache_min_tokens = 2 * kPageSize;
   KvCache small = Open(options);
   for (const KvCache* const cache : {static_cast<KvCache*>(nullptr), &small}) {
     Engine engine = Start(cache, options);
+    EXPECT_OK(engine.Prefetch(NewRequest(5)));  // It is under the floor.
     Request user = NewRequest(40);
     EXPECT_OK(engine.Prefetch(user));
     user.items[1] = -4;
     EXPECT_THAT(engine.Prefetch(user).message(), testing::HasSubstr("items[1] is -4"));
-    EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.dropped = 1});
+    EXPECT_EQ(engine.Stats().prefetches, PrefetchStats{.dropped = 2});
   }
 }
 
