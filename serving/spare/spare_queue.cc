@@ -16,20 +16,21 @@ void SpareQueue::Add(const Task& task, bool announced, Time now) {
   entry->announcements += announced ? 1 : 0;
   stats_.pending += announced ? 1 : 0;
   Lane& lane = lanes_[task->device];
-  if (!keeps_place || (announced && entry->list == &lane.backlog))
-    Move(entry, announced ? lane.urgent : lane.backlog, now);
+  Entries& list = announced ? lane.urgent : lane.warming;
+  if (!keeps_place || entry->list == &lane.stale || (announced && entry->list == &lane.warming))
+    Move(entry, list, now);
+  while (entries_.size() - ready_.size() > max_tasks_ || bytes_ > kMaxBytes) DropLeastUrgent(now);
+}
 
-  while (entries_.size() - ready_.size() > max_tasks_ || bytes_ > kMaxBytes) {
-    Lane& longest = *std::ranges::max_element(lanes_, {}, &Lane::size);
-    // The front of the backlog may be under way.
-    if (!longest.backlog.empty()) {
-      End(std::prev(longest.backlog.end()), &PrefetchStats::dropped);
-      continue;
-    }
-    longest.flooded_until = now + kUrgentFor;
-    End((longest.urgent.empty() ? longest.started : longest.urgent).begin(),
-        &PrefetchStats::dropped);
+// The fronts of `warming` and `stale` may be under way.
+void SpareQueue::DropLeastUrgent(Time now) {
+  Lane& lane = *std::ranges::max_element(lanes_, {}, &Lane::size);
+  if (!lane.stale.empty() || lane.warming.size() > lane.urgent.size()) {
+    return End(std::prev((lane.stale.empty() ? lane.warming : lane.stale).end()),
+               &PrefetchStats::dropped);
   }
+  lane.flooded_until = now + kUrgentFor;
+  End((lane.urgent.empty() ? lane.started : lane.urgent).begin(), &PrefetchStats::dropped);
 }
 
 SpareQueue::Task SpareQueue::Next(size_t device, absl::FunctionRef<bool(uint64_t)> under_way,
@@ -40,11 +41,18 @@ SpareQueue::Task SpareQueue::Next(size_t device, absl::FunctionRef<bool(uint64_t
     return found == list.end() ? nullptr : found->task;
   };
   while (!first_of(lane.started) && !lane.urgent.empty()) {
-    Move(now < lane.flooded_until ? std::prev(lane.urgent.end()) : lane.urgent.begin(),
+    const bool flooded = now < lane.flooded_until;
+    const bool warms = flooded && !lane.warming.empty() && lane.warms_next;
+    lane.warms_next = !warms;
+    Move(warms     ? lane.warming.begin()
+         : flooded ? std::prev(lane.urgent.end())
+                   : lane.urgent.begin(),
          lane.started, now);
   }
-  const Task started = first_of(lane.started);
-  return started ? started : first_of(lane.backlog);
+  for (const Entries* list : {&lane.started, &lane.warming, &lane.stale}) {
+    if (Task task = first_of(*list)) return task;
+  }
+  return nullptr;
 }
 
 void SpareQueue::Finish(const SpareTask& task, Time now) {
@@ -87,12 +95,14 @@ Time SpareQueue::Expire(Time now) {
     return end <= now;
   };
   for (Lane& lane : lanes_) {
-    while (is_over(lane.started, kUrgentFor)) Move(lane.started.begin(), lane.backlog, now);
+    while (is_over(lane.started, kUrgentFor)) Move(lane.started.begin(), lane.stale, now);
     while (is_over(lane.urgent, kUrgentFor)) {
-      Move(lane.urgent.begin(), lane.backlog, now);
+      Move(lane.urgent.begin(), lane.stale, now);
       lane.flooded_until = now + kUrgentFor;
     }
-    while (is_over(lane.backlog, kKeptFor)) End(lane.backlog.begin(), &PrefetchStats::dropped);
+    for (Entries* list : {&lane.warming, &lane.stale}) {
+      while (is_over(*list, kKeptFor)) End(list->begin(), &PrefetchStats::dropped);
+    }
   }
   while (is_over(ready_, kKeptFor)) End(ready_.begin(), &PrefetchStats::wasted);
   return next;

@@ -81,14 +81,18 @@ class SpareQueue {
     uint64_t announcements = 0;
   };
   struct Lane {
-    size_t size() const { return started.size() + urgent.size() + backlog.size(); }
+    size_t size() const { return started.size() + urgent.size() + warming.size() + stale.size(); }
 
-    Entries started;  // These were urgent, and keep their turn until they are done.
+    // They are served in this order, but in a flood warming takes every other turn.
+    Entries started;  // These keep their turn until they are done.
     Entries urgent;
-    Entries backlog;
+    Entries warming;
+    Entries stale;
     Time flooded_until = {};
+    bool warms_next = false;
   };
 
+  void DropLeastUrgent(Time now);
   std::optional<Entries::iterator> Holding(const SpareTask& task) const;
   static void Move(Entries::iterator entry, Entries& list, Time now);
   void SetTask(Entry& entry, Task task);

@@ -48,12 +48,11 @@ TEST_F(SpareQueueTest, ALongerHistoryKeepsThePlaceOfTheOneThatItReplaces) {
 
 TEST_F(SpareQueueTest, TheLeastUrgentGoAtTheLimits) {
   Add(1);
-  Add(2, /*announced=*/false);
-  Add(3);
-  Add(4);
-  EXPECT_EQ(queue_.stats(), PrefetchStats{.pending = 3});
+  queue_.Expire(now_ += SpareQueue::kUrgentFor);
+  for (const uint64_t key : {2, 3, 4}) Add(key);
+  EXPECT_FALSE(queue_.IsPending(1));
   Add(5, /*announced=*/true, SpareQueue::kMaxBytes - 1);
-  EXPECT_EQ(queue_.stats(), (PrefetchStats{.pending = 2, .dropped = 2}));
+  EXPECT_EQ(queue_.stats(), (PrefetchStats{.pending = 2, .dropped = 3}));
   EXPECT_TRUE(queue_.IsPending(4));
 }
 
@@ -67,6 +66,17 @@ TEST_F(SpareQueueTest, InAFloodWhatHasStartedIsFinishedAndThenTheNewestGoesFirst
     EXPECT_EQ(Next()->key, announced ? 9 : 2);
     queue_.DropAll();
   }
+}
+
+TEST_F(SpareQueueTest, AFloodDoesNotStarveWarming) {
+  Add(100, /*announced=*/false);
+  uint64_t key = 0;
+  for (int turn = 0; turn < 2; ++turn) {
+    for (int i = 0; i < 5; ++i) Add(++key);
+    EXPECT_TRUE(queue_.IsPending(100));
+    queue_.Finish(*Next(), now_);
+  }
+  EXPECT_FALSE(queue_.IsPending(100));
 }
 
 TEST_F(SpareQueueTest, WorkIsWastedIfNoRequestComesOrItsBlocksHaveGone) {
