@@ -11,6 +11,8 @@ TEST_P(ReleaseContract, AReleaseKeepsExactlyTheBlocksThatItLeavesAlone) {
   const uint64_t first = (target().seed + uint64_t{3} * GTEST_FLAG_GET(random_seed)) * kSeeds;
   for (uint64_t seed = first; seed < first + kSeeds && !HasFailure(); ++seed)
     ReleaseProperty::Check(seed, target().device);
+  // Some seeds force int16 on a model that fails its proof.
+  EXPECT_THAT(TakeWarnings(), testing::MatchesRegex("(int16 moves [^\n]*\n)*"));
 }
 
 INSTANTIATE_TEST_SUITE_P(On, ReleaseContract, testing::ValuesIn(Targets()),
