@@ -167,7 +167,6 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     if (const Reason* const reason = std::get_if<Reason>(&admitted)) return Explain(*reason);
     const size_t device = std::get<size_t>(admitted);
     spare_.use(device).AddDemand(arrival.uncached_seconds, now);
-    TellSpareWork(device);
     std::move(vacate).Cancel();
     job.done = std::move(done);
     place->second = std::move(owned);

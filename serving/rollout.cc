@@ -64,8 +64,9 @@ size_t Rollout::Route(std::span<const Version> versions, std::span<const Request
   const size_t chosen = Choose(versions, requests);
   for (const Request& request : requests) {
     if (chosen + 1 < versions.size()) Warm(*versions.back().engine, request, arrived);
+    if (chosen == 0) continue;
     const MutexLock lock(mutex_);
-    if (chosen == 0 || moved_to_.size() >= kMaxMovedUsers) continue;
+    if (moved_to_.size() >= kMaxMovedUsers) continue;
     uint64_t& serial = moved_to_[request.user];
     serial = std::max(serial, versions[chosen].serial);
   }

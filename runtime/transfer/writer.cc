@@ -42,7 +42,11 @@ void Writer::Offer(SlotId page, bool counts_refusals, Time now) {
       ++context_.stats.ssd_blocks_refused;
     if (interest != Interest::kWanted) continue;
     // Staging space keeps no block that is not leased.
-    spare&& host.retains() ? to.queue.Defer(page) : to.queue.Offer(page);
+    if (spare && host.retains()) {
+      to.queue.Defer(page);
+    } else {
+      to.queue.Offer(page);
+    }
     context_.lock.WakeControl();
   }
 }

@@ -1,14 +1,13 @@
 #include "serving/job/job.h"
 
-#include <algorithm>
 #include <bit>
-#include <cmath>
 #include <utility>
 
 #include "base/log.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "hstu/input/gather_rows.h"
+#include "hstu/weights/files/finite.h"
 
 namespace reckv::serving {
 namespace {
@@ -22,10 +21,6 @@ std::vector<PreparedRequest> TakeRequests(EngineJob& first) {
   for (EngineJob* job = &first; job != nullptr; job = job->next)
     requests.push_back(std::move(job->prepared));
   return requests;
-}
-
-bool AreFinite(std::span<const float> values) {
-  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
 }  // namespace
@@ -136,7 +131,8 @@ Status JobWorker::RunPass(EngineJob& first, const ScheduledPages::Schedule& sche
 Status JobWorker::Finish(EngineJob& first, absl::FunctionRef<Status()> checkpoint) {
   // These are the logits, or the unit vector that a retrieval model multiplies by finite rows.
   for (EngineJob* job = &first; job != nullptr; job = job->next)
-    job->non_finite = !AreFinite(job->prepared.outputs);
+    job->non_finite =
+        FindNonFinite(DType::kFp32, std::as_bytes(std::span(job->prepared.outputs)), 0).has_value();
   std::vector<PreparedRequest> requests = TakeRequests(first);
   RECKV_ASSIGN_OR_RETURN(std::vector<Answer> answers, model_->Finish(requests, checkpoint));
   auto answer = answers.begin();
