@@ -6,7 +6,7 @@ reckv_library(cli
   SOURCES cleanup.cc files.cc flags.cc json.cc line_reader.cc option_flags.cc overwrites.cc
           program.cc temporary_folder.cc
   LINK reckv::base reckv::runtime CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads
-       ZLIB::ZLIB absl::str_format absl::strings)
+       ZLIB::ZLIB absl::str_format absl::strings absl::time)
 target_include_directories(reckv_cli PUBLIC include)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS RECKV_VERSION="${PROJECT_VERSION}")

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/config/nearest_name.h"
+#include "base/config/option_table.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "cli/files.h"
@@ -120,9 +121,9 @@ Setter StoreText(std::string& target) {
 
 Setter StoreSwitch(bool& target) {
   return [&target](const std::string& text) {
-    const std::string word = CLI::detail::to_lower(text);
-    target = word == "true" || word == "1";
-    if (target || word == "false" || word == "0") return Status();
+    const std::optional<bool> on = ParseSwitch(text);
+    target = on.value_or(false);
+    if (on) return Status();
     return InvalidArgument("the value is %s; give true, false or no value", Quote(text));
   };
 }

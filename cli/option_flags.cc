@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "base/config/config_file.h"
 #include "base/status.h"
 
 namespace reckv::cli {
@@ -17,6 +18,25 @@ std::string HelpFor(const OptionInfo& option) {
   std::ostringstream initial;
   std::visit([&](const auto& value) { initial << std::boolalpha << value; }, option.value);
   return std::string(option.help) + (initial.str().empty() ? "" : " [" + initial.str() + "]");
+}
+
+Status SetFlag(const Command& command, const ServerSetting& setting) {
+  const auto flag = std::ranges::find(command.flags, FlagOf(setting.name), &Flag::names);
+  if (flag == command.flags.end() || command.given.contains(flag->names)) return {};
+  if (setting.values.size() > 1 && !flag->repeats)
+    return InvalidArgument("%s is a list; give a single value", setting.name);
+  for (const std::string& value : setting.values)
+    RECKV_RETURN_IF_ERROR(flag->set(value).At(setting.name));
+  return {};
+}
+
+Result<std::vector<Setting>> ReadForServer(const std::string& path, const Command& command) {
+  RECKV_ASSIGN_OR_RETURN(ConfigFile file, ReadServerConfigFile(path));
+  for (const ServerSetting& setting : file.server) {
+    RECKV_RETURN_IF_ERROR(
+        SetFlag(command, setting).At(Formatted("%s: line %d", path, setting.line)));
+  }
+  return std::move(file.options);
 }
 
 }  // namespace
@@ -47,12 +67,13 @@ Status OptionFlags::Set(std::string_view name, const std::string& text) {
   return Options().Set(name, text);
 }
 
-Result<ChosenOptions> OptionFlags::Resolve() const {
+Result<ChosenOptions> OptionFlags::Resolve(const Command* server) const {
   const char* const variable = std::getenv(kConfigVariable);
   const std::string path = config_path_.value_or(variable == nullptr ? "" : variable);
   std::vector<Setting> settings;
   if (!path.empty()) {
-    Result<std::vector<Setting>> file = ReadConfigFile(path);
+    Result<std::vector<Setting>> file =
+        server == nullptr ? ReadConfigFile(path) : ReadForServer(path, *server);
     if (!file.ok()) return config_path_ ? file.status() : file.status().At(kConfigVariable);
     settings = *std::move(file);
   }

@@ -12,10 +12,10 @@
 #include <thread>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "base/status.h"
 #include "cli/cleanup.h"
 #include "cli/json.h"
-#include "reckv/log.h"
 
 namespace reckv::cli {
 namespace {
@@ -24,11 +24,12 @@ struct ProgramLog {
   std::string program;
   std::mutex mutex;
   bool started = false;
+  bool stamped = false;
   std::string held;
 };
 
 // Set by CatchStopSignal, and taken by the signal.
-std::atomic<std::promise<void>*> stop_request = nullptr;
+std::atomic<std::promise<int>*> stop_request = nullptr;
 
 // Never destroyed: other threads may log while the process exits.
 ProgramLog& TheLog() {
@@ -42,6 +43,11 @@ std::string AsLine(std::string_view text) {
   std::replace_if(
       line.begin(), line.end(), [](unsigned char c) { return c < ' '; }, ' ');
   return line + '\n';
+}
+
+std::string AsStampedLine(const char* level, std::string_view text) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", absl::Now(), absl::UTCTimeZone()) +
+         AsLine(level + std::string(text));
 }
 
 // The next file opened would take the number of a closed stream, and receive its output. /dev/null
@@ -66,8 +72,8 @@ void WatchForSignals() {
   std::thread([signals] {
     int number = 0;
     sigwait(&signals, &number);
-    if (std::promise<void>* const request = stop_request.exchange(nullptr)) {
-      request->set_value();
+    if (std::promise<int>* const request = stop_request.exchange(nullptr)) {
+      request->set_value(number);
       sigwait(&signals, &number);
     }
     Cleanup::RunAllForExit();
@@ -83,9 +89,7 @@ void WatchForSignals() {
 
 int Main(std::string_view name, int argc, char** argv, Status (*body)(Arguments)) {
   TheLog().program = name;
-  SetLogSink([](LogLevel level, std::string_view line) {
-    Log((level == LogLevel::kWarning ? "warning: " : "") + std::string(line));
-  });
+  SetLogSink([](LogLevel level, std::string_view line) { Log(line, level); });
   PlugClosedStreams();
   // A closed pipe or a file-size limit then fails the write, which says so and cleans up.
   std::signal(SIGPIPE, SIG_IGN);
@@ -101,13 +105,15 @@ int Main(std::string_view name, int argc, char** argv, Status (*body)(Arguments)
     status = Unavailable("%s", error.what());
   }
   if (status.ok()) return 0;
-  std::fputs(AsLine(status.message()).c_str(), stderr);
+  const bool stamped = TheLog().stamped && TheLog().started;
+  const std::string& why = status.message();
+  std::fputs((stamped ? AsStampedLine("error: ", why) : AsLine(why)).c_str(), stderr);
   return status.code() == StatusCode::kUnavailable ? 1 : 2;
 }
 
-std::future<void> CatchStopSignal() {
-  static auto* const request = new std::promise<void>;
-  std::future<void> stopped = request->get_future();
+std::future<int> CatchStopSignal() {
+  static auto* const request = new std::promise<int>;
+  std::future<int> stopped = request->get_future();
   stop_request = request;
   return stopped;
 }
@@ -124,13 +130,22 @@ void StartLog(const Options& options) {
   StartLog();
 }
 
-void Log(std::string_view line) {
+void StampLog() {
   ProgramLog& log = TheLog();
   const std::lock_guard lock(log.mutex);
+  log.stamped = true;
+}
+
+void Log(std::string_view line, LogLevel level) {
+  ProgramLog& log = TheLog();
+  const std::lock_guard lock(log.mutex);
+  const bool warns = level == LogLevel::kWarning;
+  const std::string text = log.stamped ? AsStampedLine(warns ? "warning: " : "info: ", line)
+                                       : AsLine((warns ? "warning: " : "") + std::string(line));
   if (log.started) {
-    std::fputs(AsLine(line).c_str(), stderr);
+    std::fputs(text.c_str(), stderr);
   } else {
-    log.held += AsLine(line);
+    log.held += text;
   }
 }
 

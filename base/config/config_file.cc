@@ -1,3 +1,7 @@
+#include "base/config/config_file.h"
+
+#include <algorithm>
+#include <array>
 #include <map>
 
 #include "absl/strings/str_join.h"
@@ -11,7 +15,6 @@
 #include "base/status.h"
 #include "base/text_file.h"
 #include "base/units.h"
-#include "reckv/options.h"
 
 namespace reckv {
 namespace {
@@ -19,6 +22,33 @@ namespace {
 using Kind = YamlNode::Kind;
 
 constexpr size_t kMaxConfigBytes = 128 * kKiB;
+constexpr size_t kMaxListItems = 256;
+
+// Every reader knows these, so that the server's file also suits the other programs.
+constexpr auto kServerKeys = std::to_array<std::string_view>({"model_dir",
+                                                              "model_repository",
+                                                              "model_name",
+                                                              "wait_for_model",
+                                                              "no_cache",
+                                                              "forget_file",
+                                                              "slow_ms",
+                                                              "drain_s",
+                                                              "host",
+                                                              "http_port",
+                                                              "grpc_port",
+                                                              "max_body_mb",
+                                                              "call_memory_mb",
+                                                              "max_connections",
+                                                              "client_timeout_ms",
+                                                              "tls_cert",
+                                                              "tls_key",
+                                                              "default_task",
+                                                              "default_repetition_penalty",
+                                                              "default_presence_penalty",
+                                                              "default_temperature",
+                                                              "default_top_k",
+                                                              "default_top_p",
+                                                              "default_min_p"});
 
 std::string Show(const YamlNode& node) {
   if (node.kind == Kind::kScalar) return Quote(node.text);
@@ -34,6 +64,7 @@ Status UnknownKey(const std::string& key) {
         key);
   }
   std::vector<std::string_view> known = FlexKvKeys();
+  known.insert(known.end(), kServerKeys.begin(), kServerKeys.end());
   for (const OptionRow& row : OptionTable()) known.push_back(row.name);
   return UnknownName("key", key, known);
 }
@@ -71,8 +102,23 @@ Result<Setting> ReadSetting(const OptionRow& row, const YamlNode& value) {
   return setting;
 }
 
+Result<ServerSetting> ReadServerSetting(const YamlNode& key, const YamlNode& value) {
+  ServerSetting setting = {key.text, {}, key.line};
+  if (value.kind == Kind::kScalar) setting.values = {value.text};
+  for (const auto& item : value.children) {
+    if (value.kind == Kind::kMap || item->kind != Kind::kScalar)
+      return InvalidArgument("%s is nested; give a plain value", key.text);
+    setting.values.push_back(item->text);
+    if (setting.values.size() > kMaxListItems)
+      return InvalidArgument("%s has over %d items; give fewer", key.text, kMaxListItems);
+  }
+  if (setting.values.empty())
+    return InvalidArgument("%s is empty; give a value, or leave the key out", key.text);
+  return setting;
+}
+
 struct Config {
-  std::vector<Setting> settings;
+  ConfigFile file;
   std::vector<std::string> keys_without_effect;
   std::map<std::string, int> line_of_key;
 
@@ -84,7 +130,11 @@ struct Config {
     }
     if (const OptionRow* row = FindOption(key.text)) {
       RECKV_ASSIGN_OR_RETURN(Setting setting, ReadSetting(*row, value));
-      settings.push_back(std::move(setting));
+      file.options.push_back(std::move(setting));
+      return {};
+    }
+    if (std::ranges::count(kServerKeys, key.text) > 0) {
+      RECKV_ASSIGN_OR_RETURN(file.server.emplace_back(), ReadServerSetting(key, value));
       return {};
     }
     if (IsMissingFlexKvFeature(key.text)) return CheckFeatureIsOff(key.text, value);
@@ -115,7 +165,7 @@ Result<Config> ParseConfig(const std::string& text) {
 
 }  // namespace
 
-Result<std::vector<Setting>> ReadConfigFile(const std::filesystem::path& path) {
+Result<ConfigFile> ReadServerConfigFile(const std::filesystem::path& path) {
   RECKV_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, kMaxConfigBytes));
   Result<Config> config = ParseConfig(text);
   if (!config.ok()) return config.status().At(path.string());
@@ -124,7 +174,17 @@ Result<std::vector<Setting>> ReadConfigFile(const std::filesystem::path& path) {
     LogWarning("%s: these FlexKV keys have no effect in RecKV: %s", path.string(),
                absl::StrJoin(config->keys_without_effect, ", "));
   }
-  return std::move(config->settings);
+  return std::move(config->file);
+}
+
+Result<std::vector<Setting>> ReadConfigFile(const std::filesystem::path& path) {
+  RECKV_ASSIGN_OR_RETURN(ConfigFile file, ReadServerConfigFile(path));
+  if (!file.server.empty()) {
+    const auto name = [](std::string* text, const ServerSetting& key) { *text += key.name; };
+    LogWarning("%s: these keys have an effect only in reckv serve: %s", path.string(),
+               absl::StrJoin(file.server, ", ", name));
+  }
+  return std::move(file.options);
 }
 
 }  // namespace reckv

@@ -99,7 +99,7 @@ Status Score(cli::Arguments arguments) {
   Status answered = AnswerAll(input, scorer);
   // Every answer is out, and right. A failing disk only makes the next start colder.
   if (const Status flushed = no_cache ? Status() : scorer.cache->Flush(); !flushed.ok()) {
-    cli::Log("warning: the final flush: " + flushed.message());
+    cli::Log("the final flush: " + flushed.message(), LogLevel::kWarning);
   }
   return answered;
 }

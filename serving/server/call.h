@@ -20,7 +20,8 @@ namespace reckv::serving {
 
 struct CallLimits {
   size_t max_body_bytes = 32 * kMiB;
-  uint64_t memory_bytes = kGiB;  // Of all calls together.
+  uint64_t memory_bytes = kGiB;        // Of all calls together.
+  std::optional<double> slow_ms = {};  // A call that takes longer is logged.
 };
 
 // What all calls share. It outlives the end of each.

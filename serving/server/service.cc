@@ -62,7 +62,7 @@ void Service::Drain() {
 
 Status Service::CheckPhase() const {
   const Phase phase = phase_;
-  if (phase == Phase::kServing) return {};
+  if (phase == Phase::kServing || phase == Phase::kLeaving) return {};
   return phase == Phase::kLoading ? Unavailable("the server is loading; try again when it is ready")
                                   : Unavailable("the server is shutting down; try another one");
 }
@@ -77,6 +77,7 @@ Status Service::CheckLive() const {
 
 Status Service::CheckReady() const {
   RECKV_RETURN_IF_ERROR(CheckPhase());
+  if (is_leaving()) return Unavailable("the server is about to stop; send calls to another one");
   // A server that has no default model is ready for the calls that name one.
   if (Status found = repository_.FindDefault().status(); found.code() == StatusCode::kUnavailable)
     return found;

@@ -33,6 +33,9 @@ class Service {
   // Calls are refused before the first and after the second, which waits for those under way.
   void StartAdmitting() { phase_ = Phase::kServing; }
   void Drain();
+  // Between those two, this makes the server not ready while it still takes calls.
+  void BeginLeaving() { phase_ = Phase::kLeaving; }
+  bool is_leaving() const { return phase_ >= Phase::kLeaving; }
 
   // Fails if a device has hung.
   Status CheckLive() const;
@@ -57,7 +60,7 @@ class Service {
   std::string PrometheusText();
 
  private:
-  enum class Phase : uint8_t { kLoading, kServing, kDraining };
+  enum class Phase : uint8_t { kLoading, kServing, kLeaving, kDraining };
 
   struct Target {
     SharedLineup lineup;  // An alias has the default model's, or none.

@@ -14,7 +14,8 @@ namespace {
 serving::Service& TheService() {
   struct Server {
     Server() {
-      Must(repository.Open());
+      Must(
+          repository.Open([](const Status& missing, Duration) -> Result<bool> { return missing; }));
       service.StartAdmitting();
     }
 

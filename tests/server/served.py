@@ -61,7 +61,7 @@ class Program:
 
 class Server(Program):
     def __init__(self, log_path, *flags):
-        ports = ["--http-port=0", "--grpc-port=0"]
+        ports = ["--http-port=0", "--grpc-port=0", "--drain-s=0"]
         super().__init__(log_path, [PROGRAM, "serve", *ports, *SMALL, *flags])
         found = self.await_log(rf"serving on {HOST}:(\d+), and gRPC on port (\d+)")
         self.ports = dict(zip(("http", "grpc"), map(int, found.groups()), strict=True))

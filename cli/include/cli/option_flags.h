@@ -31,7 +31,8 @@ class OptionFlags {
   Status Set(std::string_view name, const std::string& text);
 
   // Call after ParseFlags. Reads the file that the flag names, or else RECSYS_FLEXKV_CONFIG_PATH.
-  Result<ChosenOptions> Resolve() const;
+  // The server passes its command, and the file then also sets those of its flags not yet given.
+  Result<ChosenOptions> Resolve(const Command* server = nullptr) const;
 
  private:
   std::optional<std::string> config_path_;

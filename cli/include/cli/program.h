@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "reckv/log.h"
 #include "reckv/options.h"
 #include "reckv/status.h"
 
@@ -18,8 +19,9 @@ using Arguments = std::span<const std::string>;
 // SIGINT, SIGTERM and SIGHUP run every Cleanup and end the process, whatever `body` is doing.
 int Main(std::string_view name, int argc, char** argv, Status (*body)(Arguments));
 
-// From now on the first of those signals only makes the future ready. A second ends the process.
-std::future<void> CatchStopSignal();
+// From now on the first of those signals only gives the future its number. A second ends the
+// process.
+std::future<int> CatchStopSignal();
 
 // Log lines are held back at first, so that a refusal is the only line on stderr. Call this when
 // the input has passed its checks; it prints them, and all later ones as they come.
@@ -27,7 +29,10 @@ void StartLog();
 // The same, after a line with the effective options.
 void StartLog(const Options& options);
 
+// From now on each log line has the time and its level, as befits a program that runs for days.
+void StampLog();
+
 // Logs one line, under the program's name.
-void Log(std::string_view line);
+void Log(std::string_view line, LogLevel level = LogLevel::kInfo);
 
 }  // namespace reckv::cli

@@ -54,10 +54,8 @@ Listing Repository::List() const {
   return {{{settings_.model_name, {{VersionFolder::At("1", settings_.model_dir)}}}}};
 }
 
-Status Repository::Open() {
-  const Listing listing = List();
+Status Repository::CheckHasModel(const Listing& listing) const {
   if (!listing.unreadable.empty()) return listing.unreadable.begin()->second;
-  Refresh(listing, listing);
   const std::string roots = absl::StrJoin(settings_.repositories, " or ");
   if (served_.Names().empty()) {
     if (!failures_.empty()) return failures_.rbegin()->second.status;
@@ -72,9 +70,20 @@ Status Repository::Open() {
     return InvalidArgument("--model-name is %s, which is not in %s; name one of its models",
                            Quote(settings_.model_name), roots);
   }
+  return {};
+}
+
+Result<bool> Repository::Open(const AwaitModel& await) {
+  Listing listing = List();
+  for (Listing before = listing;; before = std::exchange(listing, List())) {
+    if (listing.unreadable.empty()) Refresh(listing, before);
+    const Status missing = CheckHasModel(listing);
+    if (missing.ok()) break;
+    if (Result<bool> again = await(missing, kPollInterval); !again.ok() || !*again) return again;
+  }
   if (!settings_.no_cache) RECKV_RETURN_IF_ERROR(served_.OpenCaches());
   watcher_ = std::thread(&Repository::Watch, this, listing, stop_.get_future());
-  return {};
+  return true;
 }
 
 void Repository::Close() {

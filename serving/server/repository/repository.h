@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
 #include <future>
 #include <map>
 #include <set>
@@ -29,6 +30,7 @@ struct RepositorySettings {
   std::string model_name;
   std::vector<std::string> reserved_names;
   bool no_cache = false;
+  std::string forget_file;
   Options options;
   RankingOptions ranking_defaults;
 };
@@ -40,8 +42,12 @@ class Repository {
       : settings_(std::move(settings)), served_(settings_.options) {}
   ~Repository() { Close(); }
 
-  // Loads the versions that each model's policy chooses, and then keeps watch. Fails if none loads.
-  Status Open();
+  // Is told what is `missing`. It gives true to look again, after it has waited for the `pause`.
+  using AwaitModel = std::function<Result<bool>(const Status& missing, Duration pause)>;
+
+  // Loads the versions that each model's policy chooses, and then keeps watch. While none loads,
+  // `await` decides: Open gives its error, or false if it gives up.
+  Result<bool> Open(const AwaitModel& await);
   // Stops watching, and waits until every accepted request has ended.
   void Close();
 
@@ -64,6 +70,7 @@ class Repository {
   };
 
   Listing List() const;
+  Status CheckHasModel(const Listing& listing) const;
   void ChooseDefault(const Listing& listing);
   void Watch(Listing before, const std::future<void>& stopped);
   // Acts on what has not changed since `before`, so that a copy under way is left alone.
