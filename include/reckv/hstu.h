@@ -1,6 +1,7 @@
 // The HSTU ranker: scores candidates against a user's history, with or without a KvCache.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -67,11 +68,22 @@ struct RankedItem {
   bool operator==(const RankedItem&) const = default;
 };
 
+// Where a request's time went, from its arrival at an Engine to its end.
+struct Timings {
+  std::chrono::nanoseconds total() const { return queue + loads + compute; }
+
+  std::chrono::nanoseconds queue = {};    // Waiting behind other requests, or paused for them.
+  std::chrono::nanoseconds loads = {};    // Waiting for blocks, or for rows of large tables.
+  std::chrono::nanoseconds compute = {};  // Hashing, the whole of its batch's pass, and ranking.
+  uint64_t batch_size = 0;                // The requests in that batch, or 0 if it reached none.
+};
+
 struct Answer {
   std::vector<float> logits = {};  // [candidates][Model::num_outputs()]
   TokenCounts tokens = {};
   std::vector<RankedItem> ranked = {};  // Best first; ties in the request's order, and NaN last.
   std::vector<float> user_vector = {};  // Its product with an item's vector is that item's logit.
+  Timings timings = {};                 // Only an Engine fills these in.
 };
 
 // What a caller must know of a model to build its requests and read its answers.
