@@ -94,9 +94,9 @@ uint64_t MaxJsonBytes(const Result<Answer>& answer) {
          kRankedBytes * answer->ranked.size();
 }
 
-std::string ErasureJson(std::span<const uint64_t> erased_blocks) {
+std::string ErasureJson(std::span<const uint64_t> erased_blocks, std::string_view more_keys) {
   const uint64_t total = std::reduce(erased_blocks.begin(), erased_blocks.end());
-  return R"({"ok":true,"erased_blocks":)" + std::to_string(total) + '}';
+  return R"({"ok":true,"erased_blocks":)" + std::to_string(total).append(more_keys) + '}';
 }
 
 std::string ErrorJson(const Status& error) {

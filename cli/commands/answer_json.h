@@ -17,8 +17,8 @@ void AppendAnswersJson(const RequestLine& line, std::span<const Result<Answer>> 
 // The most that the outcome of one request adds to it, besides `more_keys`.
 uint64_t MaxJsonBytes(const Result<Answer>& answer);
 std::string ErrorJson(const Status& error);
-// The answer to `forget`, from the count of each of its users.
-std::string ErasureJson(std::span<const uint64_t> erased_blocks);
+// The answer to `forget`, from the count of each of its users. It ends with `more_keys`.
+std::string ErasureJson(std::span<const uint64_t> erased_blocks, std::string_view more_keys = "");
 
 // Rows of `outputs` logits, each in the fewest digits that read back to the same float. JSON has no
 // NaN or infinity, so those are null.

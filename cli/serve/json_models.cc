@@ -1,6 +1,10 @@
 #include "cli/serve/json_models.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <utility>
 #include <variant>
 
@@ -8,6 +12,7 @@
 #include "base/quote.h"
 #include "base/status.h"
 #include "cli/commands/answer_json.h"
+#include "cli/json.h"
 #include "cli/serve/json_lines.h"
 #include "cli/serve/json_rank.h"
 #include "serving/server/submission.h"
@@ -23,6 +28,14 @@ using serving::Tensor;
 
 // What a user who is being forgotten takes, here and in the caches.
 constexpr uint64_t kBytesPerErasure = 128;
+
+// Behind a proxy, a bare "ok" would pass for the whole fleet's.
+std::string ScopeKeys() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  return R"(,"scope":"replica","replica":)" +
+         cli::StringJson(Formatted("%s/%d", host.data(), getpid()));
+}
 
 Status Prefetch(Lines lines, const Service& service, Call& call) {
   CalledModels models(service, call.request().version);
@@ -76,7 +89,7 @@ Status RunOnLines(const Run& run, const Service& service, Call& call) {
 }  // namespace
 
 JsonModels::JsonModels(serving::Repository& repository)
-    : repository_(repository), eraser_(&JsonModels::Erase, this) {}
+    : repository_(repository), scope_keys_(ScopeKeys()), eraser_(&JsonModels::Erase, this) {}
 
 JsonModels::~JsonModels() {
   {
@@ -109,11 +122,21 @@ Status JsonModels::Forget(Lines lines, Call& call) {
     erasure.users.insert(erasure.users.end(), users.begin(), users.end());
     erasure.users_by_line.push_back(users.size());
   }
-  RECKV_RETURN_IF_ERROR(call.DropInputs(kBytesPerErasure * (erasure.users.size() + lines.size())));
+  RECKV_RETURN_IF_ERROR(call.DropInputs(kBytesPerErasure * erasure.users.size() +
+                                        (kBytesPerErasure + scope_keys_.size()) * lines.size()));
+  if (erasure.users.empty()) return Answer(erasure, {});
   const MutexLock lock(mutex_);
   erasures_.push_back(std::move(erasure));
   changed_.NotifyOne();
   return {};
+}
+
+Status JsonModels::Answer(const Erasure& erasure, std::span<const uint64_t> erased_blocks) const {
+  return erasure.call->Finish(
+      AnswerTensor(erasure.users_by_line.size(), 0, [&](size_t i, std::string& json) {
+        json += ErasureJson(erased_blocks.first(erasure.users_by_line[i]), scope_keys_);
+        erased_blocks = erased_blocks.subspan(erasure.users_by_line[i]);
+      }));
 }
 
 void JsonModels::Erase() {
@@ -135,15 +158,11 @@ void JsonModels::Erase() {
     });
     std::span<const uint64_t> rest = erased;
     for (const Erasure& erasure : erasures) {
-      std::span<const uint64_t> own = rest.first(status.ok() ? erasure.users.size() : 0);
+      const std::span<const uint64_t> own = rest.first(status.ok() ? erasure.users.size() : 0);
       rest = rest.subspan(own.size());
       erasure.call->Then(0, [&]() -> Status {
         RECKV_RETURN_IF_ERROR(status);
-        return erasure.call->Finish(
-            AnswerTensor(erasure.users_by_line.size(), 0, [&](size_t i, std::string& json) {
-              json += ErasureJson(own.first(erasure.users_by_line[i]));
-              own = own.subspan(erasure.users_by_line[i]);
-            }));
+        return Answer(erasure, own);
       });
     }
   }

@@ -29,10 +29,12 @@ class JsonModels {
   };
 
   Status Forget(std::span<const std::string_view> lines, serving::Call& call);
+  Status Answer(const Erasure& erasure, std::span<const uint64_t> erased_blocks) const;
   // Forgetting waits for disks and servers. All that is asked for meanwhile shares the next turn.
   void Erase();
 
   serving::Repository& repository_;
+  const std::string scope_keys_;  // They say which replica an answer speaks for.
   Mutex mutex_;
   CondVar changed_;
   std::vector<Erasure> erasures_ ABSL_GUARDED_BY(mutex_);

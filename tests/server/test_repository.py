@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -125,7 +126,9 @@ def test_forget_counts_each_line_and_needs_no_cache(start, flags):
     for user in 1, 2, 3, 4:
         client.call("rank", request_of(user))
     answers = client.call("forget", {"user": 1}, {"users": [2, 3, 9]})
-    assert answers == [{"ok": True, "erased_blocks": blocks} for blocks in (8, 16)]
+    scope = {"scope": "replica", "replica": f"{socket.gethostname()}/{server.process.pid}"}
+    assert answers == [{"ok": True, "erased_blocks": blocks, **scope} for blocks in (8, 16)]
+    assert client.call("forget", {"users": []}) == {"ok": True, "erased_blocks": 0, **scope}
     assert server.metric("erased_blocks_total") == 24
     assert server.stop() == 0
     client = start(*flags, "--no-cache").client("http")
