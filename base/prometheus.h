@@ -19,6 +19,11 @@ inline std::string Label(const char* name, const std::string& value) {
   return absl::StrCat(name, "=\"", escaped, "\"");
 }
 
+// Unlike a double in absl::StrCat, it keeps every digit of a large sum.
+inline std::string MicrosecondsAsSeconds(uint64_t us) {
+  return Formatted("%d.%06d", us / 1'000'000, us % 1'000'000);
+}
+
 class Exposition {
  public:
   // Starts the family that the next samples belong to.
@@ -51,9 +56,7 @@ class Exposition {
     const auto seconds = [](size_t i) {
       return static_cast<double>(LatencyHistogram::kBoundsUs[i]) / 1e6;
     };
-    const uint64_t us = latency.sum_us;
-    Histogram(latency.counts, seconds, Formatted("%d.%06d", us / 1'000'000, us % 1'000'000),
-              labels);
+    Histogram(latency.counts, seconds, MicrosecondsAsSeconds(latency.sum_us), labels);
   }
 
   std::string Take() { return std::move(text_); }

@@ -37,7 +37,9 @@ std::string PrometheusText(const CacheStats& stats) {
                       Label("offload_codec", stats.offload_codec), ",",
                       Label("direct_io", stats.direct_io ? "true" : "false")));
 
-  out.Family("tokens_total", "counter", "History tokens, by where their K and V came from.");
+  out.Family("tokens_total", "counter",
+             "History tokens of all models that share the cache, by where their K and V came from. "
+             "A server has them by model and version in reckv_serve_tokens_total.");
   ByTier(out, stats.tokens);
   out.Sample(stats.tokens.computed, Label("tier", "computed"));
   out.Family("tier_loaded_bytes_total", "counter", "Bytes moved up, by the tier that had them.");
@@ -58,8 +60,11 @@ std::string PrometheusText(const CacheStats& stats) {
   out.Histogram(stats.request_latency);
   out.Family("stall_seconds", "histogram", "Time that a request's batch waited for loads.");
   out.Histogram(stats.stall);
+  out.Family("stalled_seconds_total", "counter", "Time that batches waited for loads.");
+  out.Sample(MicrosecondsAsSeconds(stats.stall_us));
 
   for (const CacheStats::Counter& counter : stats.Counters()) {
+    if (counter.name == "stall_us") continue;  // It is above, in the unit that Prometheus wants.
     const std::string name(counter.name);
     const bool gauge = std::ranges::find(kGauges, counter.name) != kGauges.end();
     out.Family(gauge ? name : name + "_total", gauge ? "gauge" : "counter",

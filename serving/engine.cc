@@ -31,6 +31,8 @@ namespace {
 
 using serving::BatchSchedule;
 using serving::EngineJob;
+using serving::Phase;
+using serving::PhaseTimer;
 using serving::RequestCost;
 using serving::RequestId;
 using serving::RequestQueue;
@@ -41,6 +43,12 @@ using Reason = RequestQueue::Reason;
 constexpr size_t kStagersThatWait = 5;
 
 Time Now() { return std::chrono::steady_clock::now(); }
+
+Phase LoadsIf(bool loading) { return loading ? &Timings::loads : &Timings::queue; }
+
+void EnterAll(EngineJob* jobs, Phase phase, Time time) {
+  for (; jobs != nullptr; jobs = jobs->next) jobs->timer.Enter(phase, time);
+}
 
 serving::QueueLimits LimitsOf(const serving::JobWorker& worker, const Options& options) {
   return {.devices = worker.runner().device_count(),
@@ -81,16 +89,20 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     return {};
   }
 
-  Ticket Submit(Request request, Deadline deadline, Engine::Done done, Time arrived) {
+  Ticket Submit(Request request, Deadline deadline, Engine::Done done, Time arrived,
+                Timings* timings) {
     Ticket ticket;
+    PhaseTimer timer(arrived);
+    timer.Enter(&Timings::compute, Now());
     Status status = CatchingBadAlloc([&] {
-      return Enqueue({std::move(request), arrived, deadline}, done, ticket);
+      return Enqueue({std::move(request), arrived, deadline, timer, timings}, done, ticket);
     });
     if (status.ok()) return ticket;
     {
       const MutexLock lock(mutex_);
       ++(status.code() == StatusCode::kResourceExhausted ? stats_.shed : stats_.failed);
     }
+    if (timings != nullptr) *timings = timer.Read(Now());
     done(std::move(status));
     return ticket;
   }
@@ -141,6 +153,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     IdleThreads idle;
     std::array<CondVar, BatchSchedule::kMaxBatches> turns;  // A paused batch waits on its own.
     bool wants_device = false;                              // As spare work has last been told.
+    PhaseTimer unstaged_loads;  // The jobs whose loads have yet to start follow this timer.
   };
   using Counter = uint64_t EngineStats::*;
 
@@ -155,6 +168,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     auto owned = std::make_unique<EngineJob>(std::move(submitted));
     EngineJob& job = *owned;
     RECKV_ASSIGN_OR_RETURN(RequestQueue::Arrival arrival, worker_.Prepare(job));
+    job.timer.Enter(&Timings::queue, Now());
 
     const MutexLock lock(mutex_);
     if (closing_) return Unavailable("the engine is closed; send the request to another one");
@@ -168,6 +182,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     const size_t device = std::get<size_t>(admitted);
     spare_.use(device).AddDemand(arrival.uncached_seconds, now);
     std::move(vacate).Cancel();
+    TimeUnstaged(job, device, now);
     job.done = std::move(done);
     place->second = std::move(owned);
     ticket.core_ = weak_from_this();
@@ -180,6 +195,16 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     }
     Dispatch(device);
     return {};
+  }
+
+  void TimeUnstaged(EngineJob& job, size_t device, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (job.expects_loads) return job.timer.Follow(crews_[device].unstaged_loads, now);
+    job.timer.Enter(&Timings::queue, now);
+  }
+
+  void TimeStaged(RequestId id, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (const std::optional<bool> loading = queue_.IsLoading(id))
+      jobs_.at(id)->timer.Enter(LoadsIf(*loading), now);
   }
 
   void Unblock(RequestId id) {
@@ -203,6 +228,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       if (const std::optional<size_t> batch = queue_.Resume(processor, now))
         crew.turns[*batch].NotifyOne();
       TellSpareWork(processor);
+      crew.unstaged_loads.Enter(LoadsIf(queue_.IsHeldUpByLoads(processor)), now);
       if (crew.idle.empty()) return;
       const RequestQueue::Action action = queue_.Next(processor, now);
       if (const auto* const idle = std::get_if<RequestQueue::Idle>(&action))
@@ -245,12 +271,14 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     TellSpareWork(stage.device);
     serving::DeviceUse& use = spare_.use(stage.device);
     if (use.holds_pages()) stage.if_full = serving::IfFull::kRetry;
+    job.timer.Enter(LoadsIf(stage.replans || worker_.StagingWaitsFor(job)), Now());
     std::optional<RequestCost> cost;
     try {
       const MutexUnlock unlock(mutex_);
       cost = worker_.Stage(job, stage, [this, stage] {
         const MutexLock lock(mutex_);
         queue_.Loaded(stage.id, stage.replans);
+        TimeStaged(stage.id, Now());
         Dispatch(stage.device);
       });
     } catch (const std::bad_alloc&) {
@@ -258,8 +286,13 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       job.step.reset();
       cost = worker_.UncachedCost(job);
     }
-    if (cost) return queue_.Staged(stage.id, job.step != nullptr, *cost, Now());
-    queue_.NoRoom(stage.id, Now());
+    const Time now = Now();
+    if (cost) {
+      queue_.Staged(stage.id, job.step != nullptr, *cost, now);
+      return TimeStaged(stage.id, now);
+    }
+    queue_.NoRoom(stage.id, now);
+    TimeUnstaged(job, stage.device, now);
     if (use.holds_pages()) use.MakeRoom();
   }
 
@@ -273,7 +306,11 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     }
     *end = nullptr;
     const bool on_host = run.processor == queue_.host();
+    // A GPU starts on a batch only when it has finished the one before, which is known afterwards.
+    if (batch.state != ScheduledBatch::State::kBehind || batch.pauses())
+      EnterAll(jobs, &Timings::compute, Now());
     Status status = on_host ? Finish(*jobs, batch.pauses() ? &run : nullptr) : RunPass(*jobs, run);
+    EnterAll(jobs, &Timings::compute, batch.resumed_at);
     const bool stopped = batch.stopped && !status.ok();
     const Reason why = batch.requests.oldest().cancelled ? Reason::kCancelled : Reason::kDeadline;
     queue_.Finished(run, status.ok(), Now());
@@ -292,15 +329,18 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     const size_t count = batch.requests.size();
     ++stats_.batches[std::min<size_t>(std::bit_width(count - 1), stats_.batches.size() - 1)];
     stats_.batched_requests += count;
+    for (EngineJob* job = &jobs; job != nullptr; job = job->next) job->batch_size = count;
 
     const auto await_load = [&] { AwaitLoad(run); };
-    const auto await_turn = [&] { return AwaitTurn(run); };
+    const auto await_turn = [&] { return AwaitTurn(run, jobs); };
+    const auto enter = [&](Phase phase) { EnterAll(&jobs, phase, Now()); };
     const serving::ScheduledPages::Schedule schedule = {
         .device = run.processor,
         .pauses = batch.pauses(),
         .overlapped = batch.state == ScheduledBatch::State::kBehind,
         .await_load = await_load,
-        .await_turn = await_turn};
+        .await_turn = await_turn,
+        .enter = enter};
     // The CPU can pause at any layer. A GPU's layers are queued ahead, so it pauses between passes.
     const int turns = limits_.on_gpus ? 1 : worker_.runner().config().num_layers;
     const double slice_seconds = batch.size_class > 0 || batch.may_grow
@@ -316,7 +356,8 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     const MutexUnlock unlock(mutex_);
     return CatchingBadAlloc([&] {
       return worker_.Finish(jobs, [&] {
-        return pausing == nullptr || AwaitTurn(*pausing) ? Status() : Unavailable("it was stopped");
+        return pausing == nullptr || AwaitTurn(*pausing, jobs) ? Status()
+                                                               : Unavailable("it was stopped");
       });
     });
   }
@@ -326,6 +367,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     bool removed = false;
     for (EngineJob** link = &jobs; *link != nullptr;) {
       if ((*link)->finishes_apart) {
+        (*link)->timer.Enter(&Timings::queue, Now());
         *link = (*link)->next;
         removed = true;
       } else {
@@ -341,13 +383,16 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     if (!queue_.batch(run).computes()) Dispatch(run.processor);
   }
 
-  // False if the batch has been stopped.
-  bool AwaitTurn(const RequestQueue::Run& run) {
+  // False if the batch, whose only job this is, has been stopped.
+  bool AwaitTurn(const RequestQueue::Run& run, EngineJob& job) {
     const MutexLock lock(mutex_);
     const ScheduledBatch& batch = queue_.batch(run);
-    queue_.AwaitTurn(run, Now());
+    const Time now = Now();
+    job.timer.Enter(&Timings::queue, now);
+    queue_.AwaitTurn(run, now);
     Dispatch(run.processor);
     while (!batch.computes() && !batch.stopped) crews_[run.processor].turns[run.index].Wait(mutex_);
+    job.timer.Enter(&Timings::compute, Now());
     return !batch.stopped;
   }
 
@@ -361,7 +406,9 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const bool answered = counter == &EngineStats::answered;
     const Time now = Now();
-    for (const EngineJob* job = jobs; job != nullptr; job = job->next) {
+    for (EngineJob* job = jobs; job != nullptr; job = job->next) {
+      job->answer.timings = job->timer.Read(now);
+      job->answer.timings.batch_size = job->batch_size;
       ++(stats_.*counter);
       stats_.late += answered && now > job->deadline ? 1 : 0;
       stats_.non_finite += answered && job->non_finite ? 1 : 0;
@@ -372,6 +419,7 @@ class EngineCore : public std::enable_shared_from_this<EngineCore> {
     while (jobs != nullptr) {
       std::unique_ptr<EngineJob> job(std::exchange(jobs, jobs->next));
       const Engine::Done done = std::move(job->done);
+      if (job->timings != nullptr) *job->timings = job->answer.timings;
       Result<Answer> answer =
           answered ? Result<Answer>(std::move(job->answer)) : CatchingBadAlloc(failure);
       job = nullptr;  // Its pages and its memory are free before anyone hears of its end.
@@ -430,8 +478,10 @@ Result<Engine> Engine::Start(const Model& model, const KvCache* cache, const Opt
   });
 }
 
-Ticket Engine::Submit(Request request, Deadline deadline, Done done, std::optional<Time> arrived) {
-  return core_->Submit(std::move(request), deadline, std::move(done), arrived ? *arrived : Now());
+Ticket Engine::Submit(Request request, Deadline deadline, Done done, std::optional<Time> arrived,
+                      Timings* timings) {
+  return core_->Submit(std::move(request), deadline, std::move(done), arrived ? *arrived : Now(),
+                       timings);
 }
 
 Engine::Submission Engine::Submit(Request request, Deadline deadline) {

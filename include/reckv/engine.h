@@ -92,9 +92,11 @@ class Engine {
   // work is shed once its deadline has passed.
   //
   // A caller that has kept the request waiting says when it `arrived`. Nothing is stored for a user
-  // who has been forgotten since then.
+  // who has been forgotten since then, and the wait counts as time in the queue. `timings`, if
+  // given, is set just before `done` runs, also for a request that gets no answer.
   Ticket Submit(Request request, Deadline deadline, Done done,
-                std::optional<std::chrono::steady_clock::time_point> arrived = std::nullopt);
+                std::optional<std::chrono::steady_clock::time_point> arrived = std::nullopt,
+                Timings* timings = nullptr);
   Submission Submit(Request request, Deadline deadline = kNoDeadline);
 
   // Announces a request, and returns at once. While no engine of the process has a request for the

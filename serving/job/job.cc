@@ -55,6 +55,7 @@ Result<RequestQueue::Arrival> JobWorker::Prepare(EngineJob& job) {
   }
   RequestQueue::Arrival arrival = pricer_.AtArrival(job.prepared, blocks);
   arrival.deadline = job.deadline;
+  job.expects_loads = arrival.cost.load_pages > 0;
   job.finishes_apart = arrival.cost.finishes_apart;
   return arrival;
 }

@@ -9,6 +9,7 @@
 
 #include "hstu/model.h"
 #include "reckv/engine.h"
+#include "serving/job/phase_timer.h"
 #include "serving/job/request_cost.h"
 #include "serving/job/scheduled_pages.h"
 #include "serving/queue/request_queue.h"
@@ -20,10 +21,15 @@ struct EngineJob {
   Request request;
   Time arrived;
   Deadline deadline;
+  // The engine's lock guards the timer, except from the thread that runs the job's batch.
+  PhaseTimer timer;
+  Timings* timings = nullptr;  // The caller's, which are set when the job ends.
+  size_t batch_size = 0;
   RequestId id = 0;
   PreparedRequest prepared = {};  // It borrows from `request`.
   HistoryKeys block_keys = {};
   bool uses_cache = false;
+  bool expects_loads = false;
   bool finishes_apart = false;
   bool non_finite = false;
   Engine::Done done = {};
@@ -46,6 +52,9 @@ class JobWorker {
   int32_t min_tokens() const { return min_tokens_; }
   // Whether Stage may wait for a server or a disk, even when it need not wait for room.
   bool staging_waits() const { return asks_remote_ || gathers_rows_; }
+  bool StagingWaitsFor(const EngineJob& job) const {
+    return (asks_remote_ && job.expects_loads) || gathers_rows_;
+  }
 
   // Confines the calling thread to the cores that are near a device.
   void BindThreadNear(size_t device) const {

@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "base/status.h"
 #include "hstu/run/page_source.h"
+#include "serving/job/phase_timer.h"
 
 namespace reckv::serving {
 
@@ -21,6 +22,7 @@ class ScheduledPages : public PageSource {
     // has the device, or with false once nobody wants the batch run.
     absl::FunctionRef<void()> await_load;
     absl::FunctionRef<bool()> await_turn;
+    absl::FunctionRef<void(Phase)> enter;  // Says what the batch's time goes to from now on.
   };
 
   // The sources borrow `schedule`.
@@ -40,6 +42,7 @@ class ScheduledPages : public PageSource {
 
   Result<PagedWorks> Works(Pass& pass) override {
     RECKV_ASSIGN_OR_RETURN(PagedWorks paged, source_->Works(pass));
+    loading_ = paged.loading;
     paged.pausing = schedule_.pauses;
     paged.overlapped = schedule_.overlapped;
     return paged;
@@ -47,7 +50,9 @@ class ScheduledPages : public PageSource {
 
   Result<LayerPages> WaitLayer(int layer, Stream stream) override {
     if (schedule_.pauses) schedule_.await_load();
+    if (loading_) schedule_.enter(&Timings::loads);
     Result<LayerPages> ready = source_->WaitLayer(layer, stream);
+    if (loading_) schedule_.enter(&Timings::compute);
     stopped_ = schedule_.pauses && !schedule_.await_turn();
     if (stopped_) return Unavailable("the batch was stopped");
     return ready;
@@ -63,6 +68,7 @@ class ScheduledPages : public PageSource {
  private:
   const std::unique_ptr<PageSource> source_;
   const Schedule& schedule_;
+  bool loading_ = false;
   bool stopped_ = false;
 };
 

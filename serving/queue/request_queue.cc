@@ -225,6 +225,18 @@ bool RequestQueue::IsStopped(RequestId id) {
          processors_[request->processor].schedule.BatchOf(*request).stopped;
 }
 
+bool RequestQueue::IsHeldUpByLoads(size_t processor) const {
+  const Processor& own = processors_[processor];
+  return own.staging.HoldsBackLoads() ||
+         (own.schedule.LoadingPages() > 0 && !own.schedule.HasWork());
+}
+
+std::optional<bool> RequestQueue::IsLoading(RequestId id) {
+  const QueuedRequest* const request = Find(id);
+  if (request == nullptr || request->state != State::kStaged) return std::nullopt;
+  return request->loading();
+}
+
 std::optional<RequestQueue::Drop> RequestQueue::NextToDrop(Processor& processor, Time now) {
   while (!processor.expiries.empty() && processor.expiries.begin()->first < now) {
     QueuedRequest& request = *Find(processor.expiries.begin()->second);

@@ -114,6 +114,10 @@ class RequestQueue {
   bool HasWork(size_t processor) const {
     return processors_[processor].schedule.HasWork() || processors_[processor].staging.HasWork();
   }
+  // Whether it is other loads, and not the device, that a load which has not started waits for.
+  bool IsHeldUpByLoads(size_t processor) const;
+  // Whether a request that waits for a batch still waits for its blocks. Any other gives nothing.
+  std::optional<bool> IsLoading(RequestId id);
   size_t size() const { return requests_.size(); }
   // The number of requests whose pass has not started.
   size_t queued() const { return queued_; }

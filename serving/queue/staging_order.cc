@@ -39,6 +39,14 @@ bool StagingOrder::HasWork() const {
       });
 }
 
+bool StagingOrder::HoldsBackLoads() const {
+  const QueuedRequest* next = nullptr;
+  for (const RequestList& list : waiting_[kLoad]) {
+    if (!list.empty() && (next == nullptr || list.oldest().id < next->id)) next = &list.oldest();
+  }
+  return next != nullptr && !MayLoad(*next, schedule_.LoadingPages());
+}
+
 size_t StagingOrder::FreeStagers() const {
   size_t free = stagers_;
   for (const RequestList& list : staging_) free -= list.size();

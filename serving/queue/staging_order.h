@@ -33,6 +33,8 @@ class StagingOrder {
   double BacklogSeconds(size_t size_class, bool with_loads) const;
 
   bool HasWork() const;
+  // Whether the next load may not start until others have got further.
+  bool HoldsBackLoads() const;
   size_t FreeStagers() const;
   QueuedRequest* Next(Time now);
   // When Next may give a request that found no room.

@@ -13,7 +13,7 @@ foreach(proto grpc/inference.proto repository/model_config.proto)
 endforeach()
 
 set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc protocol.cc
-         server_metrics.cc service.cc submission.cc workers.cc
+         server_metrics.cc service.cc slow_log.cc statistics.cc submission.cc workers.cc
          http/json.cc http/routes.cc http/upload.cc
          repository/cache_set.cc repository/index.cc repository/lineup.cc repository/listing.cc
          repository/repository.cc repository/served_set.cc repository/shape_folders.cc)

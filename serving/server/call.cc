@@ -67,12 +67,24 @@ Status Call::Decode() {
 
 uint64_t Call::BaseBytes() const {
   // The id is in the request, the response and the reply.
-  return 4 * kKiB + 3 * exchange_->request.id.size();
+  return 4 * kKiB + 3 * exchange_->request.id.size() +
+         record_.users.size() * sizeof(CallRecord::User);
 }
 
 void Call::SetModels(std::span<const ModelLease> served) {
-  answered_by_.clear();
-  for (const ModelLease& one : served) answered_by_.emplace_back(one->info.name, one->info.version);
+  record_.models.clear();
+  for (const ModelLease& one : served)
+    record_.models.push_back({one->info.name, one->info.version});
+}
+
+std::span<CallRecord::User> Call::BeginUsers(std::span<const ModelLease> models) {
+  record_.users.reserve(models.size());
+  for (const ModelLease& one : models) {
+    const auto found =
+        std::ranges::find(record_.models, one->info.name, &CallRecord::Version::model);
+    record_.users.push_back({static_cast<size_t>(found - record_.models.begin())});
+  }
+  return record_.users;
 }
 
 Status Call::DropInputs(uint64_t kept_bytes) {
@@ -83,7 +95,7 @@ Status Call::DropInputs(uint64_t kept_bytes) {
 
 Status Call::Finish(std::vector<Tensor> outputs) {
   response_.model = request().model;
-  if (answered_by_.size() == 1) response_.version = answered_by_.front().second;
+  if (record_.models.size() == 1) response_.version = record_.models.front().version;
   response_.id = request().id;
   response_.outputs = std::move(outputs);
   uint64_t output_bytes = 0;
@@ -110,13 +122,15 @@ void Call::Fail(Error error) noexcept {
 }
 
 void Call::End(std::optional<Error> error) noexcept {
-  using Outcome = ServerMetrics::Outcome;
-  const Outcome outcome = !error ? (partly_failed_ ? Outcome::kFailed : Outcome::kAnswered)
-                          : error->fault == Fault::kCancelled ? Outcome::kCancelled
-                          : error->fault == Fault::kShed      ? Outcome::kShed
-                                                              : Outcome::kFailed;
-  for (const auto& [name, version] : answered_by_)
-    context_.metrics.CountCall(name, version, outcome, std::chrono::steady_clock::now() - arrived_);
+  record_.outcome = !error ? (partly_failed_ ? Outcome::kFailed : Outcome::kAnswered)
+                    : error->fault == Fault::kCancelled ? Outcome::kCancelled
+                    : error->fault == Fault::kShed      ? Outcome::kShed
+                                                        : Outcome::kFailed;
+  const Time now = std::chrono::steady_clock::now();
+  record_.total = now - arrived_;
+  record_.encoding = now - users_ended_.value_or(now);
+  context_.metrics.CountCall(record_);
+  context_.slow_log.Add(request(), record_, error);
   std::exchange(exchange_, nullptr)->End(std::move(error), std::move(memory_));
   context_.open.Remove();
 }

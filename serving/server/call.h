@@ -14,6 +14,7 @@
 #include "serving/server/exchange.h"
 #include "serving/server/open_calls.h"
 #include "serving/server/server_metrics.h"
+#include "serving/server/slow_log.h"
 #include "serving/server/workers.h"
 
 namespace reckv::serving {
@@ -28,6 +29,7 @@ struct CallLimits {
 struct CallContext {
   const size_t max_body_bytes;
   MemoryBudget budget;
+  SlowLog slow_log;
   ServerMetrics metrics = {};
   OpenCalls open = {};
   Workers workers = {};
@@ -47,7 +49,9 @@ class Call : public std::enable_shared_from_this<Call> {
   // Runs `step`, which gives a Status, on a thread that suits its `work_bytes`.
   template <typename Step>
   void Then(uint64_t work_bytes, Step step) noexcept {
-    Run(work_bytes, [self = shared_from_this(), step = std::move(step)] {
+    Run(work_bytes, [self = shared_from_this(), step = std::move(step),
+                     posted = std::chrono::steady_clock::now()] {
+      self->waited_ += std::chrono::steady_clock::now() - posted;
       const Status status = self->cancelled_ ? Cancelled() : CatchingBadAlloc(step);
       if (!status.ok()) self->Fail(status);
     });
@@ -72,6 +76,14 @@ class Call : public std::enable_shared_from_this<Call> {
   // Names the version that answers, or one for each model that the call's requests go to. The call
   // is counted under each from now on.
   void SetModels(std::span<const ModelLease> served);
+  // The call is counted under that alias too. The name must outlive the call.
+  void SetAlias(std::string_view name) { record_.alias = name; }
+  // Makes a record for each user's request, which the caller fills in until it calls EndUsers.
+  // `models` has the version that answers each, which is one of those given to SetModels.
+  std::span<CallRecord::User> BeginUsers(std::span<const ModelLease> models);
+  void EndUsers() { users_ended_ = std::chrono::steady_clock::now(); }
+  // The time since the call's arrival, less what its steps have waited for a thread.
+  Duration WorkedTime() const { return std::chrono::steady_clock::now() - arrived_ - waited_; }
   // For an error that the outputs report.
   void CountAsFailed() { partly_failed_ = true; }
 
@@ -104,7 +116,9 @@ class Call : public std::enable_shared_from_this<Call> {
   std::unique_ptr<Exchange> exchange_;  // Null once the call has ended.
   std::string body_;
   Decoded decoded_;
-  std::vector<std::pair<std::string, std::string>> answered_by_;  // Names and versions.
+  CallRecord record_;
+  Duration waited_ = {};
+  std::optional<Time> users_ended_;
   InferResponse response_;
   bool partly_failed_ = false;
 

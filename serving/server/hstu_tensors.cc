@@ -152,6 +152,10 @@ void AppendAnswer(const Answer& answer, Tensor& output) {
       output.AppendFloats(std::array{static_cast<float>(ranked.score)});
   } else if (output.name == "RANKED_LENGTHS") {
     output.AppendInteger(std::ssize(answer.ranked));
+  } else if (output.name == "TIMINGS") {
+    const auto ms = [](Duration time) { return static_cast<float>(1000 * ToSeconds(time)); };
+    const Timings& timings = answer.timings;
+    output.AppendFloats(std::array{ms(timings.queue), ms(timings.loads), ms(timings.compute)});
   } else {
     const auto& [gpu, cpu, ssd, remote, computed] = answer.tokens;
     for (const uint64_t count : {gpu, cpu, ssd, remote, computed})

@@ -131,7 +131,8 @@ ModelInfo DescribeTensors(std::string name, std::string version, const ModelDesc
                   {"RANKED_ITEMS", "INT64", {-1}},
                   {"RANKED_SCORES", "FP32", {-1}},
                   {"RANKED_LENGTHS", "INT64", {-1}},
-                  {"TOKEN_COUNTS", "INT64", {-1, 5}}};
+                  {"TOKEN_COUNTS", "INT64", {-1, 5}},
+                  {"TIMINGS", "FP32", {-1, 3}}};
   if (model.retrieves) info.outputs.push_back({"USER_VECTOR", "FP32", {-1, model.hidden_size}});
   return info;
 }

@@ -1,6 +1,7 @@
 #include "serving/server/server_metrics.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/prometheus.h"
 
@@ -21,14 +22,42 @@ ServerMetrics::Calls& ServerMetrics::CallsOf(const std::string& labels) {
   return found != calls_.rend() ? *found : calls_.emplace_back(Calls{labels});
 }
 
-void ServerMetrics::CountCall(const std::string& model, const std::string& version, Outcome outcome,
-                              Duration latency) noexcept try {
-  const std::string labels = LabelsOf(model, version);
+void ServerMetrics::CountCall(const CallRecord& call) noexcept try {
+  for (size_t model = 0; model < call.models.size(); ++model) {
+    const std::string labels = LabelsOf(call.models[model].model, call.models[model].version);
+    const auto [users, slowest, tokens] = call.Summarize(model);
+    const MutexLock lock(mutex_);
+    Calls& calls = CallsOf(labels);
+    ++calls.by_outcome[static_cast<size_t>(call.outcome)];
+    calls.tokens += tokens;
+    calls.statistics.Add(call, model);
+    if (call.outcome != Outcome::kAnswered) continue;
+    calls.latency.Add(call.total);
+    if (users == 0) continue;
+    calls.queue.Add(slowest.queue);
+    calls.loads.Add(slowest.loads);
+    calls.compute.Add(slowest.compute);
+  }
+  if (call.alias.empty()) return;
   const MutexLock lock(mutex_);
-  Calls& calls = CallsOf(labels);
-  ++calls.by_outcome[static_cast<size_t>(outcome)];
-  if (outcome == Outcome::kAnswered) calls.latency.Add(latency);
+  aliases_[std::string(call.alias)].Add(call, std::nullopt);
 } catch (const std::bad_alloc&) {
+}
+
+ModelStatistics ServerMetrics::Statistics(const std::string& model,
+                                          const std::string& version) const {
+  const MutexLock lock(mutex_);
+  const auto found = std::ranges::find(calls_, LabelsOf(model, version), &Calls::labels);
+  if (found == calls_.end()) return {model, version};
+  return found->statistics.Read(model, version);
+}
+
+ModelStatistics ServerMetrics::AliasStatistics(const std::string& alias,
+                                               const std::string& version) const {
+  const MutexLock lock(mutex_);
+  const auto found = aliases_.find(alias);
+  if (found == aliases_.end()) return {alias, version};
+  return found->second.Read(alias, version);
 }
 
 void ServerMetrics::CountError(const char* protocol, Fault fault) noexcept try {
@@ -82,15 +111,31 @@ std::string ServerMetrics::PrometheusText(std::span<const ModelLease> served,
   int64_t surplus = std::ssize(calls_) - std::ssize(engines) - kRetiredVersionsShown;
   std::erase_if(
       calls_, [&](const Calls& calls) { return !engines.contains(calls.labels) && surplus-- > 0; });
-  // In the order of Outcome.
-  constexpr std::array kOutcomes = {"answered", "shed", "failed", "cancelled"};
-  for (size_t i = 0; i < kOutcomes.size(); ++i) {
-    out.Family(absl::StrCat("serve_", kOutcomes[i], "_total"), "counter",
-               absl::StrCat("Calls that were ", kOutcomes[i], "."));
+  for (size_t i = 0; i < kOutcomeNames.size(); ++i) {
+    out.Family(absl::StrCat("serve_", kOutcomeNames[i], "_total"), "counter",
+               absl::StrCat("Calls that were ", kOutcomeNames[i], "."));
     for (const Calls& calls : calls_) out.Sample(calls.by_outcome[i], calls.labels);
   }
-  out.Family("serve_duration_seconds", "histogram", "From a call's arrival to its answer.");
-  for (const Calls& calls : calls_) out.Histogram(calls.latency, calls.labels);
+  for (const auto& [name, histogram, help] :
+       {std::tuple("duration", &Calls::latency, "From a call's arrival to its answer."),
+        {"queue", &Calls::queue, "Time that a call's slowest user waited behind other work."},
+        {"load", &Calls::loads, "Time that a call's slowest user waited for loads."},
+        {"compute", &Calls::compute, "Time that a call's slowest user took to compute."}}) {
+    out.Family(absl::StrCat("serve_", name, "_seconds"), "histogram", help);
+    for (const Calls& calls : calls_) out.Histogram(calls.*histogram, calls.labels);
+  }
+  out.Family(
+      "serve_tokens_total", "counter",
+      "History tokens of answered users, by model, version and where their K and V came from.");
+  for (const Calls& calls : calls_) {
+    const auto& [gpu, cpu, ssd, remote, computed] = calls.tokens;
+    for (const auto& [source, count] : {std::pair("gpu", gpu),
+                                        {"cpu", cpu},
+                                        {"ssd", ssd},
+                                        {"remote", remote},
+                                        {"computed", computed}})
+      out.Sample(count, calls.labels + "," + Label("source", source));
+  }
   out.Family("serve_errors_total", "counter",
              "Error responses, by their HTTP status or its equal.");
   for (const auto& [key, count] : errors_) {

@@ -160,6 +160,33 @@ std::vector<IndexEntry> Service::Index(bool only_ready) const {
   return index;
 }
 
+std::variant<std::vector<ModelStatistics>, Error> Service::Statistics(
+    const std::string& name, const std::string& version) const {
+  const ServerMetrics& metrics = context_.metrics;
+  if (FindAlias(name) != nullptr) {
+    if (version.empty() || version == kAliasVersion)
+      return std::vector{metrics.AliasStatistics(name, kAliasVersion)};
+    const std::variant<SharedLineup, Error> found = FindForAlias(std::nullopt, version);
+    if (const Error* const error = std::get_if<Error>(&found)) return *error;
+    return std::vector{metrics.AliasStatistics(name, version)};
+  }
+  std::vector<ModelStatistics> all;
+  const auto add = [&](const std::vector<ModelLease>& versions) {
+    for (const ModelLease& served : versions)
+      all.push_back(metrics.Statistics(served->info.name, served->info.version));
+  };
+  if (name.empty()) {
+    add(AllVersions());
+    for (const Alias& alias : aliases_)
+      all.push_back(metrics.AliasStatistics(alias.info.name, kAliasVersion));
+    return all;
+  }
+  const std::variant<SharedLineup, Error> found = Find(name, version);
+  if (const Error* const error = std::get_if<Error>(&found)) return *error;
+  add(std::get<SharedLineup>(found)->All());
+  return all;
+}
+
 CallHandle Service::Infer(std::unique_ptr<Exchange> exchange, Reservation memory) {
   const auto call = std::make_shared<Call>(context_, std::move(exchange), std::move(memory));
   call->Then(0, [&] { return Admit(*call); });
@@ -169,6 +196,7 @@ CallHandle Service::Infer(std::unique_ptr<Exchange> exchange, Reservation memory
 std::optional<Service::Target> Service::Locate(Call& call) const {
   const InferRequest& request = call.request();
   const Alias* const alias = FindAlias(request.model);
+  if (alias != nullptr) call.SetAlias(alias->info.name);
   std::variant<SharedLineup, Error> found = alias != nullptr
                                                 ? FindForAlias(std::nullopt, request.version)
                                                 : Find(request.model, request.version);

@@ -28,7 +28,8 @@ class Service {
   Service(Repository& repository, std::vector<Alias> aliases, const CallLimits& limits = {})
       : repository_(repository),
         aliases_(std::move(aliases)),
-        context_{limits.max_body_bytes, MemoryBudget(limits.memory_bytes)} {}
+        context_{limits.max_body_bytes, MemoryBudget(limits.memory_bytes),
+                 SlowLog(limits.slow_ms)} {}
 
   // Calls are refused before the first and after the second, which waits for those under way.
   void StartAdmitting() { phase_ = Phase::kServing; }
@@ -45,6 +46,10 @@ class Service {
   std::variant<ModelMetadata, Error> Describe(const std::string& name,
                                               const std::string& version) const;
   std::vector<IndexEntry> Index(bool only_ready) const;
+  // Without a `version` it covers each version that answers calls, and without a `name` every model
+  // and alias. An alias has one entry, whichever models have answered its calls.
+  std::variant<std::vector<ModelStatistics>, Error> Statistics(const std::string& name,
+                                                               const std::string& version) const;
   // For an alias: what answers for the model of that `name`, or without one for the default model.
   std::variant<SharedLineup, Error> FindForAlias(const std::optional<std::string>& name,
                                                  const std::string& version) const;

@@ -82,9 +82,10 @@ uint64_t PeakBytes(std::span<const ModelLease> models, std::span<const Request> 
 
 Status Submission::Start(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
                          Encoder encoder) {
+  const std::span<CallRecord::User> records = call.BeginUsers(models);
   RECKV_RETURN_IF_ERROR(call.DropInputs(encoder.held_bytes + PeakBytes(models, requests)));
   const std::shared_ptr<Submission> self(
-      new Submission(call, std::move(models), std::move(requests), std::move(encoder)));
+      new Submission(call, std::move(models), std::move(requests), records, std::move(encoder)));
   const bool wanted = call.OnCancel([weak = std::weak_ptr(self)] {
     if (const std::shared_ptr<Submission> open = weak.lock()) open->Stop(Call::Cancelled());
   });
@@ -95,14 +96,16 @@ Status Submission::Start(Call& call, std::vector<ModelLease> models, std::vector
 }
 
 Submission::Submission(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
-                       Encoder encoder)
+                       std::span<CallRecord::User> records, Encoder encoder)
     : call_(call.shared_from_this()),
       deadline_(call.request().deadline),
+      decoding_(call.WorkedTime()),
       window_(WindowOf(models)),
       encoder_(std::move(encoder)),
       models_(std::move(models)),
       requests_(std::move(requests)),
-      answers_(requests_.size(), Answer()) {
+      answers_(requests_.size(), Answer()),
+      records_(records) {
   tickets_.reserve(requests_.size());
 }
 
@@ -133,7 +136,7 @@ void Submission::Submit(size_t end) noexcept {
           [self = shared_from_this(), index](Result<Answer> answer) {
             self->Deliver(index, std::move(answer));
           },
-          call_->arrived());
+          call_->arrived(), &records_[index].timings);
     } catch (const std::bad_alloc&) {
       const MutexUnlock unlock(mutex_);
       Deliver(index, OutOfMemory());
@@ -151,6 +154,12 @@ void Submission::Submit(size_t end) noexcept {
 }
 
 void Submission::Deliver(size_t index, Result<Answer> answer) noexcept {
+  CallRecord::User& record = records_[index];
+  record.timings.queue -= std::min(record.timings.queue, decoding_);
+  if (answer.ok()) {
+    record.tokens = answer->tokens;
+    answer->timings = record.timings;
+  }
   if (answer.ok() || (answer.status().code() == StatusCode::kInvalidArgument &&
                       encoder_.bad_requests == BadRequests::kFailAlone)) {
     answers_[index] = std::move(answer);
@@ -173,6 +182,7 @@ void Submission::Stop(Status reason) noexcept {
 }
 
 void Submission::Conclude() noexcept {
+  call_->EndUsers();
   models_.clear();
   uint64_t work_bytes = 0;
   for (const Result<Answer>& answer : answers_) work_bytes += WorkBytes(answer);

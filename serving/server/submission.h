@@ -35,7 +35,7 @@ class Submission : public std::enable_shared_from_this<Submission> {
 
  private:
   Submission(Call& call, std::vector<ModelLease> models, std::vector<Request> requests,
-             Encoder encoder);
+             std::span<CallRecord::User> records, Encoder encoder);
 
   // Fills the window once it is half empty, and passes the call on once it is empty for good. It
   // releases the lock.
@@ -50,12 +50,15 @@ class Submission : public std::enable_shared_from_this<Submission> {
 
   const std::shared_ptr<Call> call_;
   const Deadline deadline_;
+  const Duration decoding_;  // The engine counts it as time in the queue, which it is not.
   const size_t window_;
   Encoder encoder_;
   // Only the thread that submits uses these two.
   std::vector<ModelLease> models_;
   std::vector<Request> requests_;
-  std::vector<Result<Answer>> answers_;  // Each is written by its own request's callback.
+  // Each element of these two is written by its own request's callback.
+  std::vector<Result<Answer>> answers_;
+  const std::span<CallRecord::User> records_;
 
   Mutex mutex_;
   size_t submitted_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -234,6 +234,7 @@ def test_metrics_parse_and_agree_with_the_statistics(context, small, ssd):
     assert {family.type for family in families} == {"counter", "gauge", "histogram"}
     value = samples(families)
 
+    assert value["reckv_stalled_seconds_total",] == stats.pop("stall_us") / 1e6
     for name, count in stats.items():
         if type(count) is int:
             assert value.get((f"reckv_{name}_total",), value.get((f"reckv_{name}",))) == count
