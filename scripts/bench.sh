@@ -5,14 +5,7 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=common.sh
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
-log_file=$build_dir/setup.log
-mkdir -p "$build_dir"
-: >"$log_file"
-# A tree for any machine is left so, because narrowing it would compile its kernels again.
-if is_configured && [[ -z $(configured_machine) ]]; then
-  configure_for ""
-else
-  configure_for "$(this_machine)"
-fi
+# shellcheck disable=SC2119
+configure_here
 build flexkv_bench
 exec "$build_dir/bin/flexkv_bench" "$@"

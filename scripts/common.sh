@@ -13,6 +13,8 @@ build_packages=(
 )
 # What `reckv serve` needs besides.
 server_packages=(libgrpc++-dev libprotobuf-dev protobuf-compiler libboost-dev)
+# shellcheck disable=SC2034 # What deploy/run.sh needs besides both.
+fleet_packages=(haproxy prometheus python3)
 # shellcheck disable=SC2034 # What lint.sh needs besides both.
 lint_packages=(git clang clang-format clang-tidy-22 shellcheck python3-dev python3-venv)
 
@@ -138,6 +140,20 @@ configure_for() {
 
 # configure [CMAKE_FLAG...] does so for any machine.
 configure() { configure_for "" "$@"; }
+
+# configure_here [CMAKE_FLAG...] does so for this machine alone, which builds soonest. From here on
+# the tools' output goes to a log.
+configure_here() {
+  log_file=$build_dir/setup.log
+  mkdir -p "$build_dir"
+  : >"$log_file"
+  # A tree for any machine is left so, because narrowing it would compile its kernels again.
+  if is_configured && [[ -z $(configured_machine) ]]; then
+    configure "$@"
+  else
+    configure_for "$(this_machine)" "$@"
+  fi
+}
 
 # configure_all [CMAKE_FLAG...] is configure with the server, unless the tree or a flag turns it off.
 configure_all() {

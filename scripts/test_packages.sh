@@ -16,7 +16,7 @@ if [[ $* != "" && $* != --compile-all ]]; then
 fi
 stage() { say "$SECONDS s: $*"; }
 
-install_packages git mount python3-dev python3-venv redis-server openssl
+install_packages git mount python3-dev python3-venv redis-server openssl "${fleet_packages[@]}"
 work=$build_dir/packages
 venv=$work/venv
 "$venv/bin/pip" --version &>/dev/null || python3 -m venv --clear "$venv" # Or it was moved.
@@ -57,7 +57,7 @@ packages=$!
 status=0
 "$venv/bin/pytest" -q tests/python tests/release --ignore tests/python/simulated || status=1
 "$venv/bin/pytest" -q tests/server || status=1
-"$venv/bin/mypy" --cache-dir "$work/mypy" python/reckv || status=1
+"$venv/bin/mypy" --cache-dir "$work/mypy" python/reckv deploy || status=1
 wait "$packages" || status=1
 cat "$work/package.log"
 ((status == 0)) || exit 1

@@ -1,0 +1,44 @@
+groups:
+  - name: reckv
+    rules:
+      - alert: RecKVReplicaDown
+        expr: up{job="reckv"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Its users miss on the other replicas."
+
+      - alert: RecKVCallsRefused
+        expr: >
+          sum(rate(reckv_serve_errors_total{status=~"429|503"}[5m]))
+          > 0.01 * sum(rate(reckv_serve_answered_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of calls are shed or refused. See where the time goes, or add a replica.
+
+      - alert: RecKVErasureIncomplete
+        expr: reckv_serve_forget_pending_users + reckv_serve_forget_file_errors > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has not erased all of the forget file. Its log says why."
+
+      - alert: RecKVScoresNotFinite
+        expr: increase(reckv_serve_non_finite_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Version {{ $labels.version }} of {{ $labels.model }} gives NaN. Roll it back."
+
+      - alert: RecKVReleaseFailed
+        expr: increase(reckv_serve_load_failures_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not load a version. Its index says why."
+
+      - alert: RecKVTierDown
+        expr: reckv_ssd_folders_down + reckv_remote_servers_down > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost a disk or a Redis node, and recomputes."

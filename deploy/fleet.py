@@ -1,0 +1,169 @@
+#!/usr/bin/env python3
+"""Starts three replicas behind HAProxy, with Prometheus, on loopback, and sends them traffic.
+
+Further flags go to flexkv_bench, and replace the traffic that it sends by default.
+"""
+
+import argparse
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+DEPLOY = Path(__file__).resolve().parent
+LOOPBACK = "127.0.0"  # As the config files have it.
+REPLICAS = 3
+HTTP_PORT, PROMETHEUS_PORT = 8000, 9099
+PROXY_LOADED = "Loading success"
+TRAFFIC = ["--data=prompt_tokens=512,output_tokens=32,samples=3000,population=300", "--rate=100"]
+
+
+class FleetError(Exception):
+    pass
+
+
+class Fleet:
+    """Processes whose files are in `folder`, and whose addresses start with `network`."""
+
+    def __init__(
+        self, folder: Path, program: Path, network: str = LOOPBACK, flags: Sequence[str] = ()
+    ) -> None:
+        self.folder, self.program, self.network, self.flags = folder, program, network, flags
+        self.proxy = f"{network}.1"
+        self.models = folder / "models"
+        self.forget_file = self.models / ".forget"
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.models.mkdir(parents=True, exist_ok=True)
+        self.forget_file.touch()
+        for name in "reckv.yaml", "haproxy.cfg", "prometheus.yml", "alerts.yml":
+            (folder / name).write_text((DEPLOY / name).read_text().replace(LOOPBACK, network))
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self.processes.values():
+            process.send_signal(signal.SIGINT)
+        for process in self.processes.values():
+            process.wait()
+
+    def address(self, replica: int) -> str:
+        return f"{self.network}.{10 + replica}"
+
+    def log(self, name: str) -> str:
+        return (self.folder / name / "log").read_text(errors="replace")
+
+    def start(self, name: str, *command: object) -> None:
+        (self.folder / name).mkdir(exist_ok=True)
+        with (self.folder / name / "log").open("w") as log:
+            self.processes[name] = subprocess.Popen(
+                [str(word) for word in command], cwd=self.folder / name, stdout=log, stderr=log
+            )
+
+    def await_log(self, name: str, words: str, times: int = 1) -> None:
+        deadline = time.monotonic() + 300
+        while self.log(name).count(words) < times:
+            if self.processes[name].poll() is not None or time.monotonic() > deadline:
+                raise FleetError(f"{name} did not start:\n{self.log(name)}")
+            time.sleep(0.05)
+
+    def start_replicas(self, *replicas: int) -> None:
+        serve = [self.program, "serve", "--config=../reckv.yaml", *self.flags]
+        for replica in replicas:
+            self.start(f"replica-{replica}", *serve, "--host", self.address(replica))
+        for replica in replicas:
+            self.await_log(f"replica-{replica}", "serving on")
+
+    def start_proxy(self) -> None:
+        # Debian keeps it out of an ordinary user's PATH. With -W, SIGUSR2 reloads the file.
+        haproxy = shutil.which("haproxy") or "/usr/sbin/haproxy"
+        self.start("haproxy", haproxy, "-W", "-db", "-f", "../haproxy.cfg")
+        self.await_log("haproxy", PROXY_LOADED)
+
+    def add_replica(self, replica: int) -> None:
+        """Starts the one after the last, gives it a line in each backend, and reloads the proxy."""
+        self.start_replicas(replica)
+        config = self.folder / "haproxy.cfg"
+        last = rf'^ *server replica-{replica - 1} ".*:(\d+)"(.*)$'
+        added = rf'\g<0>\n    server replica-{replica} "{self.address(replica)}:\1"\2'
+        config.write_text(re.sub(last, added, config.read_text(), flags=re.MULTILINE))
+        loads = self.log("haproxy").count(PROXY_LOADED)
+        self.processes["haproxy"].send_signal(signal.SIGUSR2)
+        self.await_log("haproxy", PROXY_LOADED, loads + 1)
+
+    def start_prometheus(self, *flags: str) -> None:
+        files = ["--config.file=../prometheus.yml", "--storage.tsdb.path=data"]
+        listen = f"--web.listen-address={self.proxy}:{PROMETHEUS_PORT}"
+        self.start("prometheus", "prometheus", *files, listen, *flags)
+        self.await_log("prometheus", "Server is ready")
+
+    def send_traffic(self, *flags: object) -> int:
+        bench = [self.program.with_name("flexkv_bench"), f"--url=http://{self.proxy}:{HTTP_PORT}"]
+        return subprocess.call([str(word) for word in (*bench, *flags)])
+
+
+def run(fleet: Fleet, model: Path, traffic: list[str], keep: bool) -> int:
+    shutil.copytree(model, fleet.models / "ranker" / "1")
+    fleet.start_replicas(*range(REPLICAS))
+    fleet.start_proxy()
+    fleet.start_prometheus()
+    replicas = ",".join(f"{fleet.address(replica)}:{HTTP_PORT}" for replica in range(REPLICAS))
+    print(
+        f"Proxy        http://{fleet.proxy}:{HTTP_PORT}, and gRPC on port {HTTP_PORT + 1}",
+        f"Replicas     {replicas}",
+        f"Prometheus   http://{fleet.proxy}:{PROMETHEUS_PORT}",
+        f"Models       {fleet.models}",
+        f"Forget file  {fleet.forget_file}",
+        f"Logs         {fleet.folder}/*/log\n",
+        sep="\n",
+        flush=True,
+    )
+    status = fleet.send_traffic("--model-dir", model, *traffic)
+    if keep:
+        print("\nThe fleet runs until Ctrl-C, which also removes its files.", flush=True)
+        signal.pause()
+    return status
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("deploy/run.sh", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--keep", action="store_true", help="go on running until Ctrl-C")
+    parser.add_argument(
+        "--model-dir",
+        type=Path,
+        default=DEPLOY.parent / "tests/data/models/items-only",
+        help="the model to serve [a small one with random weights]",
+    )
+    parser.add_argument(
+        "--network",
+        choices=[f"127.0.{third}" for third in range(256)],
+        default=LOOPBACK,
+        metavar="127.0.N",
+        help=f"how the addresses start, in case ports are taken [{LOOPBACK}]",
+    )
+    parser.add_argument(
+        "--program", type=Path, default=DEPLOY.parent / "build/bin/reckv", help="which reckv to run"
+    )
+    flags, traffic = parser.parse_known_args()
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        # /tmp may be in memory, which is no place for an SSD tier.
+        with (
+            tempfile.TemporaryDirectory(prefix="reckv-fleet-", dir="/var/tmp") as folder,
+            Fleet(Path(folder), flags.program.resolve(), flags.network) as fleet,
+        ):
+            return run(fleet, flags.model_dir, traffic or TRAFFIC, flags.keep)
+    except KeyboardInterrupt:
+        return 0 if flags.keep else 130
+    except (FleetError, OSError) as error:
+        sys.exit(f"fleet: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
