@@ -17,6 +17,7 @@ from pathlib import Path
 
 DEPLOY = Path(__file__).resolve().parent
 LOOPBACK = "127.0.0"  # As the config files have it.
+SMALL_MODEL = DEPLOY.parent / "tests/data/models/items-only"
 REPLICAS = 3
 HTTP_PORT, PROMETHEUS_PORT = 8000, 9099
 PROXY_LOADED = "Loading success"
@@ -102,9 +103,8 @@ class Fleet:
         self.start("prometheus", "prometheus", *files, listen, *flags)
         self.await_log("prometheus", "Server is ready")
 
-    def send_traffic(self, *flags: object) -> int:
-        bench = [self.program.with_name("flexkv_bench"), f"--url=http://{self.proxy}:{HTTP_PORT}"]
-        return subprocess.call([str(word) for word in (*bench, *flags)])
+    def bench_command(self, host: str) -> list[str]:
+        return [str(self.program.with_name("flexkv_bench")), f"--url=http://{host}:{HTTP_PORT}"]
 
 
 def run(fleet: Fleet, model: Path, traffic: list[str], keep: bool) -> int:
@@ -123,7 +123,7 @@ def run(fleet: Fleet, model: Path, traffic: list[str], keep: bool) -> int:
         sep="\n",
         flush=True,
     )
-    status = fleet.send_traffic("--model-dir", model, *traffic)
+    status = subprocess.call([*fleet.bench_command(fleet.proxy), f"--model-dir={model}", *traffic])
     if keep:
         print("\nThe fleet runs until Ctrl-C, which also removes its files.", flush=True)
         signal.pause()
@@ -136,7 +136,7 @@ def main() -> int:
     parser.add_argument(
         "--model-dir",
         type=Path,
-        default=DEPLOY.parent / "tests/data/models/items-only",
+        default=SMALL_MODEL,
         help="the model to serve [a small one with random weights]",
     )
     parser.add_argument(

@@ -94,7 +94,8 @@ def traffic():
             yield await_answers
         finally:
             stopping = True
-    assert [caller.exception() for caller in callers] == [None] * 4
+    for caller in callers:
+        caller.result()
 
 
 def test_no_call_fails_through_a_restart_a_kill_an_addition_and_a_release(fleet):
