@@ -11,7 +11,7 @@ if(RECKV_REMOTE)
   target_sources(reckv_storage PRIVATE
     redis/redis_channel.cc redis/redis_cluster.cc redis/redis_connection.cc
     redis/redis_identity.cc redis/redis_node.cc redis/redis_slots.cc redis/redis_store.cc
-    redis/redis_sweep.cc redis/byte_stream.cc redis/tls.cc)
+    redis/redis_sweep.cc redis/byte_stream.cc redis/tls.cc redis/tls_settings.cc)
   target_link_libraries(reckv_storage PRIVATE PkgConfig::hiredis PkgConfig::openssl)
 else()
   target_sources(reckv_storage PRIVATE redis/redis_absent.cc)

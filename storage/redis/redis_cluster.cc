@@ -42,20 +42,22 @@ uint16_t RedisCluster::SlotOf(absl::string_view key) {
   return crc % kRedisSlots;
 }
 
-RedisCluster::RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Duration timeout)
-    : seeds_(std::move(seeds)),
-      access_(std::move(access)),
-      timeout_(timeout),
-      slots_(kRedisSlots) {}
+RedisCluster::RedisCluster(const std::vector<Endpoint>& seeds, RedisAccess access, Duration timeout)
+    : access_(std::move(access)), timeout_(timeout), slots_(kRedisSlots) {
+  for (const Endpoint& seed : seeds) {
+    seeds_.push_back(std::make_shared<RedisNode>(seed, RedisNode::Use::kSeed, access_, timeout_,
+                                                 static_cast<Listener&>(*this)));
+  }
+}
 
 RedisCluster::~RedisCluster() {
-  std::map<Endpoint, NodePtr> nodes;
+  std::vector<NodePtr> nodes;
   {
     MutexLock lock(mutex_);
     closing_ = true;
-    nodes = nodes_;
+    nodes = SeedsAndNodes();
   }
-  for (const auto& [endpoint, node] : nodes) node->Stop();
+  for (const NodePtr& node : nodes) node->Stop();
 }
 
 Status RedisCluster::Connect() {
@@ -63,14 +65,15 @@ Status RedisCluster::Connect() {
   bool still_trying = false;
   {
     MutexLock lock(mutex_);
-    for (const Endpoint& seed : seeds_) RECKV_RETURN_IF_ERROR(NodeAt(seed).status());
+    for (const NodePtr& seed : seeds_) RECKV_RETURN_IF_ERROR(seed->Start());
     const bool mapped = AwaitMap(0);
     if (!mapped && unusable_.code() == StatusCode::kInvalidArgument) return unusable_;
-    for (const auto& [endpoint, node] : nodes_) {
+    for (const NodePtr& node : SeedsAndNodes()) {
       if (node->state() != State::kDown) continue;
+      if (node->is_seed() && nodes_.contains(node->endpoint())) continue;
       const Status failure = node->failure();
       if (!mapped && failure.code() == StatusCode::kInvalidArgument) {
-        return failure.At("remote node " + endpoint.ToString());
+        return failure.At("remote node " + node->endpoint().ToString());
       }
       down.push_back(node);
     }
@@ -79,7 +82,7 @@ Status RedisCluster::Connect() {
   }
   if (still_trying) {
     LogWarning("remote node %s has not answered yet; blocks are recomputed until it does",
-               seeds_.front().ToString());
+               seeds_.front()->endpoint().ToString());
   }
   for (const NodePtr& node : down) LogDown(*node);
   return {};
@@ -92,7 +95,7 @@ Result<RedisCluster::Topology> RedisCluster::RefreshTopology() {
     MutexLock lock(mutex_);
     maps = maps_;
     unusable_ = {};
-    for (const auto& [endpoint, node] : nodes_) {
+    for (const NodePtr& node : SeedsAndNodes()) {
       node->state() == State::kUp ? up.push_back(node) : node->RetryNow();
     }
   }
@@ -100,17 +103,18 @@ Result<RedisCluster::Topology> RedisCluster::RefreshTopology() {
   MutexLock lock(mutex_);
   if (AwaitMap(maps)) return topology_;
   RECKV_RETURN_IF_ERROR(unusable_);
-  const RedisNode& seed = *nodes_.at(seeds_.front());
+  const RedisNode& seed = *seeds_.front();
   return Unavailable("remote node %s is out of service (%s)", seed.endpoint().ToString(),
                      seed.state() == State::kDown ? seed.failure().message() : "no answer");
 }
 
-// Also waits for the nodes that are still connecting. It counts the wait in turns, so that a pause
-// of this process uses up only one.
+// Also waits for the nodes that are still connecting, and for the seeds' maps, since the URL may
+// now lead to another cluster. It counts the wait in turns, so that a pause of this process uses up
+// only one.
 bool RedisCluster::AwaitMap(uint64_t newer_than) {
   Duration left = std::max<Duration>(timeout_, kMinMapWait);
   while (left > Duration::zero() &&
-         (CountNodes(State::kNew) > 0 ||
+         (CountNodes(State::kNew) > 0 || maps_due_from_seeds_ > 0 ||
           (maps_ == newer_than && unusable_.ok() && CountNodes(State::kUp) > 0))) {
     const Time start = RedisClock::now();
     changed_.WaitUntil(mutex_, start + std::min(left, kMapWaitTurn));
@@ -119,15 +123,21 @@ bool RedisCluster::AwaitMap(uint64_t newer_than) {
   return maps_ > newer_than;
 }
 
+std::vector<RedisCluster::NodePtr> RedisCluster::SeedsAndNodes() const {
+  std::vector<NodePtr> all = seeds_;
+  for (const auto& [endpoint, node] : nodes_) all.push_back(node);
+  return all;
+}
+
 size_t RedisCluster::CountNodes(State state) const {
-  return std::ranges::count_if(nodes_, [&](const auto& at) { return at.second->state() == state; });
+  return std::ranges::count(SeedsAndNodes(), state, &RedisNode::state);
 }
 
 Result<RedisCluster::NodePtr> RedisCluster::NodeAt(const Endpoint& endpoint) {
   if (const auto known = nodes_.find(endpoint); known != nodes_.end()) return known->second;
   if (closing_) return Unavailable("the cache is closing");
-  auto node =
-      std::make_shared<RedisNode>(endpoint, access_, timeout_, static_cast<Listener&>(*this));
+  auto node = std::make_shared<RedisNode>(endpoint, RedisNode::Use::kBlocks, access_, timeout_,
+                                          static_cast<Listener&>(*this));
   RECKV_RETURN_IF_ERROR(node->Start());
   return nodes_[endpoint] = node;
 }
@@ -156,24 +166,25 @@ RedisCluster::NodePtr RedisCluster::NodeOf(uint16_t slot) const {
 
 size_t RedisCluster::nodes_down() const {
   MutexLock lock(mutex_);
-  if (maps_ == 0) return nodes_.size();
+  if (maps_ == 0) return seeds_.size();
   return std::ranges::count_if(
       topology_.masters, [](const auto& master) { return master.first->state() == State::kDown; });
 }
 
 void RedisCluster::Changed(RedisNode& node, State before, bool new_failure) {
   const bool up = node.state() == State::kUp;
-  if (!up && before == State::kUp) ++outages_;
+  if (!up && before == State::kUp && !node.is_seed()) ++outages_;
   bool logs = false;
   bool wants_map = false;
   {
     MutexLock lock(mutex_);
-    logs = connected_;
+    // Once there is a map, a seed that fails costs no blocks.
+    logs = connected_ && (!node.is_seed() || maps_ == 0);
     // Its slots may have gone to another, if it has been away.
     wants_map = up && (maps_ == 0 || before == State::kDown);
     changed_.NotifyAll();
   }
-  if (wants_map) AskForMap(node);
+  if (wants_map) AskForMap(node, /*just_greeted=*/true);
   if (logs && up && before == State::kDown) {
     LogInfo("remote node %s is back in service", node.endpoint().ToString());
   } else if (logs && !up && (before != State::kDown || new_failure)) {
@@ -181,31 +192,58 @@ void RedisCluster::Changed(RedisNode& node, State before, bool new_failure) {
   }
 }
 
-// While a slot has no master in service, a replica may take it over at any time.
+bool RedisCluster::ServesEverySlot() const {
+  size_t served = 0;
+  for (const auto& [master, slots] : topology_.masters) {
+    if (master->state() != State::kDown) served += slots;
+  }
+  return served == kRedisSlots;
+}
+
+// The seeds that are up take turns. Null if there is none, or if one has yet to answer.
+RedisNode* RedisCluster::NextSeed() {
+  for (size_t i = 0; i < seeds_.size() && maps_due_from_seeds_ == 0; ++i) {
+    RedisNode& seed = *seeds_[next_seed_++ % seeds_.size()];
+    if (seed.state() == State::kUp) return &seed;
+  }
+  return nullptr;
+}
+
+// While a slot has no master in service, a replica may take it over at any time. A seed is then
+// asked as well, because every node that is known may have left the cluster.
 void RedisCluster::Tick(RedisNode& node) {
+  RedisNode* seed = nullptr;
   {
     MutexLock lock(mutex_);
     if (RedisClock::now() - last_asked_ < kMapInterval) return;
-    size_t served = 0;
-    for (const auto& [master, slots] : topology_.masters) {
-      if (master->state() != State::kDown) served += slots;
+    if (!ServesEverySlot()) {
+      seed = NextSeed();
+    } else if (!map_is_stale_) {
+      return;
     }
-    if (!map_is_stale_ && served == kRedisSlots) return;
   }
-  AskForMap(node);
+  if (!node.is_seed()) AskForMap(node);
+  if (seed != nullptr) AskForMap(*seed);
 }
 
-void RedisCluster::AskForMap(RedisNode& node) {
+void RedisCluster::AskForMap(RedisNode& node, bool just_greeted) {
+  RedisCommand question({"CLUSTER", "SLOTS"}, [this, &node](RedisAnswer answer) {
+    if (answer.reply) {
+      TakeMap(node, answer);
+      RetireUnusedNodes();
+    }
+    MutexLock lock(mutex_);
+    if (node.is_seed()) --maps_due_from_seeds_;
+    changed_.NotifyAll();
+  });
   {
     MutexLock lock(mutex_);
     last_asked_ = RedisClock::now();
+    if (node.is_seed()) ++maps_due_from_seeds_;
+    // A seed's last connection may have led to a node that is cut off, or not in the cluster.
+    question.on_new_connection = node.is_seed() && topology_.clustered && !just_greeted;
   }
-  const auto take_map = [this, &node](RedisAnswer answer) {
-    if (!answer.reply) return;
-    TakeMap(node, answer);
-    RetireUnusedNodes();
-  };
-  node.Send({RedisCommand({"CLUSTER", "SLOTS"}, take_map)});
+  node.Send({std::move(question)});
 }
 
 // Whether a node that answered CLUSTER SLOTS with `error` can be taken to have every slot.
@@ -231,7 +269,12 @@ Status RedisCluster::CheckSingleServer(const RedisNode& node, absl::string_view 
 void RedisCluster::TakeMap(RedisNode& from, const RedisAnswer& answer) {
   const bool clustered = answer.Is(REDIS_REPLY_ARRAY);
   MutexLock lock(mutex_);
-  changed_.NotifyAll();
+  // A node without slots may be of a cluster that the URL has left, so its map is a last resort.
+  const auto is_from = [&](const auto& master) { return master.first.get() == &from; };
+  if (!from.is_seed() && std::ranges::none_of(topology_.masters, is_from) && !map_is_stale_ &&
+      ServesEverySlot()) {
+    return;
+  }
   std::vector<SlotRange> ranges;
   if (clustered) {
     ranges = ParseSlotMap(*answer.reply, from.endpoint());
@@ -264,8 +307,7 @@ void RedisCluster::RetireUnusedNodes() {
     MutexLock lock(mutex_);
     if (closing_ || map_is_stale_) return;
     for (const auto& [endpoint, node] : nodes_) {
-      if (node->state() == State::kDown && !topology_.masters.contains(node) &&
-          std::ranges::count(seeds_, endpoint) == 0) {
+      if (node->state() == State::kDown && !topology_.masters.contains(node)) {
         retired.push_back(node);
       }
     }

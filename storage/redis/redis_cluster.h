@@ -1,5 +1,6 @@
 // Routes commands by the cluster's slot map, and keeps that map fresh. A single server is a cluster
-// whose one node has every slot. Thread-safe.
+// whose one node has every slot. The URL's addresses, the seeds, only give the map: blocks go to
+// the addresses that the map names, on connections of their own. Thread-safe.
 #pragma once
 
 #include <map>
@@ -23,7 +24,7 @@ class RedisCluster final : private RedisNode::Listener {
     std::map<NodePtr, size_t> masters;  // With the number of slots that each has.
   };
 
-  RedisCluster(std::vector<Endpoint> seeds, RedisAccess access, Duration timeout);
+  RedisCluster(const std::vector<Endpoint>& seeds, RedisAccess access, Duration timeout);
   ~RedisCluster() override;
 
   // Waits a moment for the nodes. Fails only if the URL or the credentials are wrong.
@@ -44,17 +45,20 @@ class RedisCluster final : private RedisNode::Listener {
   void Tick(RedisNode& node) override;
   bool Redirect(const RedisNode& from, RedisCommand& command, absl::string_view error) override;
 
-  void AskForMap(RedisNode& node);
+  void AskForMap(RedisNode& node, bool just_greeted = false);
   void TakeMap(RedisNode& from, const RedisAnswer& answer);
   Status CheckSingleServer(const RedisNode& node, absl::string_view error) const;
   void RetireUnusedNodes();
   bool AwaitMap(uint64_t newer_than) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Result<NodePtr> NodeAt(const Endpoint& endpoint) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  RedisNode* NextSeed() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool ServesEverySlot() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<NodePtr> SeedsAndNodes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   size_t CountNodes(RedisNode::State state) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const std::vector<Endpoint> seeds_;  // The nodes that the URL names.
   const RedisAccess access_;
   const Duration timeout_;
+  std::vector<NodePtr> seeds_;  // Only the constructor changes it.
   std::atomic<uint64_t> outages_ = 0;
 
   mutable Mutex mutex_;
@@ -66,6 +70,8 @@ class RedisCluster final : private RedisNode::Listener {
   Status unusable_ ABSL_GUARDED_BY(mutex_);  // Why a node gave no map.
   bool map_is_stale_ ABSL_GUARDED_BY(mutex_) = true;
   Time last_asked_ ABSL_GUARDED_BY(mutex_);
+  size_t next_seed_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t maps_due_from_seeds_ ABSL_GUARDED_BY(mutex_) = 0;
   bool connected_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <system_error>
 #include <utility>
@@ -21,6 +22,7 @@ constexpr Duration kTick = milliseconds(200);
 
 // A failed greeting costs no request anything, so it is soon tried again. A node that greets well
 // and then fails does cost one, so its backoffs grow long, until it has once served for kSteady.
+// No request waits for a seed, so its backoffs stay short.
 constexpr Duration kFirstBackoff = milliseconds(250);
 constexpr Duration kLongestGreetingBackoff = seconds(1);
 constexpr Duration kLongestBackoff = seconds(30);
@@ -29,9 +31,13 @@ constexpr Duration kBackoffWhenFull = seconds(1);
 
 }  // namespace
 
-RedisNode::RedisNode(Endpoint endpoint, const RedisAccess& access, Duration timeout,
+RedisNode::RedisNode(Endpoint endpoint, Use use, const RedisAccess& access, Duration timeout,
                      Listener& listener)
-    : endpoint_(std::move(endpoint)), access_(access), timeout_(timeout), listener_(listener) {}
+    : endpoint_(std::move(endpoint)),
+      use_(use),
+      access_(access),
+      timeout_(timeout),
+      listener_(listener) {}
 
 Status RedisNode::Start() {
   RECKV_ASSIGN_OR_RETURN(doorbell_, Doorbell::Create());
@@ -103,7 +109,7 @@ void RedisNode::Run() {
   Duration backoff_after_service = kFirstBackoff;
   Duration backoff = kFirstBackoff;
   for (State before = State::kNew; !stopping_; before = State::kDown) {
-    Channels channels;
+    Channels channels(is_seed() ? 1 : kChannels);
     Status status = Greet(channels);
     backoff = std::min(2 * backoff, kLongestGreetingBackoff);
     if (status.ok()) {
@@ -115,7 +121,7 @@ void RedisNode::Run() {
       listener_.Changed(*this, std::exchange(before, State::kUp), /*new_failure=*/false);
       const Time start = RedisClock::now();
       status = Serve(channels);
-      if (RedisClock::now() - start > kSteady) backoff_after_service = kFirstBackoff;
+      if (is_seed() || RedisClock::now() - start > kSteady) backoff_after_service = kFirstBackoff;
       backoff = std::exchange(backoff_after_service,
                               std::min(2 * backoff_after_service, kLongestBackoff));
     }
@@ -134,7 +140,7 @@ void RedisNode::Run() {
 
 Status RedisNode::Greet(Channels& channels) {
   run_id_.reset();
-  for (size_t i = 0; i < kChannels; ++i) {
+  for (size_t i = 0; i < channels.size(); ++i) {
     RECKV_RETURN_IF_ERROR(channels[i].Open({
         .endpoint = endpoint_,
         .access = &access_,
@@ -153,11 +159,15 @@ Status RedisNode::Greet(Channels& channels) {
 
 // Going down moves every channel to the new server, and has its values written again.
 Status RedisNode::Admit(const RedisIdentity& server, bool after_loss) {
+  in_cluster_mode_ = server.mode == RedisIdentity::Mode::kCluster;
+  if (is_seed()) return {};
   if (run_id_ && *run_id_ != server.run_id) {
-    return Unavailable("it has restarted, or its address now leads to another server");
+    return Unavailable("%s",
+                       state_ == State::kUp
+                           ? "it has restarted, or its address now leads to another server"
+                           : "its address leads to several servers; give each primary its own");
   }
   run_id_ = server.run_id;
-  in_cluster_mode_ = server.mode == RedisIdentity::Mode::kCluster;
   if (after_loss && server.run_id.empty()) listener_.MayHaveRestarted();
   return {};
 }
@@ -186,18 +196,19 @@ Status RedisNode::Serve(Channels& channels) {
 Status RedisNode::Exchange(Channels& channels) {
   std::array<pollfd, kChannels + 1> watched{};
   Duration sleep = kTick;
-  for (size_t i = 0; i < kChannels; ++i) {
+  for (size_t i = 0; i < channels.size(); ++i) {
     RECKV_RETURN_IF_ERROR(channels[i].Prepare());
     watched[i] = channels[i].watched();
     sleep = std::min(sleep, channels[i].sleep_limit());
   }
-  watched.back() = {.fd = doorbell_->fd(), .events = POLLIN};
+  pollfd& doorbell = watched[channels.size()];
+  doorbell = {.fd = doorbell_->fd(), .events = POLLIN};
   const int ready =
-      poll(watched.data(), watched.size(), std::chrono::ceil<milliseconds>(sleep).count());
+      poll(watched.data(), channels.size() + 1, std::chrono::ceil<milliseconds>(sleep).count());
   if (stopping_) return Unavailable("the cache is closing");
   if (ready < 0) return {};
-  if (watched.back().revents != 0) doorbell_->Wait({});
-  for (size_t i = 0; i < kChannels; ++i) {
+  if (doorbell.revents != 0) doorbell_->Wait({});
+  for (size_t i = 0; i < channels.size(); ++i) {
     RECKV_RETURN_IF_ERROR(channels[i].Move(watched[i].revents));
   }
   return {};

@@ -2,7 +2,6 @@
 // commands at once, until it has answered a greeting again; so no caller waits to find that out.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -23,6 +22,13 @@ class RedisNode {
   static constexpr size_t kSweepChannel = kChannels - 1;
 
   enum class State : uint8_t { kNew, kUp, kDown };
+  enum class Use : uint8_t {
+    // All channels must reach the same server.
+    kBlocks,
+    // An address in the URL, which is only asked for the slot map. It may be a balancer's, and lead
+    // each connection to another server, so it has one channel and takes whichever answers.
+    kSeed,
+  };
 
   // Called on the node's thread, with no lock held.
   class Listener {
@@ -42,7 +48,8 @@ class RedisNode {
   };
 
   // Borrows `access` and `listener`.
-  RedisNode(Endpoint endpoint, const RedisAccess& access, Duration timeout, Listener& listener);
+  RedisNode(Endpoint endpoint, Use use, const RedisAccess& access, Duration timeout,
+            Listener& listener);
   ~RedisNode() { Stop(); }
 
   Status Start();
@@ -50,6 +57,7 @@ class RedisNode {
   void Stop();
 
   const Endpoint& endpoint() const { return endpoint_; }
+  bool is_seed() const { return use_ == Use::kSeed; }
   State state() const { return state_; }
   // Whether it has lately refused a write for want of memory.
   bool full() const { return RedisClock::now() < full_until_.load(); }
@@ -67,7 +75,7 @@ class RedisNode {
   void RetryNow();
 
  private:
-  using Channels = std::array<RedisChannel, kChannels>;
+  using Channels = std::vector<RedisChannel>;
 
   void Run();
   Status Greet(Channels& channels);
@@ -78,6 +86,7 @@ class RedisNode {
   void GoDown(Status failure);
 
   const Endpoint endpoint_;
+  const Use use_;
   const RedisAccess& access_;
   const Duration timeout_;
   Listener& listener_;

@@ -8,7 +8,7 @@
 namespace reckv {
 namespace {
 
-// A node that does not know its own address gives none: it is the one that was asked.
+// A node that gives no host is on the host that was asked.
 Endpoint Resolve(absl::string_view host, int port, const Endpoint& asked) {
   if (!host.empty()) return {std::string(host), port};
   return asked.socket_path.empty() ? Endpoint{asked.host, port} : asked;
@@ -25,8 +25,13 @@ std::vector<SlotRange> ParseSlotMap(const redisReply& reply, const Endpoint& ask
     const auto last = static_cast<size_t>(entry->element[1]->integer);
     if (first > last || last >= kRedisSlots) continue;
     const redisReply* const* const master = entry->element[2]->element;
-    ranges.push_back(
-        {first, last, Resolve(TextOf(*master[0]), static_cast<int>(master[1]->integer), asked)});
+    const absl::string_view host = TextOf(*master[0]);
+    const auto port = static_cast<int>(master[1]->integer);
+    // A node that has met no other gives an empty string as its host. It is the one that was asked,
+    // and a proxy may have given it another port. A peer whose address was lost has port 0.
+    const bool alone =
+        reply.elements == 1 && master[0]->type == REDIS_REPLY_STRING && host.empty() && port != 0;
+    ranges.push_back({first, last, alone ? asked : Resolve(host, port, asked)});
   }
   return ranges;
 }
@@ -54,7 +59,10 @@ std::optional<SlotView> ParseSlotView(absl::string_view nodes) {
     const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ');
     if (fields.size() <= kFirstRange) continue;
     const bool own = absl::StrContains(fields[kFlags], "myself");
-    if (own) view.self = absl::StrCat(fields[kId], " ", fields[kEpoch]);
+    if (own) {
+      view.id = std::string(fields[kId]);
+      view.epoch = std::string(fields[kEpoch]);
+    }
     for (const absl::string_view range : std::span(fields).subspan(kFirstRange)) {
       size_t first = 0;
       size_t last = 0;

@@ -31,7 +31,8 @@ std::optional<Redirection> ParseRedirection(absl::string_view error, const Endpo
 
 // The slots as one master sees them.
 struct SlotView {
-  std::string self;  // Its id and epoch, which changes whenever it gains a slot.
+  std::string id;
+  std::string epoch;  // Changes whenever it gains a slot.
   size_t own_slots = 0;
   std::map<std::string, std::string> ranges_by_owner;
 

@@ -20,12 +20,12 @@ constexpr int kFormatVersion = 1;
 
 class RedisStore final : public RemoteStore {
  public:
-  RedisStore(const RemoteSetup& setup, std::vector<Endpoint> seeds, RedisAccess access)
+  RedisStore(const RemoteSetup& setup, const std::vector<Endpoint>& seeds, RedisAccess access)
       : prefix_(Formatted("reckv:%d:%016x:", kFormatVersion,
                           Hash64(std::as_bytes(std::span(setup.cache_namespace)), 0))),
         expiry_(setup.expiry),
         doorbell_(setup.doorbell),
-        cluster_(std::move(seeds), std::move(access), setup.timeout) {}
+        cluster_(seeds, std::move(access), setup.timeout) {}
 
   Status Connect() { return cluster_.Connect(); }
 
@@ -136,7 +136,7 @@ Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& setup) {
   if (url.tls) {
     RECKV_ASSIGN_OR_RETURN(access.tls, TlsClient::Create(*url.tls, url.endpoints));
   }
-  auto store = std::make_unique<RedisStore>(setup, std::move(url.endpoints), std::move(access));
+  auto store = std::make_unique<RedisStore>(setup, url.endpoints, std::move(access));
   RECKV_RETURN_IF_ERROR(store->Connect());
   return {std::move(store)};
 }

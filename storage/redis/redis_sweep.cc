@@ -183,6 +183,15 @@ Result<std::vector<SlotView>> AgreedViews(std::span<MasterSweep> masters) {
     RECKV_ASSIGN_OR_RETURN(views.emplace_back(), master.ViewSlots());
     if (views.back().ranges_by_owner != views.front().ranges_by_owner) return SlotsMoved();
   }
+  // Two addresses may lead to one master, and would then leave another unswept.
+  for (const auto& [owner, ranges] : views.front().ranges_by_owner) {
+    if (std::ranges::count(views, owner, &SlotView::id) != 1) {
+      return Unavailable(
+          "the remote cluster's primary %s was not reached; let each node announce an address "
+          "that leads to it alone",
+          Quote(owner));
+    }
+  }
   return views;
 }
 

@@ -4,83 +4,36 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <utility>
 
-#include "base/quote.h"
 #include "base/status.h"
 
 namespace reckv {
 namespace {
 
 constexpr size_t kRecordTextBytes = SSL3_RT_MAX_PLAIN_LENGTH;
-// Several records to a system call.
-constexpr size_t kReadAheadBytes = 4 * kRecordTextBytes + 1024;
-
-// The first error is the cause, and the later ones are its callers'.
-std::string TakeSslError() {
-  const auto error = ERR_get_error();
-  ERR_clear_error();
-  if (ERR_SYSTEM_ERROR(error)) return ErrnoText(ERR_GET_REASON(error));
-  const char* const reason = ERR_reason_error_string(error);
-  return reason != nullptr ? reason : "an unknown error";
-}
 
 bool IsAddress(const std::string& host) {
   in_addr address{};
   return host.find(':') != std::string::npos || inet_pton(AF_INET, host.c_str(), &address) == 1;
 }
 
+// A final dot tells the resolver that a name is complete. Certificates and SNI leave it out.
+std::string WithoutFinalDot(std::string host) {
+  if (host.ends_with('.')) host.pop_back();
+  return host;
+}
+
 bool IsFor(X509* certificate, const std::string& host) {
   if (IsAddress(host)) return X509_check_ip_asc(certificate, host.c_str(), 0) == 1;
   return X509_check_host(certificate, host.data(), host.size(),
                          X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS, nullptr) == 1;
-}
-
-// An OpenSSL that came in a wheel looks where the system that built it kept its authorities.
-void TrustTheSystem(SSL_CTX* context) {
-  SSL_CTX_set_default_verify_paths(context);
-  if (std::getenv("SSL_CERT_FILE") != nullptr || access(X509_get_default_cert_dir(), R_OK) == 0) {
-    return;
-  }
-  for (const char* const bundle :
-       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"}) {
-    if (SSL_CTX_load_verify_file(context, bundle) == 1) break;
-  }
-  ERR_clear_error();
-}
-
-Status Unusable(const char* setting, const std::string& path, const char* wanted) {
-  return InvalidArgument(
-      "remote_url's %s is %s, which cannot be used (%s); name a PEM file with %s", setting,
-      Quote(path), TakeSslError(), wanted);
-}
-
-Status LoadFiles(const TlsFiles& files, SSL_CTX* context) {
-  if (files.authorities.empty()) {
-    TrustTheSystem(context);
-  } else if (SSL_CTX_load_verify_file(context, files.authorities.c_str()) != 1) {
-    return Unusable("ssl_ca_certs", files.authorities, "the authority's certificate");
-  }
-  if (files.certificate.empty()) return {};
-  if (SSL_CTX_use_certificate_chain_file(context, files.certificate.c_str()) != 1) {
-    return Unusable("ssl_certfile", files.certificate, "this client's certificate");
-  }
-  // Otherwise OpenSSL would ask for a passphrase at the terminal.
-  SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return -1; });
-  const std::string& key = files.key.empty() ? files.certificate : files.key;
-  if (SSL_CTX_use_PrivateKey_file(context, key.c_str(), SSL_FILETYPE_PEM) != 1 ||
-      SSL_CTX_check_private_key(context) != 1) {
-    return Unusable("ssl_keyfile", key, "the certificate's key, not encrypted");
-  }
-  return {};
 }
 
 class TlsStream final : public ByteStream {
@@ -209,28 +162,20 @@ class TlsStream final : public ByteStream {
 }  // namespace
 
 Result<TlsClient> TlsClient::Create(const TlsFiles& files, const std::vector<Endpoint>& seeds) {
-  ERR_clear_error();
   TlsClient client;
-  client.context_ = {SSL_CTX_new(TLS_client_method()), SSL_CTX_free};
-  SSL_CTX* const context = client.context_.get();
-  if (context == nullptr) return Unavailable("cannot start OpenSSL: %s", TakeSslError());
-  SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
-  // Replies state their own lengths, so a close without notice cannot cut one short unseen.
-  SSL_CTX_set_options(context, SSL_OP_NO_RENEGOTIATION | SSL_OP_IGNORE_UNEXPECTED_EOF);
-  SSL_CTX_set_read_ahead(context, 1);
-  SSL_CTX_set_default_read_buffer_len(context, kReadAheadBytes);
-  RECKV_RETURN_IF_ERROR(LoadFiles(files, context));
-  for (const Endpoint& seed : seeds) client.seed_hosts_.push_back(seed.host);
+  client.settings_ = std::make_unique<TlsClientSettings>(files);
+  RECKV_RETURN_IF_ERROR(client.settings_->Current().status());
+  for (const Endpoint& seed : seeds) client.seed_hosts_.push_back(WithoutFinalDot(seed.host));
   return client;
 }
 
 Result<std::unique_ptr<ByteStream>> TlsClient::Connect(int socket, const std::string& host) const {
   std::vector<std::string> hosts = seed_hosts_;
-  hosts.insert(hosts.begin(), host);
+  hosts.insert(hosts.begin(), WithoutFinalDot(host));
   // A proxy in front of many stores picks one by this name.
   const auto name = std::ranges::find_if_not(hosts, IsAddress);
-  TlsStream::Session session(SSL_new(context_.get()), SSL_free);
+  RECKV_ASSIGN_OR_RETURN(const TlsClientSettings::Context context, settings_->Current());
+  TlsStream::Session session(SSL_new(context.get()), SSL_free);
   if (!session || SSL_set_fd(session.get(), socket) != 1 ||
       (name != hosts.end() && SSL_set_tlsext_host_name(session.get(), name->c_str()) != 1)) {
     return Unavailable("cannot start TLS: %s", TakeSslError());

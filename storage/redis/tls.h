@@ -7,15 +7,15 @@
 
 #include "base/config/remote_url.h"
 #include "storage/redis/byte_stream.h"
-
-struct ssl_ctx_st;
+#include "storage/redis/tls_settings.h"
 
 namespace reckv {
 
 // What the connections to one store share. Thread-safe.
 class TlsClient {
  public:
-  // Reads `files`. `seeds` are the nodes that the user named.
+  // Reads `files`, and again for a new connection if they have changed. `seeds` are the nodes that
+  // the user named.
   static Result<TlsClient> Create(const TlsFiles& files, const std::vector<Endpoint>& seeds);
 
   // The stream writes nothing until the peer has shown a trusted certificate for `host`. One for a
@@ -24,7 +24,7 @@ class TlsClient {
   Result<std::unique_ptr<ByteStream>> Connect(int socket, const std::string& host) const;
 
  private:
-  std::shared_ptr<ssl_ctx_st> context_;
+  std::unique_ptr<TlsClientSettings> settings_;
   std::vector<std::string> seed_hosts_;
 };
 

@@ -1,6 +1,6 @@
 reckv_test(remote_test
-  SOURCES cluster_test.cc connection_test.cc failover_test.cc forwarder.cc redis_server.cc
-          remote_tier_test.cc transport_test.cc
+  SOURCES balancer_test.cc cluster_test.cc connection_test.cc failover_test.cc forwarder.cc
+          redis_server.cc remote_tier_test.cc transport_test.cc
   LINK reckv::toy_machine reckv::runtime reckv::storage PkgConfig::hiredis)
 target_compile_options(remote_test PRIVATE -O0)
 

@@ -22,7 +22,7 @@ TEST_F(ConnectionTest, AServerThatClosesIdleClientsStaysInService) {
   const RedisServer server(RedisServer::Mode::kStandalone, "timeout 1\n");
   ASSERT_OK(Open(server.address()));
   AwaitStored(0);
-  Eventually("reconnected", [&] { return server.Info("cmdstat_ping:calls=") >= 8; });
+  Eventually("reconnected", [&] { return server.Info("cmdstat_ping:calls=") >= 10; });
   EXPECT_EQ(Do(Op::kRead), RemoteOutcome::kDone);
   EXPECT_EQ(store->outages(), 0);
   EXPECT_EQ(TimesLogged("out of service"), 0);

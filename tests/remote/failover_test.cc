@@ -158,8 +158,8 @@ TEST_F(FailoverTest, AReplicasAddressIsReportedOnceAndUsedAfterItsPromotion) {
   const auto start = std::chrono::steady_clock::now();
   ASSERT_OK(Open(server.address()));
   EXPECT_EQ(store->nodes_down(), 1);
-  // Each attempt opens four connections, and rests for at least half a second.
-  Eventually("tried again", [&] { return server.Info("cmdstat_ping:calls=") > 4; });
+  // Each attempt opens one connection, and rests for at least half a second.
+  Eventually("tried again", [&] { return server.Info("cmdstat_ping:calls=") > 1; });
   EXPECT_GE(std::chrono::steady_clock::now() - start, std::chrono::milliseconds(500));
   EXPECT_TRUE(Fails(Sweep(), StatusCode::kUnavailable, "point remote_url at the primary"));
   EXPECT_EQ(TimesLogged("it is a replica"), 1);

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <stdexcept>
 #include <string_view>
@@ -26,10 +27,20 @@ int DialLoopback(int port) {
 
 }  // namespace
 
-Forwarder::Forwarder(const RedisServer& target) {
-  PointAt(target);
+Forwarder::Forwarder(std::initializer_list<std::string> ports) : ports_(ports) {
   if (listen(port_.fd(), SOMAXCONN) != 0) throw std::runtime_error("cannot listen");
   thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+}
+
+void Forwarder::Balance(std::vector<std::string> ports) {
+  const std::scoped_lock lock(mutex_);
+  ports_ = std::move(ports);
+}
+
+int Forwarder::NextPort() {
+  const std::scoped_lock lock(mutex_);
+  std::rotate(ports_.begin(), ports_.begin() + 1, ports_.end());
+  return std::stoi(ports_.back());
 }
 
 void Forwarder::Cut() {
@@ -59,7 +70,7 @@ void Forwarder::Run(const std::stop_token& stop) {
       cutting_ = false;
     } else if (sockets.front().revents != 0) {
       for (const int fd :
-           {accept4(port_.fd(), nullptr, nullptr, SOCK_CLOEXEC), DialLoopback(target_port_)}) {
+           {accept4(port_.fd(), nullptr, nullptr, SOCK_CLOEXEC), DialLoopback(NextPort())}) {
         const int on = 1;
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
         sockets.push_back({.fd = fd, .events = POLLIN});

@@ -1,8 +1,13 @@
 // TLS and Unix sockets, against real servers.
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <random>
 
 #include "absl/strings/str_format.h"
+#include "storage/redis/redis_connection.h"
+#include "tests/remote/forwarder.h"
 #include "tests/remote/redis_store_test.h"
 
 namespace reckv {
@@ -117,6 +122,61 @@ TEST_F(TransportTest, AServerMayWantTheClientsCertificate) {
   EXPECT_EQ(Do(Op::kWrite), RemoteOutcome::kDone);
 }
 
+TEST_F(TransportTest, RenewedFilesAreUsedOnceTheyAreWhole) {
+  const RedisServer server(RedisServer::Mode::kStandalone,
+                           TlsSettings(port) + "tls-auth-clients yes\n");
+  const TempFolder folder;
+  const auto install = [&](const std::string& name, const std::string& from) {
+    return folder.Write(name, ReadWholeFile(from)).string();
+  };
+  const std::string client = authority.Sign("client", "DNS:client.invalid");
+  ASSERT_OK(OpenUrl(
+      absl::StrFormat("rediss://127.0.0.1:%s?ssl_ca_certs=%s&ssl_certfile=%s&ssl_keyfile=%s",
+                      port.text(), install("ca", authority.PathOf("authority")),
+                      install("cert", client), install("key", client))));
+
+  // Each sweep makes a new connection.
+  const Authority next;
+  const std::string renewed = next.Sign("client", "DNS:client.invalid");
+  install("cert", renewed);
+  EXPECT_OK(Sweep());
+  EXPECT_OK(Sweep());
+  EXPECT_EQ(TimesLogged("earlier TLS files stay in use: remote_url's ssl_keyfile"), 1);
+
+  const std::string certificate = next.Sign("server", "IP:127.0.0.1");
+  server.Call({"CONFIG", "SET", "tls-cert-file", certificate, "tls-key-file", certificate,
+               "tls-ca-cert-file", next.PathOf("authority")});
+  install("key", renewed);
+  install("ca", next.PathOf("authority"));
+  EXPECT_OK(Sweep());
+  EXPECT_EQ(TimesLogged("use the renewed TLS files"), 1);
+  EXPECT_EQ(store->outages(), 0);
+}
+
+// The name is never resolved, since only a name server would know one with a final dot.
+TEST_F(TransportTest, TlsLeavesOutTheFinalDotOfAName) {
+  const RedisServer server(RedisServer::Mode::kStandalone, TlsSettings(port, "DNS:cache.invalid"));
+  const TlsFiles files = {.authorities = authority.PathOf("authority")};
+  const TlsClient tls = Must(TlsClient::Create(files, {{.host = "cache.invalid."}}));
+  RedisConnection connection;
+  ASSERT_OK(connection.Open({"127.0.0.1", std::stoi(port.text())}, &tls, [](auto, auto) {}));
+  connection.Add({{"PING"}, nullptr});
+  Eventually("answered", [&] {
+    Must(connection.Send());
+    Must(connection.Receive());
+    return connection.idle();
+  });
+
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+  Must(Must(tls.Connect(ends[0], "node.invalid."))->Write({}));
+  std::string hello(4096, 0);
+  EXPECT_GT(read(ends[1], hello.data(), hello.size()), 0);
+  EXPECT_THAT(hello, testing::HasSubstr("node.invalid"));
+  EXPECT_THAT(hello, Not(testing::HasSubstr("node.invalid.")));
+  for (const int end : ends) close(end);
+}
+
 TEST_F(TransportTest, TheWrongSchemeGetsAHint) {
   timeout = std::chrono::milliseconds(1000);
   const RedisServer server(RedisServer::Mode::kStandalone, TlsSettings(port));
@@ -138,7 +198,9 @@ TEST_F(TransportTest, AClusterMayListByAddressANodeThatIsCertifiedByName) {
       RedisServer::Mode::kCluster,
       TlsSettings(port, "DNS:localhost") + "tls-cluster yes\ncluster-announce-ip 127.0.0.1\n");
   server.Call({"CLUSTER", "ADDSLOTSRANGE", "0", "16383"});
-  ASSERT_OK(OpenUrl(Url("localhost")));
+  const Forwarder balancer({port.text()});
+  ASSERT_OK(OpenUrl("rediss://localhost:" + balancer.port() +
+                    "?ssl_ca_certs=" + authority.PathOf("authority")));
   AwaitStored(0);
   EXPECT_OK(Sweep());
   EXPECT_THAT(server.Keys(), testing::IsEmpty());
