@@ -12,7 +12,7 @@ from reckv import _native
 from reckv._cache import ComputeCost, History, KvCache, default_options
 from reckv._engine import Engine
 from reckv._layout import KvLayout
-from reckv._model import Answer, Model, Request
+from reckv._model import Answer, Model, Request, Timings
 from reckv._stack import Stack, StackAnswer, StackRequest
 from reckv._step import PageTables, Plan, Source, Step, Tensor, TokenCounts
 from reckv.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
@@ -39,6 +39,7 @@ __all__ = [
     "StackRequest",
     "Step",
     "Tensor",
+    "Timings",
     "TokenCounts",
     "UnavailableError",
     "default_options",

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -60,6 +60,19 @@ class Request:
     """Drops items whose p is under this share of the best one's [0]."""
 
 
+class Timings(TypedDict):
+    """Where a request's time went, from its submission to its answer."""
+
+    queue_ms: float
+    """Waiting behind other requests, or paused for them."""
+    loads_ms: float
+    """Waiting for blocks, or for rows of large tables."""
+    compute_ms: float
+    """Hashing, the whole of its batch's pass, and ranking."""
+    batch_size: int
+    """The requests in that batch."""
+
+
 @dataclass(frozen=True, eq=False)
 class Answer:
     logits: NDArray[np.float32]
@@ -69,6 +82,8 @@ class Answer:
     """(item, score after the penalties), best first; ties in the request's order."""
     user_vector: NDArray[np.float32] | None = None
     """Its product with an item's vector, plus any bias, is that item's logit."""
+    timings: Timings | None = None
+    """Only an Engine's answers have them."""
 
 
 RequestLike: TypeAlias = Request | Mapping[str, Any]

@@ -1,3 +1,4 @@
+#include "base/time.h"
 #include "python/src/calls.h"
 
 namespace reckv::python {
@@ -41,6 +42,18 @@ nb::object ToPair(const RankedItem& ranked) {
   return take(PyTuple_Pack(2, item.ptr(), score.ptr()));
 }
 
+// Only an engine's answers have been in a batch, and have timings.
+nb::object ToDict(const Timings& timings) {
+  if (timings.batch_size == 0) return nb::none();
+  RequireHeadroom();
+  nb::dict dict;
+  dict["queue_ms"] = 1000 * ToSeconds(timings.queue);
+  dict["loads_ms"] = 1000 * ToSeconds(timings.loads);
+  dict["compute_ms"] = 1000 * ToSeconds(timings.compute);
+  dict["batch_size"] = timings.batch_size;
+  return dict;
+}
+
 nb::list Forward(const Handle<Model>& self, const nb::list& requests,
                  const Handle<KvCache>* cache_handle) {
   std::vector<Request> batch;
@@ -82,7 +95,7 @@ nb::tuple FieldsOf(Answer answer, size_t outputs) {
   const nb::object user_vector =
       answer.user_vector.empty() ? nb::none() : ToNumpy(std::move(answer.user_vector));
   return nb::make_tuple(ToNumpy(std::move(answer.logits), outputs), ByTier(answer.tokens), ranked,
-                        user_vector);
+                        user_vector, ToDict(answer.timings));
 }
 
 void BindModel(nb::module_& module) {

@@ -128,18 +128,19 @@ void Submission::Submit(size_t end) noexcept {
   while (failure_.ok() && submitted_ < end) {
     const size_t index = submitted_++;
     ++unanswered_;
+    const Duration window_loads = latest_loads_;
     Ticket ticket;
     try {
       const MutexUnlock unlock(mutex_);
       ticket = models_[index]->engine.Submit(
           std::move(requests_[index]), deadline_,
-          [self = shared_from_this(), index](Result<Answer> answer) {
-            self->Deliver(index, std::move(answer));
+          [self = shared_from_this(), index, window_loads](Result<Answer> answer) {
+            self->Deliver(index, window_loads, std::move(answer));
           },
           call_->arrived(), &records_[index].timings);
     } catch (const std::bad_alloc&) {
       const MutexUnlock unlock(mutex_);
-      Deliver(index, OutOfMemory());
+      Deliver(index, window_loads, OutOfMemory());
     }
     if (failure_.ok()) {
       tickets_.push_back(std::move(ticket));
@@ -153,12 +154,19 @@ void Submission::Submit(size_t end) noexcept {
   Advance();
 }
 
-void Submission::Deliver(size_t index, Result<Answer> answer) noexcept {
+void Submission::Deliver(size_t index, Duration window_loads, Result<Answer> answer) noexcept {
   CallRecord::User& record = records_[index];
-  record.timings.queue -= std::min(record.timings.queue, decoding_);
+  Timings& timings = record.timings;
+  timings.queue -= std::min(timings.queue, decoding_);
+  // As in the engine, a load that waits for earlier loads is waiting for the disk.
+  if (timings.loads > Duration::zero()) {
+    const Duration behind_loads = std::min(timings.queue, window_loads);
+    timings.queue -= behind_loads;
+    timings.loads += behind_loads;
+  }
   if (answer.ok()) {
     record.tokens = answer->tokens;
-    answer->timings = record.timings;
+    answer->timings = timings;
   }
   if (answer.ok() || (answer.status().code() == StatusCode::kInvalidArgument &&
                       encoder_.bad_requests == BadRequests::kFailAlone)) {
@@ -167,6 +175,7 @@ void Submission::Deliver(size_t index, Result<Answer> answer) noexcept {
     Stop(CatchingBadAlloc([&] { return AtRequest(answer.status(), index, answers_.size()); }));
   }
   mutex_.Lock();
+  latest_loads_ = timings.loads;
   --unanswered_;
   Advance();
 }

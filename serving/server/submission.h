@@ -42,7 +42,8 @@ class Submission : public std::enable_shared_from_this<Submission> {
   void Advance() noexcept ABSL_UNLOCK_FUNCTION(mutex_);
   // Submits the requests before `end`.
   void Submit(size_t end) noexcept;
-  void Deliver(size_t index, Result<Answer> answer) noexcept;
+  // `window_loads` is how long the window had waited for loads before this request got into it.
+  void Deliver(size_t index, Duration window_loads, Result<Answer> answer) noexcept;
   // The first reason counts.
   void Stop(Status reason) noexcept;
   void Conclude() noexcept;
@@ -63,6 +64,7 @@ class Submission : public std::enable_shared_from_this<Submission> {
   Mutex mutex_;
   size_t submitted_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t unanswered_ ABSL_GUARDED_BY(mutex_) = 0;
+  Duration latest_loads_ ABSL_GUARDED_BY(mutex_) = {};  // Of the request that ended last.
   bool submitting_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Ticket> tickets_ ABSL_GUARDED_BY(mutex_);  // It has room for all.
   Status failure_ ABSL_GUARDED_BY(mutex_);

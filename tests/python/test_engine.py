@@ -46,6 +46,16 @@ def test_a_prefetch_makes_a_new_users_request_hit(context, model):
         engine.prefetch(context.longest)
 
 
+def test_only_an_engines_answers_have_timings(context, model):
+    with reckv.Engine(model, None) as engine:
+        start = time.monotonic()
+        timings = engine.submit(context.longest).result().timings
+        waited_ms = 1000 * (time.monotonic() - start)
+    assert (timings["loads_ms"], timings["batch_size"]) == (0, 1)
+    assert 0 < timings["compute_ms"] < waited_ms - timings["queue_ms"]
+    assert model.forward_nokvcache([context.longest])[0].timings is None
+
+
 def test_the_engine_counts_pages_as_its_cache_does(context):
     model = reckv.Model(context.folder, device="cpu", page_size=1)
     cache = reckv.KvCache(model, page_size=32, gpu_cache_gb=0.004, cpu_cache_gb=0.001)

@@ -1,5 +1,6 @@
 reckv_test(engine_test
            SOURCES engine_test.cc prefetch_test.cc probe_test.cc rollout_test.cc spare_queue_test.cc
+                   timings_test.cc
            LINK reckv::engine)
 # ThreadSanitizer's operator new cannot be replaced.
 if(NOT RECKV_SANITIZE MATCHES thread)
