@@ -5,7 +5,6 @@
 #include "base/machine.h"
 #include "base/quote.h"
 #include "base/status.h"
-#include "base/text_file.h"
 #include "base/units.h"
 #include "cli/commands/ranking_keys.h"
 #include "cli/option_flags.h"
@@ -19,13 +18,6 @@ constexpr const char* kDefaultModelName = "hstu_model";
 // A library's caller may want every answer, however late. A server's client has long gone.
 constexpr int kDefaultMaxQueueMs = 5000;
 constexpr int kMinCallMemoryMiB = 32;
-
-cli::Setter StorePem(std::string& target) {
-  return [&target](const std::string& path) -> Status {
-    RECKV_ASSIGN_OR_RETURN(target, ReadTextFile(path, kMiB));
-    return target.empty() ? InvalidArgument("%s is empty; give a file in PEM", path) : Status();
-  };
-}
 
 Status CheckSettings(const ServeSettings& settings) {
   const serving::RepositorySettings& models = settings.models;
@@ -108,9 +100,11 @@ Result<std::optional<ServeSettings>> ParseServeSettings(cli::Arguments arguments
         cli::StoreNumber<uint64_t>(settings.max_connections, 1, 1 << 20)},
        {"--client-timeout-ms", "N", "To send a whole request, or to take a whole response [10000]",
         cli::StoreNumber(timeout_ms, 10, 3'600'000)},
-       {"--tls-cert", "FILE", "A certificate chain in PEM, for TLS on both ports",
-        StorePem(settings.transport.certificate)},
-       {"--tls-key", "FILE", "Its private key, in PEM", StorePem(settings.transport.private_key)}}};
+       {"--tls-cert", "FILE",
+        "A certificate chain in PEM, for TLS on both ports; reread when renewed",
+        cli::StoreText(settings.transport.certificate)},
+       {"--tls-key", "FILE", "Its private key, in PEM",
+        cli::StoreText(settings.transport.private_key)}}};
   AddRankingFlags(models.ranking_defaults, command);
   option_flags.AddTo(command);
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
@@ -126,6 +120,10 @@ Result<std::optional<ServeSettings>> ParseServeSettings(cli::Arguments arguments
   settings.limits.max_body_bytes = body_mib * kMiB;
   settings.transport.client_timeout = std::chrono::milliseconds(timeout_ms);
   RECKV_RETURN_IF_ERROR(CheckSettings(settings));
+  if (serving::TransportSettings& transport = settings.transport; !transport.certificate.empty()) {
+    RECKV_ASSIGN_OR_RETURN(transport.tls,
+                           serving::TlsFiles::Open(transport.certificate, transport.private_key));
+  }
   const uint64_t memory_bytes =
       memory_mib > 0 ? memory_mib * kMiB : DefaultCallMemoryBytes(settings);
   settings.transport.grpc_buffer_bytes = memory_bytes / 4;

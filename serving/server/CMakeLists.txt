@@ -1,6 +1,6 @@
 # Generated when the tree is configured, so that a linter finds the headers without a build.
 set(generated "")
-foreach(proto grpc/inference.proto repository/model_config.proto)
+foreach(proto grpc/wire.proto repository/model_config.proto)
   cmake_path(ABSOLUTE_PATH proto)
   cmake_path(GET proto PARENT_PATH folder)
   cmake_path(GET proto STEM stem)
@@ -12,12 +12,24 @@ foreach(proto grpc/inference.proto repository/model_config.proto)
   endif()
 endforeach()
 
-set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc protocol.cc
-         server_metrics.cc service.cc slow_log.cc statistics.cc submission.cc workers.cc
+# The services need no generated code, only their descriptors as a list of bytes.
+set(services health.proto inference.proto reflection.proto)
+execute_process(COMMAND ${RECKV_PROTOC} -o${CMAKE_CURRENT_BINARY_DIR}/services.bin ${services}
+                WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/grpc/services COMMAND_ERROR_IS_FATAL ANY)
+file(READ ${CMAKE_CURRENT_BINARY_DIR}/services.bin descriptors HEX)
+string(REGEX REPLACE "(..)" "0x\\1," descriptors ${descriptors})
+file(CONFIGURE OUTPUT services.inc CONTENT ${descriptors})
+list(TRANSFORM services PREPEND grpc/services/)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${services})
+
+set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc metadata.cc protocol.cc
+         server_metrics.cc service.cc slow_log.cc statistics.cc submission.cc tls_files.cc
+         workers.cc
          http/json.cc http/routes.cc http/upload.cc
          repository/cache_set.cc repository/index.cc repository/lineup.cc repository/listing.cc
          repository/repository.cc repository/served_set.cc repository/shape_folders.cc)
-set(google grpc/call.cc grpc/methods.cc grpc/server.cc repository/version_policy.cc)
+set(google grpc/call.cc grpc/credentials.cc grpc/health_watches.cc grpc/methods.cc grpc/queries.cc
+           grpc/schema.cc grpc/server.cc repository/version_policy.cc)
 reckv_library(server
   SOURCES ${core} ${google} http/server.cc ${generated}
   LINK reckv::engine reckv::storage reckv::base reckv_server_libraries absl::cleanup

@@ -6,15 +6,22 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <string_view>
 
+#include "base/quote.h"
+#include "base/status.h"
 #include "serving/server/service.h"
+#include "serving/server/tls_files.h"
 
 namespace reckv::serving {
 
 inline constexpr const char* kServerName = "reckv";
-inline constexpr std::array kExtensions = {"binary_tensor_data", "model_configuration"};
+inline constexpr std::array kExtensions = {"binary_tensor_data", "model_configuration",
+                                           "statistics"};
 // A connection that has had a request, or gRPC's handshake, is closed after so long without one.
 inline constexpr auto kIdleTimeout = std::chrono::seconds(300);
+// The limit on the headers of an HTTP request, and on the metadata of a gRPC call.
+inline constexpr size_t kMaxHeaderBytes = 32 * kKiB;
 inline constexpr const char* kTooManyConnections =
     "the server has too many connections (--max-connections, or its limit on open files); reuse "
     "yours, or try again later";
@@ -24,10 +31,20 @@ struct TransportSettings {
   size_t grpc_buffer_bytes = 256 * kMiB;
   // To send a whole request, or to take a whole response.
   std::chrono::milliseconds client_timeout = std::chrono::seconds(10);
-  // Both in PEM, or both empty for no TLS.
+  // The paths of two files in PEM, or both empty for no TLS.
   std::string certificate;
   std::string private_key;
+  std::shared_ptr<const TlsFiles> tls;  // It reads those files, for both ports.
 };
+
+// Refuses a parameter of an input or an output that asks for what the server lacks. Any other
+// changes nothing in a tensor's values, and is allowed.
+inline Status CheckTensorParameter(std::string_view tensor, std::string_view name,
+                                   std::string_view text) {
+  if (name != "shared_memory_region" && (name != "classification" || text == "0")) return {};
+  return InvalidArgument("%s has the parameter %s, which the server lacks; use the plain tensor",
+                         Quote(tensor), std::string(name));
+}
 
 class Transport {
  public:
@@ -38,7 +55,7 @@ class Transport {
   virtual void Adopt(int socket, bool spare) = 0;
 };
 
-// HTTP/1.1, on Boost.Asio and with Beast's parser. Fails if the certificate or its key is unusable.
+// HTTP/1.1, on Boost.Asio and with Beast's parser.
 Result<std::unique_ptr<Transport>> StartHttp(Service& service, const TransportSettings& settings);
 Result<std::unique_ptr<Transport>> StartGrpc(Service& service, const TransportSettings& settings);
 

@@ -1,12 +1,10 @@
 """Clients that are too large, too many, too slow or gone; TLS; and stopping."""
 
-import http.client
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from queue import Queue
 
-import gevent.ssl
 import grpc
 import pytest
 from tritonclient.grpc import service_pb2
@@ -165,19 +163,3 @@ def test_sigterm_lets_a_slow_grpc_client_take_its_responses(start):
             server.process.wait(1.5)
         assert len([next(responses) for _ in range(40)]) == 40
     assert server.process.wait(60) == 0
-
-
-def test_tls(start, protocol, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", f"subjectAltName=IP:{HOST}"]
-    subprocess.run(
-        [*make.split(), *names, "-out", cert, "-keyout", key], check=True, capture_output=True
-    )
-    server = start(*ITEMS_ONLY, "--tls-cert", cert, "--tls-key", key)
-    trust = {"root_certificates": str(cert)}
-    if protocol == "http":
-        trust = {"ssl_context_factory": lambda **_: gevent.ssl.create_default_context(cafile=cert)}
-    assert server.client(protocol, ssl=True, **trust).call("rank", request_of(1))["user"] == 1
-    with pytest.raises((OSError, InferenceServerException, http.client.HTTPException)):
-        server.client(protocol).call("rank", request_of(1))

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "serving/server/grpc/methods.h"
+#include "serving/server/grpc/queries.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {
@@ -117,6 +118,8 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
         writing_ = streams_;
         if (streams_) StartWrite(&response_);
       }
+      // A stream stays on the list between two writes, or a stop might find no writer to wait for.
+      if (streams_ && !writing_) calls_.writers_.Take(write_wait_);
       if (!reading_ && !status_ && open_.size() < kOpenOnAStream) {
         reading_ = true;
         calls_.readers_.Add(read_wait_, streams_ ? Time::max() : until);
@@ -211,7 +214,6 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
   }
 
   void OnWriteDone(bool ok) override {
-    calls_.writers_.Take(write_wait_);
     Update([&] {
       if (!ok) Abandon();
       mutex_.AssumeHeld();
@@ -248,6 +250,7 @@ class GrpcCall final : public grpc::ServerGenericBidiReactor {
 
 grpc::ServerGenericBidiReactor* GrpcCalls::CreateReactor(
     grpc::GenericCallbackServerContext* context) {
+  if (!spare_ && context->method() == kHealthWatch) return watches_.Start();
   return new GrpcCall(*this, *context);
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/mutex.h"
+#include "serving/server/grpc/health_watches.h"
 #include "serving/server/service.h"
 
 namespace reckv::serving {
@@ -25,10 +26,11 @@ class WaitingCalls {
     Time until;
   };
 
+  // A call that is on the list only gets the new time.
   void Add(Entry& entry, Time until) {
     const MutexLock lock(mutex_);
     entry.until = until;
-    entries_.push_back(entry);
+    if (!entry.is_linked()) entries_.push_back(entry);
   }
   // Gives false if the call was not on the list.
   bool Take(Entry& entry) {
@@ -69,6 +71,7 @@ class GrpcCalls final : public grpc::CallbackGenericService {
   void CancelOverdueWrites(Time now);
   // Waits until the clients have taken their responses, for as long as one may take.
   void AwaitWrites();
+  HealthWatches& watches() { return watches_; }
 
  private:
   friend class GrpcCall;
@@ -80,6 +83,7 @@ class GrpcCalls final : public grpc::CallbackGenericService {
   const bool spare_;
   WaitingCalls readers_;  // These wait for a message. Whoever takes one off goes on with it.
   WaitingCalls writers_;  // The clients of these calls are taking a response.
+  HealthWatches watches_{service_};
 };
 
 }  // namespace reckv::serving

@@ -1,29 +1,20 @@
 #include "serving/server/grpc/methods.h"
 
-#include <algorithm>
-#include <array>
 #include <climits>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/quote.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/wire_format_lite.h"
-#include "inference.pb.h"
-#include "serving/server/inflate.h"
+#include "serving/server/grpc/queries.h"
 #include "serving/server/transport.h"
+#include "wire.pb.h"
 
 namespace reckv::serving {
 namespace {
 
-using Outcome = std::variant<std::string, Error>;
-
-constexpr std::string_view kService = "/inference.GRPCInferenceService/";
-
-std::string_view NameOf(std::string_view method) {
-  return method.starts_with(kService) ? method.substr(kService.size()) : "";
-}
+constexpr std::string_view kInfer = "/inference.GRPCInferenceService/ModelInfer";
+constexpr std::string_view kStreamInfer = "/inference.GRPCInferenceService/ModelStreamInfer";
 
 std::string TextOf(const wire::Parameter::Value& value) {
   using Value = wire::Parameter::Value;
@@ -43,13 +34,6 @@ std::string TextOf(const wire::Parameter::Value& value) {
   return value.text();
 }
 
-// gRPC would unpack a message without any limit, so it is told to leave that to us. It does not say
-// which messages are packed. But no request starts as gzip does, or with an odd-numbered integer
-// field, as zlib does.
-bool IsPacked(std::string_view message) {
-  return !message.empty() && (message[0] == '\x1f' || (message[0] & 0x8f) == 0x08);
-}
-
 // The bytes of the raw inputs. Nothing if the message has more fields than any valid one.
 std::optional<size_t> RawInputBytes(std::string_view message) {
   using Format = google::protobuf::internal::WireFormatLite;
@@ -67,6 +51,15 @@ std::optional<size_t> RawInputBytes(std::string_view message) {
   return std::nullopt;
 }
 
+template <typename Message>
+Status CheckParametersOf(const Message& tensor) {
+  for (const wire::Parameter& parameter : tensor.parameters()) {
+    RECKV_RETURN_IF_ERROR(
+        CheckTensorParameter(tensor.name(), parameter.name(), TextOf(parameter.value())));
+  }
+  return {};
+}
+
 Status ReadRequest(wire::InferRequest& message, InferRequest& request) {
   const bool raw = message.raw_inputs_size() > 0;
   if (raw && message.raw_inputs_size() != message.inputs_size()) {
@@ -77,6 +70,7 @@ Status ReadRequest(wire::InferRequest& message, InferRequest& request) {
     const wire::Tensor& input = message.inputs(i);
     if (std::cmp_greater(input.shape_size(), kMaxParts))
       return InvalidArgument("%s has %d axes; give one", Quote(input.name()), input.shape_size());
+    RECKV_RETURN_IF_ERROR(CheckParametersOf(input));
     Tensor& tensor = request.inputs.emplace_back(
         Tensor{input.name(), input.datatype(), {input.shape().begin(), input.shape().end()}});
     if (raw) {
@@ -91,9 +85,7 @@ Status ReadRequest(wire::InferRequest& message, InferRequest& request) {
     for (const std::string& text : contents.strings()) tensor.AppendString(text);
   }
   for (const wire::InferRequest::Output& output : message.outputs()) {
-    if (output.parameters_size() > 0)
-      return InvalidArgument(
-          "an output asks for shared memory or classes; ask for the plain tensor");
+    RECKV_RETURN_IF_ERROR(CheckParametersOf(output));
     request.outputs.push_back(output.name());
   }
   for (const wire::Parameter& parameter : message.parameters())
@@ -101,19 +93,15 @@ Status ReadRequest(wire::InferRequest& message, InferRequest& request) {
   return {};
 }
 
-template <typename Described>
-void Describe(const Described& tensor, wire::Tensor& message) {
-  message.set_name(tensor.name);
-  message.set_datatype(tensor.datatype);
-  message.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-}
-
 void WriteResponse(InferResponse& response, wire::InferResponse& message) {
   message.set_model(response.model);
   message.set_version(response.version);
   message.set_id(response.id);
   for (Tensor& tensor : response.outputs) {
-    Describe(tensor, *message.add_outputs());
+    wire::Tensor& output = *message.add_outputs();
+    output.set_name(tensor.name);
+    output.set_datatype(tensor.datatype);
+    output.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
     message.add_raw_outputs(std::move(tensor.bytes));
   }
 }
@@ -128,7 +116,7 @@ class GrpcExchange final : public Exchange {
 
   size_t body_bytes() const override { return message_.bytes; }
   std::string TakeBody() override { return message_.take(); }
-  bool IsCompressed(std::string_view body) const override { return IsPacked(body); }
+  bool IsCompressed(std::string_view body) const override { return IsPackedMessage(body); }
 
   uint64_t DecodingBytes(std::string_view body) const override {
     // An empty entry takes two bytes in a message, and about a hundred once parsed.
@@ -198,135 +186,46 @@ class GrpcExchange final : public Exchange {
   std::string encoded_;
 };
 
-Outcome Verdict(bool yes) {
-  wire::Verdict verdict;
-  verdict.set_yes(yes);
-  return verdict.SerializeAsString();
+bool HasUse(std::string_view method, GrpcQuery::Use use) {
+  const GrpcQuery* const query = GrpcQuery::Find(method);
+  return query != nullptr && query->use == use;
 }
 
-std::variant<ModelMetadata, Error> Find(Service& service, const std::string& message) {
-  wire::ModelName model;
-  if (model.ParseFromString(message)) return service.Describe(model.name(), model.version());
-  return Error{Fault::kBadRequest, "the message names no model; send its name"};
-}
-
-Outcome ServerMetadata(Service& /*service*/, const std::string& /*message*/) {
-  wire::ServerMetadata server;
-  server.set_name(kServerName);
-  server.set_version(RECKV_VERSION);
-  for (const char* extension : kExtensions) server.add_extensions(extension);
-  return server.SerializeAsString();
-}
-
-std::string MetadataOf(const ModelMetadata& info) {
-  wire::ModelMetadata model;
-  model.set_name(info.name);
-  for (const std::string& version : info.versions) model.add_versions(version);
-  model.set_platform(kServerName);
-  for (const TensorInfo& tensor : info.inputs) Describe(tensor, *model.add_inputs());
-  for (const TensorInfo& tensor : info.outputs) Describe(tensor, *model.add_outputs());
-  return model.SerializeAsString();
-}
-
-std::string ConfigOf(const ModelMetadata& info) {
-  const auto describe = [](const TensorInfo& tensor, auto* message) {
-    // The numbers of Triton's DataType.
-    message->set_type(tensor.datatype == "INT64" ? 9 : tensor.datatype == "FP32" ? 11 : 13);
-    message->set_name(tensor.name);
-    message->mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-    return message;
-  };
-  wire::ConfigResponse response;
-  wire::ConfigResponse::Config& config = *response.mutable_config();
-  config.set_name(info.name);
-  config.set_platform(kServerName);
-  for (const TensorInfo& tensor : info.inputs)
-    describe(tensor, config.add_inputs())->set_is_optional(tensor.optional);
-  for (const TensorInfo& tensor : info.outputs) describe(tensor, config.add_outputs());
-  return response.SerializeAsString();
-}
-
-template <std::string (*kFormat)(const ModelMetadata&)>
-Outcome OfModel(Service& service, const std::string& message) {
-  const std::variant<ModelMetadata, Error> found = Find(service, message);
-  if (const Error* const error = std::get_if<Error>(&found)) return *error;
-  return kFormat(std::get<ModelMetadata>(found));
-}
-
-// A client refuses a whole message for one string that is not UTF-8.
-std::string AsciiOf(const std::string& text) {
-  return std::ranges::all_of(text, absl::ascii_isascii) ? text : absl::CHexEscape(text);
-}
-
-Outcome Index(Service& service, const std::string& message) {
-  wire::IndexRequest request;
-  if (!request.ParseFromString(message))
-    return Error{Fault::kBadRequest, "the message is no RepositoryIndexRequest; send one"};
-  wire::IndexResponse index;
-  for (const IndexEntry& entry : service.Index(request.ready())) {
-    wire::IndexResponse::Model& model = *index.add_models();
-    model.set_name(AsciiOf(entry.name));
-    model.set_version(AsciiOf(entry.version));
-    model.set_state(StateName(entry.state));
-    model.set_reason(AsciiOf(entry.reason));
+void AnswerQuery(Service& service, const GrpcQuery& query, const GrpcMessage& message,
+                 const GrpcReply& reply) {
+  std::variant<std::string, Error> outcome = query.Ask(service, message);
+  Reservation memory(service.budget());
+  // The answers of a stream pile up while its client takes none.
+  if (const auto* const answer = std::get_if<std::string>(&outcome);
+      answer != nullptr && query.use == GrpcQuery::Use::kStream) {
+    if (const Status room = memory.Resize(answer->size()); !room.ok()) outcome = Error::Of(room);
   }
-  return index.SerializeAsString();
-}
-
-// A method that answers at once.
-struct Query {
-  std::string_view name;
-  Outcome (*answer)(Service&, const std::string& message);
-};
-
-Outcome Ask(Service& service, const Query& query, const GrpcMessage& message) {
-  constexpr size_t kMaxBytes = 32 * kKiB;
-  if (message.bytes <= kMaxBytes) {
-    const std::string bytes = message.take();
-    if (!IsPacked(bytes)) return query.answer(service, bytes);
-    const Result<std::optional<std::string>> plain = Inflate(bytes, kMaxBytes);
-    if (!plain.ok()) return Error::Of(plain.status());
-    if (*plain) return query.answer(service, **plain);
-  }
-  return Error{Fault::kTooLarge,
-               "the message is over 32 KiB; send at most a model's name and version"};
-}
-
-const Query* FindQuery(std::string_view method) {
-  static constexpr auto kQueries = std::to_array<Query>({
-      {"ServerLive",
-       [](Service& service, const std::string&) { return Verdict(service.CheckLive().ok()); }},
-      {"ServerReady",
-       [](Service& service, const std::string&) { return Verdict(service.CheckReady().ok()); }},
-      {"ModelReady",
-       [](Service& service, const std::string& message) {
-         return Verdict(std::holds_alternative<ModelMetadata>(Find(service, message)));
-       }},
-      {"ServerMetadata", ServerMetadata},
-      {"ModelMetadata", OfModel<MetadataOf>},
-      {"ModelConfig", OfModel<ConfigOf>},
-      {"RepositoryIndex", Index},
-  });
-  const auto* const found = std::ranges::find(kQueries, NameOf(method), &Query::name);
-  return found == kQueries.end() ? nullptr : found;
+  reply(std::move(outcome), std::move(memory));
 }
 
 }  // namespace
 
-bool IsGrpcStream(std::string_view method) { return NameOf(method) == "ModelStreamInfer"; }
+// gRPC would unpack a message without any limit, so it is told to leave that to us. It does not say
+// which messages are packed. But no request starts as gzip does, or with an odd-numbered integer
+// field, as zlib does.
+bool IsPackedMessage(std::string_view message) {
+  return !message.empty() && (message[0] == '\x1f' || (message[0] & 0x8f) == 0x08);
+}
+
+bool IsGrpcStream(std::string_view method) {
+  return method == kStreamInfer || HasUse(method, GrpcQuery::Use::kStream);
+}
 
 bool IsGrpcMethod(std::string_view method) {
-  return NameOf(method) == "ModelInfer" || IsGrpcStream(method) || FindQuery(method) != nullptr;
+  return method == kInfer || method == kStreamInfer || GrpcQuery::Find(method) != nullptr;
 }
 
-bool IsGrpcProbe(std::string_view method) {
-  return NameOf(method) == "ServerLive" || NameOf(method) == "ServerReady";
-}
+bool IsGrpcProbe(std::string_view method) { return HasUse(method, GrpcQuery::Use::kProbe); }
 
 CallHandle CallGrpcMethod(Service& service, std::string_view method, GrpcMessage message,
                           Deadline deadline, GrpcReply reply) {
-  if (const Query* const query = FindQuery(method)) {
-    reply(Ask(service, *query, message), {});
+  if (const GrpcQuery* const query = GrpcQuery::Find(method)) {
+    AnswerQuery(service, *query, message, reply);
     return {};
   }
   auto exchange = std::make_unique<GrpcExchange>(service, IsGrpcStream(method), std::move(message),

@@ -1,4 +1,4 @@
-// The methods of inference.GRPCInferenceService, on serialised messages. It knows no socket.
+// The methods of the services in services/, on serialised messages. It knows no socket.
 #pragma once
 
 #include <functional>
@@ -20,9 +20,12 @@ struct GrpcMessage {
 // not throw, and keeps the reservation until the message is written.
 using GrpcReply = std::function<void(std::variant<std::string, Error>, Reservation)>;
 
+// Whether a request is compressed.
+bool IsPackedMessage(std::string_view message);
+
 // `method` is a whole path, such as "/inference.GRPCInferenceService/ModelInfer".
 bool IsGrpcMethod(std::string_view method);
-// Such a method takes any number of messages, and reports their errors within its own.
+// Such a method takes any number of messages, and answers each with one.
 bool IsGrpcStream(std::string_view method);
 // Whether it asks for health, which is answered however busy the server is.
 bool IsGrpcProbe(std::string_view method);

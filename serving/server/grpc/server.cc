@@ -1,12 +1,11 @@
 #include <grpcpp/resource_quota.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include <thread>
-
 #include "base/status.h"
 #include "serving/server/grpc/call.h"
+#include "serving/server/grpc/credentials.h"
+#include "serving/server/periodic_task.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {
@@ -16,6 +15,8 @@ constexpr int kMaxCallsOnAConnection = 1024;
 // A client that is refused for its connection makes a new one after so long, which may find room.
 constexpr auto kSpareLifetime = std::chrono::seconds(1);
 constexpr size_t kSpareBufferBytes = 32 * kMiB;
+// A client that watches the health learns of a change within so long.
+constexpr auto kWatchInterval = std::chrono::milliseconds(100);
 
 // A gRPC server for the regular connections of a port, or for its spare ones.
 class Endpoint {
@@ -33,19 +34,21 @@ class Endpoint {
     builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, ms(settings.client_timeout));
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, ms(kIdleTimeout));
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, ms(kIdleTimeout));
+    // By default gRPC cuts off a client for its third ping in five minutes without data. It stops
+    // reading from one that floods it with pings and takes no replies, whatever this says.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+    builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, static_cast<int>(kMaxHeaderBytes));
     if (spare) builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, ms(kSpareLifetime));
-    grpc::SslServerCredentialsOptions tls;
-    tls.pem_key_cert_pairs.push_back({settings.private_key, settings.certificate});
     // Its own listener could not limit the connections.
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        settings.certificate.empty() ? grpc::InsecureServerCredentials()
-                                     : grpc::SslServerCredentials(tls));
+        GrpcCredentials(settings.tls));
     server_ = builder.BuildAndStart();
   }
 
   ~Endpoint() {
     if (!server_) return;
+    calls_.watches().Close();
     calls_.EndOverdueReads(Time::max(), Fault::kUnavailable,
                            "the server is shutting down; try another one");
     calls_.AwaitWrites();
@@ -54,6 +57,7 @@ class Endpoint {
   }
 
   bool started() const { return server_ != nullptr; }
+  HealthWatches& watches() { return calls_.watches(); }
 
   void Adopt(int socket) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
@@ -77,20 +81,14 @@ class Endpoint {
 class GrpcServer final : public Transport {
  public:
   GrpcServer(Service& service, const TransportSettings& settings)
-      : regular_(service, settings, /*spare=*/false), spare_(service, settings, /*spare=*/true) {
-    sweeper_ =
-        std::thread([this, stopped = stop_.get_future(), pause = settings.client_timeout / 4] {
-          while (stopped.wait_for(pause) == std::future_status::timeout) {
-            regular_.EndOverdueCalls();
-            spare_.EndOverdueCalls();
-          }
-        });
-  }
-
-  ~GrpcServer() override {
-    stop_.set_value();
-    sweeper_.join();
-  }
+      : regular_(service, settings, /*spare=*/false),
+        spare_(service, settings, /*spare=*/true),
+        sweeper_(settings.client_timeout / 4,
+                 [this] {
+                   regular_.EndOverdueCalls();
+                   spare_.EndOverdueCalls();
+                 }),
+        watcher_(kWatchInterval, [this] { regular_.watches().SendChanges(); }) {}
 
   bool started() const { return regular_.started() && spare_.started(); }
   void Adopt(int socket, bool spare) override { (spare ? spare_ : regular_).Adopt(socket); }
@@ -98,8 +96,8 @@ class GrpcServer final : public Transport {
  private:
   Endpoint regular_;
   Endpoint spare_;
-  std::promise<void> stop_;
-  std::thread sweeper_;
+  PeriodicTask sweeper_;
+  PeriodicTask watcher_;
 };
 
 }  // namespace

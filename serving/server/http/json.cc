@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -10,6 +9,7 @@
 #include "base/quote.h"
 #include "base/status.h"
 #include "base/units.h"
+#include "serving/server/metadata.h"
 #include "serving/server/transport.h"
 
 namespace reckv::serving {
@@ -44,6 +44,15 @@ Status AppendData(JsonValue list, Tensor& tensor) {
   return {};
 }
 
+Status CheckTensorParameters(JsonValue tensor, std::string_view name) {
+  if (!tensor["parameters"].is_object()) return {};
+  for (const JsonValue value : tensor["parameters"]) {
+    if (!value.is_null_or_absent())
+      RECKV_RETURN_IF_ERROR(CheckTensorParameter(name, value.key(), value.Text()));
+  }
+  return {};
+}
+
 // Takes the tensor's bytes off the front of `binary`, if that is where they are.
 Result<Tensor> ParseInput(JsonValue input, std::string_view& binary) {
   Tensor tensor;
@@ -56,13 +65,11 @@ Result<Tensor> ParseInput(JsonValue input, std::string_view& binary) {
   if (!shape.is_list() || shape.size() > kMaxParts || shape.size() != tensor.shape.size())
     return InvalidArgument("%s has no \"shape\" of whole numbers; add it", Quote(tensor.name));
 
+  RECKV_RETURN_IF_ERROR(CheckTensorParameters(input, tensor.name));
   const JsonValue binary_size = input["parameters"]["binary_data_size"];
   if (binary_size.is_null_or_absent()) {
-    if (!input["data"].is_list()) {
-      return InvalidArgument(
-          "%s has no list \"data\"; add it, since shared memory is not supported",
-          Quote(tensor.name));
-    }
+    if (!input["data"].is_list())
+      return InvalidArgument("%s has no list \"data\"; add it", Quote(tensor.name));
     tensor.bytes.reserve(input["data"].size() * sizeof(int64_t));
     RECKV_RETURN_IF_ERROR(AppendData(input["data"], tensor));
     return tensor;
@@ -77,11 +84,6 @@ Result<Tensor> ParseInput(JsonValue input, std::string_view& binary) {
   tensor.bytes = binary.substr(0, *size_bytes);
   binary.remove_prefix(tensor.bytes.size());
   return tensor;
-}
-
-// No tree is built of these, since nlohmann's allocates in its destructor.
-std::string Dump(std::string_view text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 bool NeedsEscape(char letter) { return letter == '"' || letter == '\\'; }
@@ -120,18 +122,6 @@ uint64_t MaxValuesBytes(const Tensor& tensor) {
   return bytes + std::ranges::count_if(tensor.bytes, NeedsEscape);
 }
 
-void AppendMetadata(std::string* json, const TensorInfo& tensor) {
-  *json += Formatted(R"({"datatype":"%s","name":"%s","shape":[%s]})", tensor.datatype, tensor.name,
-                     absl::StrJoin(tensor.shape, ","));
-}
-
-void AppendConfig(std::string* json, const TensorInfo& tensor) {
-  *json += Formatted(R"({"data_type":"TYPE_%s","dims":[%s],"name":"%s"%s})",
-                     tensor.datatype == "BYTES" ? "STRING" : tensor.datatype,
-                     absl::StrJoin(tensor.shape, ","), tensor.name,
-                     tensor.optional ? R"(,"optional":true)" : "");
-}
-
 }  // namespace
 
 Status ParseInferJson(std::string_view json, std::string_view binary, InferRequest& request,
@@ -157,11 +147,8 @@ Status ParseInferJson(std::string_view json, std::string_view binary, InferReque
   }
   for (const JsonValue output : body["outputs"]) {
     RECKV_ASSIGN_OR_RETURN(request.outputs.emplace_back(), TextOf(output, "name", "an output"));
-    const JsonValue wishes = output["parameters"];
-    if (!wishes["shared_memory_region"].is_absent() || !wishes["classification"].is_absent())
-      return InvalidArgument(
-          "an output asks for shared memory or classes; ask for the plain tensor");
-    if (const std::optional<bool> wish = wishes["binary_data"].boolean())
+    RECKV_RETURN_IF_ERROR(CheckTensorParameters(output, request.outputs.back()));
+    if (const std::optional<bool> wish = output["parameters"]["binary_data"].boolean())
       outputs.named.emplace(request.outputs.back(), *wish);
   }
   outputs.all = body["parameters"]["binary_data_output"].boolean() == true;
@@ -179,7 +166,7 @@ void AppendInferJson(const InferResponse& response, const BinaryOutputs& outputs
   // Models' and tensors' names need no escapes.
   absl::StrAppend(&json, R"({"model_name":")", response.model, R"(","model_version":")",
                   response.version, "\"");
-  if (!response.id.empty()) absl::StrAppend(&json, R"(,"id":)", Dump(response.id));
+  if (!response.id.empty()) absl::StrAppend(&json, R"(,"id":)", JsonString(response.id));
   json += R"(,"outputs":[)";
   for (const Tensor& tensor : response.outputs) {
     absl::StrAppend(&json, &tensor == response.outputs.data() ? "" : ",", R"({"name":")",
@@ -204,40 +191,13 @@ uint64_t MaxInferBytes(const InferResponse& response, const BinaryOutputs& outpu
   return bytes;
 }
 
-std::string ErrorJson(std::string_view message) { return R"({"error":)" + Dump(message) + '}'; }
-
-std::string ServerJson() {
-  return Formatted(R"({"extensions":["%s"],"name":"%s","version":"%s"})",
-                   absl::StrJoin(kExtensions, R"(",")"), kServerName, RECKV_VERSION);
-}
-
-std::string MetadataJson(const ModelMetadata& model) {
-  return Formatted(
-      R"({"inputs":[%s],"name":"%s","outputs":[%s],"platform":"%s","versions":["%s"]})",
-      absl::StrJoin(model.inputs, ",", AppendMetadata), model.name,
-      absl::StrJoin(model.outputs, ",", AppendMetadata), kServerName,
-      absl::StrJoin(model.versions, R"(",")"));
-}
-
-std::string ConfigJson(const ModelInfo& model) {
-  return Formatted(R"({"input":[%s],"max_batch_size":0,"name":"%s","output":[%s],"platform":"%s"})",
-                   absl::StrJoin(model.inputs, ",", AppendConfig), model.name,
-                   absl::StrJoin(model.outputs, ",", AppendConfig), kServerName);
+std::string ErrorJson(std::string_view message) {
+  return R"({"error":)" + JsonString(message) + '}';
 }
 
 bool AsksOnlyForReady(std::string_view json) {
   const Result<JsonDocument> body = JsonDocument::Parse(json, {.remedy = ""});
   return body.ok() && body->root()["ready"].boolean() == true;
-}
-
-std::string IndexJson(std::span<const IndexEntry> index) {
-  const auto append = [](std::string* json, const IndexEntry& entry) {
-    absl::StrAppend(json, R"({"name":)", Dump(entry.name));
-    if (!entry.reason.empty()) absl::StrAppend(json, R"(,"reason":)", Dump(entry.reason));
-    absl::StrAppend(json, R"(,"state":")", StateName(entry.state), R"(","version":)",
-                    Dump(entry.version), "}");
-  };
-  return '[' + absl::StrJoin(index, ",", append) + ']';
 }
 
 }  // namespace reckv::serving

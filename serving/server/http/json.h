@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -30,12 +29,7 @@ void AppendInferJson(const InferResponse& response, const BinaryOutputs& outputs
 uint64_t MaxInferBytes(const InferResponse& response, const BinaryOutputs& outputs);
 
 std::string ErrorJson(std::string_view message);
-std::string ServerJson();
-std::string MetadataJson(const ModelMetadata& model);
-// Triton's model configuration, as far as clients read it.
-std::string ConfigJson(const ModelInfo& model);
 // Whether the body of a call to the index has "ready": true. Any other asks for everything.
 bool AsksOnlyForReady(std::string_view json);
-std::string IndexJson(std::span<const IndexEntry> index);
 
 }  // namespace reckv::serving

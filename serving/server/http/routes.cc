@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "base/quote.h"
 #include "serving/server/http/json.h"
+#include "serving/server/metadata.h"
 
 namespace reckv::serving {
 namespace {
@@ -103,29 +104,42 @@ std::optional<ModelPath> ParseModelPath(const std::string& path) {
 }
 
 // The protocol answers "no" with a status from 400 to 499. It is no error, and is not counted.
-HttpResponse YesOrNo(const Status& status) {
-  return status.ok() ? HttpResponse() : HttpResponse{400, ErrorJson(status.message())};
+// KServe's client also reads the answer from the body, whose last key ends `start`.
+HttpResponse YesOrNo(const std::string& start, const std::optional<Error>& no) {
+  if (!no) return {.body = start + ":true}"};
+  return {no->fault == Fault::kNotFound ? 404 : 400,
+          start + R"(:false,"error":)" + JsonString(no->message) + '}'};
+}
+
+HttpResponse YesOrNo(const std::string& start, const Status& status) {
+  return YesOrNo(start, status.ok() ? std::nullopt : std::optional(Error::Of(status)));
+}
+
+HttpResponse ResponseOf(JsonOrError answer, Service& service) {
+  if (const Error* const error = std::get_if<Error>(&answer))
+    return HttpResponse::Of(*error, service);
+  return {.body = std::get<std::string>(std::move(answer))};
 }
 
 std::optional<HttpResponse> GetOfModel(Service& service, const ModelPath& path) {
-  if (!path.action.empty() && path.action != "ready" && path.action != "config")
-    return std::nullopt;
-  const std::variant<ModelMetadata, Error> found = service.Describe(path.name, path.version);
-  if (const Error* const error = std::get_if<Error>(&found)) {
-    if (path.action != "ready") return HttpResponse::Of(*error, service);
-    return HttpResponse{error->fault == Fault::kNotFound ? 404 : 400, ErrorJson(error->message)};
-  }
-  if (path.action == "ready") return HttpResponse();
-  const auto& info = std::get<ModelMetadata>(found);
-  return HttpResponse{.body = path.action == "config" ? ConfigJson(info) : MetadataJson(info)};
+  const auto& [name, version, action] = path;
+  if (action.empty()) return ResponseOf(MetadataJson(service, name, version), service);
+  if (action == "config") return ResponseOf(ConfigJson(service, name, version), service);
+  if (action == "stats") return ResponseOf(StatisticsJson(service, name, version), service);
+  if (action != "ready") return std::nullopt;
+  return YesOrNo(R"({"name":)" + JsonString(name) + R"(,"ready")",
+                 FindWhyNotReady(service, name, version));
 }
 
 std::optional<HttpResponse> Get(Service& service, const std::string& path) {
   if (path == "/v2" || path == "/v2/") return HttpResponse{.body = ServerJson()};
-  if (path == "/v2/health/live") return YesOrNo(service.CheckLive());
-  if (path == "/v2/health/ready") return YesOrNo(service.CheckReady());
+  if (path == "/v2/health/live") return YesOrNo(R"({"live")", service.CheckLive());
+  if (path == "/v2/health/ready") return YesOrNo(R"({"ready")", service.CheckReady());
   if (path == "/metrics")
     return HttpResponse{200, service.PrometheusText(), "text/plain; version=0.0.4"};
+  // A model that is named "stats" keeps the path of its metadata.
+  if (path == "/v2/models/stats" && std::holds_alternative<Error>(service.Describe("stats", "")))
+    return ResponseOf(StatisticsJson(service, "", ""), service);
   const std::optional<ModelPath> model = ParseModelPath(path);
   return model ? GetOfModel(service, *model) : std::nullopt;
 }

@@ -28,7 +28,6 @@ namespace http = boost::beast::http;
 using ErrorCode = boost::system::error_code;
 using Socket = asio::basic_stream_socket<asio::ip::tcp, asio::io_context::executor_type>;
 
-constexpr size_t kMaxHeaderBytes = 32 * kKiB;
 // The most that a connection reads or writes in one turn.
 constexpr size_t kTurnBytes = 64 * kKiB;
 constexpr auto kHangUpPollInterval = std::chrono::milliseconds(20);
@@ -76,7 +75,6 @@ struct Shard {
 struct Shared {
   Service& service;
   const TransportSettings settings;
-  std::optional<asio::ssl::context> tls = {};
 };
 
 // Reads a request, waits for its response, writes that, and starts again. Pending work keeps it
@@ -90,7 +88,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
         spare_(spare),
         socket_(shard.loop.context().get_executor()),
         timer_(shard.loop.context()) {
-    if (shared.tls) tls_.emplace(socket_, *shared.tls);
+    if (shared.settings.tls) {
+      const std::shared_ptr<const KeyPair> pair = shared.settings.tls->current();
+      SSL_CTX_up_ref(pair->context.get());  // Asio frees one reference, and the stream has its own.
+      asio::ssl::context context(pair->context.get());
+      tls_.emplace(socket_, context);
+    }
     socket_.assign(asio::ip::tcp::v4(), socket);
   }
   ~Connection() { shard_.connections.erase(this); }
@@ -268,7 +271,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     call_ = {};
     ErrorCode ignored;
     socket_.cancel(ignored);  // The wait for the client to leave.
-    keep_alive_ &= !shard_.stopping;
+    // A balancer that sees only TCP can move a client only when that connects again.
+    keep_alive_ &= !shard_.stopping && !shared_.service.is_leaving();
     head_ = absl::StrCat("HTTP/1.1 ", response.status, " ",
                          std::string(http::obsolete_reason(http::int_to_status(response.status))),
                          "\r\nContent-Type: ", response.content_type,
@@ -293,13 +297,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Written() {
     std::string().swap(response_.body);
     response_.memory.ShrinkTo(0);
-    if (shard_.stopping) return Close();
-    if (keep_alive_) {
+    ErrorCode ignored;
+    if (shard_.stopping && socket_.available(ignored) == 0) return Close();
+    if (keep_alive_ && !shard_.stopping) {
       AwaitRequest(kIdleTimeout);
       return Parse();
     }
     // Closing with unread input would reset the connection, and the client might miss the response.
-    ErrorCode ignored;
     socket_.shutdown(Socket::shutdown_send, ignored);
     Enter(State::kDiscarding, shared_.settings.client_timeout);
     Read();
@@ -327,7 +331,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
 class HttpServer final : public Transport {
  public:
-  HttpServer(Service& service, const TransportSettings& settings) : shared_{service, settings} {}
+  HttpServer(Service& service, const TransportSettings& settings) : shared_{service, settings} {
+    while (std::ssize(shards_) < std::clamp(UsableCores() / 4, 1, 8)) shards_.emplace_back();
+  }
 
   ~HttpServer() override {
     for (Shard& shard : shards_) {
@@ -336,12 +342,6 @@ class HttpServer final : public Transport {
         for (Connection* const connection : shard.connections) connection->CloseUnlessAnswering();
       });
     }
-  }
-
-  Status Start() {
-    if (!shared_.settings.certificate.empty()) RECKV_RETURN_IF_ERROR(UseCertificate());
-    while (std::ssize(shards_) < std::clamp(UsableCores() / 4, 1, 8)) shards_.emplace_back();
-    return {};
   }
 
   void Adopt(int socket, bool spare) override {
@@ -359,23 +359,6 @@ class HttpServer final : public Transport {
   }
 
  private:
-  Status UseCertificate() {
-    asio::ssl::context& tls = shared_.tls.emplace(asio::ssl::context::tls_server);
-    SSL_CTX_set_min_proto_version(tls.native_handle(), TLS1_2_VERSION);
-    // An encrypted key must fail, and not ask at the terminal.
-    tls.set_password_callback([](size_t, asio::ssl::context::password_purpose) { return ""; });
-    ErrorCode error;
-    if (tls.use_certificate_chain(asio::buffer(shared_.settings.certificate), error))
-      return InvalidArgument("--tls-cert: %s; give a certificate in PEM", error.message());
-    if (tls.use_private_key(asio::buffer(shared_.settings.private_key), asio::ssl::context::pem,
-                            error) ||
-        SSL_CTX_check_private_key(tls.native_handle()) != 1) {
-      return InvalidArgument(
-          "--tls-key is not the certificate's key; give that, in PEM and unencrypted");
-    }
-    return {};
-  }
-
   Shared shared_;
   std::deque<Shard> shards_;
   size_t next_shard_ = 0;
@@ -384,9 +367,7 @@ class HttpServer final : public Transport {
 }  // namespace
 
 Result<std::unique_ptr<Transport>> StartHttp(Service& service, const TransportSettings& settings) {
-  auto server = std::make_unique<HttpServer>(service, settings);
-  RECKV_RETURN_IF_ERROR(server->Start());
-  return std::unique_ptr<Transport>(std::move(server));
+  return std::unique_ptr<Transport>(std::make_unique<HttpServer>(service, settings));
 }
 
 }  // namespace reckv::serving
