@@ -5,17 +5,19 @@ reckv_library(bench
           logs/columns.cc logs/events.cc logs/json_rows.cc logs/layout.cc logs/reader.cc
           logs/row_splitter.cc logs/times.cc
           workload/data_spec.cc workload/synthetic.cc workload/trace.cc workload/traffic.cc
-          settings/outputs.cc settings/settings.cc settings/workload_flags.cc
+          settings/outputs.cc settings/server_flags.cc settings/settings.cc
+          settings/workload_flags.cc
           scenarios/check.cc scenarios/requests.cc scenarios/scenario_cache.cc scenarios/sweep.cc
           scenarios/sweep_sizes.cc
           replay/deployment.cc replay/replay.cc replay/send_load.cc replay/slo.cc
+          server/remote_model.cc server/server_run.cc server/tensors.cc server/told_shape.cc
           sizing/advice.cc sizing/dry_cache.cc sizing/measure_costs.cc sizing/simulator.cc
           sizing/sizing.cc
           report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc
-          report/sections.cc report/table.cc report/words.cc
+          report/sections.cc report/server_text.cc report/table.cc report/words.cc
           report/workload_conclusion.cc report/workload_text.cc
-  LINK reckv::base reckv::cli reckv::engine reckv::hstu reckv::runtime reckv::storage absl::flat_hash_map
-       absl::flat_hash_set absl::inlined_vector absl::str_format absl::strings absl::time
+  LINK reckv::base reckv::cli reckv::engine reckv::hstu reckv::http reckv::runtime reckv::storage
+       absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::str_format absl::strings absl::time
        nlohmann_json::nlohmann_json)
 # It runs once, and optimising JSON would double the time that this library takes to compile.
 set_source_files_properties(report/report_json.cc PROPERTIES COMPILE_OPTIONS -O0)

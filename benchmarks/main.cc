@@ -95,6 +95,11 @@ Status Run(cli::Arguments arguments) {
   if (!settings) return {};
   RECKV_ASSIGN_OR_RETURN(Weights weights, OpenWeights(settings->model_dir));
   RECKV_RETURN_IF_ERROR(SettleCpuMath(weights, *settings));
+  if (settings->workload.server.wanted()) {
+    RECKV_ASSIGN_OR_RETURN(const Report report, RunOnServer(*settings, std::move(weights)));
+    RECKV_RETURN_IF_ERROR(Publish(report));
+    return report.workload.value().server.value().Outcome();
+  }
   const auto run = settings->workload.wanted() ? RunWorkload : RunScenarios;
   RECKV_ASSIGN_OR_RETURN(const Report report, run(*settings, std::move(weights)));
   return Publish(report);

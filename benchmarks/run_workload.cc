@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <random>
 #include <utility>
 
 #include "base/log.h"
@@ -10,6 +11,7 @@
 #include "benchmarks/common/model_folder.h"
 #include "benchmarks/replay/replay.h"
 #include "benchmarks/replay/slo.h"
+#include "benchmarks/server/told_shape.h"
 #include "benchmarks/sizing/sizing.h"
 #include "benchmarks/workload/synthetic.h"
 #include "benchmarks/workload/trace.h"
@@ -20,17 +22,18 @@
 namespace reckv::bench {
 namespace {
 
-Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary) {
+Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary,
+                              uint64_t salt = 0) {
   const WorkloadSettings& wanted = settings.workload;
   if (wanted.data.empty()) {
     TraceOptions options = wanted.trace_options;
-    options.fold_ids |= settings.model_dir.empty() || wanted.dry_run;
+    options.fold_ids |= settings.has_default_model() || wanted.dry_run;
     return ReadTrace(wanted.trace, options, vocabulary, wanted.max_requests);
   }
   const Result<DataSpec> spec = ReadDataSpec(wanted.data);
   if (!spec.ok()) return spec.status().At("--data");
   return MakeSynthetic(*spec, vocabulary,
-                       {settings.seed, settings.num_candidates, wanted.max_requests});
+                       {settings.seed, settings.num_candidates, wanted.max_requests, salt});
 }
 
 // A log's own times place the releases, whatever the pace at which it is replayed.
@@ -88,7 +91,7 @@ Status FitLengths(const Settings& settings, const Workload& workload, Weights& w
         "this model drops an old event for each new one, which makes a miss; try --history-stride");
   }
   int& limit = weights.config.max_seq_len;
-  if (settings.model_dir.empty())
+  if (settings.has_default_model())
     limit = std::clamp<int64_t>(std::min(longest, 2 * stated), limit, kMaxSeqLen);
   if (longest <= limit) return {};
   const int64_t events = weights.config.max_events();
@@ -102,6 +105,12 @@ Status FitLengths(const Settings& settings, const Workload& workload, Weights& w
           events);
   options.max_history_len = static_cast<int>(events);
   return {};
+}
+
+Status CheckWarmUp(const WorkloadSettings& wanted, const Workload& workload) {
+  if (wanted.warmup_requests < workload.visits.size()) return {};
+  return InvalidArgument("--warmup-requests is %d, but the workload has %d requests; give fewer",
+                         wanted.warmup_requests, workload.visits.size());
 }
 
 Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights& weights,
@@ -140,10 +149,7 @@ Result<Report> RunWorkload(const Settings& settings, Weights weights) {
     return report;
   }
 
-  if (wanted.warmup_requests >= workload.visits.size()) {
-    return InvalidArgument("--warmup-requests is %d, but the workload has %d requests; give fewer",
-                           wanted.warmup_requests, workload.visits.size());
-  }
+  RECKV_RETURN_IF_ERROR(CheckWarmUp(wanted, workload));
   KvLayout layout = LayoutFor(config, options);
   layout.model_version = "any";
   RECKV_RETURN_IF_ERROR(ShapeOf(options, layout).status());
@@ -163,6 +169,50 @@ Result<Report> RunWorkload(const Settings& settings, Weights weights) {
     LogWarning("the page goes without its simulation: %s", simulation.status().message());
   }
   return report;
+}
+
+Result<Report> RunOnServer(Settings settings, Weights weights) {
+  const WorkloadSettings& wanted = settings.workload;
+  RECKV_ASSIGN_OR_RETURN(const std::unique_ptr<RemoteModel> server,
+                         RemoteModel::Connect(wanted.server));
+  RECKV_RETURN_IF_ERROR(AdoptToldShape(server->facts(), settings, weights));
+  const Vocabulary vocabulary(weights);
+  const ModelConfig& config = weights.config;
+  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, vocabulary));
+  RECKV_RETURN_IF_ERROR(CheckWarmUp(wanted, workload));
+  if (!wanted.trace.empty() && vocabulary.context_tables() > 0)
+    LogWarning("a log has no context, so the blocks of this run will not serve live traffic");
+  Options options = settings.chosen.options;
+  RECKV_RETURN_IF_ERROR(FitLengths(settings, workload, weights, options));
+  RECKV_ASSIGN_OR_RETURN(const Traffic traffic,
+                         Traffic::Hash(workload, config, options, wanted.warmup_requests));
+
+  // Live traffic leaves it to the server to apply its own cap.
+  const auto& given = settings.chosen.given;
+  const bool caps = given.contains("max_history_len") || given.contains("history_stride") ||
+                    options.max_history_len != settings.chosen.options.max_history_len;
+  ServerLoad load = {workload, config, caps ? HistoryCap(options, config) : HistoryCap(Options())};
+  if (wanted.trace.empty()) {
+    load.with_new_histories = [&] {
+      std::random_device random;
+      return ReadWorkload(settings, vocabulary, Mix(random(), random()));
+    };
+  }
+  std::optional<BenchModel> reference;
+  if (!settings.model_dir.empty() && wanted.check_requests != 0) {
+    RECKV_ASSIGN_OR_RETURN(reference, BenchModel::Open(weights, options, settings.seed));
+    load.reference = &*reference;
+  }
+  RECKV_ASSIGN_OR_RETURN(ServerResults results, DriveServer(settings, load, *server));
+  return Report{.settings = settings,
+                .model = results.run.model,
+                .workload = WorkloadReport{.source = wanted.data + wanted.trace,
+                                           .facts = workload.facts,
+                                           .warmup_requests = wanted.warmup_requests,
+                                           .demand = traffic.demand(),
+                                           .replay = std::move(results.replay),
+                                           .slo = std::move(results.slo),
+                                           .server = results.run}};
 }
 
 Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& weights) {

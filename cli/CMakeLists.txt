@@ -13,7 +13,12 @@ set_source_files_properties(flags.cc PROPERTIES
 # Nothing here is hot, and optimising CLI11 would double the time that it takes to compile.
 set_source_files_properties(flags.cc json.cc PROPERTIES COMPILE_OPTIONS -O0)
 
+# libcurl takes milliseconds to load, so `reckv` itself does not link this.
+reckv_library(http SOURCES http_client.cc http_url.cc
+              LINK reckv::base reckv::cli PkgConfig::libcurl Threads::Threads absl::strings)
+
 add_subdirectory(commands)
+add_subdirectory(forget)
 if(RECKV_SERVER)
   add_subdirectory(serve)
 endif()

@@ -42,6 +42,9 @@ set(reckv_pkg_config_modules liburing libxxhash numa)
 pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing>=2.3)
 pkg_check_modules(libxxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8.1)
 pkg_check_modules(numa REQUIRED IMPORTED_TARGET numa>=2.0.16)
+if(RECKV_BUILD_PROGRAMS)
+  pkg_check_modules(libcurl REQUIRED IMPORTED_TARGET libcurl>=7.88)
+endif()
 
 # The remote tier is built if hiredis and OpenSSL are there.
 # -DCMAKE_DISABLE_FIND_PACKAGE_hiredis=ON leaves it out.

@@ -26,7 +26,7 @@ install(FILES ${PROJECT_BINARY_DIR}/package/reckv-config.cmake
               ${PROJECT_BINARY_DIR}/package/reckv-config-version.cmake DESTINATION ${package_dir})
 
 if(RECKV_BUILD_PROGRAMS)
-  install(TARGETS reckv flexkv_bench)
+  install(TARGETS reckv reckv-forget flexkv_bench)
   if(RECKV_SERVER)
     install(TARGETS reckv-serve)
   endif()

@@ -39,7 +39,8 @@ set_source_files_properties(src/gpu.cc src/without_gpu.cc PROPERTIES SKIP_UNITY_
 
 if(SKBUILD)
   install(TARGETS _native DESTINATION reckv COMPONENT python)
-  install(TARGETS reckv flexkv_bench DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  install(TARGETS reckv reckv-forget flexkv_bench DESTINATION ${SKBUILD_SCRIPTS_DIR}
+          COMPONENT python)
   if(RECKV_SERVER)
     install(TARGETS reckv-serve DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
   endif()

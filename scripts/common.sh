@@ -9,7 +9,7 @@ build_dir=$root/build
 build_packages=(
   g++ cmake ninja-build pkg-config libabsl-dev liburing-dev libxxhash-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libyaml-cpp-dev libgtest-dev libgmock-dev libbenchmark-dev libhiredis-dev
-  libssl-dev zlib1g-dev libsimdjson-dev libnuma-dev
+  libssl-dev zlib1g-dev libsimdjson-dev libnuma-dev libcurl4-openssl-dev
 )
 # What `reckv serve` needs besides.
 server_packages=(libgrpc++-dev libprotobuf-dev protobuf-compiler libboost-dev)

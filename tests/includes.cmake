@@ -17,8 +17,8 @@ set(order/hstu/backend . cpu+cuda backend_choice)
 set(order/hstu/backend/cuda kernels activations attention .)
 set(order/serving queue job spare . server)
 set(order/serving/server protocol repository . grpc+http)
-set(order/cli . commands serve)
-set(order/benchmarks common+logs+paced+scratch workload settings scenarios replay+sizing report .+micro)
+set(order/cli . commands forget+serve)
+set(order/benchmarks common+logs+paced+scratch workload settings scenarios replay+sizing server report .+micro)
 
 # These includes point up, and each closes a cycle. Remove them when you can, and add none.
 set(cycles

@@ -21,11 +21,6 @@ using Clock = std::chrono::steady_clock;
 
 double Ms(Duration duration) { return 1000 * ToSeconds(duration); }
 
-size_t RequestsToCheck(const WorkloadSettings& settings, size_t requests) {
-  const size_t usual = std::clamp<size_t>(requests / 10, 8, 100);
-  return std::min<size_t>(settings.check_requests < 0 ? usual : settings.check_requests, requests);
-}
-
 class Replayer {
  public:
   Replayer(const WorkloadSettings& settings, const Workload& workload, const BenchModel& model,
@@ -226,6 +221,11 @@ class Replayer {
 };
 
 }  // namespace
+
+size_t RequestsToCheck(const WorkloadSettings& settings, size_t requests) {
+  const size_t usual = std::clamp<size_t>(requests / 10, 8, 100);
+  return std::min<size_t>(settings.check_requests < 0 ? usual : settings.check_requests, requests);
+}
 
 Result<Replay> RunReplay(const WorkloadSettings& settings, const Workload& workload,
                          const BenchModel& model, Options& options) {

@@ -35,6 +35,9 @@ struct Replay {
   uint64_t computed_ahead() const { return prefetches ? prefetches->computed_tokens : 0; }
 };
 
+// Gives how many of so many timed requests are compared with no_cache.
+size_t RequestsToCheck(const WorkloadSettings& settings, size_t requests);
+
 // An SSD tier is temporary, and `options` comes back with its folder. Fails if a checked request's
 // logits are not those of no_cache.
 Result<Replay> RunReplay(const WorkloadSettings& settings, const Workload& workload,

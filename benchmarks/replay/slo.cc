@@ -6,7 +6,6 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "benchmarks/common/progress.h"
-#include "benchmarks/replay/send_load.h"
 #include "benchmarks/scenarios/check.h"
 #include "benchmarks/scratch/scratch_cache.h"
 #include "benchmarks/workload/traffic.h"
@@ -15,12 +14,6 @@
 
 namespace reckv::bench {
 namespace {
-
-// Enough to fill batches, and to keep a disk and the device busy together.
-constexpr size_t kClientsAtCapacity = 32;
-// The search halves its interval so often, which leaves 1/32 of the capacity.
-constexpr int kHalvings = 5;
-constexpr size_t kUsualChecks = 8;
 
 class RateSearch {
  public:
@@ -37,7 +30,7 @@ class RateSearch {
   Result<SloSearch> Run() && {
     RECKV_RETURN_IF_ERROR(ComputeReferences());
     // The two searches take turns, so that noise affects them alike.
-    for (int step = 0; step <= kHalvings; ++step) {
+    for (int step = 0; step < LoadCurve::kSteps; ++step) {
       RECKV_RETURN_IF_ERROR(Narrow(found_.cached, /*cached=*/true, step));
       RECKV_RETURN_IF_ERROR(Narrow(found_.uncached, /*cached=*/false, step));
     }
@@ -54,7 +47,8 @@ class RateSearch {
   // The ends of equal parts of the run.
   Status ComputeReferences() {
     const int wanted = settings_.workload.check_requests;
-    found_.checked_requests = std::min<size_t>(wanted < 0 ? kUsualChecks : wanted, requests_);
+    found_.checked_requests =
+        std::min<size_t>(wanted < 0 ? kUsualChecksInATrial : wanted, requests_);
     for (size_t part = 1; part <= found_.checked_requests; ++part) {
       const size_t index = part * requests_ / found_.checked_requests - 1;
       const Request request = RequestAt(first_ + index);
@@ -63,17 +57,9 @@ class RateSearch {
     return {};
   }
 
-  // Step 0 measures the capacity, and each later one halves the interval that holds the answer.
   Status Narrow(LoadCurve& curve, bool cached, int step) {
-    const double rate = step == 0 ? 0 : curve.rate + curve.capacity / (1 << step);
-    RECKV_ASSIGN_OR_RETURN(const LoadTrial trial, Try(cached, rate));
-    if (step == 0) {
-      curve.capacity = trial.rate;
-      return {};
-    }
-    if (trial.within_slo) curve.rate = trial.rate;
-    curve.trials.insert(std::ranges::upper_bound(curve.trials, trial.rate, {}, &LoadTrial::rate),
-                        trial);
+    RECKV_ASSIGN_OR_RETURN(const LoadTrial trial, Try(cached, curve.RateOf(step)));
+    curve.Add(step, trial);
     return {};
   }
 
@@ -86,27 +72,18 @@ class RateSearch {
       RECKV_ASSIGN_OR_RETURN(ScratchCache opened, ScratchCache::Open(options_, model_.kv_layout()));
       deployment.emplace(workload_, model_, scratch.emplace(std::move(opened)).cache(), options_);
     }
-    const double slo_ms = settings_.workload.slo_ms;
     uint64_t tokens = 0;
     uint64_t computed = 0;
     std::map<size_t, Answer> kept;
-    const OfferedLoad load = {
-        .requests = requests_,
-        .make = [&](size_t index) { return RequestAt(first_ + index); },
-        .rate = rate,
-        .prefetch_lead_ms = cached ? settings_.workload.prefetch_lead_ms : 0,
-        .clients = std::min<size_t>(kClientsAtCapacity, options_.max_queued_requests),
-        .seed = settings_.seed,
-        .slow_ms = slo_ms,
-        // Enough beyond the p99 that its figure means something.
-        .most_slow = rate > 0 ? std::max<size_t>(requests_ / 20, 8) : SIZE_MAX,
-        .inspect =
-            [&](size_t index, Answer& answer) {
-              const Visit& visit = workload_.visits[first_ + index];
-              tokens += model_.shape.config.Tokens(visit.events - cap_.DroppedEvents(visit.events));
-              computed += answer.tokens.computed;
-              if (references_.contains(index)) kept[index] = std::move(answer);
-            }};
+    OfferedLoad load = TrialLoad(settings_, requests_, rate);
+    if (!cached) load.prefetch_lead_ms = 0;
+    load.make = [&](size_t index) { return RequestAt(first_ + index); };
+    load.inspect = [&](size_t index, Answer& answer) {
+      const Visit& visit = workload_.visits[first_ + index];
+      tokens += model_.shape.config.Tokens(visit.events - cap_.DroppedEvents(visit.events));
+      computed += answer.tokens.computed;
+      if (references_.contains(index)) kept[index] = std::move(answer);
+    };
     RECKV_ASSIGN_OR_RETURN(const LoadResult result,
                            deployment ? SendCached(*deployment, load) : SendUncached(load));
     const Prefetches prefetches = deployment ? deployment->StopEngine() : Prefetches();
@@ -115,19 +92,13 @@ class RateSearch {
       found_.stats = scratch->cache().Stats();
       RECKV_RETURN_IF_ERROR(scratch->Close());
     }
-    const std::vector<double> answered = result.Answered();
-    const auto in_time = static_cast<size_t>(
-        std::ranges::count_if(answered, [&](double ms) { return ms <= slo_ms; }));
-    return LoadTrial{
-        .rate = rate > 0 ? rate : static_cast<double>(answered.size()) / result.seconds,
-        .latency = Summarize(answered.empty() ? std::vector{0.0} : answered),
-        .requests = answered.size(),
-        .hit_rate =
-            cached ? HitRate({.computed = computed}, {.tokens = tokens}, prefetches.computed_tokens)
-                   : 0,
-        .within_slo = 100 * in_time >= 99 * requests_,
-        .prefetches = load.prefetch_lead_ms > 0 ? std::optional(prefetches) : std::nullopt,
-        .computed_ahead = Share(prefetches.computed_tokens, tokens)};
+    LoadTrial trial = JudgeTrial(load, result);
+    if (cached)
+      trial.hit_rate =
+          HitRate({.computed = computed}, {.tokens = tokens}, prefetches.computed_tokens);
+    if (load.prefetch_lead_ms > 0) trial.prefetches = prefetches;
+    trial.computed_ahead = Share(prefetches.computed_tokens, tokens);
+    return trial;
   }
 
   Result<LoadResult> SendUncached(const OfferedLoad& load) const {
@@ -182,9 +153,51 @@ class RateSearch {
 
 }  // namespace
 
+void LoadCurve::Add(int step, const LoadTrial& trial) {
+  if (step == 0) {
+    capacity = trial.rate;
+    return;
+  }
+  if (trial.within_slo) rate = trial.rate;
+  trials.insert(std::ranges::upper_bound(trials, trial.rate, {}, &LoadTrial::rate), trial);
+}
+
+OfferedLoad TrialLoad(const Settings& settings, size_t requests, double rate) {
+  // Enough to fill batches, and to keep a disk and the device busy together.
+  constexpr size_t kClientsAtCapacity = 32;
+  return {
+      .requests = requests,
+      .rate = rate,
+      .prefetch_lead_ms = rate > 0 ? settings.workload.prefetch_lead_ms : 0,
+      .clients = std::min<size_t>(kClientsAtCapacity, settings.chosen.options.max_queued_requests),
+      .seed = settings.seed,
+      .slow_ms = settings.workload.slo_ms,
+      // Enough beyond the p99 that its figure means something.
+      .most_slow = rate > 0 ? std::max<size_t>(requests / 20, 8) : SIZE_MAX};
+}
+
+LoadTrial JudgeTrial(const OfferedLoad& load, const LoadResult& result) {
+  const std::vector<double> answered = result.Answered();
+  const auto in_time = static_cast<size_t>(
+      std::ranges::count_if(answered, [&](double ms) { return ms <= load.slow_ms; }));
+  return {.rate = load.rate > 0 ? load.rate : static_cast<double>(answered.size()) / result.seconds,
+          .latency = Summarize(answered.empty() ? std::vector{0.0} : answered),
+          .requests = answered.size(),
+          .within_slo = 100 * in_time >= 99 * load.requests};
+}
+
+void WarnOfShortTrials(const WorkloadSettings& settings, size_t requests, double rate, int parts) {
+  // A backlog that grows slowly needs time to use up the lead and reach the limit.
+  constexpr double kLimitsInATrial = 20;
+  const double wanted =
+      kLimitsInATrial * rate * (settings.slo_ms + settings.prefetch_lead_ms) / 1000;
+  if (static_cast<double>(requests) < wanted)
+    LogWarning("trials this short may overstate the rate; give at least %.0f requests",
+               wanted * parts);
+}
+
 Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& workload,
                                      const BenchModel& model, Options& options) {
-  constexpr size_t kRequestsForAP99 = 300;
   const Options asked = options;
   {
     // Bad options are bad input, and what fails later is a failed run.
@@ -198,13 +211,7 @@ Result<SloSearch> FindRatesWithinSlo(const Settings& settings, const Workload& w
                kRequestsForAP99);
   Result<SloSearch> found = RateSearch(settings, workload, model, asked).Run();
   if (!found.ok()) return Unavailable("%s", found.status().message());
-  // A backlog that grows slowly needs time to use up the lead and reach the limit.
-  const double slack_ms = settings.workload.slo_ms + settings.workload.prefetch_lead_ms;
-  constexpr double kLimitsInATrial = 20;
-  if (const double wanted = kLimitsInATrial * found->cached.rate * slack_ms / 1000;
-      static_cast<double>(timed) < wanted) {
-    LogWarning("trials this short may overstate the rate; give at least %.0f requests", wanted);
-  }
+  WarnOfShortTrials(settings.workload, timed, found->cached.rate);
   return found;
 }
 

@@ -4,6 +4,7 @@
 #include "benchmarks/common/model_folder.h"
 #include "benchmarks/common/summary.h"
 #include "benchmarks/replay/deployment.h"
+#include "benchmarks/replay/send_load.h"
 #include "benchmarks/settings/settings.h"
 #include "benchmarks/workload/workload.h"
 
@@ -21,6 +22,14 @@ struct LoadTrial {
 };
 
 struct LoadCurve {
+  // One step measures the capacity, and each later one halves the interval that holds the answer.
+  // That leaves 1/32 of the capacity.
+  static constexpr int kSteps = 6;
+
+  // Gives the rate to try in that step, which is 0 for the capacity.
+  double RateOf(int step) const { return step == 0 ? 0 : rate + capacity / (1 << step); }
+  void Add(int step, const LoadTrial& trial);
+
   double capacity = 0;            // Requests a second, with the queue never empty, so no prefetch.
   double rate = 0;                // The highest that met the limit, or 0.
   std::vector<LoadTrial> trials;  // By rate.
@@ -33,6 +42,18 @@ struct SloSearch {
   double max_abs_error = 0;
   CacheStats stats;  // Of the last cached trial.
 };
+
+inline constexpr size_t kUsualChecksInATrial = 8;
+inline constexpr size_t kRequestsForAP99 = 300;
+
+// Gives the load of a trial, less its `make` and `inspect`.
+OfferedLoad TrialLoad(const Settings& settings, size_t requests, double rate);
+// Gives what came of it, less the figures about tokens.
+LoadTrial JudgeTrial(const OfferedLoad& load, const LoadResult& result);
+// Warns if trials of so many requests say little about `rate`. Each takes one of so many `parts` of
+// the workload.
+void WarnOfShortTrials(const WorkloadSettings& settings, size_t requests, double rate,
+                       int parts = 1);
 
 // With the cache and without. Every trial starts from an empty cache, and serves the warm-up first.
 // Names any temporary SSD folder in `options`.

@@ -17,6 +17,11 @@ struct Conclusion {
 Conclusion Conclude(const Report& report);
 // For a report with a workload.
 Conclusion Conclude(const Report& report, const WorkloadReport& workload);
+// For a workload that went to a server.
+Conclusion ConcludeOfServer(const WorkloadSettings& settings, const WorkloadReport& workload);
+
+// "123 requests a second", or words for none.
+std::string RateWithinSlo(const LoadCurve& curve);
 
 // "1.4 times as fast as", "about as fast as" or "2 times as slow as".
 std::string Compared(double speed_up);

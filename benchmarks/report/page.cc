@@ -84,9 +84,12 @@ std::string FormatHtml(const Report& report) {
   if (report.device != "none")
     html += "<li>Measured on device " + Escape(DeviceOf(report)) + ".</li>\n";
   html += "</ul>\n" + ChartSections(report);
-  html += Heading("How this was made") + Wrapped(DescribeCommand(report.settings.arguments)) +
-          "<pre>" + Escape(FormatTable(report)) + "</pre>\n" + Wrapped(DescribeMachine()) +
-          Wrapped(cli::OptionsText(report.options));
+  html +=
+      Heading("How this was made") + Wrapped(DescribeCommand(report.settings.arguments)) + "<pre>" +
+      Escape(FormatTable(report)) + "</pre>\n" +
+      (report.server() != nullptr ? Paragraph("The requests were sent from this machine:") : "") +
+      Wrapped(DescribeMachine());
+  if (report.server() == nullptr) html += Wrapped(cli::OptionsText(report.options));
   return html + "</body>\n</html>\n";
 }
 

@@ -9,6 +9,7 @@
 #include "benchmarks/replay/replay.h"
 #include "benchmarks/replay/slo.h"
 #include "benchmarks/scenarios/sweep.h"
+#include "benchmarks/server/server_run.h"
 #include "benchmarks/settings/settings.h"
 #include "benchmarks/sizing/sizing.h"
 
@@ -16,16 +17,25 @@ namespace reckv::bench {
 
 // A dry run has only the first two. A replay has a simulation too if a page is to show one.
 struct WorkloadReport {
+  // Only a server may have left a replay or a search without any.
+  bool has_timed_answers() const {
+    return slo ? !slo->cached.trials.empty() : replay && !replay->timings.empty();
+  }
+
   std::string source;
   WorkloadFacts facts;
   uint64_t warmup_requests = 0;
   std::optional<Demand> demand;
   std::optional<Replay> replay;
   std::optional<Simulation> simulation;
-  std::optional<SloSearch> slo;  // In place of a replay.
+  std::optional<SloSearch> slo;     // In place of a replay.
+  std::optional<ServerRun> server;  // If the replay or the search went to one.
 };
 
 struct Report {
+  const ServerRun* server() const {
+    return workload && workload->server ? &*workload->server : nullptr;
+  }
   void NoteMachine(const Model& measured, const CacheStats& stats) {
     device = measured.device();
     cpu_math = measured.cpu_math();

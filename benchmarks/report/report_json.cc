@@ -55,13 +55,18 @@ std::vector<Json> RowsJson(const Report& report) {
 }
 
 Json MachineJson(const Report& report) {
-  return {{"device", report.device},
-          {"cpu_math", report.cpu_math},
-          {"io_engine", report.io_engine},
-          {"direct_io", report.direct_io}};
+  Json json = {{"device", report.device},
+               {"cpu_math", report.cpu_math},
+               {"io_engine", report.io_engine},
+               {"direct_io", report.direct_io}};
+  if (report.server() == nullptr) return json;
+  for (Json& unknown : json) unknown = nullptr;
+  json["url"] = report.server()->url;
+  return json;
 }
 
-// No cell holds a user's text, so none can be taken for a formula.
+// A user's text is only in the URL, which starts with its scheme, so no cell is taken for a
+// formula.
 std::string CsvCell(const Json& value) {
   if (value.is_null()) return "";
   if (!value.is_string()) return value.dump();
@@ -139,32 +144,69 @@ Json SimulationJson(const Simulation& simulation, const Demand& demand) {
   return json;
 }
 
-Json TrialJson(const LoadTrial& trial) {
+Json TrialJson(const Report& report, const LoadTrial& trial) {
+  const bool knows_reuse =
+      report.server() == nullptr || report.settings.workload.prefetch_lead_ms == 0;
   Json json = {{"requests_per_s", trial.rate},
                {"within_slo", trial.within_slo},
                {"requests", trial.requests},
-               {"hit_rate", trial.hit_rate}};
+               {"hit_rate", knows_reuse ? Json(trial.hit_rate) : Json()}};
   json.update(LatencyJson(trial.latency));
   if (trial.prefetches) json["prefetches"] = PrefetchesJson(*trial.prefetches);
   return json;
 }
 
-Json SloJson(double slo_ms, const SloSearch& slo) {
-  const auto curve_json = [](const LoadCurve& curve) {
+Json SloJson(const Report& report, const SloSearch& slo) {
+  const auto curve_json = [&](const LoadCurve& curve) {
     Json json = {{"requests_per_s", curve.rate}, {"capacity_per_s", curve.capacity}};
-    for (const LoadTrial& trial : curve.trials) json["trials"].push_back(TrialJson(trial));
+    for (const LoadTrial& trial : curve.trials) json["trials"].push_back(TrialJson(report, trial));
     return json;
   };
-  return {{"slo_ms", slo_ms},
-          {"cache", curve_json(slo.cached)},
-          {"no_cache", curve_json(slo.uncached)},
-          {"speedup", slo.uncached.rate > 0 ? Json(slo.cached.rate / slo.uncached.rate) : Json()},
-          {"checked_requests", slo.checked_requests},
-          {"max_abs_error", slo.max_abs_error}};
+  return {
+      {"slo_ms", report.settings.workload.slo_ms},
+      {"cache", curve_json(slo.cached)},
+      {"no_cache", report.server() == nullptr ? curve_json(slo.uncached) : Json()},
+      {"speedup", slo.uncached.rate > 0 ? Json(slo.cached.rate / slo.uncached.rate) : Json()},
+      {"checked_requests", slo.checked_requests},
+      {"max_abs_error",
+       report.server() == nullptr || slo.checked_requests > 0 ? Json(slo.max_abs_error) : Json()}};
 }
 
-// What fits in one line of CSV.
-Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
+// Adds what only a server's run has, and blanks what it cannot know.
+void AmendForServer(const WorkloadSettings& settings, const WorkloadReport& workload, Json& json) {
+  const auto blank = [&](std::initializer_list<const char*> names) {
+    for (const char* name : names) json[name] = nullptr;
+  };
+  const ServerRun& server = workload.server.value();
+  json.update({{"answered", server.calls.answered},
+               {"shed", server.calls.shed},
+               {"failed", server.calls.failed}});
+  blank({"working_set_gb"});
+  if (!workload.replay) return;
+  const TokenCounts& tokens = workload.replay->tokens;
+  Demand seen = DemandSeenIn(tokens);
+  seen.reusable_tokens = workload.demand.value().reusable_tokens;
+  json.update(ReuseJson(tokens, seen));
+  json["compute_ms"] = OrNull(server.compute_ms);
+  if (!server.compute_ms) blank({"queued_ms", "stall_ms"});
+  if (settings.prefetch_lead_ms > 0) blank({"reused_tokens", "hit_rate"});
+  if (!workload.has_timed_answers())
+    blank({"hit_rate", "mean_ms", "min_ms", "p50_ms", "p90_ms", "p95_ms", "p99_ms", "max_ms"});
+}
+
+Json ServerJson(const ServerRun& server) {
+  Json json = {{"model", server.model},
+               {"versions", server.calls.versions},
+               {"prefetches", server.calls.prefetches},
+               {"most_late_ms", server.most_late_ms},
+               {"stopped_early", server.gave_up},
+               {"causes", Json::object()}};
+  for (const auto& [name, cause] : server.calls.causes)
+    json["causes"][name] = {{"calls", cause.calls}, {"first", cause.first}};
+  return json;
+}
+
+Json CommonLineJson(const Report& report, const WorkloadReport& workload) {
   const WorkloadFacts& facts = workload.facts;
   Json json = {{"requests", facts.requests},
                {"users", facts.users},
@@ -200,12 +242,23 @@ Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
   return json;
 }
 
+// What fits in one line of CSV.
+Json WorkloadLineJson(const Report& report, const WorkloadReport& workload) {
+  Json json = CommonLineJson(report, workload);
+  if (workload.server) AmendForServer(report.settings.workload, workload, json);
+  return json;
+}
+
 Json WorkloadJson(const Report& report, const WorkloadReport& workload) {
   Json json = {{"source", workload.source}};
   json.update(WorkloadLineJson(report, workload));
   json["skipped_rows"] = workload.facts.skipped_rows;
-  if (workload.replay) json["stats"] = Json::parse(cli::StatsJson(workload.replay->stats));
-  if (workload.slo) json["slo"] = SloJson(report.settings.workload.slo_ms, *workload.slo);
+  if (workload.server) {
+    json["server"] = ServerJson(*workload.server);
+  } else if (workload.replay) {
+    json["stats"] = Json::parse(cli::StatsJson(workload.replay->stats));
+  }
+  if (workload.slo) json["slo"] = SloJson(report, *workload.slo);
   if (workload.simulation)
     json["simulation"] = SimulationJson(*workload.simulation, workload.demand.value());
   return json;
@@ -222,7 +275,7 @@ std::vector<Json> CsvLines(const Report& report) {
       for (LoadTrial trial : curve->trials) {
         // Every line needs the same columns.
         if (!trial.prefetches && slo->cached.trials.front().prefetches) trial.prefetches.emplace();
-        lines.emplace_back(Json{{"cache", curve == &slo->cached}}).update(TrialJson(trial));
+        lines.emplace_back(Json{{"cache", curve == &slo->cached}}).update(TrialJson(report, trial));
       }
     }
     return lines;
@@ -242,7 +295,8 @@ std::vector<Json> CsvLines(const Report& report) {
 std::string FormatJson(const Report& report) {
   Json json = MachineJson(report);
   json["model"] = report.model;
-  json["options"] = Json::parse(cli::OptionsJson(report.options));
+  json["options"] =
+      report.server() == nullptr ? Json::parse(cli::OptionsJson(report.options)) : Json();
   json["results"] = RowsJson(report);
   if (report.workload) json["workload"] = WorkloadJson(report, *report.workload);
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';

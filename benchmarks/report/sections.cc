@@ -92,10 +92,11 @@ std::string LatencyByLength(const Replay& replay) {
     CurveNamed(chart.curves, {"the same with no_cache", kGrey, true})
         .points.push_back({x, without});
   }
+  const bool compares = chart.curves.size() > 1;
   return Heading(kLatencyHeading) + Draw(std::move(chart)) +
-         Paragraph(
-             "A red ring marks where the cache does not pay: the checked "
-             "requests were faster without it.");
+         (compares ? Paragraph("A red ring marks where the cache does not pay: the checked "
+                               "requests were faster without it.")
+                   : "");
 }
 
 std::string ProjectedLatency(const Simulation& simulation) {
@@ -155,7 +156,7 @@ std::vector<BarEntry> ScenarioEntries(const Report& report) {
 std::vector<BarEntry> ReplayEntries(const Replay& replay) {
   std::vector<BarEntry> entries = {
       {"with the cache", replay.latency.mean_ms, replay.stall_ms, replay.queued_ms, replay.tokens}};
-  if (replay.checked_requests == 0) return entries;
+  if (!replay.speed_up) return entries;
   BarEntry uncached = {
       .label = absl::StrFormat("no cache (%d of the requests)", replay.checked_requests),
       .for_comparison = true};
@@ -272,6 +273,7 @@ std::string LatencyByLoad(double slo_ms, const SloSearch& slo) {
   LineChart chart = {"Latency under Poisson arrivals", "requests a second", "milliseconds"};
   Curve limit = {absl::StrFormat("the limit, %g ms", slo_ms), kColors[2], true};
   for (const LoadCurve* curve : {&slo.cached, &slo.uncached}) {
+    if (curve->trials.empty()) continue;
     const std::string name = curve == &slo.cached ? "with the cache" : "no_cache";
     const char* const color = curve == &slo.cached ? kColors[1] : kGrey;
     Curve tail = {name + ", p99", color};
@@ -330,12 +332,15 @@ std::string ScenarioSections(const Report& report) {
 std::string ChartSections(const Report& report) {
   if (!report.workload) return ScenarioSections(report);
   const WorkloadReport& workload = *report.workload;
+  if (workload.server && !workload.has_timed_answers()) return "";
   if (workload.slo) return LatencyByLoad(report.settings.workload.slo_ms, *workload.slo);
   const std::optional<Simulation>& simulation = workload.simulation;
   std::string hit_rate = simulation ? HitRateByCapacity(*simulation, workload.demand.value()) : "";
   if (const std::optional<Replay>& replay = workload.replay) {
     const std::vector<BarEntry> entries = ReplayEntries(*replay);
-    return TimeSpent(entries) + LatencyByLength(*replay) + TokensByTier(entries) +
+    const bool knows_waits = !workload.server || workload.server->compute_ms;
+    return (knows_waits ? TimeSpent(entries) : "") + LatencyByLength(*replay) +
+           TokensByTier(entries) +
            (replay->prefetches ? PrefetchesByOutcome(*replay->prefetches) : "") + hit_rate;
   }
   if (!simulation) return "";

@@ -25,7 +25,7 @@ std::string AlignAll(const std::vector<TableRow>& lines) {
   return text;
 }
 
-TableRow CellsOf(const Row& row) {
+TableRow ScenarioCells(const Row& row) {
   const Summary summary = Summarize(row.samples_ms);
   const TokenCounts& tokens = row.tokens;
   const auto count = [&](uint64_t total) { return absl::StrFormat("%.0f", row.PerSample(total)); };
@@ -46,7 +46,7 @@ std::string ScenarioTable(const Report& report) {
   const Settings& settings = report.settings;
   std::vector<TableRow> lines = {{"scenario", "history", "batch", "mean ms", "min ms", "p50 ms",
                                   "p99 ms", "max ms", "speed-up", "reused", "computed"}};
-  for (const Row& row : report.rows) lines.push_back(CellsOf(row));
+  for (const Row& row : report.rows) lines.push_back(ScenarioCells(row));
   return MachineLines(report) +
          Labelled("Request",
                   absl::StrFormat("%d appended events, %d candidates; %d timed after %d warm-up",

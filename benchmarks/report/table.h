@@ -28,6 +28,19 @@ std::string OutcomesOf(const Prefetches& prefetches);
 // A line for each tier that could reach the target, under a line of titles.
 std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand);
 
+// "gpu 50.0%, cpu 10.0%, ..."
+std::string SourcesOf(const TokenCounts& tokens, const Demand& demand);
+std::string LatencyLine(const Summary& latency, const char* remark);
+// The rate, three percentiles, the hit rate, the requests and the verdict.
+TableRow CellsOf(const LoadTrial& trial);
+inline constexpr const char* kHowTrialsRun =
+    "Arrivals are Poisson, and each request is timed from when it was due. A trial that must fail "
+    "stops early.";
+
+// These two are the first line and the last ones for a workload that went to a server.
+std::string ServerLine(const ServerRun& server);
+std::string ServerResultLines(const WorkloadSettings& settings, const WorkloadReport& workload);
+
 // FormatTable for a report with a workload.
 std::string WorkloadTable(const Report& report, const WorkloadReport& workload);
 

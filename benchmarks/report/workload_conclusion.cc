@@ -253,12 +253,9 @@ Conclusion OfReplay(const WorkloadFacts& facts, const Demand& demand, const Repl
 }
 
 Conclusion OfSloSearch(double slo_ms, const SloSearch& slo) {
-  const auto rate = [](const LoadCurve& curve) {
-    return curve.rate > 0 ? Figure(curve.rate) + " requests a second" : "no rate that was tried";
-  };
   Conclusion conclusion = {
       absl::StrFormat("The p99 is within %g ms at %s with the cache, and at %s without.", slo_ms,
-                      rate(slo.cached), rate(slo.uncached)),
+                      RateWithinSlo(slo.cached), RateWithinSlo(slo.uncached)),
       {absl::StrFormat("With no limit on latency, the capacities are %s and %s requests a second.",
                        Figure(slo.cached.capacity), Figure(slo.uncached.capacity))}};
   if (slo.uncached.rate > 0) {
@@ -277,7 +274,12 @@ Conclusion OfSloSearch(double slo_ms, const SloSearch& slo) {
 
 }  // namespace
 
+std::string RateWithinSlo(const LoadCurve& curve) {
+  return curve.rate > 0 ? Figure(curve.rate) + " requests a second" : "no rate that was tried";
+}
+
 Conclusion Conclude(const Report& report, const WorkloadReport& workload) {
+  if (workload.server) return ConcludeOfServer(report.settings.workload, workload);
   if (workload.slo) {
     Conclusion conclusion = OfSloSearch(report.settings.workload.slo_ms, *workload.slo);
     if (workload.facts.release_hours > 0)

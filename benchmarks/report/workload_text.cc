@@ -13,15 +13,6 @@ std::string ReplayLines(const Report& report, const Demand& demand, const Replay
   const WorkloadSettings& settings = report.settings.workload;
   const TokenCounts& tokens = replay.tokens;
   const uint64_t ahead = replay.computed_ahead();
-  std::vector<std::string> sources;
-  uint64_t unread = demand.tokens;
-  for (const TokenSource& source : kTokenSources) {
-    sources.push_back(
-        absl::StrCat(source.name, " ", Percent(Share(tokens.*source.tokens, demand.tokens))));
-    unread -= tokens.*source.tokens;
-  }
-  if (unread > 0)
-    sources.push_back("beyond the attention window " + Percent(Share(unread, demand.tokens)));
   std::string text =
       absl::StrFormat("Achieved %s (%s) were reused\n", Count(Reused(tokens, demand, ahead)),
                       Percent(HitRate(tokens, demand, ahead)));
@@ -33,14 +24,9 @@ std::string ReplayLines(const Report& report, const Demand& demand, const Replay
                                  settings.prefetch_lead_ms)) +
         Labelled("Prefetch", OutcomesOf(*replay.prefetches));
   }
-  text += Labelled("Tokens", absl::StrJoin(sources, ", ") +
+  text += Labelled("Tokens", SourcesOf(tokens, demand) +
                                  (replay.prefetches ? ", as the requests found them" : ""));
-  const Summary& latency = replay.latency;
-  absl::StrAppendFormat(&text, "Latency  mean %s, p50 %s, p90 %s, p99 %s, max %s ms%s\n",
-                        Milliseconds(latency.mean_ms), Milliseconds(latency.p50_ms),
-                        Milliseconds(latency.p90_ms), Milliseconds(latency.p99_ms),
-                        Milliseconds(latency.max_ms),
-                        settings.rate > 0 ? ", with the time spent queued" : "");
+  text += LatencyLine(replay.latency, settings.rate > 0 ? ", with the time spent queued" : "");
   absl::StrAppendFormat(
       &text, "Served   %.1f requests/s over %.2f s, at concurrency %d, %s\n",
       replay.requests_per_s(), replay.seconds, settings.concurrency,
@@ -72,18 +58,14 @@ std::string SloLines(const WorkloadSettings& settings, const SloSearch& slo) {
                                   "requests", "within the limit"}};
   for (const LoadCurve* curve : {&slo.cached, &slo.uncached}) {
     for (const LoadTrial& trial : curve->trials) {
-      lines.push_back({curve == &slo.cached ? "with" : "without", Figure(trial.rate),
-                       Milliseconds(trial.latency.p50_ms), Milliseconds(trial.latency.p90_ms),
-                       Milliseconds(trial.latency.p99_ms), Percent(trial.hit_rate),
-                       absl::StrCat(trial.requests), trial.within_slo ? "yes" : "no"});
+      TableRow& cells = lines.emplace_back(CellsOf(trial));
+      cells.insert(cells.begin(), curve == &slo.cached ? "with" : "without");
     }
   }
   return absl::StrFormat(
       "Checked  %d requests against no_cache in each trial: largest error %.2g\n\n%s%s\n%s",
       slo.checked_requests, slo.max_abs_error, Align(lines),
-      PrefetchLines(settings.prefetch_lead_ms, slo.cached),
-      Wrap("Arrivals are Poisson, and each request is timed from when it was due. A trial that "
-           "must fail stops early."));
+      PrefetchLines(settings.prefetch_lead_ms, slo.cached), Wrap(kHowTrialsRun));
 }
 
 // Columns that would say the same on every line are left out.
@@ -151,6 +133,36 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
 
 }  // namespace
 
+std::string SourcesOf(const TokenCounts& tokens, const Demand& demand) {
+  std::vector<std::string> sources;
+  uint64_t unread = demand.tokens;
+  for (const TokenSource& source : kTokenSources) {
+    sources.push_back(
+        absl::StrCat(source.name, " ", Percent(Share(tokens.*source.tokens, demand.tokens))));
+    unread -= tokens.*source.tokens;
+  }
+  if (unread > 0)
+    sources.push_back("beyond the attention window " + Percent(Share(unread, demand.tokens)));
+  return absl::StrJoin(sources, ", ");
+}
+
+std::string LatencyLine(const Summary& latency, const char* remark) {
+  return absl::StrFormat("Latency  mean %s, p50 %s, p90 %s, p99 %s, max %s ms%s\n",
+                         Milliseconds(latency.mean_ms), Milliseconds(latency.p50_ms),
+                         Milliseconds(latency.p90_ms), Milliseconds(latency.p99_ms),
+                         Milliseconds(latency.max_ms), remark);
+}
+
+TableRow CellsOf(const LoadTrial& trial) {
+  return {Figure(trial.rate),
+          Milliseconds(trial.latency.p50_ms),
+          Milliseconds(trial.latency.p90_ms),
+          Milliseconds(trial.latency.p99_ms),
+          Percent(trial.hit_rate),
+          absl::StrCat(trial.requests),
+          trial.within_slo ? "yes" : "no"};
+}
+
 std::string OutcomesOf(const Prefetches& prefetches) {
   return absl::StrFormat("%s used, %s late, %s wasted and %s dropped", Count(prefetches.used),
                          Count(prefetches.late), Count(prefetches.wasted),
@@ -185,12 +197,15 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
         facts.release_hours > 0 ? absl::StrFormat("releases  %d\n", facts.releases) : "");
   }
   const Demand& demand = *workload.demand;
-  std::string text =
-      workload.replay || workload.slo ? MachineLines(report) : Labelled("Model", report.model);
+  const std::optional<ServerRun>& server = workload.server;
+  std::string text = server                            ? ServerLine(*server)
+                     : workload.replay || workload.slo ? MachineLines(report)
+                                                       : Labelled("Model", report.model);
   text +=
-      Labelled("Traffic", absl::StrFormat("%s requests of %s users, %s events; a working set of %s",
-                                          Count(facts.requests), Count(facts.users),
-                                          Count(facts.events), Bytes(demand.working_set_gb)));
+      Labelled("Traffic",
+               absl::StrFormat("%s requests of %s users, %s events%s", Count(facts.requests),
+                               Count(facts.users), Count(facts.events),
+                               server ? "" : "; a working set of " + Bytes(demand.working_set_gb)));
   if (facts.skipped_rows > 0)
     text += Labelled("Skipped", Count(facts.skipped_rows) + " of the log's rows");
   if (facts.release_hours > 0) {
@@ -202,9 +217,11 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
     text += Labelled("Warm-up", "the figures below leave out the first " +
                                     Count(workload.warmup_requests) + " requests");
   }
-  absl::StrAppendFormat(
-      &text, "Allowed  %s (%s) of %s history tokens can be reused\n", Count(demand.reusable_tokens),
-      Percent(Share(demand.reusable_tokens, demand.tokens)), Count(demand.tokens));
+  absl::StrAppendFormat(&text, "Allowed  %s (%s) of %s history tokens can be reused%s\n",
+                        Count(demand.reusable_tokens),
+                        Percent(Share(demand.reusable_tokens, demand.tokens)), Count(demand.tokens),
+                        server ? ", from an empty cache" : "");
+  if (server) return text + ServerResultLines(report.settings.workload, workload);
   if (workload.slo) return text + SloLines(report.settings.workload, *workload.slo);
   if (workload.replay) return text + ReplayLines(report, demand, *workload.replay);
   return workload.simulation ? text + SimulationLines(demand, *workload.simulation) : text;

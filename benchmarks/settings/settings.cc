@@ -10,6 +10,7 @@
 #include "base/quote.h"
 #include "base/status.h"
 #include "benchmarks/settings/outputs.h"
+#include "benchmarks/settings/server_flags.h"
 #include "cli/flags.h"
 
 namespace reckv::bench {
@@ -88,8 +89,9 @@ void Complete(Settings& settings) {
 void SpareInheritedStore(Settings& settings) {
   const WorkloadSettings& workload = settings.workload;
   std::string& url = settings.chosen.options.remote_url;
-  const bool writes = workload.wanted() ? !workload.simulate && !workload.dry_run
-                                        : settings.Measures(Source::kRemote);
+  const bool writes = workload.wanted()
+                          ? !workload.simulate && !workload.dry_run && !workload.server.wanted()
+                          : settings.Measures(Source::kRemote);
   if (!writes || url.empty() || !settings.chosen.inherited.contains("remote_url")) return;
   url.clear();
   LogInfo(
@@ -146,7 +148,8 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
       "Times an HSTU request with no cache, and with its history in each tier. It fails if "
       "another\n"
       "tier serves a sample, or if the logits differ from no_cache. Tiers left unset fit the "
-      "run.\nWith --data or --trace it replays or simulates traffic instead.\n",
+      "run.\nWith --data or --trace it replays or simulates traffic instead, or sends it to "
+      "--url.\n",
       {{"--scenarios", "LIST",
         "Any of no_cache, gpu_hit, cpu_hit, ssd_hit, remote_hit [the first four]",
         cli::StoreList(settings.scenarios, StoreScenario)},
@@ -186,6 +189,7 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
         cli::StoreNumber(settings.pressure_sleep_s, 0.0, kMaxSleepSeconds), pressure}}};
   cli::OptionFlags option_flags;
   AddWorkloadFlags(command, settings.workload, option_flags);
+  AddServerFlags(command, settings.workload.server);
   option_flags.AddTo(command);
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
   if (!go_on) return {std::nullopt};
@@ -200,6 +204,7 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   RECKV_ASSIGN_OR_RETURN(settings.chosen, option_flags.Resolve());
   Complete(settings);
   SpareInheritedStore(settings);
+  RECKV_RETURN_IF_ERROR(SettleServerFlags(command, settings));
   RECKV_RETURN_IF_ERROR(CheckWorkloadFlags(settings.workload, command.given));
   RECKV_RETURN_IF_ERROR(settings.workload.wanted() ? CheckWorkload(settings, command.given)
                                                    : CheckScenarios(settings));

@@ -58,6 +58,7 @@ struct Settings {
   cli::ChosenOptions chosen;
   std::vector<std::string> arguments;  // As typed.
 
+  bool has_default_model() const { return model_dir.empty() && !workload.server.wanted(); }
   bool WantsPage() const { return std::ranges::count(outputs, "--html", &Output::flag) > 0; }
   bool ReportsToStdout() const {
     return std::ranges::count(outputs, cli::kStandardStream, &Output::path) > 0;

@@ -164,7 +164,15 @@ void WarnOfIdleFlags(const WorkloadSettings& settings, const std::set<std::strin
           "--skip-bad-rows"},
          "without --trace");
   }
-  if (settings.slo_ms > 0) warn({"--concurrency"}, "with --slo-ms");
+  // Against a server, it sets the pace of a warm-up.
+  const bool remote = settings.server.wanted();
+  if (!remote || settings.warmup_requests == 0) {
+    if (settings.slo_ms > 0) {
+      warn({"--concurrency"}, "with --slo-ms");
+    } else if (remote && settings.rate > 0) {
+      warn({"--concurrency"}, "with --url and --rate");
+    }
+  }
   if (settings.slo_ms > 0 && settings.release_hours == 0) warn({"--rate"}, "with --slo-ms");
   if (settings.simulate) warn({"--concurrency", "--check-requests"}, "with --simulate");
   if (!settings.simulate && !given.contains("--html")) warn({"--costs"}, "without --simulate");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "benchmarks/workload/trace.h"
+#include "cli/http_client.h"
 #include "cli/option_flags.h"
 
 namespace reckv::bench {
@@ -45,10 +46,21 @@ inline constexpr auto kCostFields =
 // The store's size is its server's setting, so only a simulation has this one.
 inline constexpr const char* kRemoteSize = "remote_cache_gb";
 
+struct ServerSettings {
+  bool wanted() const { return !url.base.empty(); }
+
+  cli::ServerUrl url;
+  std::string ca_file;
+  std::string model;    // If it is empty, the server must have just one.
+  std::string version;  // If it is empty, the server chooses.
+  double timeout_s = 60;
+};
+
 struct WorkloadSettings {
   std::string data;
   std::string trace;
   TraceOptions trace_options;
+  ServerSettings server;  // If wanted, it gets the requests.
   uint64_t max_requests = UINT64_MAX;
   uint64_t warmup_requests = 0;  // Served, but left out of the figures.
   int concurrency = 1;

@@ -214,7 +214,8 @@ Workload MakeSynthetic(const DataSpec& spec, const Vocabulary& vocabulary,
                     .users = events.size(),
                     .requests = users.size(),
                     .digest = digest};
-  const auto streams = std::make_shared<Streams>(vocabulary, options.seed, std::move(prefixes));
+  const auto streams =
+      std::make_shared<Streams>(vocabulary, options.seed ^ options.salt, std::move(prefixes));
   workload.append = std::bind_front(&Streams::Append, streams);
   return workload;
 }

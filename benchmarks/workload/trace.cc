@@ -186,8 +186,9 @@ WorkloadFacts FactsOf(const Histories& histories, std::span<const Visit> visits)
 
 Result<Workload> ReadTrace(const std::string& path, const TraceOptions& options,
                            const Vocabulary& vocabulary, uint64_t max_requests) {
-  RECKV_ASSIGN_OR_RETURN(
-      Log log, ReadLog(path, options.log, options.fold_ids ? EventChecks() : ChecksOf(vocabulary)));
+  EventChecks checks = options.fold_ids ? EventChecks() : ChecksOf(vocabulary);
+  if (options.any_items) checks.item = nullptr;
+  RECKV_ASSIGN_OR_RETURN(Log log, ReadLog(path, options.log, checks));
   if (vocabulary.config().uses_time() && !log.has_times) {
     return InvalidArgument(
         "%s has no time column, and the model uses time; name one with --columns time=NAME", path);

@@ -17,6 +17,7 @@ struct TraceOptions {
   int request_events = 64;
   // Maps every id and action into the model's tables. Otherwise one that they lack is an error.
   bool fold_ids = false;
+  bool any_items = false;  // The items go unchecked, since the model's are unknown.
   // Above 0, every request has so many candidates: the user's next events, and then arbitrary
   // items.
   int candidates = 0;

@@ -27,6 +27,11 @@ struct Demand {
   double working_set_gb = 0;  // As the lower tiers store it.
 };
 
+// A server tells only where the tokens that it read came from.
+inline Demand DemandSeenIn(const TokenCounts& tokens) {
+  return {.tokens = tokens.gpu + tokens.cpu + tokens.ssd + tokens.remote + tokens.computed};
+}
+
 // What nobody computed, whether for a request or ahead of it. Tokens beyond a model's window count
 // too, though no tier had to supply them.
 inline uint64_t Reused(const TokenCounts& tokens, const Demand& demand,

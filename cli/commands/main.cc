@@ -16,19 +16,23 @@
 namespace reckv::tools {
 namespace {
 
-// Becomes the program reckv-serve, which lies beside this one.
-Status Serve(cli::Arguments arguments) {
+// Becomes the `program` that lies beside this one.
+Status Become(const char* program, cli::Arguments arguments) {
   std::error_code ignored;
   std::vector<std::string> words = {
-      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("reckv-serve")};
+      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename(program)};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> pointers(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
   execv(pointers[0], pointers.data());
   return Unavailable(
-      "cannot run %s: %s; build with scripts/build.sh, which installs what the server needs",
+      "cannot run %s: %s; keep it beside reckv, or build with scripts/build.sh, which installs "
+      "what it needs",
       words[0], ErrnoText(errno));
 }
+
+Status Serve(cli::Arguments arguments) { return Become("reckv-serve", arguments); }
+Status Forget(cli::Arguments arguments) { return Become("reckv-forget", arguments); }
 
 struct Subcommand {
   std::string_view name;
@@ -39,6 +43,7 @@ struct Subcommand {
 constexpr std::array kSubcommands = {
     Subcommand{"score", "Score requests from JSON Lines with a model and a cache", Score},
     Subcommand{"serve", "Serve models over HTTP and gRPC, in the Open Inference Protocol", Serve},
+    Subcommand{"forget", "Erase users on every replica of a running fleet", Forget},
     Subcommand{"inspect", "Describe an SSD cache folder, or say what a new model keeps of it",
                Inspect},
     Subcommand{"clear", "Remove RecKV's files from an SSD cache folder", Clear},
