@@ -34,8 +34,8 @@ class Endpoint {
     builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, ms(settings.client_timeout));
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, ms(kIdleTimeout));
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, ms(kIdleTimeout));
-    // By default gRPC cuts off a client for its third ping in five minutes without data. It stops
-    // reading from one that floods it with pings and takes no replies, whatever this says.
+    // By default gRPC cuts off a client whose keepalives are less than five minutes apart, or two
+    // hours without an open call. Zero allows any interval.
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, static_cast<int>(kMaxHeaderBytes));
     if (spare) builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, ms(kSpareLifetime));

@@ -104,15 +104,16 @@ std::optional<ModelPath> ParseModelPath(const std::string& path) {
 }
 
 // The protocol answers "no" with a status from 400 to 499. It is no error, and is not counted.
-// KServe's client also reads the answer from the body, whose last key ends `start`.
-HttpResponse YesOrNo(const std::string& start, const std::optional<Error>& no) {
-  if (!no) return {.body = start + ":true}"};
+// KServe's client also reads the answer from the body, under `key`.
+HttpResponse YesOrNo(const char* key, const std::optional<Error>& no,
+                     const std::string& other_members = "") {
+  if (!no) return {.body = Formatted(R"({"%s":true%s})", key, other_members)};
   return {no->fault == Fault::kNotFound ? 404 : 400,
-          start + R"(:false,"error":)" + JsonString(no->message) + '}'};
+          Formatted(R"({"%s":false%s,"error":%s})", key, other_members, JsonString(no->message))};
 }
 
-HttpResponse YesOrNo(const std::string& start, const Status& status) {
-  return YesOrNo(start, status.ok() ? std::nullopt : std::optional(Error::Of(status)));
+HttpResponse YesOrNo(const char* key, const Status& status) {
+  return YesOrNo(key, status.ok() ? std::nullopt : std::optional(Error::Of(status)));
 }
 
 HttpResponse ResponseOf(JsonOrError answer, Service& service) {
@@ -127,14 +128,14 @@ std::optional<HttpResponse> GetOfModel(Service& service, const ModelPath& path) 
   if (action == "config") return ResponseOf(ConfigJson(service, name, version), service);
   if (action == "stats") return ResponseOf(StatisticsJson(service, name, version), service);
   if (action != "ready") return std::nullopt;
-  return YesOrNo(R"({"name":)" + JsonString(name) + R"(,"ready")",
-                 FindWhyNotReady(service, name, version));
+  return YesOrNo("ready", FindWhyNotReady(service, name, version),
+                 R"(,"name":)" + JsonString(name));
 }
 
 std::optional<HttpResponse> Get(Service& service, const std::string& path) {
   if (path == "/v2" || path == "/v2/") return HttpResponse{.body = ServerJson()};
-  if (path == "/v2/health/live") return YesOrNo(R"({"live")", service.CheckLive());
-  if (path == "/v2/health/ready") return YesOrNo(R"({"ready")", service.CheckReady());
+  if (path == "/v2/health/live") return YesOrNo("live", service.CheckLive());
+  if (path == "/v2/health/ready") return YesOrNo("ready", service.CheckReady());
   if (path == "/metrics")
     return HttpResponse{200, service.PrometheusText(), "text/plain; version=0.0.4"};
   // A model that is named "stats" keeps the path of its metadata.
