@@ -25,7 +25,7 @@ void StatisticsTally::Add(const CallRecord& call, std::optional<size_t> model) {
   AddOne(slowest.compute, calls_.compute_infer);
   AddOne(call.encoding, calls_.compute_output);
   for (const CallRecord::User& user : call.users) {
-    if (model && user.model != *model) continue;
+    if ((model && user.model != *model) || user.timings.batch_size == 0) continue;
     BatchedUsers& users = by_batch_size_[user.timings.batch_size];
     AddOne(user.timings.loads, users.loads);
     AddOne(user.timings.compute, users.compute);
