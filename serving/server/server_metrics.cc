@@ -129,12 +129,12 @@ std::string ServerMetrics::PrometheusText(std::span<const ModelLease> served,
       "History tokens of answered users, by model, version and where their K and V came from.");
   for (const Calls& calls : calls_) {
     const auto& [gpu, cpu, ssd, remote, computed] = calls.tokens;
-    for (const auto& [source, count] : {std::pair("gpu", gpu),
-                                        {"cpu", cpu},
-                                        {"ssd", ssd},
-                                        {"remote", remote},
-                                        {"computed", computed}})
-      out.Sample(count, calls.labels + "," + Label("source", source));
+    for (const auto& [tier, count] : {std::pair("gpu", gpu),
+                                      {"cpu", cpu},
+                                      {"ssd", ssd},
+                                      {"remote", remote},
+                                      {"computed", computed}})
+      out.Sample(count, calls.labels + "," + Label("tier", tier));
   }
   out.Family("serve_errors_total", "counter",
              "Error responses, by their HTTP status or its equal.");

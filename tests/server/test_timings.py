@@ -23,7 +23,7 @@ from served import (
 )
 
 PARTS = ("queue", "loads", "compute")
-SOURCES = ("gpu", "cpu", "ssd", "remote", "computed")
+TIERS = ("gpu", "cpu", "ssd", "remote", "computed")
 
 
 def slow_call(server, call_id):
@@ -61,8 +61,8 @@ def test_the_parts_add_up_even_beyond_a_large_calls_window(start, protocol, flag
     assert 0 < float(line["other_ms"]) < float(line["total_ms"]) < waited_ms
     assert (line["model"], line["version"], line["users"]) == ("hstu_model", "1", "8")
     tokens = result.as_numpy("TOKEN_COUNTS").sum(axis=0).tolist()
-    assert [int(line[f"tokens_{source}"]) for source in SOURCES] == tokens
-    assert [server.metric("serve_tokens_total", source=source) for source in SOURCES] == tokens
+    assert [int(line[f"tokens_{tier}"]) for tier in TIERS] == tokens
+    assert [server.metric("serve_tokens_total", tier=tier) for tier in TIERS] == tokens
     for name, ms in zip(("queue", "load", "compute"), parts_of(line), strict=True):
         seconds = server.metric(f"serve_{name}_seconds_sum", model="hstu_model", version="1")
         assert 1000 * seconds == pytest.approx(ms, abs=0.01)
@@ -145,7 +145,7 @@ def test_each_model_and_version_has_its_own_counts(start, ranker):
 
     def tokens(model, version):
         labels = {"model": model, "version": version}
-        return [server.metric("serve_tokens_total", source=s, **labels) for s in SOURCES]
+        return [server.metric("serve_tokens_total", tier=tier, **labels) for tier in TIERS]
 
     assert tokens("ranker", "1") == [256, 0, 0, 0, 256]
     assert tokens("ranker", "2") == [0, 0, 0, 0, 200]
