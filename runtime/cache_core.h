@@ -30,6 +30,7 @@ class CacheCore {
 
  private:
   friend class KvCache;
+  friend class StagedForget;
   friend class StepState;
 
   CacheCore(Options options, PoolShape shape, Platform platform);

@@ -85,6 +85,55 @@ Status EraseInIdleFolders(std::span<const std::filesystem::path> roots, bool roo
   return Unavailable("the user's blocks may remain on disk: %s", outcome.message());
 }
 
+// The caller ends what this begins in Context::forgotten. Until then no block of these users is
+// published anywhere, so a tier stays clean once searched.
+const Owners& BeginForgetting(Context& context, std::span<const UserId> users) RECKV_MAY_YIELD {
+  Owners collected;
+  const auto collect = [&] { collected = Owners(users); };
+  context.lock.IsLong(users.size()) ? context.lock.WhileUnlocked(collect) : collect();
+  return context.forgotten.Begin(std::move(collected));
+}
+
+void DropFromMachine(CacheState& cache, const Owners& owners,
+                     ErasedBlocks& erased) RECKV_MAY_YIELD {
+  DropFromGpus(cache, owners, &erased);
+  cache.context.Drop(cache.tiers->host.index, owners, &erased);
+  for (const std::unique_ptr<LowerTier>& tier : cache.tiers->lower) {
+    if (tier->traits().shared) continue;
+    for (Link& link : tier->links()) cache.context.Drop(link.index, owners, &erased);
+  }
+  cache.reader.CancelPrefetches(owners);
+}
+
+void CountErased(Context& context, ErasedBlocks& erased) RECKV_MAY_YIELD {
+  uint64_t count = 0;
+  context.lock.WhileUnlocked([&] { count = erased.CountNew(); });
+  context.stats.erased_blocks += count;
+}
+
+Status EraseBelowHost(CacheState& cache, const Owners& owners, bool with_shared,
+                      ErasedBlocks& erased) RECKV_MAY_YIELD {
+  Context& context = cache.context;
+  bool disk_failed = false;
+  Status outcome = OnEachLowerTier(cache, [&](LowerTier& tier) RECKV_MAY_YIELD {
+    if (tier.traits().shared && !with_shared) return Status();
+    Status status = tier.Erase(owners, erased);
+    disk_failed |= !status.ok() && tier.traits().source == Source::kSsd;
+    return status;
+  });
+  // The calls on idle folders have no timeout, and a disk that has failed may hang.
+  if (!disk_failed) {
+    context.lock.WhileUnlocked([&] {
+      Status idle =
+          EraseInIdleFolders(cache.tiers->named_folders,
+                             /*roots_are_open=*/context.options.ssd_cache_gb > 0, owners, erased);
+      if (outcome.ok()) outcome = std::move(idle);
+    });
+  }
+  outcome.ok() ? context.stats.forgotten_users += owners.size() : ++context.stats.failed_erasures;
+  return outcome;
+}
+
 }  // namespace
 
 bool AwaitCommits(CacheState& cache) {
@@ -143,40 +192,31 @@ Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user) {
   return {};
 }
 
-// While it runs, no block of these users is published anywhere, so a tier stays clean once
-// searched.
 Status ForgetBlocks(CacheState& cache, std::span<const UserId> users, ErasedBlocks& erased) {
   if (users.empty()) return {};
   Context& context = cache.context;
-  Owners collected;
-  const auto collect = [&] { collected = Owners(users); };
-  context.lock.IsLong(users.size()) ? context.lock.WhileUnlocked(collect) : collect();
-  const Owners& owners = context.forgotten.Begin(std::move(collected));
-  const absl::Cleanup end = [&]() RECKV_NEEDS_LOCK { context.forgotten.End(context.Now()); };
-
-  DropFromGpus(cache, owners, &erased);
-  context.Drop(cache.tiers->host.index, owners, &erased);
-  cache.reader.CancelPrefetches(owners);
-  bool disk_failed = false;
-  Status outcome = OnEachLowerTier(cache, [&](LowerTier& tier) RECKV_MAY_YIELD {
-    Status status = tier.Erase(owners, erased);
-    disk_failed |= !status.ok() && tier.traits().source == Source::kSsd;
-    return status;
-  });
-  uint64_t count = 0;
-  context.lock.WhileUnlocked([&] {
-    // The calls on idle folders have no timeout, and a disk that has failed may hang.
-    if (!disk_failed) {
-      Status idle =
-          EraseInIdleFolders(cache.tiers->named_folders,
-                             /*roots_are_open=*/context.options.ssd_cache_gb > 0, owners, erased);
-      if (outcome.ok()) outcome = std::move(idle);
-    }
-    count = erased.CountNew();
-  });
-  context.stats.erased_blocks += count;
-  outcome.ok() ? context.stats.forgotten_users += owners.size() : ++context.stats.failed_erasures;
+  const Owners& owners = BeginForgetting(context, users);
+  const absl::Cleanup end = [&]()
+                                RECKV_NEEDS_LOCK { context.forgotten.End(owners, context.Now()); };
+  DropFromMachine(cache, owners, erased);
+  Status outcome = EraseBelowHost(cache, owners, /*with_shared=*/true, erased);
+  CountErased(context, erased);
   return outcome;
+}
+
+// An exception fails the cache for good, so nothing needs to end the Forget then.
+void DropBlocks(CacheState& cache, std::span<const UserId> users) {
+  Context& context = cache.context;
+  const Owners& owners = BeginForgetting(context, users);
+  ErasedBlocks erased;
+  DropFromMachine(cache, owners, erased);
+  context.forgotten.End(owners, context.Now());
+  CountErased(context, erased);
+}
+
+Status ScrubBlocks(CacheState& cache, const Owners& owners) {
+  ErasedBlocks counted_when_dropped;
+  return EraseBelowHost(cache, owners, /*with_shared=*/false, counted_when_dropped);
 }
 
 }  // namespace reckv

@@ -21,5 +21,9 @@ Status FlushCache(CacheState& cache) RECKV_MAY_YIELD;
 Status EvictBlocks(CacheState& cache, Tier tier, std::optional<UserId> user) RECKV_MAY_YIELD;
 Status ForgetBlocks(CacheState& cache, std::span<const UserId> users,
                     ErasedBlocks& erased) RECKV_MAY_YIELD;
+// These two are ForgetBlocks in stages, without the shared tiers. The first may run at any time,
+// and the second counts as a Forget.
+void DropBlocks(CacheState& cache, std::span<const UserId> users) RECKV_MAY_YIELD;
+Status ScrubBlocks(CacheState& cache, const Owners& owners) RECKV_MAY_YIELD;
 
 }  // namespace reckv

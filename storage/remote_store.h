@@ -71,6 +71,15 @@ class RemoteStore {
   virtual Status EraseIf(size_t head_bytes, const HeadTest& matches) = 0;
 };
 
+// A store that also keeps one short text for each namespace, the mark, which EraseIf leaves alone.
+// The store may lose it. Both calls wait for the network.
+class MarkedStore : public RemoteStore {
+ public:
+  // Gives an empty text if there is none.
+  virtual Result<std::string> ReadMark() = 0;
+  virtual Status WriteMark(const std::string& mark) = 0;
+};
+
 struct RemoteSetup {
   std::string url;
   std::string cache_namespace;
@@ -82,5 +91,6 @@ struct RemoteSetup {
 // A Redis or Valkey server or cluster. A wrong URL or password fails, and so does a Sentinel's
 // address. A store that is down does not, nor does a replica, which may yet be promoted.
 Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& setup);
+Result<std::unique_ptr<MarkedStore>> OpenMarkedRedisStore(const RemoteSetup& setup);
 
 }  // namespace reckv

@@ -70,7 +70,7 @@ Status Serve(cli::Arguments arguments) {
   serving::Repository repository(settings->models);
   RECKV_RETURN_IF_ERROR(ServeUntilStopped(*settings, repository));
   // Every answer is out, and right. A failing disk only makes the next start colder.
-  if (const Status flushed = repository.caches().Flush(); !flushed.ok())
+  if (const Status flushed = repository.Flush(); !flushed.ok())
     LogWarning("the final flush: %s", flushed.message());
   return {};
 }

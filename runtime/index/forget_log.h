@@ -1,6 +1,7 @@
 #pragma once
 
-#include <deque>
+#include <algorithm>
+#include <list>
 #include <utility>
 
 #include "base/time.h"
@@ -16,28 +17,36 @@ class ForgetLog {
   // those count as forgotten.
   explicit ForgetLog(size_t capacity = size_t{1} << 16) : capacity_(capacity) {}
 
-  // From Begin until End, every request of these users counts as forgotten. Gives the log's copy.
+  // From Begin until End, every request of these users counts as forgotten. Several Forgets may be
+  // under way at once. Begin gives the log's copy, which End takes.
   const Owners& Begin(Owners users) {
-    for (; users_ > capacity_; forgets_.pop_front()) {
-      users_ -= forgets_.front().users.size();
-      horizon_ = forgets_.front().ended;
+    for (; users_ > capacity_; ended_.pop_front()) {
+      users_ -= ended_.front().users.size();
+      ForgetEveryoneUntil(ended_.front().ended);
     }
-    users_ += users.size();
-    return forgets_.emplace_back(Forget{std::move(users)}).users;
+    return running_.emplace_back(Forget{std::move(users)}).users;
   }
-  void End(Time now) { forgets_.back().ended = now; }
+  void End(const Owners& users, Time now) {
+    const auto forget =
+        std::ranges::find(running_, &users, [](const Forget& one) { return &one.users; });
+    forget->ended = now;
+    users_ += users.size();
+    ended_.splice(ended_.end(), running_, forget);
+  }
+  void ForgetEveryoneUntil(Time time) { horizon_ = std::max(horizon_, time); }
+
   bool InProgress(UserId user) const {
-    return !forgets_.empty() && forgets_.back().ended == Time::max() &&
-           forgets_.back().users.Contains(user);
+    return std::ranges::any_of(running_,
+                               [&](const Forget& forget) { return forget.users.Contains(user); });
   }
 
   // Few Forgets end during one request, so this looks at few.
   bool ForgottenSince(UserId user, Time arrived) const {
-    for (auto forget = forgets_.rbegin(); forget != forgets_.rend(); ++forget) {
-      if (forget->ended < arrived) return false;
+    for (auto forget = ended_.rbegin(); forget != ended_.rend() && forget->ended >= arrived;
+         ++forget) {
       if (forget->users.Contains(user)) return true;
     }
-    return arrived <= horizon_;
+    return arrived <= horizon_ || InProgress(user);
   }
 
  private:
@@ -47,9 +56,10 @@ class ForgetLog {
   };
 
   size_t capacity_;
-  std::deque<Forget> forgets_;  // The oldest Forget comes first.
-  size_t users_ = 0;            // The number of users in all of `forgets_`.
-  Time horizon_ = Time::min();  // When the newest Forget that has left the log ended.
+  std::list<Forget> running_;
+  std::list<Forget> ended_;     // The oldest Forget comes first.
+  size_t users_ = 0;            // The number of users in all of `ended_`.
+  Time horizon_ = Time::min();  // Any request that arrived by then counts as forgotten.
 };
 
 }  // namespace reckv

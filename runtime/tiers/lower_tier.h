@@ -118,8 +118,13 @@ class LowerTier {
                      WriteDone done) RECKV_NEEDS_LOCK = 0;
 
   // Erasing and syncing. Only one Erase or Evict runs at a time.
-  // Leaves no byte of the owners, including those of writes under way. No new one will start.
+  // Leaves no byte of the owners, including those of writes under way. A tier that is not shared
+  // has had their blocks dropped from its indexes, and may keep any that it has listed since.
   virtual Status Erase(const Owners& owners, ErasedBlocks& erased) RECKV_MAY_YIELD = 0;
+  // For a shared tier: lists no block of the owners until the next call.
+  virtual void Withhold(const std::shared_ptr<const Owners>& /*owners*/) RECKV_MAY_YIELD {}
+  // For a shared tier: waits for the writes that have begun.
+  virtual void AwaitWrites() RECKV_MAY_YIELD {}
   // For a tier that is not shared: drops the owners' blocks, also from what a restart would find.
   virtual Status Evict(const Owners& /*owners*/) RECKV_MAY_YIELD { return {}; }
   virtual Status Sync() RECKV_MAY_YIELD { return {}; }

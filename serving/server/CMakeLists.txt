@@ -25,15 +25,18 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${services})
 set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc metadata.cc protocol.cc
          server_metrics.cc service.cc slow_log.cc statistics.cc submission.cc tls_files.cc
          workers.cc
+         erasure/folder_marks.cc erasure/forget_file.cc erasure/forget_list.cc
+         erasure/store_eraser.cc
          http/json.cc http/routes.cc http/upload.cc
-         repository/cache_set.cc repository/index.cc repository/lineup.cc repository/listing.cc
-         repository/repository.cc repository/served_set.cc repository/shape_folders.cc)
+         repository/cache_set.cc repository/index.cc repository/lineup.cc repository/list_eraser.cc
+         repository/listing.cc repository/repository.cc repository/served_set.cc
+         repository/shape_folders.cc)
 set(google grpc/call.cc grpc/credentials.cc grpc/health_watches.cc grpc/methods.cc grpc/queries.cc
            grpc/schema.cc grpc/server.cc repository/version_policy.cc)
 reckv_library(server
   SOURCES ${core} ${google} http/server.cc ${generated}
   LINK reckv::engine reckv::storage reckv::base reckv_server_libraries absl::cleanup
-       absl::function_ref absl::str_format absl::strings
+       absl::flat_hash_set absl::function_ref absl::str_format absl::strings
        nlohmann_json::nlohmann_json Threads::Threads)
 target_include_directories(reckv_server SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(reckv_server PRIVATE RECKV_VERSION="${PROJECT_VERSION}"

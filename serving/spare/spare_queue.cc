@@ -108,6 +108,16 @@ Time SpareQueue::Expire(Time now) {
   return next;
 }
 
+std::vector<SpareQueue::Task> SpareQueue::PendingTasks() const {
+  std::vector<Task> tasks;
+  for (const Lane& lane : lanes_) {
+    for (const Entries* list : {&lane.started, &lane.urgent, &lane.warming, &lane.stale}) {
+      for (const Entry& entry : *list) tasks.push_back(entry.task);
+    }
+  }
+  return tasks;
+}
+
 bool SpareQueue::IsPending(uint64_t key) const {
   const auto found = entries_.find(key);
   return found != entries_.end() && found->second->task;

@@ -63,6 +63,7 @@ class SpareQueue {
   // Gives the time at which it next has something to do.
   Time Expire(Time now);
 
+  std::vector<Task> PendingTasks() const;
   bool IsPending(uint64_t key) const;
   size_t pending_on(size_t device) const { return lanes_[device].size(); }
   // It alone may be called without the owner's lock.

@@ -20,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t kMaxLoadingPieces = 4;
 // Work that waits looks so often whether its user has been forgotten.
 constexpr Duration kLookAgain = std::chrono::milliseconds(100);
+// The whole queue is searched for such work so often.
+constexpr Duration kPurgeInterval = std::chrono::seconds(1);
 constexpr Time kAtOnce = {};
 // Write-backs let go of their pages without telling anyone.
 constexpr Duration kRetryForRoom = std::chrono::milliseconds(1);
@@ -174,6 +176,22 @@ Status SpareWork::CheckWanted(const SpareTask& task) const {
   return Unavailable("its user has been forgotten");
 }
 
+void SpareWork::DropForgotten() {
+  std::vector<SpareQueue::Task> tasks;
+  {
+    const Time now = Clock::now();
+    const MutexLock lock(mutex_);
+    if (now < next_purge_) return;
+    next_purge_ = now + kPurgeInterval;
+    tasks = queue_.PendingTasks();
+  }
+  for (const SpareQueue::Task& task : tasks) {
+    if (CheckWanted(*task).ok()) continue;
+    const MutexLock lock(mutex_);
+    queue_.Drop(*task);
+  }
+}
+
 bool SpareWork::Lane::TakeTurn() {
   return use.TakeTurn(Clock::now() + kLookAgain, [&] { return order != Order::kYield; });
 }
@@ -243,6 +261,7 @@ Time SpareWork::Begin(Lane& lane, const SpareQueue::Task& task) {
   Status status;
   {
     const MutexUnlock unlock(mutex_);
+    DropForgotten();
     status = CheckWanted(*task);
     if (status.ok()) status = open->piece.Begin(worker_, on_loaded);
   }
@@ -260,6 +279,7 @@ void SpareWork::AwaitIdle(Lane& lane, const SpareTask& task) {
   {
     const MutexUnlock unlock(mutex_);
     if (lane.TakeTurn()) return lane.use.EndTurn();
+    DropForgotten();
     if (CheckWanted(task).ok()) return;
   }
   queue_.Drop(task);
@@ -297,7 +317,9 @@ Status SpareWork::RunYielding(Lane& lane, SparePiece& piece) {
     if (std::exchange(in_turn, false)) lane.use.EndTurn();
     while (!in_turn && lane.order == Lane::Order::kYield) {
       in_turn = lane.TakeTurn();
-      if (!in_turn) RECKV_RETURN_IF_ERROR(CheckWanted(piece.task()));
+      if (in_turn) break;
+      DropForgotten();
+      RECKV_RETURN_IF_ERROR(CheckWanted(piece.task()));
     }
     return lane.order == Lane::Order::kStop ? Unavailable("it was stopped") : Status();
   };

@@ -87,6 +87,9 @@ class SpareWork {
   Status RunYielding(Lane& lane, SparePiece& piece);
   // Fails once the user has been forgotten.
   Status CheckWanted(const SpareTask& task) const;
+  // Now and then it frees the histories of forgotten users, which would store nothing anyway. Call
+  // it without the lock.
+  void DropForgotten();
 
   JobWorker& worker_;
   const Unblock unblock_;
@@ -96,6 +99,7 @@ class SpareWork {
   mutable SpareQueue queue_;  // Guarded by mutex_, but for empty().
   std::deque<Lane> lanes_;
   size_t next_device_ ABSL_GUARDED_BY(mutex_) = 0;
+  Time next_purge_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

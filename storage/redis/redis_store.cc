@@ -1,5 +1,6 @@
-// RemoteStore on Redis or Valkey. Each block is one string, and there are no other keys.
+// RemoteStore on Redis or Valkey. Each block is one string, and so is the mark.
 #include <bit>
+#include <future>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -18,11 +19,15 @@ namespace {
 // releases share a store, so another format needs another number, and sweeps must cover both.
 constexpr int kFormatVersion = 1;
 
-class RedisStore final : public RemoteStore {
+uint64_t NamespaceHash(const RemoteSetup& setup) {
+  return Hash64(std::as_bytes(std::span(setup.cache_namespace)), 0);
+}
+
+class RedisStore final : public MarkedStore {
  public:
   RedisStore(const RemoteSetup& setup, const std::vector<Endpoint>& seeds, RedisAccess access)
-      : prefix_(Formatted("reckv:%d:%016x:", kFormatVersion,
-                          Hash64(std::as_bytes(std::span(setup.cache_namespace)), 0))),
+      : prefix_(Formatted("reckv:%d:%016x:", kFormatVersion, NamespaceHash(setup))),
+        mark_name_(Formatted("reckv:forget:%016x", NamespaceHash(setup))),
         expiry_(setup.expiry),
         doorbell_(setup.doorbell),
         cluster_(seeds, std::move(access), setup.timeout) {}
@@ -66,7 +71,41 @@ class RedisStore final : public RemoteStore {
     return SweepRedis(cluster_, {absl::StrCat("reckv:", kFormatVersion, ":"), head_bytes, matches});
   }
 
+  Result<std::string> ReadMark() override {
+    // A node that has been down for long would otherwise be tried only now and then.
+    if (nodes_down() > 0) RECKV_RETURN_IF_ERROR(cluster_.RefreshTopology().status());
+    const RedisAnswer answer = CallOnMark({"GETRANGE", mark_name_, "0", "255"});
+    if (answer.Is(REDIS_REPLY_STRING)) return std::string(TextOf(*answer.reply));
+    // Waiting would not mend either.
+    if (absl::StartsWith(answer.error(), "NOPERM") || absl::StartsWith(answer.error(), "WRONGTYPE"))
+      return std::string();
+    return MarkFailure(answer);
+  }
+
+  Status WriteMark(const std::string& mark) override {
+    const RedisAnswer answer = CallOnMark({"SET", mark_name_, mark});
+    return answer.Is(REDIS_REPLY_STATUS) ? Status() : MarkFailure(answer);
+  }
+
  private:
+  RedisAnswer CallOnMark(RedisCommand::Words words) {
+    const auto promise = std::make_shared<std::promise<RedisAnswer>>();
+    std::future<RedisAnswer> answered = promise->get_future();
+    std::vector<RedisCommand> commands;
+    RedisCommand& command = commands.emplace_back(
+        words, [promise](RedisAnswer answer) { promise->set_value(std::move(answer)); });
+    command.channel = static_cast<size_t>(RemoteRequest::Queue::kBackground);
+    command.slot = RedisCluster::SlotOf(mark_name_);
+    cluster_.Send(std::move(commands));
+    return answered.get();
+  }
+
+  Status MarkFailure(const RedisAnswer& answer) const {
+    return Unavailable(
+        "the remote node with the key %s %s", mark_name_,
+        answer.reply ? "answered " + Quote(std::string(answer.error())) : "is out of service");
+  }
+
   std::string NameOf(const BlockKey& key) const {
     return absl::StrCat(prefix_, absl::Hex(key.high, absl::kZeroPad16),
                         absl::Hex(key.low, absl::kZeroPad16));
@@ -119,6 +158,7 @@ class RedisStore final : public RemoteStore {
   }
 
   const std::string prefix_;
+  const std::string mark_name_;  // The sweep of no release matches it.
   const std::chrono::seconds expiry_;
   const std::shared_ptr<Doorbell> doorbell_;
   std::atomic<uint64_t> refusals_ = 0;
@@ -130,7 +170,7 @@ class RedisStore final : public RemoteStore {
 
 }  // namespace
 
-Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& setup) {
+Result<std::unique_ptr<MarkedStore>> OpenMarkedRedisStore(const RemoteSetup& setup) {
   RECKV_ASSIGN_OR_RETURN(RemoteUrl url, RemoteUrl::Parse(setup.url));
   RedisAccess access = {url.user, url.password};
   if (url.tls) {
@@ -139,6 +179,11 @@ Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& setup) {
   auto store = std::make_unique<RedisStore>(setup, url.endpoints, std::move(access));
   RECKV_RETURN_IF_ERROR(store->Connect());
   return {std::move(store)};
+}
+
+Result<std::unique_ptr<RemoteStore>> OpenRedisStore(const RemoteSetup& setup) {
+  RECKV_ASSIGN_OR_RETURN(std::unique_ptr<RemoteStore> store, OpenMarkedRedisStore(setup));
+  return store;
 }
 
 }  // namespace reckv

@@ -1,5 +1,6 @@
 #include "storage/ssd/folder_tree.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -82,6 +83,18 @@ Result<uint64_t> RemoveCacheFiles(const FolderLock& held) {
   }
   RemoveIfEmptyShapeFolder(held.folder());
   return removed_bytes;
+}
+
+Status RemoveForgetMark(const fs::path& folder) {
+  const auto remove_in = [](const fs::path& root) -> Status {
+    std::error_code error;
+    if (!fs::remove(root / kForgetMarkFileName, error))
+      return error ? FileError("remove", root / kForgetMarkFileName, error.value()) : Status();
+    RECKV_ASSIGN_OR_RETURN(File directory, File::Open(root, O_RDONLY | O_DIRECTORY));
+    return directory.Sync();
+  };
+  if (IsShapeFolder(folder)) RECKV_RETURN_IF_ERROR(remove_in(folder / ".."));
+  return remove_in(folder);
 }
 
 // The data goes first: if the process dies in between, the index is rebuilt from it.

@@ -94,6 +94,8 @@ Result<SsdFiles> SsdFiles::Open(const fs::path& folder, const Geometry& geometry
   RECKV_ASSIGN_OR_RETURN(SsdFiles files, Lock(folder, &geometry));
   if (files.data_.Size() == 0) RECKV_RETURN_IF_ERROR(CheckNoSubfolders(folder));
   RECKV_RETURN_IF_ERROR(files.CheckSpace(slots));
+  // Only a server that follows the list can vouch for what is stored from now on.
+  RECKV_RETURN_IF_ERROR(RemoveForgetMark(folder));
   RECKV_RETURN_IF_ERROR(files.Repair());
   files.direct_io_ = files.data_.TryDirectIo();
   if (!files.direct_io_) {

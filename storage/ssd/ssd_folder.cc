@@ -52,6 +52,7 @@ Result<uint64_t> ClearSsdFolder(const std::filesystem::path& folder) {
   for (const std::filesystem::path& path : paths) {
     RECKV_ASSIGN_OR_RETURN(locks.emplace_back(), FolderLock::Take(path));
   }
+  RECKV_RETURN_IF_ERROR(RemoveForgetMark(folder));
   uint64_t removed_bytes = 0;
   for (const FolderLock& lock : locks) {
     RECKV_ASSIGN_OR_RETURN(const uint64_t bytes, RemoveCacheFiles(lock));

@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "reckv/ssd_folder.h"
+#include "reckv/staged_forget.h"
 #include "tests/support/cache_test.h"
 
 namespace reckv {
@@ -59,6 +60,48 @@ TEST_F(ErasureTest, StoredBlocksServeTheirWriterWhetherOrNotPrefixesWereShared) 
   EXPECT_EQ(Serve({8, guest.tokens}), (TokenCounts{.ssd = 192}));
   EXPECT_EQ(Forget(guest.user) + Forget(account.user), 12);
   EXPECT_FALSE(HasBytesOf(folder.path(), guest.user));
+}
+
+TEST_F(ErasureTest, AScrubThatIsRepeatedKeepsWhatTheUserHasStoredSince) {
+  machine.emplace(1);
+  const std::vector<UserId> users = {1, 2};
+  for (const UserId user : users) Place(HistoryOf(user, 192), Tier::kGpu);
+  const Time before = machine->now();
+  ASSERT_OK(DropUsers(cache(), users));
+  EXPECT_EQ(stats().erased_blocks, 12);
+  machine->disk_fault = [](int, const IoRequest&) {
+    return DiskFault{DiskFault::Kind::kError, EIO};
+  };
+  EXPECT_FALSE(ScrubDroppedBlocks(cache(), users).ok());
+  EXPECT_TRUE(HasBytesOf(folder.path(), 2));
+  machine->disk_fault = nullptr;
+  machine->Run(std::chrono::seconds(5));
+
+  EXPECT_EQ(Serve(HistoryOf(2, 192), {.arrived = before}), (TokenCounts{.computed = 192}));
+  Place(HistoryOf(1, 128), Tier::kSsd);
+  ASSERT_OK(ScrubDroppedBlocks(cache(), users));
+  EXPECT_FALSE(HasBytesOf(folder.path(), 2));
+  EXPECT_EQ(BlocksIn(folder.path()), 4);
+  EXPECT_EQ(Serve(HistoryOf(1, 192)), (TokenCounts{.ssd = 128, .computed = 64}));
+}
+
+TEST_F(ErasureTest, UsersCanBeDroppedWhileAForgetWaitsForTheDisk) {
+  machine.emplace(1);
+  for (const UserId user : {1, 2}) Place(HistoryOf(user, 192), Tier::kGpu);
+  const Time before = machine->now();
+  bool dropped = false;
+  machine->while_waiting = [&] {
+    if (std::exchange(dropped, true)) return;
+    EXPECT_OK(DropUsers(cache(), std::vector<UserId>{2}));
+    EXPECT_TRUE(cache().ForgottenSince(1, Time::max()));
+    EXPECT_FALSE(cache().ForgottenSince(2, Time::max()));
+  };
+  EXPECT_EQ(Forget(1), 6);
+  machine->while_waiting = nullptr;
+  EXPECT_TRUE(cache().ForgottenSince(2, before));
+  EXPECT_FALSE(cache().ForgottenSince(3, before));
+  ASSERT_OK(DistrustEarlierRequests(cache()));
+  EXPECT_TRUE(cache().ForgottenSince(3, before));
 }
 
 TEST_F(ErasureTest, CountsEachBlockOnceForItsUser) {

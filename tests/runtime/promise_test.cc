@@ -142,10 +142,7 @@ TEST_F(PromiseTest, AHugeForgetCoversItsUsersUntilItReturnsAndSparesTheRest) {
 TEST(ForgetLogTest, RequestOlderThanItsMemoryCountsAsForgotten) {
   ForgetLog log(/*capacity=*/1);
   const auto at = [](int second) { return Time(seconds(second)); };
-  for (const UserId user : {1, 2, 3}) {
-    log.Begin(Owners({&user, 1}));
-    log.End(at(10 * user));
-  }
+  for (const UserId user : {1, 2, 3}) log.End(log.Begin(Owners({&user, 1})), at(10 * user));
   EXPECT_TRUE(log.ForgottenSince(1, at(9)));
   EXPECT_FALSE(log.ForgottenSince(1, at(11)));
   EXPECT_TRUE(log.ForgottenSince(3, at(29)));

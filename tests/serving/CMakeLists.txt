@@ -10,3 +10,6 @@ if(RECKV_BUILD_PROGRAMS)
   reckv_test(paced_test SOURCES paced_engine_test.cc request_queue_test.cc
              LINK reckv::engine reckv::paced)
 endif()
+if(RECKV_SERVER)
+  reckv_test(forget_file_test SOURCES forget_file_test.cc LINK reckv::server)
+endif()

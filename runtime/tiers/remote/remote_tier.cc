@@ -139,10 +139,7 @@ class RemoteTier final : public LowerTier {
   // Removes every value that the owners wrote, through any cache and in any namespace.
   Status Erase(const Owners& owners, ErasedBlocks& erased) override RECKV_MAY_YIELD {
     context_.Drop(index_, owners);
-    // The store ends each write in bounded time.
-    for (const uint64_t goal = writes_.next(); writes_.frontier() < goal;) {
-      context_.lock.AwaitChange(context_.Now() + context_.awake.tick());
-    }
+    AwaitWrites();
     Mutex noting;
     const auto matches = [&](std::span<const std::byte> head) {
       const std::optional<BlockInfo> block = ImageLayout::InfoOf(head);
@@ -159,6 +156,19 @@ class RemoteTier final : public LowerTier {
     return Unavailable(
         "the user's blocks may remain in the remote tier: %s; forget the user again later",
         swept.message());
+  }
+
+  void Withhold(const std::shared_ptr<const Owners>& owners) override RECKV_MAY_YIELD {
+    withheld_ = owners;
+    ++erasures_;  // Someone may have swept the store for the users who were withheld before.
+    if (owners->size() > 0) context_.Drop(index_, *owners);
+  }
+
+  // The store ends each write in bounded time.
+  void AwaitWrites() override RECKV_MAY_YIELD {
+    for (const uint64_t goal = writes_.next(); writes_.frontier() < goal;) {
+      context_.lock.AwaitChange(context_.Now() + context_.awake.tick());
+    }
   }
 
   void Poll(Time now) override RECKV_NEEDS_LOCK {
@@ -231,6 +241,7 @@ class RemoteTier final : public LowerTier {
     } else {
       Unlist(info.key, name);  // Someone else has written it since.
       if (context_.forgotten.InProgress(info.owner)) return;
+      if (withheld_ && withheld_->Contains(info.owner)) return;
       const Lease entry = index_.Allocate();
       if (!entry) return;
       index_.Publish(entry, info);
@@ -258,6 +269,7 @@ class RemoteTier final : public LowerTier {
   Time last_outage_ = Time::min();
   uint64_t outages_ = 0;
   uint64_t erasures_ = 0;
+  std::shared_ptr<const Owners> withheld_;
   PendingOperations writes_;
 
   absl::flat_hash_map<uint64_t, Callback> pending_;  // The callback of each request, by its tag.

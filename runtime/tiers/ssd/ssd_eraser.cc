@@ -156,6 +156,7 @@ Status UnlistBlocks(std::span<SsdFolder* const> folders, const Owners& owners) {
 Status EraseBlocks(std::span<SsdFolder* const> folders, const Owners& owners,
                    ErasedBlocks& erased) {
   const auto wanted = [&](SlotState state, const TierIndex& index, SlotId slot) {
+    if (index.listed(slot)) return false;
     const bool owned = state != SlotState::kEmpty && owners.Contains(index.info(slot).owner);
     if (owned) erased.Note(folders.front()->context.ToStored(index.info(slot)));
     return owned || state == SlotState::kMixed;

@@ -19,7 +19,7 @@ Status SyncFolders(std::span<SsdFolder* const> folders) RECKV_MAY_YIELD;
 Status StampFolders(std::span<SsdFolder* const> folders) RECKV_MAY_YIELD;
 // Drops the owners' blocks, and keeps them from coming back at the next open.
 Status UnlistBlocks(std::span<SsdFolder* const> folders, const Owners& owners) RECKV_MAY_YIELD;
-// Drops them, and overwrites every slot that may hold their bytes once nobody is reading it.
+// Overwrites every slot that is not listed and may hold their bytes, once nobody is reading it.
 Status EraseBlocks(std::span<SsdFolder* const> folders, const Owners& owners,
                    ErasedBlocks& erased) RECKV_MAY_YIELD;
 

@@ -12,6 +12,7 @@
 #include "base/units.h"
 #include "device/codec.h"
 #include "reckv/ssd_folder.h"
+#include "reckv/staged_forget.h"
 #include "storage/ssd/folder_tree.h"
 
 namespace reckv::serving {
@@ -120,23 +121,31 @@ Result<std::vector<CacheSet::Entry>> CacheSet::Open(std::span<const Shape> shape
 Status CacheSet::Divide(std::span<const KvLayout> layouts) {
   RECKV_ASSIGN_OR_RETURN(const std::vector<Shape> shapes, ShapesOf(layouts));
   const MutexLock changing(change_mutex_);
-  const auto replace = [this](std::vector<Entry> entries) {
-    const MutexLock lock(mutex_);
-    entries_.swap(entries);
-    return entries;  // They close once the lock is free.
-  };
-  replace({});
+  RECKV_RETURN_IF_ERROR(Replace({}));
   roots_.clear();
   unreached_ = {};
   Result<std::vector<Entry>> opened = Open(shapes);
-  if (opened.ok()) {
-    replace(*std::move(opened));
-    return {};
-  }
+  ++openings_;
+  Status status = opened.ok() ? Replace(*std::move(opened)) : opened.status();
+  if (status.ok()) return {};
   roots_.clear();
-  if (shapes.size() == 1) return opened.status();
-  return opened.status().At(
-      Formatted("with each size divided among %d shapes of model", shapes.size()));
+  if (shapes.size() == 1) return status;
+  return status.At(Formatted("with each size divided among %d shapes of model", shapes.size()));
+}
+
+Status CacheSet::Replace(std::vector<Entry> entries) {
+  const MutexLock hiding(hiding_mutex_);
+  for (Entry& entry : entries) {
+    RECKV_RETURN_IF_ERROR(DistrustEarlierRequests(entry.cache));
+    if (!withheld_.empty()) RECKV_RETURN_IF_ERROR(WithholdRemoteBlocks(entry.cache, withheld_));
+    if (!dropped_.empty()) RECKV_RETURN_IF_ERROR(DropUsers(entry.cache, dropped_));
+  }
+  {
+    const MutexLock lock(mutex_);
+    entries_.swap(entries);
+  }
+  entries.clear();  // A cache writes back as it closes, which AwaitRemoteWrites must wait for.
+  return {};
 }
 
 std::optional<KvCache> CacheSet::Share(const KvLayout& layout) const {
@@ -162,17 +171,77 @@ Status CacheSet::Forget(std::span<const UserId> users, std::span<uint64_t> erase
   return unreached_;
 }
 
-Status CacheSet::Flush() {
-  const MutexLock changing(change_mutex_);
+Status CacheSet::OnEachCache(absl::FunctionRef<Status(KvCache&)> call) {
   Status outcome;
   for (KvCache* const cache : Caches()) {
-    if (Status status = cache->Flush(); !status.ok()) outcome = status;
+    if (Status status = call(*cache); !status.ok()) outcome = status;
   }
   return outcome;
 }
 
+Status CacheSet::Drop(std::span<const UserId> users) {
+  const MutexLock hiding(hiding_mutex_);
+  RECKV_RETURN_IF_ERROR(OnEachCache([&](KvCache& cache) { return DropUsers(cache, users); }));
+  dropped_.insert(dropped_.end(), users.begin(), users.end());
+  return {};
+}
+
+Status CacheSet::Withhold(std::vector<UserId> users) {
+  const MutexLock hiding(hiding_mutex_);
+  const auto withhold = [&](KvCache& cache) { return WithholdRemoteBlocks(cache, users); };
+  RECKV_RETURN_IF_ERROR(OnEachCache(withhold));
+  withheld_ = std::move(users);
+  return {};
+}
+
+Status CacheSet::AwaitRemoteWrites() {
+  const MutexLock hiding(hiding_mutex_);
+  return OnEachCache([](KvCache& cache) { return reckv::AwaitRemoteWrites(cache); });
+}
+
+Status CacheSet::Scrub() {
+  const MutexLock changing(change_mutex_);
+  std::vector<UserId> users;
+  {
+    const MutexLock hiding(hiding_mutex_);
+    users = dropped_;
+  }
+  if (users.empty()) return {};
+  Options local = options_;
+  local.remote_url.clear();
+  const auto scrub = [&](KvCache& cache) { return ScrubDroppedBlocks(cache, users); };
+  RECKV_RETURN_IF_ERROR(Caches().empty() ? ForgetStoredUsers(local, users) : OnEachCache(scrub));
+  RECKV_RETURN_IF_ERROR(unreached_);
+  const MutexLock hiding(hiding_mutex_);
+  dropped_ = std::vector(dropped_.begin() + std::ssize(users), dropped_.end());
+  return {};
+}
+
+Status CacheSet::Flush() {
+  const MutexLock changing(change_mutex_);
+  return OnEachCache([](KvCache& cache) { return cache.Flush(); });
+}
+
+void CacheSet::ShowForgetFile(const ForgetGauges& gauges) {
+  const MutexLock lock(mutex_);
+  forget_gauges_ = gauges;
+}
+
 std::string CacheSet::PrometheusText() const {
   const MutexLock lock(mutex_);
+  if (!forget_gauges_) return CachesText();
+  Exposition out;
+  out.Family("serve_forget_listed_users", "gauge", "Ids in the forget file.");
+  out.Sample(forget_gauges_->listed_users);
+  out.Family("serve_forget_pending_users", "gauge", "Listed users not yet erased everywhere.");
+  out.Sample(forget_gauges_->pending_users);
+  out.Family("serve_forget_file_errors", "gauge",
+             "Lines of the forget file that are no id, and 1 more while it cannot be read.");
+  out.Sample(forget_gauges_->errors);
+  return CachesText() + out.Take();
+}
+
+std::string CacheSet::CachesText() const {
   if (entries_.size() == 1) return reckv::PrometheusText(entries_.front().cache.Stats());
   // Every cache has the same lines in the same order, and a family's samples must stay together.
   std::vector<std::string> merged;

@@ -2,6 +2,7 @@
 // shape.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,6 +14,13 @@
 #include "storage/ssd/folder_lock.h"
 
 namespace reckv::serving {
+
+// What the metrics say of --forget-file.
+struct ForgetGauges {
+  uint64_t listed_users = 0;
+  uint64_t pending_users = 0;
+  uint64_t errors = 0;
+};
 
 // One thread calls Holds, Divide and Share. Any thread may call the rest.
 class CacheSet {
@@ -30,7 +38,18 @@ class CacheSet {
 
   // As KvCache::ForgetUsers. It reaches the folders and the store even if there is no cache.
   Status Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks);
+  // The stages of reckv/staged_forget.h, for every cache and for any that opens later. Drop and
+  // Withhold wait for no Forget, no Scrub and no cache that is opening.
+  Status Drop(std::span<const UserId> users);
+  Status Withhold(std::vector<UserId> users);
+  Status AwaitRemoteWrites();
+  // Covers all who have been dropped since it last succeeded, even if there is no cache.
+  Status Scrub();
+  // Rises after each Divide.
+  uint64_t openings() const { return openings_; }
+
   Status Flush();
+  void ShowForgetFile(const ForgetGauges& gauges);
   // With several caches, each sample has the label `cache`.
   std::string PrometheusText() const;
 
@@ -51,15 +70,26 @@ class CacheSet {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
   Result<std::vector<Entry>> Open(std::span<const Shape> shapes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
-  std::vector<KvCache*> Caches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  // Closes the caches, and puts `entries` in their place.
+  Status Replace(std::vector<Entry> entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  // They stay open while the caller holds change_mutex_ or hiding_mutex_.
+  std::vector<KvCache*> Caches();
+  // Asks every cache, whatever the ones before it answer, and gives the last failure.
+  Status OnEachCache(absl::FunctionRef<Status(KvCache&)> call);
+  std::string CachesText() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
   Mutex change_mutex_;  // No cache opens or closes during a Forget.
   // While the caches are in subfolders, these keep other processes out of the folders themselves.
   std::vector<FolderLock> roots_ ABSL_GUARDED_BY(change_mutex_);
   Status unreached_ ABSL_GUARDED_BY(change_mutex_);  // Why a folder may hold blocks of no cache.
-  mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(change_mutex_);
+  std::atomic<uint64_t> openings_ = 0;
+  Mutex hiding_mutex_ ABSL_ACQUIRED_AFTER(change_mutex_);
+  std::vector<UserId> dropped_ ABSL_GUARDED_BY(hiding_mutex_);
+  std::vector<UserId> withheld_ ABSL_GUARDED_BY(hiding_mutex_);
+  mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(hiding_mutex_);
   std::vector<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::optional<ForgetGauges> forget_gauges_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace reckv::serving

@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "reckv/ssd_folder.h"
 #include "serving/probe.h"
+#include "serving/server/repository/list_eraser.h"
 
 namespace reckv::serving {
 namespace {
@@ -49,6 +50,11 @@ std::vector<VersionFolder> HeldFolders(std::span<const LoadedVersion> served,
 
 }  // namespace
 
+Repository::Repository(RepositorySettings settings)
+    : settings_(std::move(settings)), served_(settings_.options) {}
+
+Repository::~Repository() { Close(); }
+
 Listing Repository::List() const {
   if (settings_.model_dir.empty()) return ListRepositories(settings_.repositories);
   return {{{settings_.model_name, {{VersionFolder::At("1", settings_.model_dir)}}}}};
@@ -74,14 +80,20 @@ Status Repository::CheckHasModel(const Listing& listing) const {
 }
 
 Result<bool> Repository::Open(const AwaitModel& await) {
+  if (!settings_.forget_file.empty()) {
+    eraser_ = std::make_unique<ListEraser>(settings_.forget_file, settings_.options, caches());
+    RECKV_RETURN_IF_ERROR(eraser_->Start());
+  }
   Listing listing = List();
   for (Listing before = listing;; before = std::exchange(listing, List())) {
     if (listing.unreadable.empty()) Refresh(listing, before);
     const Status missing = CheckHasModel(listing);
     if (missing.ok()) break;
     if (Result<bool> again = await(missing, kPollInterval); !again.ok() || !*again) return again;
+    if (eraser_) eraser_->StartOnDisks();
   }
   if (!settings_.no_cache) RECKV_RETURN_IF_ERROR(served_.OpenCaches());
+  if (eraser_) eraser_->AwaitErasure();
   watcher_ = std::thread(&Repository::Watch, this, listing, stop_.get_future());
   return true;
 }
@@ -92,6 +104,12 @@ void Repository::Close() {
     watcher_.join();
   }
   served_.Close();
+}
+
+Status Repository::Flush() {
+  Status flushed = caches().Flush();
+  if (eraser_) eraser_->Finish();
+  return flushed;
 }
 
 void Repository::Watch(Listing before, const std::future<void>& stopped) {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 #include <map>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -21,6 +22,8 @@
 
 namespace reckv::serving {
 
+class ListEraser;
+
 struct RepositorySettings {
   // One of the two is set.
   std::string model_dir;
@@ -35,12 +38,11 @@ struct RepositorySettings {
   RankingOptions ranking_defaults;
 };
 
-// One thread calls Open and Close. Any thread may call the rest, at any time.
+// One thread calls Open, Close and Flush. Any thread may call the rest, at any time.
 class Repository {
  public:
-  explicit Repository(RepositorySettings settings)
-      : settings_(std::move(settings)), served_(settings_.options) {}
-  ~Repository() { Close(); }
+  explicit Repository(RepositorySettings settings);
+  ~Repository();
 
   // Is told what is `missing`. It gives true to look again, after it has waited for the `pause`.
   using AwaitModel = std::function<Result<bool>(const Status& missing, Duration pause)>;
@@ -50,6 +52,8 @@ class Repository {
   Result<bool> Open(const AwaitModel& await);
   // Stops watching, and waits until every accepted request has ended.
   void Close();
+  // Call it last. It flushes the caches, and then brings the erasures up to date.
+  Status Flush();
 
   const ServedSet& served() const { return served_; }
   // Fails with kInvalidArgument if there is no default model, and with kUnavailable if it has no
@@ -92,6 +96,7 @@ class Repository {
 
   const RepositorySettings settings_;
   ServedSet served_;
+  std::unique_ptr<ListEraser> eraser_;  // It is null without a forget file.
   RepositoryIndex index_;
   std::atomic<uint64_t> load_failures_ = 0;
   std::map<std::filesystem::path, Failure> failures_;  // Open's, and then the watcher's.

@@ -1,0 +1,263 @@
+"""--forget-file, with real replicas and a real Redis server."""
+
+import os
+import re
+import signal
+import subprocess
+from collections import Counter
+
+import pytest
+
+from served import ITEMS_ONLY, PROGRAM, eventually, publish, request_of
+
+BLOCKS = 8  # Of one request_of.
+OWNERS = """
+local owners = {}
+for i, key in ipairs(redis.call('KEYS', 'reckv:1:*')) do
+  owners[i] = struct.unpack('<i8', redis.call('GETRANGE', key, 32, 39))
+end
+return owners"""
+
+
+def run(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=60)
+
+
+class Store:
+    """It has the ACL that the docs give, and keeps its values through a restart."""
+
+    def __init__(self, start, folder):
+        self._start, self._socket = start, folder / "redis"
+        self.flag = f"--remote-url=unix://reckv:secret@{self._socket}"
+        self.start()
+
+    def start(self, without=""):
+        allowed = "+ping +info +set +getrange +unlink +scan".replace(without, "").split()
+        settings = ["--port", 0, "--unixsocket", self._socket, "--save", "3600 1"]
+        acl = ["--user", "reckv", "on", ">secret", "~reckv:*", *allowed]
+        self.program = self._start(command=["redis-server", *settings, *acl])
+        self.program.await_log("[Rr]eady to accept")
+
+    def ask(self, *words):
+        return run("redis-cli", "-s", self._socket, *words).stdout.split()
+
+    def owners(self):
+        return Counter(map(int, self.ask("EVAL", OWNERS, 0)))
+
+    def await_owners(self, *users):
+        eventually(f"held {users}", lambda: self.owners() == dict.fromkeys(users, BLOCKS))
+
+
+@pytest.fixture
+def store(start, tmp_path):
+    return Store(start, tmp_path)
+
+
+@pytest.fixture
+def listed(tmp_path):
+    (tmp_path / "forget.txt").touch()
+    return tmp_path / "forget.txt"
+
+
+@pytest.fixture
+def replica(start, listed):
+    return lambda *flags: start(*ITEMS_ONLY, f"--forget-file={listed}", *flags)
+
+
+def ssd(*folders):
+    return ["--ssd-cache-gb=0.01", "--ssd-cache-dir=" + ";".join(map(str, folders))]
+
+
+def on_disk(folder):
+    """The slots that hold anyone's bytes, served or not."""
+    report = run(PROGRAM, "inspect", folder, "--verify")
+    assert report.returncode == 0, report.stderr
+    return sum(map(int, re.findall(r"^(?:blocks|stale_slots) +(\d+)", report.stdout, re.M)))
+
+
+def hits(server, *users):
+    """Serves the users, and gives those of them who had blocks."""
+    client = server.client("http")
+    answers = {user: client.call("rank", request_of(user)) for user in users}
+    return [user for user, answer in answers.items() if answer["tokens"]["computed"] < 256]
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+def await_gauges(*servers, listed, pending=0, errors=0):
+    def gauges(server):
+        names = "listed_users", "pending_users", "file_errors"
+        return [server.metric(f"serve_forget_{name}") for name in names]
+
+    wanted = [listed, pending, errors]
+    eventually(f"showed {wanted}", lambda: all(gauges(server) == wanted for server in servers))
+
+
+def kill(server):
+    server.process.kill()
+    server.stop = lambda: server.process.wait(60) + signal.SIGKILL
+    assert server.stop() == 0
+
+
+def test_a_user_leaves_every_replica_and_the_store_once(replica, store, listed, tmp_path):
+    up, down = (replica(*ssd(tmp_path / name), store.flag) for name in ("up", "down"))
+    assert hits(up, 1, 2) == []
+    store.await_owners(1, 2)
+    assert hits(down, 1, 2) == [1, 2]
+    assert down.stop() == 0
+    eventually("wrote both", lambda: on_disk(tmp_path / "up") == 2 * BLOCKS)
+
+    append(listed, "1\n")
+    await_gauges(up, listed=1)
+    assert store.owners() == {2: BLOCKS}
+    assert (on_disk(tmp_path / "up"), on_disk(tmp_path / "down")) == (BLOCKS, 2 * BLOCKS)
+
+    # The user returns. Neither the replica that was down nor a new one takes that from the store.
+    assert hits(up, 1, 2) == [2]
+    store.await_owners(1, 2)
+    down = replica(*ssd(tmp_path / "down"), store.flag)
+    assert on_disk(tmp_path / "down") == BLOCKS
+    fresh = replica(store.flag)
+    append(listed, "3\n")
+    await_gauges(up, down, fresh, listed=2)
+    assert store.owners() == {1: BLOCKS, 2: BLOCKS}
+    eventually("wrote both", lambda: on_disk(tmp_path / "up") == 2 * BLOCKS)
+    kill(up)
+    up = replica(*ssd(tmp_path / "up"), store.flag)
+    assert up.client("http").call("rank", request_of(1))["tokens"]["ssd"] == 256
+
+    append(listed, "1\n")
+    await_gauges(up, down, fresh, listed=3)
+    assert (store.owners(), on_disk(tmp_path / "up")) == ({2: BLOCKS}, BLOCKS)
+
+
+def test_the_file_may_change_in_any_way(replica, listed):
+    def replace(text):
+        listed.with_name("new").write_text(text)
+        listed.with_name("new").rename(listed)
+
+    server = replica()
+    hits(server, 12, 123, 4, 5)
+    append(listed, "12")
+    await_gauges(server, listed=1)
+    assert hits(server, 12, 123) == [123]
+    append(listed, "3\nann@example.com\n1.23457E+11\n4\n")
+    await_gauges(server, listed=2, errors=2)
+    assert hits(server, 12, 123, 4, 5) == [12, 5]
+    assert "line 2 of" in server.log() and "1.23457E+11" in server.log()
+    assert "example.com" not in server.log()
+
+    listed.unlink()
+    await_gauges(server, listed=2, errors=3)
+    replace("123\n5\n4\n")
+    await_gauges(server, listed=3)
+    assert hits(server, 123, 4, 5) == [123, 4]
+    # Nothing says whether the rest was trimmed away, or the user was listed anew.
+    replace("4\n")
+    await_gauges(server, listed=1)
+    assert hits(server, 123, 4, 5) == [123, 5]
+
+
+def test_a_file_that_cannot_be_a_list_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "huge").touch()
+    os.truncate(tmp_path / "huge", 257 << 20)
+    for name, why in {"typo": "create it empty", "fifo": "regular", "huge": "256 MiB"}.items():
+        ports = ["--http-port=0", "--grpc-port=0"]
+        result = run(PROGRAM, "serve", *ITEMS_ONLY, *ports, "--forget-file", tmp_path / name)
+        assert result.returncode == 2 and why in result.stderr and name in result.stderr
+
+
+def test_a_store_that_fails_is_retried_and_serves_no_listed_user(replica, store, listed, tmp_path):
+    writer = replica(store.flag)
+    hits(writer, 1, 2, 3)
+    assert writer.stop() == 0
+    assert store.program.stop() == 0
+    append(listed, "1\n2\n")
+    server = replica(*ssd(tmp_path / "ssd"), store.flag)
+    await_gauges(server, listed=2, pending=2)
+    assert "not yet erased in the remote store" in server.log()
+    assert hits(server, 1) == []
+
+    # The store comes back with the old blocks, and can be read but not swept.
+    store.start(without="+scan")
+    eventually("reconnected", lambda: server.metric("remote_servers_down") == 0)
+    assert hits(server, 2, 3) == [3]
+    assert store.owners()[2] == BLOCKS and store.ask("KEYS", "reckv:forget:*") == []
+    store.ask("ACL", "SETUSER", "reckv", "+scan")
+    await_gauges(server, listed=2)
+    assert store.owners() == {3: BLOCKS}
+    assert hits(server, 1, 2) == [1, 2]
+
+
+def test_a_replica_whose_file_lags_leaves_nothing_in_the_store(replica, start, store, listed):
+    listed.with_name("stale.txt").touch()
+    lagging = start(*ITEMS_ONLY, store.flag, "--forget-file", listed.with_name("stale.txt"))
+    append(listed, "1\n")
+    current = replica(store.flag)
+    await_gauges(current, listed=1)
+    hits(lagging, 1, 2)
+    store.await_owners(1, 2)
+    assert lagging.stop() == 0
+    store.await_owners(2)
+
+
+@pytest.mark.parametrize("doubt", ["ran without the flag", "damaged mark"])
+def test_a_folder_in_doubt_has_the_whole_list_applied(replica, start, listed, tmp_path, doubt):
+    folder = tmp_path / "ssd"
+    append(listed, "1\n")
+    server = replica(*ssd(folder))
+    hits(server, 1, 2)
+    assert server.stop() == 0
+    if doubt == "damaged mark":
+        (folder / "reckv.forget").write_text("v1 1 0\nsettled\n")
+    else:
+        assert start(*ITEMS_ONLY, *ssd(folder)).stop() == 0
+    assert on_disk(folder) == 2 * BLOCKS
+    assert replica(*ssd(folder), "--no-cache").stop() == 0
+    assert on_disk(folder) == BLOCKS
+    assert run(PROGRAM, "clear", folder).returncode == 0 and os.listdir(folder) == []
+
+
+def test_a_folder_out_of_reach_stays_pending_through_new_shapes(start, ranker, listed, tmp_path):
+    flags = ["--model-repository", ranker.parent, "--model-name=ranker", "--forget-file", listed]
+    folder = tmp_path / "ssd"
+    idle = folder / "shape-idle"
+    server = start(*flags, *ssd(folder))
+    hits(server, 1, 2)
+    eventually("wrote both", lambda: on_disk(folder) == 2 * BLOCKS)
+    idle.mkdir()
+    (idle / "reckv.data").write_bytes(b"x" * 8192)
+    append(listed, "1\n")
+    server.await_log("not yet erased on disk")
+    await_gauges(server, listed=1, pending=1)
+    assert "v1 0 " in (folder / "reckv.forget").read_text()
+    assert hits(server, 1, 2) == [2]
+    failures = server.metric("failed_erasures_total")
+    eventually("retried", lambda: server.metric("failed_erasures_total") > failures)
+    assert hits(server, 1) == [1]
+
+    # Dividing the caches empties the subfolder that no model can use.
+    publish(ranker.with_name("second") / "1", model="context")
+    server.await_log("serving version 1 of second")
+    await_gauges(server, listed=1)
+    assert hits(server, 1) == []
+    assert server.stop() == 0
+    assert hits(start(*flags, *ssd(folder)), 1, 2) == [1, 2]
+
+
+def test_a_replica_that_waits_for_a_model_erases_too(replica, start, listed, tmp_path):
+    server = replica(*ssd(tmp_path / "ssd"))
+    hits(server, 1, 2)
+    assert server.stop() == 0
+    (tmp_path / "none").mkdir()
+    flags = ["--model-repository", tmp_path / "none", "--wait-for-model", "--forget-file", listed]
+    ports = ["--http-port=0", "--grpc-port=0"]
+    waiting = start(command=[PROGRAM, "serve", *flags, *ports, *ssd(tmp_path / "ssd")])
+    waiting.await_log("waiting for a model")
+    append(listed, "2\n")
+    waiting.await_log("erased 1 users")
+    assert on_disk(tmp_path / "ssd") == BLOCKS
