@@ -50,6 +50,9 @@ Result<ServerUrl> ServerUrl::Parse(const std::string& text) {
     return refuse("its scheme is neither http nor https");
   }
   if (whole.find_first_of("?#") != std::string::npos) return refuse("it has a query or a fragment");
+  // Reports that repeat the command line know a password only by the scheme before it.
+  if (!has_scheme && text.find('@') != std::string::npos)
+    return refuse("it has a user but no scheme");
   if (!has_scheme && PartOf(url, CURLUPART_PORT).empty())
     curl_url_set(url, CURLUPART_PORT, "8000", 0);
 

@@ -212,6 +212,7 @@ def test_refusals():
     url = f"{HOST}:{free_port()}"
     assert f"{url}: no connection" in refusal(url, data(1), status=1)
     assert "needs a workload" in refusal(url)
+    assert "secret" not in refusal(f"me:secret@{url}", data(1))
     assert "ftp://" in refusal(f"ftp://{url}", data(1))
     for flag in ["--cpu-cache-gb=1", "--scenarios=gpu_hit", "--release-hours=1", "--simulate"]:
         assert flag.split("=")[0] + " is for a run in this process" in refusal(url, data(1), flag)

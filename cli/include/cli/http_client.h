@@ -16,7 +16,7 @@
 namespace reckv::cli {
 
 struct ServerUrl {
-  // Takes [http[s]://][USER:PASSWORD@]HOST[:PORT][/PREFIX]. With neither a scheme nor a port, the
+  // Takes [http[s]://[USER:PASSWORD@]]HOST[:PORT][/PREFIX]. With neither a scheme nor a port, the
   // port is the default one of `reckv serve`.
   static Result<ServerUrl> Parse(const std::string& text);
 
@@ -63,8 +63,8 @@ struct HttpReply {
 // Any number of threads may share a client.
 class HttpClient {
  public:
-  // This is under a server's default --max-connections, and under the usual limit on open files.
-  static constexpr size_t kMaxOpenCalls = 1000;
+  // This leaves half of a server's default --max-connections to its other clients.
+  static constexpr size_t kMaxOpenCalls = 512;
 
   using Done = std::function<void(HttpReply)>;
 
