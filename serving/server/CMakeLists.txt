@@ -29,6 +29,7 @@ set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc metadat
          erasure/store_eraser.cc
          http/json.cc http/routes.cc http/upload.cc
          repository/cache_set.cc repository/index.cc repository/lineup.cc repository/list_eraser.cc
+         repository/model_parameters.cc
          repository/listing.cc repository/repository.cc repository/served_set.cc
          repository/shape_folders.cc)
 set(google grpc/call.cc grpc/credentials.cc grpc/health_watches.cc grpc/methods.cc grpc/queries.cc

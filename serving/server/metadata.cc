@@ -22,6 +22,10 @@ void AppendConfig(std::string* json, const TensorInfo& tensor) {
                      tensor.optional ? R"(,"optional":true)" : "");
 }
 
+void AppendParameter(std::string* json, const Parameter& parameter) {
+  *json += Formatted(R"("%s":{"string_value":"%s"})", parameter.name, parameter.text);
+}
+
 std::string DurationJson(const StatisticDuration& duration) {
   return Formatted(R"({"count":%d,"ns":%d})", duration.count, duration.ns);
 }
@@ -78,9 +82,11 @@ JsonOrError ConfigJson(const Service& service, const std::string& name,
   const std::variant<ModelMetadata, Error> found = service.Describe(name, version);
   if (const Error* const error = std::get_if<Error>(&found)) return *error;
   const auto& model = std::get<ModelMetadata>(found);
-  return Formatted(R"({"input":[%s],"max_batch_size":0,"name":"%s","output":[%s],"platform":"%s"})",
+  return Formatted(R"({"input":[%s],"max_batch_size":0,"name":"%s","output":[%s],)"
+                   R"("parameters":{%s},"platform":"%s"})",
                    absl::StrJoin(model.inputs, ",", AppendConfig), model.name,
-                   absl::StrJoin(model.outputs, ",", AppendConfig), kServerName);
+                   absl::StrJoin(model.outputs, ",", AppendConfig),
+                   absl::StrJoin(model.parameters, ",", AppendParameter), kServerName);
 }
 
 JsonOrError StatisticsJson(const Service& service, const std::string& name,

@@ -96,6 +96,7 @@ struct ModelInfo {
   std::string version;
   std::vector<TensorInfo> inputs = {};
   std::vector<TensorInfo> outputs = {};
+  std::vector<Parameter> parameters = {};  // Of its config. Their texts need no escapes.
 };
 
 // A model's tensors extend those of NVIDIA's HSTU client. docs/serve.md lists them.

@@ -198,6 +198,27 @@ def test_the_config_can_stand_in_for_the_folder(server, tmp_path):
         assert "is 300, out of range" in " ".join(bench(url, log, status=1)[1].split())
 
 
+def test_without_the_folder_it_sends_the_same_requests(start, tmp_path):
+    models = tmp_path / "models"
+    for name in ("items-only", "context", "format-2"):
+        publish(models / name / "1", model=name)
+    server = start("--model-repository", models, "--max-history-len=50")
+    config = server.client("grpc").stock.get_model_config("context").config
+    assert config.parameters["context_rows"].string_value == "listed,4"
+    assert "add --model-dir" in refusal(url_of(server), data(2), "--model-name=context")
+    bodies = []
+
+    def note(call):
+        bodies.extend([call.body] if infers(call) else [])
+        return call.forward(server)
+
+    with front(note) as port:
+        for name in ("items-only", "format-2"):
+            bench(f"{HOST}:{port}", data(1), "--model-name", name, "--model-dir", MODELS / name)
+            bench(f"{HOST}:{port}", data(1), "--model-name", name)
+    assert bodies[0] == bodies[1] != bodies[2] == bodies[3]
+
+
 def test_https_is_verified(server, tmp_path):
     files = certificate(tmp_path)
     flags = [*UNCHECKED, data(1), "--ca-file", files[0]]

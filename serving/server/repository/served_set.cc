@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "serving/server/repository/model_parameters.h"
 
 namespace reckv::serving {
 namespace {
@@ -90,6 +91,7 @@ Result<ModelLease> ServedSet::Start(const std::string& name, const LoadedVersion
   auto served = std::make_unique<ServedModel>(
       ServedModel{version, DescribeTensors(name, version.folder.version, model.description()),
                   std::move(cache), std::move(engine), options_});
+  served->info.parameters = DescribeParameters(model, options_);
   const auto released = std::make_shared<std::promise<void>>();
   ModelLease lease(served.get(), [released](ServedModel*) { released->set_value(); });
   running_.push_back({std::move(served), released->get_future()});
