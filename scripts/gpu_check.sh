@@ -36,7 +36,7 @@ make_bundle() {
   strip "${binaries[@]}"
   # The C and C++ runtimes stay behind, because NVIDIA's libraries and Python need the machine's own.
   ldd "${binaries[@]}" |
-    awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $3 }' |
+    awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|resolv|pthread|gcc_s|stdc\+\+)\.so/ { print $3 }' |
     sort -u | xargs -r cp -L -t "$bundle/lib"
   cp -r "$root"/tests/{conftest.py,data,python,libraries} "$bundle/tests"
   ln -s tests/data/models "$bundle/models"
