@@ -193,9 +193,12 @@ def test_a_store_that_fails_is_retried_and_serves_no_listed_user(replica, store,
     assert hits(server, 1, 2) == [1, 2]
 
 
-def test_a_replica_whose_file_lags_leaves_nothing_in_the_store(replica, start, store, listed):
+@pytest.mark.parametrize("flags", [["--forget-file=stale.txt"], []], ids=["lags", "has no list"])
+def test_a_replica_that_missed_a_line_leaves_nothing_in_the_store(
+    replica, start, store, listed, flags
+):
     listed.with_name("stale.txt").touch()
-    lagging = start(*ITEMS_ONLY, store.flag, "--forget-file", listed.with_name("stale.txt"))
+    lagging = start(*ITEMS_ONLY, store.flag, *flags)
     append(listed, "1\n")
     current = replica(store.flag)
     await_gauges(current, listed=1)

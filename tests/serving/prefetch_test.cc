@@ -104,6 +104,17 @@ TEST_F(PrefetchTest, ForgetCancelsItEvenWhileTheDeviceIsBusy) {
   EXPECT_EQ(Serve(engine, users), TokenCounts{.computed = 3 * 41});
 }
 
+TEST_F(PrefetchTest, ForgetFreesAHistoryThatWaitsBehindOthers) {
+  KvCache cache = Open(CpuOptions());
+  Engine engine = Start(&cache, CpuOptions());
+  const std::vector<Request> users = NewUsers(2, 20);
+  const BusyDevice busy;
+  for (const Request& user : users) EXPECT_OK(engine.Prefetch(user));
+  EXPECT_OK(cache.Forget(users[1].user));
+  Await([&] { return engine.Stats().prefetches.dropped > 0; });
+  EXPECT_EQ(engine.Stats().prefetches, (PrefetchStats{.pending = 1, .dropped = 1}));
+}
+
 TEST_F(PrefetchTest, ASlowLoadHoldsUpNoOtherPrefetchAndGivesItsPagesToARequest) {
   const Request slow = NewRequest(40);
   Options options;

@@ -63,4 +63,9 @@ Status StoreEraser::WriteMark(const std::string& mark) {
   return {};
 }
 
+Status StoreEraser::RetractMark() {
+  RECKV_RETURN_IF_ERROR(FindUnmarked({}).status());
+  return WriteMark(MarkOf({}));
+}
+
 }  // namespace reckv::serving

@@ -23,6 +23,8 @@ class StoreEraser {
   // Gives the number of blocks that it has erased.
   Result<uint64_t> Sweep(std::span<const UserId> users);
   Status WriteMark(const std::string& mark);
+  // If the store has a mark, this makes it vouch for nothing.
+  Status RetractMark();
 
  private:
   Status Connect();

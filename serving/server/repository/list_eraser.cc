@@ -226,9 +226,9 @@ Status ListEraser::ConsultStore(std::span<const UserId> listed) {
   RECKV_RETURN_IF_ERROR(unmarked.status());
   if (store_consulted_ && unmarked->empty()) return {};
   // Both are mostly ends of the list, and each user should count once.
-  const bool covered = unswept_.size() >= unmarked->size() &&
-                       std::equal(unmarked->rbegin(), unmarked->rend(), unswept_.rbegin());
-  if (!covered) unswept_.insert(unswept_.end(), unmarked->begin(), unmarked->end());
+  const auto uncovered =
+      std::mismatch(unmarked->rbegin(), unmarked->rend(), unswept_.rbegin(), unswept_.rend()).first;
+  unswept_.insert(unswept_.begin(), unmarked->begin(), uncovered.base());
   store_consulted_ = true;
   return Hide({}, {});
 }

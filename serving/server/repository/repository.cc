@@ -108,7 +108,13 @@ void Repository::Close() {
 
 Status Repository::Flush() {
   Status flushed = caches().Flush();
-  if (eraser_) eraser_->Finish();
+  if (eraser_) {
+    eraser_->Finish();
+  } else if (caches().openings() > 0 && !settings_.options.remote_url.empty()) {
+    // Other replicas may follow a list, and this one may just have written its users' blocks. A
+    // store that is down has been logged already.
+    static_cast<void>(StoreEraser(settings_.options).RetractMark());
+  }
   return flushed;
 }
 
