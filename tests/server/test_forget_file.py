@@ -225,6 +225,26 @@ def test_a_folder_in_doubt_has_the_whole_list_applied(replica, start, listed, tm
     assert run(PROGRAM, "clear", folder).returncode == 0 and os.listdir(folder) == []
 
 
+def test_a_user_listed_anew_during_an_outage_is_swept_after_a_restart(
+    replica, store, listed, tmp_path
+):
+    append(listed, "1\n")
+    server = replica(*ssd(tmp_path / "ssd"), store.flag)
+    hits(server, 1)
+    store.await_owners(1)
+    assert store.program.stop() == 0
+    listed.write_text("2\n")
+    await_gauges(server, listed=1, pending=1)
+    marks = tmp_path / "ssd" / "reckv.forget"
+    eventually("took the mark back", lambda: "\nv1 0 " in marks.read_text())
+    kill(server)
+    listed.write_text("1\n")
+    store.start()
+    assert store.owners() == {1: BLOCKS}
+    replica(*ssd(tmp_path / "ssd"), store.flag)
+    assert store.owners() == {}
+
+
 def test_a_folder_out_of_reach_stays_pending_through_new_shapes(start, ranker, listed, tmp_path):
     flags = ["--model-repository", ranker.parent, "--model-name=ranker", "--forget-file", listed]
     folder = tmp_path / "ssd"

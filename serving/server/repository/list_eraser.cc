@@ -165,7 +165,7 @@ void ListEraser::Work(Lane& lane, Round round) {
   for (Duration pause = kIdleRoundInterval; !stopping_;) {
     try {
       RunRound(lane, round);
-    } catch (const std::bad_alloc&) {  // Only a line of the log is lost.
+    } catch (const std::bad_alloc&) {  // The next round has the same to do.
     }
     const Time next = SteadyClock::now() + pause;
     pause = lane.failure.empty() ? kIdleRoundInterval : std::min(2 * pause, kLongestRetryPause);
@@ -174,6 +174,8 @@ void ListEraser::Work(Lane& lane, Round round) {
 }
 
 void ListEraser::RunRound(Lane& lane, Round round) {
+  // If this round fails, the mark of lines that have gone must not vouch for them once they return.
+  if (lane.due && MarkedEntries(lane.done_mark, list_->users) == 0) lane.done_mark = MarkOf({});
   lane.due = false;
   lane.busy = true;
   const Status status = CatchingBadAlloc([&] { return (this->*round)(); });
