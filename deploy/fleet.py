@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Starts three replicas behind HAProxy, with Prometheus, on loopback, and sends them traffic.
 
-Further flags go to flexkv_bench, and replace the traffic that it sends by default.
+Further flags go to flexkv_bench. By default it sends 30 s of synthetic traffic.
 """
 
 import argparse
@@ -21,7 +21,7 @@ SMALL_MODEL = DEPLOY.parent / "tests/data/models/items-only"
 REPLICAS = 3
 HTTP_PORT, PROMETHEUS_PORT = 8000, 9099
 PROXY_LOADED = "Loading success"
-TRAFFIC = ["--data=prompt_tokens=512,output_tokens=32,samples=3000,population=300", "--rate=100"]
+DATA = "prompt_tokens=512,output_tokens=32,samples=3000,population=300"
 
 
 class FleetError(Exception):
@@ -150,6 +150,11 @@ def main() -> int:
         "--program", type=Path, default=DEPLOY.parent / "build/bin/reckv", help="which reckv to run"
     )
     flags, traffic = parser.parse_known_args()
+    given = {word.partition("=")[0] for word in traffic}
+    if not given & {"--data", "--trace"}:
+        traffic.append(f"--data={DATA}")
+    if not given & {"--rate", "--concurrency", "--slo-ms"}:
+        traffic.append("--rate=100")
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)
     try:
@@ -158,7 +163,7 @@ def main() -> int:
             tempfile.TemporaryDirectory(prefix="reckv-fleet-", dir="/var/tmp") as folder,
             Fleet(Path(folder), flags.program.resolve(), flags.network) as fleet,
         ):
-            return run(fleet, flags.model_dir, traffic or TRAFFIC, flags.keep)
+            return run(fleet, flags.model_dir, traffic, flags.keep)
     except KeyboardInterrupt:
         return 0 if flags.keep else 130
     except (FleetError, OSError) as error:

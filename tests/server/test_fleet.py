@@ -27,6 +27,7 @@ from served import (
     tensors_of,
     version_of,
 )
+from stores import BLOCKS, Store, on_disk, run
 
 NETWORK = f"127.0.{100 + os.getpid() % 100}"
 PROXY = f"{NETWORK}.1"
@@ -128,6 +129,33 @@ def test_a_user_keeps_to_one_replica_and_few_move_to_a_fourth(fleet):
     assert 0.2 < sum(misses(over_http, user, 32) for user in users) / len(users) <= 0.3
 
 
+def test_an_erased_user_is_on_no_replica_and_not_in_redis(start, fleet):
+    store = Store(start, fleet.folder)
+    launch(fleet, store.flag, "--drain-s=0")
+    clients = [client_of("http", fleet.address(replica)) for replica in range(3)]
+    disks = [fleet.folder / f"replica-{replica}" / "ssd" for replica in range(3)]
+    for client, user in itertools.product(clients, (1, 2, 3)):
+        call(client, user)
+    store.await_owners(1, 2, 3)
+    eventually("wrote all", lambda: list(map(on_disk, disks)) == [3 * BLOCKS] * 3)
+
+    with pytest.raises(InferenceServerException, match="only one replica"):
+        client_of("http").call("forget", {"user": 1})
+    assert run(PROGRAM, "forget", "--server", f"{PROXY}:8000", 1).returncode == 1
+    forget = [PROGRAM, "forget", *(f"--server={fleet.address(i)}:8000" for i in range(3))]
+    assert "on 3 replicas" in run(*forget, 1).stdout
+    assert (list(map(on_disk, disks)), list(store.owners().values())) == ([2 * BLOCKS] * 3, [BLOCKS] * 2)
+
+    fleet.processes["replica-2"].kill()
+    fleet.processes["replica-2"].wait(60)
+    fleet.forget_file.write_text("2\n")
+    store.await_owners(3)
+    eventually("erased", lambda: list(map(on_disk, disks)) == [BLOCKS, BLOCKS, 2 * BLOCKS])
+    fleet.start_replicas(2)
+    assert (on_disk(disks[2]), store.owners()) == (BLOCKS, {3: BLOCKS})
+    assert misses(client_of("grpc", fleet.address(2)), 2)
+
+
 def query(expression):
     path = "/api/v1/query?" + urllib.parse.urlencode({"query": expression})
     return [
@@ -163,7 +191,7 @@ def test_the_alerts_fire_when_they_should():
 def test_the_one_command(tmp_path):
     command = [sys.executable, DEPLOY / "fleet.py", "--program", PROGRAM, "--network", NETWORK]
     data = "--data=prompt_tokens=256,samples=60,population=5"
-    subprocess.run([*command, data, "--rate=100", "--json", tmp_path / "report.json"], check=True)
+    subprocess.run([*command, data, "--json", tmp_path / "report.json"], check=True)
     assert json.loads((tmp_path / "report.json").read_text())["workload"]["hit_rate"] > 0.5
     with pytest.raises(ConnectionRefusedError):
         get(PROXY, 8000, "/")
