@@ -144,7 +144,10 @@ def test_an_erased_user_is_on_no_replica_and_not_in_redis(start, fleet):
     assert run(PROGRAM, "forget", "--server", f"{PROXY}:8000", 1).returncode == 1
     forget = [PROGRAM, "forget", *(f"--server={fleet.address(i)}:8000" for i in range(3))]
     assert "on 3 replicas" in run(*forget, 1).stdout
-    assert (list(map(on_disk, disks)), list(store.owners().values())) == ([2 * BLOCKS] * 3, [BLOCKS] * 2)
+    assert (list(map(on_disk, disks)), list(store.owners().values())) == (
+        [2 * BLOCKS] * 3,
+        [BLOCKS] * 2,
+    )
 
     fleet.processes["replica-2"].kill()
     fleet.processes["replica-2"].wait(60)
