@@ -22,7 +22,8 @@ data:
     ssd_cache_gb: 100
     ssd_cache_dir: /var/cache/reckv/ssd
 ---
-# The models and the forget file. Whatever releases models and erases users writes here.
+# Whatever releases models and erases users writes here. Create the file .forget first, even if empty:
+# a replica that cannot read it could serve an erased user, and so does not start.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

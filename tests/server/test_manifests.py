@@ -89,11 +89,12 @@ def test_the_pod_has_room_and_time_for_its_tiers():
 
 
 def test_the_server_runs_with_the_pods_config_and_answers_its_probes(start, tmp_path):
-    """It starts on empty volumes, as in a new cluster."""
+    """It starts with no model and an empty volume of its own, as in a new cluster."""
     folders = {name: tmp_path / mount["mountPath"][1:] for name, mount in MOUNTS.items()}
     for folder in folders.values():
         folder.mkdir(parents=True)
     (folders["config"] / CONFIG_NAME).write_text(CONFIG_TEXT.replace(": /", f": {tmp_path}/"))
+    (folders["models"] / Path(CONFIG["forget_file"]).name).write_text("8\n")
     arguments = [re.sub("^/", f"{tmp_path}/", word) for word in SERVER["args"]]
     local = [f"--host={HOST}", "--http-port=0", "--grpc-port=0", "--ssd-cache-gb=0.01"]
     server = start(command=[PROGRAM, *arguments, *SMALL, *local, "--drain-s=0"])
@@ -113,5 +114,5 @@ def test_the_server_runs_with_the_pods_config_and_answers_its_probes(start, tmp_
     eventually("was ready", lambda: "readiness" in passing())
     assert "error" not in Server.client(server, "http").call("rank", request_of(7))
     metrics = REPLICAS["template"]["metadata"]["annotations"]["prometheus.io/path"]
-    assert b"reckv_serve_answered_total" in Server.fetch(server, metrics)[1]
+    assert b"reckv_serve_forget_listed_users 1\n" in Server.fetch(server, metrics)[1]
     assert any(folders["cache"].iterdir())
