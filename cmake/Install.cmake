@@ -17,7 +17,7 @@ endfunction()
 
 reckv_install_component(runtime base storage cuda_device device runtime)
 reckv_install_component(hstu cuda_backend hstu engine)
-install(DIRECTORY include/reckv TYPE INCLUDE)
+install(DIRECTORY include/reckv TYPE INCLUDE PATTERN internal EXCLUDE)
 
 configure_package_config_file(cmake/reckv-config.cmake.in package/reckv-config.cmake
                               INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO)

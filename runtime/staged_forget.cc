@@ -1,4 +1,4 @@
-#include "reckv/staged_forget.h"
+#include "reckv/internal/staged_forget.h"
 
 #include <memory>
 
@@ -52,6 +52,12 @@ Status WithholdRemoteBlocks(KvCache& cache, std::span<const UserId> users) {
 Status AwaitRemoteWrites(KvCache& cache) {
   return StagedForget::Locked(cache, [](CacheState& state) RECKV_MAY_YIELD {
     for (const std::unique_ptr<LowerTier>& tier : state.tiers->lower) tier->AwaitWrites();
+  });
+}
+
+Status AllowRemoteWrites(KvCache& cache, Time until) {
+  return StagedForget::Locked(cache, [&](CacheState& state) RECKV_NEEDS_LOCK {
+    for (const std::unique_ptr<LowerTier>& tier : state.tiers->lower) tier->AllowWrites(until);
   });
 }
 

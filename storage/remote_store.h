@@ -77,6 +77,7 @@ class MarkedStore : public RemoteStore {
  public:
   // Gives an empty text if there is none.
   virtual Result<std::string> ReadMark() = 0;
+  // An empty text removes the mark.
   virtual Status WriteMark(const std::string& mark) = 0;
 };
 

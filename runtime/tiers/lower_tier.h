@@ -123,6 +123,8 @@ class LowerTier {
   virtual Status Erase(const Owners& owners, ErasedBlocks& erased) RECKV_MAY_YIELD = 0;
   // For a shared tier: lists no block of the owners until the next call.
   virtual void Withhold(const std::shared_ptr<const Owners>& /*owners*/) RECKV_MAY_YIELD {}
+  // For a shared tier: sends no block from `until` on.
+  virtual void AllowWrites(Time /*until*/) RECKV_NEEDS_LOCK {}
   // For a shared tier: waits for the writes that have begun.
   virtual void AwaitWrites() RECKV_MAY_YIELD {}
   // For a tier that is not shared: drops the owners' blocks, also from what a restart would find.

@@ -29,7 +29,7 @@ set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc metadat
          erasure/store_eraser.cc
          http/json.cc http/routes.cc http/upload.cc
          repository/cache_set.cc repository/cache_set_metrics.cc repository/index.cc
-         repository/lineup.cc repository/list_eraser.cc
+         repository/lineup.cc repository/list_eraser.cc repository/list_eraser_store.cc
          repository/model_parameters.cc
          repository/listing.cc repository/repository.cc repository/served_set.cc
          repository/shape_folders.cc)

@@ -83,8 +83,9 @@ class RedisStore final : public MarkedStore {
   }
 
   Status WriteMark(const std::string& mark) override {
-    const RedisAnswer answer = CallOnMark({"SET", mark_name_, mark});
-    return answer.Is(REDIS_REPLY_STATUS) ? Status() : MarkFailure(answer);
+    const RedisAnswer answer =
+        mark.empty() ? CallOnMark({"UNLINK", mark_name_}) : CallOnMark({"SET", mark_name_, mark});
+    return answer.reply && !answer.Is(REDIS_REPLY_ERROR) ? Status() : MarkFailure(answer);
   }
 
  private:

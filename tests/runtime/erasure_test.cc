@@ -3,8 +3,8 @@
 
 #include <fstream>
 
+#include "reckv/internal/staged_forget.h"
 #include "reckv/ssd_folder.h"
-#include "reckv/staged_forget.h"
 #include "tests/support/cache_test.h"
 
 namespace reckv {

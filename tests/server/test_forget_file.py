@@ -2,10 +2,11 @@
 
 import os
 import signal
+import time
 
 import pytest
 
-from served import ITEMS_ONLY, PROGRAM, eventually, publish, request_of
+from served import HOST, ITEMS_ONLY, PROGRAM, eventually, publish, request_of
 from stores import BLOCKS, Store, on_disk, run
 
 
@@ -147,6 +148,40 @@ def test_a_store_that_fails_is_retried_and_serves_no_listed_user(replica, store,
     assert hits(server, 1, 2) == [1, 2]
 
 
+def test_a_replica_that_dies_before_it_sees_a_line_leaves_nothing_in_the_store(
+    replica, start, store, listed
+):
+    unreadable = listed.with_name("unreadable.txt")
+    unreadable.touch()
+    blind = start(*ITEMS_ONLY, store.flag, f"--forget-file={unreadable}")
+    current = replica(store.flag)
+    hits(current, 1)
+    store.await_owners(1)
+    key = store.ask("KEYS", "*")[0]
+    store.ask("COPY", key, "spare")
+    unreadable.unlink()
+    blind.await_log("no blocks are written")
+
+    # A write lands after the first sweep, as one may for a second after the line.
+    listed_at = time.monotonic()
+    append(listed, "1\n")
+    store.await_owners()
+    store.ask("RENAME", "spare", key)
+    in_time = time.monotonic() < listed_at + 1
+    await_gauges(current, listed=1)
+    assert time.monotonic() > listed_at + 1
+    assert store.owners() == {} or not in_time
+    store.ask("DEL", key)
+
+    hits(blind, 1)
+    eventually("skipped the writes", lambda: blind.metric("skipped_write_backs_total") >= BLOCKS)
+    kill(blind)
+    assert store.owners() == {}
+
+    listed.write_text("")
+    eventually("removed the mark", lambda: store.ask("DBSIZE") == ["0"])
+
+
 @pytest.mark.parametrize("flags", [["--forget-file=stale.txt"], []], ids=["lags", "has no list"])
 def test_a_replica_that_missed_a_line_leaves_nothing_in_the_store(
     replica, start, store, listed, flags
@@ -234,7 +269,9 @@ def test_a_replica_that_waits_for_a_model_erases_too(replica, start, listed, tmp
     flags = ["--model-repository", tmp_path / "none", "--wait-for-model", "--forget-file", listed]
     ports = ["--http-port=0", "--grpc-port=0"]
     waiting = start(command=[PROGRAM, "serve", *flags, *ports, *ssd(tmp_path / "ssd")])
-    waiting.await_log("waiting for a model")
+    port = waiting.await_log(r"waiting for a model, with HTTP on port (\d+)")[1]
+    refused = run(PROGRAM, "forget", f"--server={HOST}:{port}", 1)
+    assert refused.returncode == 1 and "loading" in refused.stdout
     append(listed, "2\n")
     waiting.await_log("erased 1 users")
     assert on_disk(tmp_path / "ssd") == BLOCKS

@@ -27,10 +27,10 @@ class ForgetFileTest : public testing::Test {
 
   // Rewrites the file in place, and gives the requests that are new. The time that passes makes up
   // for a file system whose clock has not ticked.
-  Users Change(std::string_view text) {
+  Users Change(std::string_view text, int polls = 2) {
     const std::shared_ptr<const ForgetList> before = file.list();
     folder.Write("list", text);
-    Must(file.Poll(now += std::chrono::seconds(2)));
+    for (int poll = 0; poll < polls; ++poll) Must(file.Poll(now += std::chrono::seconds(2)));
     return NewRequests(*before, *file.list());
   }
 
@@ -73,6 +73,18 @@ TEST_F(ForgetFileTest, OnlyAddedLinesAreNewUnlessOthersHaveGone) {
   EXPECT_THAT(Change("2\n1\n"), ElementsAre(2, 1));
   EXPECT_THAT(Change("3\n1\n4\n"), ElementsAre(3, 1, 4));
   EXPECT_THAT(Change(""), IsEmpty());
+}
+
+TEST_F(ForgetFileTest, AFileThatIsSeenHalfRewrittenErasesNobodyAgain) {
+  EXPECT_THAT(Change("1\n234\n5\n"), ElementsAre(1, 234, 5));
+  for (const char* const part : {"", "1\n2", "1\n234\n"}) {
+    EXPECT_THAT(Change(part, /*polls=*/1), IsEmpty());
+    EXPECT_TRUE(file.is_cut_short());
+  }
+  EXPECT_THAT(Change("1\n234\n5\n6\n", /*polls=*/1), ElementsAre(6));
+  EXPECT_THAT(Change("1\n234\n5\n7\n"), ElementsAre(1, 234, 5, 7));
+  EXPECT_THAT(Change("1\n"), ElementsAre(1));
+  EXPECT_FALSE(file.is_cut_short());
 }
 
 TEST(ForgetMarkTest, StandsOnlyForTheStartOfItsOwnList) {

@@ -123,7 +123,8 @@ class RemoteTier final : public LowerTier {
                   if (found == RemoteOutcome::kDone) return end(WriteOutcome::kAlreadyThere);
                   const bool lacks =
                       found == RemoteOutcome::kAbsent || found == RemoteOutcome::kDamaged;
-                  if (!lacks || !context_.MayCopy(page)) return end(WriteOutcome::kFailed);
+                  if (!lacks || !context_.MayCopy(page) || context_.Now() >= writable_until_)
+                    return end(WriteOutcome::kFailed);
                   Add({.op = RemoteRequest::Op::kWrite,
                        .key = info.key,
                        .bytes = {image, context_.image().image_bytes()}},
@@ -163,6 +164,8 @@ class RemoteTier final : public LowerTier {
     ++erasures_;  // Someone may have swept the store for the users who were withheld before.
     if (owners->size() > 0) context_.Drop(index_, *owners);
   }
+
+  void AllowWrites(Time until) override RECKV_NEEDS_LOCK { writable_until_ = until; }
 
   // The store ends each write in bounded time.
   void AwaitWrites() override RECKV_MAY_YIELD {
@@ -270,6 +273,7 @@ class RemoteTier final : public LowerTier {
   uint64_t outages_ = 0;
   uint64_t erasures_ = 0;
   std::shared_ptr<const Owners> withheld_;
+  Time writable_until_ = Time::max();
   PendingOperations writes_;
 
   absl::flat_hash_map<uint64_t, Callback> pending_;  // The callback of each request, by its tag.

@@ -92,12 +92,12 @@ Status ForgetFile::Poll(Time now) {
   TextDecoder decoder;
   const Result<std::string_view> text = decoder.Decode(bytes);
   if (!text.ok()) return text.status().At("--forget-file " + path_);
-  Parse(*text);
+  Parse(*text, /*stood_still=*/stamp == stamp_);
   reread_at_ = std::exchange(stamp_, stamp) == stamp ? Time::max() : now + kCoarsestTick;
   return {};
 }
 
-void ForgetFile::Parse(std::string_view text) {
+void ForgetFile::Parse(std::string_view text, bool stood_still) {
   const bool appended = HashText(text.substr(0, whole_bytes_)) == whole_hash_;
   Counts whole = appended ? whole_ : Counts();
   const size_t begin = appended ? whole_bytes_ : 0;
@@ -112,6 +112,8 @@ void ForgetFile::Parse(std::string_view text) {
   if (warnings_ > kMaxLineWarnings)
     LogWarning("%s has %d more lines that are no user id", path_, warnings_ - kMaxLineWarnings);
 
+  cut_short_ = !stood_still && IsCutShort(*list_, list);
+  if (cut_short_) return;
   if (list != *list_) list_ = std::make_shared<const ForgetList>(std::move(list));
   all_ = all;
   whole_ = whole;

@@ -28,6 +28,9 @@ class ForgetFile {
 
   // It points to another list only if the entries have changed.
   const std::shared_ptr<const ForgetList>& list() const { return list_; }
+  // Whether the file has only the start of the list, as while a script writes it again in place.
+  // The list stays as it was, unless the file then stands still for a second.
+  bool is_cut_short() const { return cut_short_; }
   size_t bad_lines() const { return all_.bad_lines; }
 
  private:
@@ -38,7 +41,7 @@ class ForgetFile {
     size_t bad_lines = 0;
   };
 
-  void Parse(std::string_view text);
+  void Parse(std::string_view text, bool stood_still);
   // Appends the ids of `text`, which follows what `counts` are of.
   void ParseLines(std::string_view text, Counts& counts, ForgetList& list);
   void LogBadLine(size_t number, std::string_view line);
@@ -48,6 +51,7 @@ class ForgetFile {
   Time reread_at_ = Time::max();  // Even if the stamp stays the same.
 
   std::shared_ptr<const ForgetList> list_ = std::make_shared<const ForgetList>();
+  bool cut_short_ = false;
   Counts all_;
   // These are of the text up to its last newline, which an append need not parse again.
   Counts whole_;

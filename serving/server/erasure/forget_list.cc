@@ -11,10 +11,14 @@ namespace {
 
 constexpr std::string_view kMarkVersion = "v1 ";
 
+std::span<const UserId> WholeEntries(const ForgetList& list) {
+  return std::span(list.users).first(list.users.size() - (list.ends_open ? 1 : 0));
+}
+
 }  // namespace
 
 std::vector<UserId> NewRequests(const ForgetList& before, const ForgetList& now) {
-  const auto whole_end = before.users.end() - (before.ends_open ? 1 : 0);
+  const auto whole_end = before.users.begin() + std::ssize(WholeEntries(before));
   auto [old, next] =
       std::mismatch(before.users.begin(), whole_end, now.users.begin(), now.users.end());
   std::vector<UserId> added;
@@ -29,6 +33,12 @@ std::vector<UserId> NewRequests(const ForgetList& before, const ForgetList& now)
   if (before.ends_open && next != now.users.end() && *next == *old) ++next;
   added.insert(added.end(), next, now.users.end());
   return added;
+}
+
+bool IsCutShort(const ForgetList& before, const ForgetList& now) {
+  const std::span<const UserId> start = WholeEntries(now);
+  return start.size() < WholeEntries(before).size() &&
+         std::equal(start.begin(), start.end(), before.users.begin());
 }
 
 std::string MarkOf(std::span<const UserId> applied) {

@@ -22,6 +22,10 @@ struct ForgetList {
 // `now`: a list that lost entries may have been emptied and then given the same user again.
 std::vector<UserId> NewRequests(const ForgetList& before, const ForgetList& now);
 
+// Whether `now` is what a reader would see of a file that is half-way through being given the
+// entries of `before` again.
+bool IsCutShort(const ForgetList& before, const ForgetList& now);
+
 // A mark stands for the start of a list without holding its ids. docs/ssd-format.md has its form.
 std::string MarkOf(std::span<const UserId> applied);
 // The number of entries at the start of `users` that `mark` stands for. It is 0 for a mark that is

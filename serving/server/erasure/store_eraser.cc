@@ -36,7 +36,7 @@ Result<std::span<const UserId>> StoreEraser::FindUnmarked(std::span<const UserId
   if (last == mark) return listed.last(0);
   const size_t marked = MarkedEntries(mark, listed);
   // Another replica has read the file a moment earlier or later than this one.
-  const bool of_another_list = marked == 0 && !mark.empty() && mark != MarkOf({});
+  const bool of_another_list = marked == 0 && !mark.empty();
   return last && of_another_list ? listed.last(0) : listed.subspan(marked);
 }
 
@@ -55,17 +55,20 @@ Result<uint64_t> StoreEraser::Sweep(std::span<const UserId> users) {
   return erased.load();
 }
 
-Status StoreEraser::WriteMark(const std::string& mark) {
-  if (last_mark_ == mark || (last_mark_ == "" && mark == MarkOf({}))) return {};
+Status StoreEraser::WriteMark(std::span<const UserId> listed, size_t swept) {
+  const std::string mark = swept == 0 ? "" : MarkOf(listed.first(swept));
+  if (last_mark_ == mark || MarkedEntries(last_mark_.value_or(""), listed) > swept) return {};
   RECKV_RETURN_IF_ERROR(Connect());
   RECKV_RETURN_IF_ERROR(store_->WriteMark(mark));
   last_mark_ = mark;
   return {};
 }
 
-Status StoreEraser::RetractMark() {
-  RECKV_RETURN_IF_ERROR(FindUnmarked({}).status());
-  return WriteMark(MarkOf({}));
+Result<bool> StoreEraser::RemoveMark() {
+  RECKV_RETURN_IF_ERROR(Connect());
+  RECKV_ASSIGN_OR_RETURN(const std::string mark, store_->ReadMark());
+  if (!mark.empty()) RECKV_RETURN_IF_ERROR(store_->WriteMark(""));
+  return !mark.empty();
 }
 
 }  // namespace reckv::serving

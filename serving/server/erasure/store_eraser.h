@@ -22,9 +22,11 @@ class StoreEraser {
   Result<std::span<const UserId>> FindUnmarked(std::span<const UserId> listed);
   // Gives the number of blocks that it has erased.
   Result<uint64_t> Sweep(std::span<const UserId> users);
-  Status WriteMark(const std::string& mark);
-  // If the store has a mark, this makes it vouch for nothing.
-  Status RetractMark();
+  // Makes the mark stand for the first `swept` of `listed`, unless FindUnmarked last found that it
+  // stands for more of them. A mark of nobody is no key at all.
+  Status WriteMark(std::span<const UserId> listed, size_t swept);
+  // Gives whether there was one.
+  Result<bool> RemoveMark();
 
  private:
   Status Connect();

@@ -10,8 +10,8 @@
 #include "base/status.h"
 #include "base/units.h"
 #include "device/codec.h"
+#include "reckv/internal/staged_forget.h"
 #include "reckv/ssd_folder.h"
-#include "reckv/staged_forget.h"
 #include "storage/ssd/folder_tree.h"
 
 namespace reckv::serving {
@@ -136,6 +136,7 @@ Status CacheSet::Replace(std::vector<Entry> entries) {
   const MutexLock hiding(hiding_mutex_);
   for (Entry& entry : entries) {
     RECKV_RETURN_IF_ERROR(DistrustEarlierRequests(entry.cache));
+    RECKV_RETURN_IF_ERROR(reckv::AllowRemoteWrites(entry.cache, writable_until_));
     if (!withheld_.empty()) RECKV_RETURN_IF_ERROR(WithholdRemoteBlocks(entry.cache, withheld_));
     if (!dropped_.empty()) RECKV_RETURN_IF_ERROR(DropUsers(entry.cache, dropped_));
   }
@@ -193,6 +194,12 @@ Status CacheSet::Withhold(std::vector<UserId> users) {
   return {};
 }
 
+Status CacheSet::AllowRemoteWrites(Time until) {
+  const MutexLock hiding(hiding_mutex_);
+  writable_until_ = until;
+  return OnEachCache([&](KvCache& cache) { return reckv::AllowRemoteWrites(cache, until); });
+}
+
 Status CacheSet::AwaitRemoteWrites() {
   const MutexLock hiding(hiding_mutex_);
   return OnEachCache([](KvCache& cache) { return reckv::AwaitRemoteWrites(cache); });
@@ -219,6 +226,13 @@ Status CacheSet::Scrub() {
 Status CacheSet::Flush() {
   const MutexLock changing(change_mutex_);
   return OnEachCache([](KvCache& cache) { return cache.Flush(); });
+}
+
+bool CacheSet::ReachesStore() const {
+  const MutexLock lock(mutex_);
+  return !options_.remote_url.empty() && std::ranges::any_of(entries_, [](const Entry& entry) {
+    return entry.cache.Stats().remote_servers_down == 0;
+  });
 }
 
 }  // namespace reckv::serving

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "base/time.h"
 #include "reckv/kv_cache.h"
 #include "serving/server/repository/shape_folders.h"
 #include "storage/ssd/folder_lock.h"
@@ -38,10 +39,11 @@ class CacheSet {
 
   // As KvCache::ForgetUsers. It reaches the folders and the store even if there is no cache.
   Status Forget(std::span<const UserId> users, std::span<uint64_t> erased_blocks);
-  // The stages of reckv/staged_forget.h, for every cache and for any that opens later. Drop and
-  // Withhold wait for no Forget, no Scrub and no cache that is opening.
+  // The stages of staged_forget.h, for every cache and for any that opens later. These four wait
+  // for no Forget, no Scrub and no cache that is opening.
   Status Drop(std::span<const UserId> users);
   Status Withhold(std::vector<UserId> users);
+  Status AllowRemoteWrites(Time until);
   Status AwaitRemoteWrites();
   // Covers all who have been dropped since it last succeeded, even if there is no cache.
   Status Scrub();
@@ -49,6 +51,8 @@ class CacheSet {
   uint64_t openings() const { return openings_; }
 
   Status Flush();
+  // Whether a cache has a remote tier whose servers are all in service.
+  bool ReachesStore() const;
   void ShowForgetFile(const ForgetGauges& gauges);
   // With several caches, each sample has the label `cache`.
   std::string PrometheusText() const;
@@ -87,6 +91,7 @@ class CacheSet {
   Mutex hiding_mutex_ ABSL_ACQUIRED_AFTER(change_mutex_);
   std::vector<UserId> dropped_ ABSL_GUARDED_BY(hiding_mutex_);
   std::vector<UserId> withheld_ ABSL_GUARDED_BY(hiding_mutex_);
+  Time writable_until_ ABSL_GUARDED_BY(hiding_mutex_) = Time::max();
   mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(hiding_mutex_);
   std::vector<Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::optional<ForgetGauges> forget_gauges_ ABSL_GUARDED_BY(mutex_);

@@ -24,12 +24,12 @@ bool IsNewFailure(const Status& status, std::string& last) {
   return std::exchange(last, status.message()) != status.message() && !status.ok();
 }
 
-void NoteMarkWritten(const Status& status, std::string& last_failure) {
-  if (IsNewFailure(status, last_failure))
+}  // namespace
+
+void ListEraser::Lane::NoteMarkWritten(const Status& status) {
+  if (IsNewFailure(status, mark_failure))
     LogWarning("%s; the next start may erase listed users again", status.message());
 }
-
-}  // namespace
 
 ListEraser::ListEraser(const std::string& path, const Options& options, CacheSet& caches)
     : caches_(caches), folders_(SplitFolders(options.ssd_cache_dir)), file_(path) {
@@ -37,15 +37,18 @@ ListEraser::ListEraser(const std::string& path, const Options& options, CacheSet
 }
 
 Status ListEraser::Start() {
-  RECKV_RETURN_IF_ERROR(file_.Poll(SteadyClock::now()));
+  const Time began = SteadyClock::now();
+  RECKV_RETURN_IF_ERROR(file_.Poll(began));
   const std::span<const UserId> users = file_.list()->users;
   const AppliedEntries applied = ReadFolderMarks(folders_, users);
   const MutexLock lock(mutex_);
   list_ = file_.list();
+  list_seen_at_ = SteadyClock::now();
   bad_lines_ = file_.bad_lines();
   disks_.done_mark = MarkOf(users.first(applied.scrubbed));
   store_.done_mark = MarkOf(users.first(applied.swept));
   RECKV_RETURN_IF_ERROR(Hide(users.subspan(applied.scrubbed), users.subspan(applied.swept)));
+  RECKV_RETURN_IF_ERROR(RenewWriteLease(began));
   ShowGauges();
   watcher_ = std::thread(&ListEraser::Watch, this);
   if (store_eraser_) sweeper_ = std::thread([this] { Work(store_, &ListEraser::SweepStore); });
@@ -61,7 +64,7 @@ void ListEraser::AwaitErasure() {
   StartOnDisks();
   const Time deadline = SteadyClock::now() + kLongestStartDelay;
   const auto is_working = [](const Lane& lane) {
-    return lane.failure.empty() && (lane.due || lane.busy);
+    return lane.failure.empty() && (lane.due || lane.busy || !lane.done_list);
   };
   const MutexLock lock(mutex_);
   disks_.due = true;  // The caches may have opened since its last round.
@@ -115,24 +118,35 @@ void ListEraser::Watch() {
 }
 
 void ListEraser::PollFile() {
+  const Time began = SteadyClock::now();
   Status status;
   {
     const MutexUnlock unlock(mutex_);
-    status = CatchingBadAlloc([&] { return file_.Poll(SteadyClock::now()); });
+    status = CatchingBadAlloc([&] { return file_.Poll(began); });
   }
   if (status.ok() && file_.list() != list_) {
+    const Time seen_at = SteadyClock::now();
     const std::vector<UserId> added = NewRequests(*list_, *file_.list());
     status = Hide(added, added);
     if (status.ok()) {
       list_ = file_.list();
+      list_seen_at_ = seen_at;
       disks_.due = store_.due = true;
       changed_.NotifyAll();
     }
   }
-  if (IsNewFailure(status, file_failure_))
-    LogWarning("no more users are erased until this is mended: %s", status.message());
+  if (status.ok() && !file_.is_cut_short()) status = RenewWriteLease(began);
+  if (IsNewFailure(status, file_failure_)) {
+    LogWarning("no more users are erased%s until this is mended: %s",
+               store_eraser_ ? ", and no blocks are written to the remote store," : "",
+               status.message());
+  }
   bad_lines_ = file_.bad_lines();
   ShowGauges();
+}
+
+Status ListEraser::RenewWriteLease(Time polled_at) {
+  return store_eraser_ ? caches_.AllowRemoteWrites(polled_at + kWriteLease) : Status();
 }
 
 Status ListEraser::Hide(std::span<const UserId> on_disk, std::span<const UserId> in_store) {
@@ -167,7 +181,7 @@ void ListEraser::Work(Lane& lane, Round round) {
       RunRound(lane, round);
     } catch (const std::bad_alloc&) {  // The next round has the same to do.
     }
-    const Time next = SteadyClock::now() + pause;
+    const Time next = std::min(SteadyClock::now() + pause, lane.due_at);
     pause = lane.failure.empty() ? kIdleRoundInterval : std::min(2 * pause, kLongestRetryPause);
     while (!stopping_ && !lane.due && SteadyClock::now() < next) changed_.WaitUntil(mutex_, next);
   }
@@ -177,6 +191,7 @@ void ListEraser::RunRound(Lane& lane, Round round) {
   // If this round fails, the mark of lines that have gone must not vouch for them once they return.
   if (lane.due && MarkedEntries(lane.done_mark, list_->users) == 0) lane.done_mark = MarkOf({});
   lane.due = false;
+  lane.due_at = Time::max();
   lane.busy = true;
   const Status status = CatchingBadAlloc([&] { return (this->*round)(); });
   lane.busy = false;
@@ -216,58 +231,7 @@ void ListEraser::SaveFolderMarks() {
     written = WriteFolderMarks(folders_, wanted.first);
   }
   if (written.ok()) saved_ = wanted;
-  NoteMarkWritten(written, disks_.mark_failure);
-}
-
-Status ListEraser::ConsultStore(std::span<const UserId> listed) {
-  Result<std::span<const UserId>> unmarked = listed;
-  {
-    const MutexUnlock unlock(mutex_);
-    unmarked = store_eraser_->FindUnmarked(listed);
-  }
-  RECKV_RETURN_IF_ERROR(unmarked.status());
-  if (store_consulted_ && unmarked->empty()) return {};
-  // Both are mostly ends of the list, and each user should count once.
-  const auto uncovered =
-      std::mismatch(unmarked->rbegin(), unmarked->rend(), unswept_.rbegin(), unswept_.rend()).first;
-  unswept_.insert(unswept_.begin(), unmarked->begin(), uncovered.base());
-  store_consulted_ = true;
-  return Hide({}, {});
-}
-
-Status ListEraser::SweepStore() {
-  mutex_.AssumeHeld();
-  const std::shared_ptr<const ForgetList> list = list_;
-  // One node of a cluster has the mark, and the others can be swept without it.
-  const Status consulted = ConsultStore(list->users);
-  if (!consulted.ok() && !store_consulted_) return consulted;
-  const std::vector<UserId> users = unswept_;
-  if (!users.empty()) {
-    const MutexUnlock unlock(mutex_);
-    RECKV_RETURN_IF_ERROR(caches_.AwaitRemoteWrites());
-    RECKV_ASSIGN_OR_RETURN(const uint64_t blocks, store_eraser_->Sweep(users));
-    LogInfo("erased %d users of --forget-file from the remote store, which had %d of their blocks",
-            users.size(), blocks);
-  }
-  if (!users.empty() || list != store_.done_list) {
-    store_.NoteDone(list);
-    store_mark_due_ = disks_.due = true;
-  }
-  if (store_mark_due_ && consulted.ok()) SaveStoreMark();
-  if (users.empty()) return {};
-  unswept_.erase(unswept_.begin(), unswept_.begin() + std::ssize(users));
-  return Hide({}, {});
-}
-
-void ListEraser::SaveStoreMark() {
-  const std::string mark = store_.done_mark;
-  Status written;
-  {
-    const MutexUnlock unlock(mutex_);
-    written = store_eraser_->WriteMark(mark);
-  }
-  store_mark_due_ = !written.ok();
-  NoteMarkWritten(written, store_.mark_failure);
+  disks_.NoteMarkWritten(written);
 }
 
 }  // namespace reckv::serving

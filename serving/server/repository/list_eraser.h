@@ -3,6 +3,11 @@
 // One thread watches the file, and puts each new user's blocks out of reach at once. A second then
 // overwrites them on disk, and a third sweeps the store. So no slow or failing part holds up
 // another, and a retry repeats only the part that failed.
+//
+// A replica that has yet to see a line may write its user's blocks to the store after the others
+// have swept, and may then die for good. So a replica writes there only for kWriteLease after each
+// look at the file, and a line is done only after a sweep that began when every older lease was
+// over.
 #pragma once
 
 #include <memory>
@@ -41,26 +46,39 @@ class ListEraser {
   void Finish();
 
  private:
+  static constexpr Duration kWriteLease = std::chrono::seconds(1);
+  // The rest is for the writes that were on their way when a lease ended.
+  static constexpr Duration kLeasesOverAfter = kWriteLease + std::chrono::milliseconds(250);
+
   // The work on the disks, or on the store.
   struct Lane {
     void NoteDone(const std::shared_ptr<const ForgetList>& list) {
       done_mark = MarkOf(list->users);
       done_list = list;
     }
+    void NoteMarkWritten(const Status& status);
 
     const char* place;
     bool due = true;  // Something has changed since its last round began.
     bool busy = false;
+    Time due_at = Time::max();  // Its last round has asked for another by then.
     std::shared_ptr<const ForgetList> done_list = {};  // The last that it has applied in full.
     std::string done_mark = {};
     std::string failure = {};  // That of its last round.
     std::string mark_failure = {};
+  };
+  // A sweep that begins at `after` or later completes `list`, and the first `users` of `unswept_`.
+  struct FinalSweep {
+    std::shared_ptr<const ForgetList> list;
+    size_t users;
+    Time after;
   };
   using Round = Status (ListEraser::*)();
 
   void Stop();
   void Watch();
   void PollFile() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status RenewWriteLease(Time polled_at);
   // Puts out of reach the blocks of users who are new to the disks, and to the store.
   Status Hide(std::span<const UserId> on_disk, std::span<const UserId> in_store)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -70,9 +88,10 @@ class ListEraser {
   // Each of these lets go of the lock while it does I/O.
   void RunRound(Lane& lane, Round round) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status ScrubDisks();
-  Status SweepStore();
-  Status ConsultStore(std::span<const UserId> listed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SaveFolderMarks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status SweepStore();
+  Status ConsultStore() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status SweepUnswept() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SaveStoreMark() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   CacheSet& caches_;
@@ -85,13 +104,16 @@ class ListEraser {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   // Every old block of this list's users is out of reach.
   std::shared_ptr<const ForgetList> list_ ABSL_GUARDED_BY(mutex_);
+  Time list_seen_at_ ABSL_GUARDED_BY(mutex_);
   size_t bad_lines_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string file_failure_ ABSL_GUARDED_BY(mutex_);
   Lane disks_ = {"on disk"};  // The lock guards both lanes.
   Lane store_ = {"in the remote store"};
 
-  size_t unscrubbed_ ABSL_GUARDED_BY(mutex_) = 0;  // The caches have these users' ids.
-  std::vector<UserId> unswept_ ABSL_GUARDED_BY(mutex_);
+  size_t unscrubbed_ ABSL_GUARDED_BY(mutex_) = 0;        // The caches have these users' ids.
+  std::vector<UserId> unswept_ ABSL_GUARDED_BY(mutex_);  // They have yet to have a final sweep.
+  size_t swept_early_ ABSL_GUARDED_BY(mutex_) = 0;       // So many at their start have had another.
+  std::optional<FinalSweep> final_sweep_ ABSL_GUARDED_BY(mutex_);
   // Until the store's mark has been read, any listed user may have old blocks there.
   bool store_consulted_ ABSL_GUARDED_BY(mutex_) = false;
   bool store_mark_due_ ABSL_GUARDED_BY(mutex_) = false;

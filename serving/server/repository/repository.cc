@@ -110,10 +110,13 @@ Status Repository::Flush() {
   Status flushed = caches().Flush();
   if (eraser_) {
     eraser_->Finish();
-  } else if (caches().openings() > 0 && !settings_.options.remote_url.empty()) {
-    // Other replicas may follow a list, and this one may just have written its users' blocks. A
-    // store that is down has been logged already.
-    static_cast<void>(StoreEraser(settings_.options).RetractMark());
+  } else if (caches().ReachesStore()) {
+    // Other replicas may follow a list, and this one may just have written its users' blocks.
+    if (const Result<bool> had = StoreEraser(settings_.options).RemoveMark(); had.ok() && *had) {
+      LogWarning(
+          "other servers of this cache_namespace have a --forget-file, and must now erase all its "
+          "users from the remote store again; give this one the file too");
+    }
   }
   return flushed;
 }

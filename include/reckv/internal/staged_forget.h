@@ -1,7 +1,10 @@
-// KvCache::ForgetUsers in stages, for a caller that must not wait for a slow disk or an absent
-// store, and that repeats only what has failed. Any thread may call each at any time.
+// KvCache::ForgetUsers in stages, for the server, which must not wait for a slow disk or an absent
+// store, and repeats only what has failed. Any thread may call each at any time.
+//
+// This header is not installed, and may change in any release.
 #pragma once
 
+#include <chrono>
 #include <span>
 
 #include "reckv/kv_cache.h"
@@ -21,6 +24,8 @@ Status ScrubDroppedBlocks(KvCache& cache, std::span<const UserId> users);
 Status WithholdRemoteBlocks(KvCache& cache, std::span<const UserId> users);
 // Waits for the writes to the remote store that are under way, which may be of dropped blocks.
 Status AwaitRemoteWrites(KvCache& cache);
+// From `until` on, the cache skips its writes to the remote store. A later call may extend that.
+Status AllowRemoteWrites(KvCache& cache, std::chrono::steady_clock::time_point until);
 
 // For a cache that takes over from another, whose erasures it knows nothing of: no request that has
 // arrived by now will store a block.
