@@ -80,8 +80,9 @@ void Call::SetModels(std::span<const ModelLease> served) {
 std::span<CallRecord::User> Call::BeginUsers(std::span<const ModelLease> models) {
   record_.users.reserve(models.size());
   for (const ModelLease& one : models) {
-    const auto found =
-        std::ranges::find(record_.models, one->info.name, &CallRecord::Version::model);
+    const auto found = std::ranges::find_if(record_.models, [&](const CallRecord::Version& known) {
+      return known.model == one->info.name && known.version == one->info.version;
+    });
     record_.users.push_back({static_cast<size_t>(found - record_.models.begin())});
   }
   return record_.users;
@@ -128,6 +129,7 @@ void Call::End(std::optional<Error> error) noexcept {
                                                         : Outcome::kFailed;
   const Time now = std::chrono::steady_clock::now();
   record_.total = now - arrived_;
+  record_.waited = waited_;
   record_.encoding = now - users_ended_.value_or(now);
   context_.metrics.CountCall(record_);
   context_.slow_log.Add(request(), record_, error);

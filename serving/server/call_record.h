@@ -32,7 +32,8 @@ struct CallRecord {
     TokenCounts tokens;
   };
 
-  // Covers the users of one of `models`, or else all.
+  // Covers the users of one of `models`, or else all. A call that submitted none has still queued
+  // for worker threads.
   Summary Summarize(std::optional<size_t> model) const {
     Summary summary;
     for (const User& user : users) {
@@ -41,6 +42,7 @@ struct CallRecord {
       summary.tokens += user.tokens;
       if (user.timings.total() > summary.slowest.total()) summary.slowest = user.timings;
     }
+    if (summary.slowest.total() == Duration::zero()) summary.slowest.queue = waited;
     return summary;
   }
 
@@ -49,6 +51,7 @@ struct CallRecord {
   std::vector<User> users;
   Outcome outcome = Outcome::kAnswered;
   Duration total = {};
+  Duration waited = {};    // The part of `total` in which it waited for a worker thread.
   Duration encoding = {};  // The part of `total` after the last user's request had ended.
 };
 

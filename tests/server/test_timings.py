@@ -108,6 +108,14 @@ def test_a_line_has_the_calls_id_as_text_and_nothing_of_its_users(start):
     assert patient.stop() == 0 and "slow call" not in patient.log()
 
 
+def test_a_call_that_submits_no_user_still_shows_its_wait_for_a_worker(start):
+    server = start(*ITEMS_ONLY, "--slow-ms=0")
+    with pytest.raises(InferenceServerException):
+        server.client("http").infer("hstu_model", {"TOKENS": [1] * 10_000}, request_id="large")
+    line = slow_call(server, "large")
+    assert line["users"] == "0" and 0 < float(line["queue_ms"]) < float(line["total_ms"])
+
+
 def test_a_flood_of_slow_calls_waits_for_no_log_and_is_counted():
     command = [PROGRAM, "serve", "--http-port=0", "--grpc-port=0", "--slow-ms=0"]
     server = subprocess.Popen([*command, *SMALL, *ITEMS_ONLY], stderr=subprocess.PIPE, text=True)
