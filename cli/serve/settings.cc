@@ -9,6 +9,7 @@
 #include "cli/commands/ranking_keys.h"
 #include "cli/option_flags.h"
 #include "cli/serve/json_models.h"
+#include "device/device_choice.h"
 
 namespace reckv::tools {
 namespace {
@@ -31,7 +32,9 @@ Status CheckSettings(const ServeSettings& settings) {
   }
   if (settings.transport.certificate.empty() != settings.transport.private_key.empty())
     return InvalidArgument("--tls-cert and --tls-key go together; give both or neither");
-  return models.options.Validate();
+  RECKV_RETURN_IF_ERROR(models.options.Validate());
+  // No model would ever load on a wrong device, so the server would wait for good.
+  return settings.wait_for_model ? ChooseDevice(models.options.device).status() : Status();
 }
 
 // Enough for the largest legal request, unless the machine is too small for that.

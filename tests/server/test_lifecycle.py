@@ -81,6 +81,10 @@ def test_it_waits_for_its_first_model(start, tmp_path, flag):
     assert Server.fetch(server, "/v2/health/ready")[0] == 200
 
 
+def test_it_does_not_wait_on_a_device_that_no_model_could_use():
+    assert 'device is "CPU"' in refusal(*ANY_PORTS, *ITEMS_ONLY, "--wait-for-model", "--device=CPU")
+
+
 def test_it_serves_on_after_it_stops_being_ready(start, protocol):
     server = start(*ITEMS_ONLY, "--drain-s=3600")
     server.process.terminate()
