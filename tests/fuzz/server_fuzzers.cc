@@ -76,7 +76,11 @@ std::string GrpcSeed() {
 bool CallGrpc(std::string_view input) {
   const std::pair<std::string, std::string> parts =
       absl::StrSplit(std::string(input), absl::MaxSplits('\n', 1));
-  const std::string method = "/inference.GRPCInferenceService/" + parts.first;
+  // A letter stands for a long path, which a fuzzer would seldom find.
+  const std::string method = parts.first == "h" ? "/grpc.health.v1.Health/Check"
+                             : parts.first == "r"
+                                 ? "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
+                                 : "/inference.GRPCInferenceService/" + parts.first;
   if (!serving::IsGrpcMethod(method)) return false;
   const auto accepted = std::make_shared<std::promise<bool>>();
   CallGrpcMethod(TheService(), method, {parts.second.size(), [&] { return parts.second; }},
