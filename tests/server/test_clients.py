@@ -2,9 +2,13 @@
 
 import http.client
 import json
+import re
 import struct
+import subprocess
 from contextlib import contextmanager
 from itertools import takewhile
+from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -14,7 +18,17 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from served import HOST, ITEMS_ONLY, Server, connect, publish, request_of, tensors_of
+from served import (
+    HOST,
+    ITEMS_ONLY,
+    PROGRAM,
+    SMALL,
+    Server,
+    connect,
+    publish,
+    request_of,
+    tensors_of,
+)
 
 INFERENCE = "inference.GRPCInferenceService"
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
@@ -313,6 +327,81 @@ def test_reflection_has_tritons_names_and_numbers(server):
     for message in ours.message_types_by_name.values():
         standard = tritons.FindMessageTypeByName(message.full_name)
         assert set(parts_of(message)) <= set(parts_of(standard))
+
+
+def test_the_server_parses_and_writes_the_fields_that_reflection_shows(server, tmp_path):
+    folder = Path(__file__).parents[2] / "serving" / "server" / "grpc"
+    subprocess.run(["protoc", "-o", tmp_path / "wire", "wire.proto"], cwd=folder, check=True)
+    [wire] = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "wire").read_bytes()).file
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(wire)
+    health, reflection = "grpc.health.v1", "grpc.reflection.v1"
+    with channel_to(server) as channel:
+        for service in INFERENCE, f"{health}.Health", f"{reflection}.ServerReflection":
+            pool.Add(reflected_file(channel, "v1", service))
+    queries = "Ready", "Metadata", "Config", "Statistics"
+    twins = {f"inference.Model{query}Request": "ModelName" for query in queries} | {
+        "inference.ModelInferRequest": "InferRequest",
+        "inference.ModelStreamInferResponse": "StreamResponse",
+        "inference.RepositoryIndexRequest": "IndexRequest",
+        f"{health}.HealthCheckRequest": "ModelName",
+        f"{reflection}.ServerReflectionRequest": "ReflectionRequest",
+    }
+    coded, shown = set(), set()
+
+    def encoding(one):
+        return one.is_repeated, one.TYPE_BYTES if one.type == one.TYPE_STRING else one.type
+
+    def compare(described, generated):
+        coded.update(one.full_name for one in generated.fields)
+        for one in described.fields:
+            twin = generated.fields_by_number.get(one.number)
+            assert twin and encoding(twin) == encoding(one), one.full_name
+            shown.add(twin.full_name)
+            if one.message_type:
+                compare(one.message_type, twin.message_type)
+
+    find = pool.FindMessageTypeByName
+    for described, generated in twins.items():
+        compare(find(described), find(f"reckv.wire.{generated}"))
+    assert coded == shown
+    assert {name.split(".")[2] for name in shown} == {one.name for one in wire.message_type}
+
+
+def test_grpcs_own_log_lines_are_stamped_and_cannot_be_forged(server):
+    with http2(server) as client:
+        client.open_stream((b"grpc-timeout", b"1\nforged"))
+        server.await_log(r"Z reckv: warning: gRPC: .*1\\nforged")
+    assert "\nforged" not in server.log()
+
+
+def test_a_stalled_stderr_loses_lines_and_holds_up_neither_clients_nor_the_stop():
+    flags = ["--http-port=0", "--grpc-port=0", "--drain-s=0", *SMALL, *ITEMS_ONLY]
+    process = subprocess.Popen([PROGRAM, "serve", *flags], stderr=subprocess.PIPE, text=True)
+
+    def await_line(pattern):
+        return next(filter(None, (re.search(pattern, line) for line in process.stderr)))
+
+    def cause_lines(hundreds):
+        for _ in range(hundreds):
+            with http2(server) as client:
+                client.open_stream(*[(b"grpc-timeout", b"\xff" * 120)] * 100)
+                client.send(PING, b"12345678")
+                assert client.receive(PING)
+
+    try:
+        server = SimpleNamespace(ports={"grpc": int(await_line(r"gRPC on port (\d+)")[1])})
+        cause_lines(25)  # They have 1.4 MiB.
+        for _ in range(1000):
+            await_line("gRPC: ")
+        cause_lines(1)
+        assert 0 < int(await_line(r"lost (\d+) lines")[1]) < 1500
+        cause_lines(2)
+        process.terminate()
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        process.communicate()
 
 
 def test_statistics_are_the_same_over_both_protocols(server):

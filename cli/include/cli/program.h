@@ -29,7 +29,8 @@ void StartLog();
 // The same, after a line with the effective options.
 void StartLog(const Options& options);
 
-// From now on each log line has the time and its level, as befits a program that runs for days.
+// For a program that runs for days. From now on each log line has the time and its level, and no
+// thread waits for a stderr that is not being read.
 void StampLog();
 
 // Logs one line, under the program's name.

@@ -1,7 +1,11 @@
+#include <grpc/support/log.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/version_info.h>
 
+#include "absl/strings/escaping.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "serving/server/grpc/call.h"
 #include "serving/server/grpc/credentials.h"
@@ -17,6 +21,21 @@ constexpr auto kSpareLifetime = std::chrono::seconds(1);
 constexpr size_t kSpareBufferBytes = 32 * kMiB;
 // A client that watches the health learns of a change within so long.
 constexpr auto kWatchInterval = std::chrono::milliseconds(100);
+
+// gRPC's own lines would have no stamp, could block on stderr, and quote a client's bytes as they
+// are. Later releases of it write to Abseil's log, and lack this hook.
+void AdoptGrpcLog() {
+#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR < 65
+  gpr_set_log_function([](gpr_log_func_args* line) {
+    constexpr size_t kMaxBytes = 400;
+    try {
+      Log(line->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kInfo,
+          "gRPC: " + absl::CHexEscape(absl::string_view(line->message).substr(0, kMaxBytes)));
+    } catch (const std::bad_alloc&) {  // Without memory, nothing can be logged.
+    }
+  });
+#endif
+}
 
 // A gRPC server for the regular connections of a port, or for its spare ones.
 class Endpoint {
@@ -105,6 +124,7 @@ class GrpcServer final : public Transport {
 Result<std::unique_ptr<Transport>> StartGrpc(Service& service, const TransportSettings& settings) {
   auto server = std::make_unique<GrpcServer>(service, settings);
   if (!server->started()) return Unavailable("gRPC did not start; see its own lines above");
+  AdoptGrpcLog();  // Not before, since the log holds its lines back from a start that fails.
   return std::unique_ptr<Transport>(std::move(server));
 }
 
