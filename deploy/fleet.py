@@ -20,12 +20,21 @@ LOOPBACK = "127.0.0"  # As the config files have it.
 SMALL_MODEL = DEPLOY.parent / "tests/data/models/items-only"
 REPLICAS = 3
 HTTP_PORT, PROMETHEUS_PORT = 8000, 9099
+BAD_USAGE = 2  # The exit status of flexkv_bench for a bad flag or file.
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 PROXY_LOADED = "Loading success"
 DATA = "prompt_tokens=512,output_tokens=32,samples=3000,population=300"
 
 
 class FleetError(Exception):
     pass
+
+
+def why_in(log: str) -> str:
+    if taken := re.search(r"^.*address already in use.*$", log, re.IGNORECASE | re.MULTILINE):
+        address = re.search(r"127[.\d]+(:| port )\d+", taken[0])
+        return f"{address[0] if address else 'its port'} is taken; give another --network 127.0.N"
+    return log.strip()
 
 
 class Fleet:
@@ -48,8 +57,9 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self.processes.values():
-            process.send_signal(signal.SIGINT)
+        # No cache is worth a flush now. HAProxy's master must live to end its workers.
+        for name, process in self.processes.items():
+            process.send_signal(signal.SIGTERM if name == "haproxy" else signal.SIGKILL)
         for process in self.processes.values():
             process.wait()
 
@@ -70,7 +80,7 @@ class Fleet:
         deadline = time.monotonic() + 300
         while self.log(name).count(words) < times:
             if self.processes[name].poll() is not None or time.monotonic() > deadline:
-                raise FleetError(f"{name} did not start:\n{self.log(name)}")
+                raise FleetError(f"{name} did not start: {why_in(self.log(name))}")
             time.sleep(0.05)
 
     def start_replicas(self, *replicas: int) -> None:
@@ -108,7 +118,8 @@ class Fleet:
 
 
 def run(fleet: Fleet, model: Path, traffic: list[str], keep: bool) -> int:
-    shutil.copytree(model, fleet.models / "ranker" / "1")
+    (fleet.models / "ranker").mkdir()
+    (fleet.models / "ranker" / "1").symlink_to(model.resolve())
     fleet.start_replicas(*range(REPLICAS))
     fleet.start_proxy()
     fleet.start_prometheus()
@@ -124,7 +135,7 @@ def run(fleet: Fleet, model: Path, traffic: list[str], keep: bool) -> int:
         flush=True,
     )
     status = subprocess.call([*fleet.bench_command(fleet.proxy), f"--model-dir={model}", *traffic])
-    if keep:
+    if keep and status != BAD_USAGE:
         print("\nThe fleet runs until Ctrl-C, which also removes its files.", flush=True)
         signal.pause()
     return status
@@ -150,12 +161,14 @@ def main() -> int:
         "--program", type=Path, default=DEPLOY.parent / "build/bin/reckv", help="which reckv to run"
     )
     flags, traffic = parser.parse_known_args()
+    if not (flags.model_dir / "config.json").is_file():
+        sys.exit(f"fleet: --model-dir {flags.model_dir} has no config.json; name a model's folder")
     given = {word.partition("=")[0] for word in traffic}
     if not given & {"--data", "--trace"}:
         traffic.append(f"--data={DATA}")
     if not given & {"--rate", "--concurrency", "--slo-ms"}:
         traffic.append("--rate=100")
-    for number in signal.SIGTERM, signal.SIGHUP:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     try:
         # /tmp may be in memory, which is no place for an SSD tier.
@@ -163,7 +176,11 @@ def main() -> int:
             tempfile.TemporaryDirectory(prefix="reckv-fleet-", dir="/var/tmp") as folder,
             Fleet(Path(folder), flags.program.resolve(), flags.network) as fleet,
         ):
-            return run(fleet, flags.model_dir, traffic, flags.keep)
+            try:
+                return run(fleet, flags.model_dir, traffic, flags.keep)
+            finally:
+                # A second Ctrl-C must not cut the cleaning up short.
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     except KeyboardInterrupt:
         return 0 if flags.keep else 130
     except (FleetError, OSError) as error:
