@@ -77,13 +77,24 @@ Conclusion OfServerSearch(const WorkloadSettings& settings, const ServerRun& ser
 
 Conclusion OfServerReplay(const WorkloadSettings& settings, const ServerRun& server,
                           const Replay& replay) {
-  return {absl::StrFormat("At %s, %s of the history tokens were %s.", server.url,
-                          Percent(HitRate(replay.tokens, DemandSeenIn(replay.tokens))),
-                          settings.prefetch_lead_ms > 0 ? "found in the cache" : "reused"),
-          {absl::StrFormat("Half of the answers took under %s, and 99%% under %s.",
-                           Latency(replay.latency.p50_ms), Latency(replay.latency.p99_ms)),
-           "The server's cache was not emptied first, so what it held counts too, such as an "
-           "earlier run of this workload."}};
+  const Demand seen = DemandSeenIn(replay.tokens);
+  Conclusion conclusion = {
+      absl::StrFormat("At %s, %s of the history tokens were %s.", server.url,
+                      Percent(HitRate(replay.tokens, seen)),
+                      settings.prefetch_lead_ms > 0 ? "found in the cache" : "reused"),
+      {absl::StrFormat("Half of the answers took under %s, and 99%% under %s.",
+                       Latency(replay.latency.p50_ms), Latency(replay.latency.p99_ms)),
+       "The server's cache was not emptied first, so what it held counts too, such as an "
+       "earlier run of this workload."}};
+  uint64_t history_tokens = 0;
+  for (const Replay::Timing& timing : replay.timings) history_tokens += timing.history_tokens;
+  if (seen.tokens < history_tokens) {
+    conclusion.findings.push_back(absl::StrFormat(
+        "The shares are of the %s tokens that the server needed, out of %s. An attention window "
+        "or a cap on histories spares it the rest.",
+        Count(seen.tokens), Count(history_tokens)));
+  }
+  return conclusion;
 }
 
 }  // namespace

@@ -59,7 +59,9 @@ Result<std::string> RemoteModel::FindOnlyModel() {
   for (const char* helper : {"rank", "prefetch", "forget"}) names.erase(helper);
   if (names.size() == 1) return *names.begin();
   if (names.empty()) return Unavailable("no model is ready; wait for /v2/health/ready");
-  return InvalidArgument("it serves %s; choose one with --model-name", absl::StrJoin(names, ", "));
+  const auto quote = [](std::string* out, const std::string& name) { *out += Quote(name); };
+  return InvalidArgument("it serves %s; choose one with --model-name",
+                         absl::StrJoin(names, ", ", quote));
 }
 
 Status RemoteModel::ReadFacts() {

@@ -1,6 +1,7 @@
 #include "benchmarks/server/tensors.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
@@ -47,6 +48,10 @@ std::optional<std::vector<Element>> OutputOf(JsonValue root, std::string_view bi
   return std::nullopt;
 }
 
+bool AreFinite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
 }  // namespace
 
 cli::HttpCall EncodeRequest(const Request& request, bool takes_actions, Wanted wanted) {
@@ -90,14 +95,16 @@ Result<ServedAnswer> DecodeAnswer(const cli::HttpReply& reply, Wanted wanted, si
 
   auto logits = OutputOf<float>(root, reply.binary(), "OUTPUT");
   if (!logits || logits->size() < candidates) return lacks("OUTPUT");
+  if (!AreFinite(*logits)) return Unavailable("a logit is NaN or infinite; check the model");
   served.answer.logits = *std::move(logits);
   const auto counts = OutputOf<uint64_t>(root, reply.binary(), "TOKEN_COUNTS");
-  if (!counts || counts->size() != 5) return lacks("TOKEN_COUNTS");
+  if (!counts || counts->size() != 5 || std::ranges::max(*counts) > INT32_MAX)
+    return lacks("TOKEN_COUNTS");
   served.answer.tokens = {(*counts)[0], (*counts)[1], (*counts)[2], (*counts)[3], (*counts)[4]};
   if (wanted != Wanted::kLogitsAndTimings) return served;
 
   const auto ms = OutputOf<float>(root, reply.binary(), "TIMINGS");
-  if (!ms || ms->size() != 3) return lacks("TIMINGS");
+  if (!ms || ms->size() != 3 || !AreFinite(*ms)) return lacks("TIMINGS");
   const auto part = [&](size_t index) { return FromSeconds(std::max(0.0, (*ms)[index] / 1000.0)); };
   served.answer.timings = {.queue = part(0), .loads = part(1), .compute = part(2)};
   return served;

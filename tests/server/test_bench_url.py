@@ -120,6 +120,23 @@ def test_shed_and_failed_calls_are_counted_and_not_repeated(server):
     assert "HTTP 429: busy" in text
 
 
+def test_impossible_numbers_are_no_answer(server):
+    # From its end, a body has 3 timings, 5 counts and the logits. These bytes are NaN, or negative.
+    offsets = iter([4, 16, 56])
+
+    def spoil(call):
+        status, body, *headers = call.forward(server)
+        if infers(call):
+            body = bytearray(body)
+            start = len(body) - next(offsets)
+            body[start : start + 4] = b"\xff" * 4
+        return status, body, *headers
+
+    with front(spoil) as port:
+        run = bench(f"{HOST}:{port}", *UNCHECKED, data(3), status=1)[0]["workload"]
+    assert run["server"]["causes"]["bad answer"]["calls"] == 3
+
+
 @pytest.mark.parametrize("flags", [[], ["--slo-ms=10"]])
 def test_it_gives_up_on_a_server_that_hangs(server, tmp_path, flags):
     over = threading.Event()
@@ -166,7 +183,7 @@ def test_it_names_the_model_and_checks_its_logits(start, tmp_path):
     for name in ("context", "format-2"):
         publish(models / name / "1", model=name)
     url = url_of(start("--model-repository", models))
-    assert "context, format-2, other; choose one with --model-name" in refusal(url, data(1))
+    assert '"context", "format-2", "other"; choose one with --model-name' in refusal(url, data(1))
     assert "404" in refusal(url, data(1), "--model-name=other", "--model-version=2", status=1)
     for name in ("context", "format-2"):
         flags = [f"--model-name={name}", "--model-dir", MODELS / name, "--device=cpu"]
@@ -206,6 +223,8 @@ def test_without_the_folder_it_sends_the_same_requests(start, tmp_path):
     config = server.client("grpc").stock.get_model_config("context").config
     assert config.parameters["context_rows"].string_value == "listed,4"
     assert "add --model-dir" in refusal(url_of(server), data(2), "--model-name=context")
+    _, text = bench(url_of(server), data(1), "--model-name=items-only")
+    assert "tokens that the server needed, out of 128" in " ".join(text.split())
     bodies = []
 
     def note(call):
