@@ -1,12 +1,28 @@
 groups:
   - name: reckv
     rules:
+      # A replica that is not ready still answers Prometheus, so these two ask the proxy.
       - alert: RecKVReplicaDown
-        expr: up{job="reckv"} == 0
-        for: 2m
+        expr: max by (server) (haproxy_server_status{proxy="http", state="UP"}) == 0
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} does not answer. Its users miss on the other replicas."
+          summary: "{{ $labels.server }} is down or not ready. Its users miss on the others."
+
+      - alert: RecKVFleetDown
+        expr: absent(haproxy_backend_active_servers{proxy="http"} > 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica is ready, or no proxy answers. Every call fails.
+
+      # The rules below are blind to a replica that Prometheus cannot reach.
+      - alert: RecKVNotScraped
+        expr: up{job="reckv"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer Prometheus."
 
       - alert: RecKVCallsRefused
         expr: >

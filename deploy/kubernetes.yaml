@@ -41,9 +41,8 @@ spec:
   replicas: 3
   serviceName: reckv-replicas
   podManagementPolicy: Parallel
-  # A new pod has a new address. The proxy must learn it, through a DNS cache that may hold the old
-  # one for 30 s, before an update takes the next pod.
-  minReadySeconds: 45
+  # The proxies must have seen a new pod ready before an update takes the next one.
+  minReadySeconds: 10
   selector:
     matchLabels: {app: reckv}
   template:
@@ -122,8 +121,7 @@ spec:
   # The volume of a replica that is gone for good would keep users whom nothing erases.
   persistentVolumeClaimRetentionPolicy: {whenScaled: Delete, whenDeleted: Delete}
 ---
-# Names each pod, as reckv-0.reckv-replicas, and all of them, as reckv-replicas. Unready pods are
-# listed too: `reckv forget --server` must not skip one, and the proxy makes its own checks.
+# Names all the pods. Unready ones are listed too, since `reckv forget --server` must not skip one.
 apiVersion: v1
 kind: Service
 metadata:
@@ -135,6 +133,29 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
     - {name: grpc, port: 8001, targetPort: grpc}
+---
+# Each replica has a Service, whose address outlives its pods and leads only to one that is ready.
+# A pod's own name would change its address late, and HAProxy takes a name that returns for ready.
+apiVersion: v1
+kind: Service
+metadata: {name: reckv-0}
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: reckv-0}
+  ports: [{name: http, port: 8000}, {name: grpc, port: 8001}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: reckv-1}
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: reckv-1}
+  ports: [{name: http, port: 8000}, {name: grpc, port: 8001}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: reckv-2}
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: reckv-2}
+  ports: [{name: http, port: 8000}, {name: grpc, port: 8001}]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -161,19 +182,21 @@ spec:
         prometheus.io/port: "8404"
     spec:
       automountServiceAccountToken: false
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: reckv-proxy}
       containers:
         - name: haproxy
           image: haproxy:2.6
           command: [haproxy, -W, -db, -f, /etc/haproxy/haproxy.cfg]
-          # HAProxy's resolver has no search domains, so the names are whole.
           env:
-            - name: NAMESPACE
-              valueFrom:
-                fieldRef: {fieldPath: metadata.namespace}
             - {name: PROXY, value: 0.0.0.0}
-            - {name: REPLICA_0, value: reckv-0.reckv-replicas.$(NAMESPACE).svc.cluster.local}
-            - {name: REPLICA_1, value: reckv-1.reckv-replicas.$(NAMESPACE).svc.cluster.local}
-            - {name: REPLICA_2, value: reckv-2.reckv-replicas.$(NAMESPACE).svc.cluster.local}
+            - {name: REPLICA_0, value: reckv-0}
+            - {name: REPLICA_1, value: reckv-1}
+            - {name: REPLICA_2, value: reckv-2}
           securityContext:
             runAsNonRoot: true
             runAsUser: 99
@@ -190,6 +213,7 @@ spec:
             requests: {cpu: 500m, memory: 512Mi}
           readinessProbe:
             httpGet: {path: /metrics, port: metrics}
+            periodSeconds: 2
           # Connections go on arriving until every node has seen the pod leave the Service.
           lifecycle:
             preStop:
@@ -199,6 +223,15 @@ spec:
       volumes:
         - name: config
           configMap: {name: reckv-proxy}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: reckv-proxy
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: reckv-proxy}
 ---
 # What clients call.
 apiVersion: v1

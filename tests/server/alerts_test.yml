@@ -7,6 +7,9 @@ tests:
     input_series:
       - {series: 'up{job="reckv", instance="a"}', values: 1x4 0 1x15}
       - {series: 'up{job="other", instance="x"}', values: 0x20}
+      - {series: 'haproxy_server_status{proxy="http", server="a", state="UP"}', values: 1x4 0 0 1x14}
+      - {series: 'haproxy_server_status{proxy="http", server="b", state="DOWN"}', values: 0x20}
+      - {series: 'haproxy_backend_active_servers{proxy="http"}', values: 3x4 2 2 3x14}
       - {series: 'reckv_serve_answered_total{instance="a"}', values: 0+1000x20}
       - {series: 'reckv_serve_errors_total{instance="a", status="429"}', values: 0+5x20}
       - {series: 'reckv_serve_errors_total{instance="a", status="400"}', values: 0+500x20}
@@ -23,6 +26,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="reckv", instance="a"}', values: 1x4 0x16}
+      - {series: 'haproxy_server_status{proxy="http", server="a", state="UP"}', values: 1x4 0x16}
+      - {series: 'haproxy_backend_active_servers{proxy="http"}', values: 3x15 0x5}
       - {series: 'reckv_serve_answered_total{instance="b"}', values: 0+1000x20}
       - {series: 'reckv_serve_errors_total{instance="b", status="429"}', values: 0+20x20}
       - {series: 'reckv_serve_forget_pending_users{instance="b"}', values: 2x20}
@@ -39,7 +44,9 @@ tests:
       - expr: sum by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
-          - {labels: '{alertname="RecKVReplicaDown", instance="a"}', value: 1}
+          - {labels: '{alertname="RecKVReplicaDown"}', value: 1}
+          - {labels: '{alertname="RecKVFleetDown"}', value: 1}
+          - {labels: '{alertname="RecKVNotScraped", instance="a"}', value: 1}
           - {labels: '{alertname="RecKVCallsRefused"}', value: 1}
           - {labels: '{alertname="RecKVErasureIncomplete", instance="b"}', value: 1}
           - {labels: '{alertname="RecKVErasureIncomplete", instance="c"}', value: 1}

@@ -7,6 +7,8 @@ import itertools
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import urllib.parse
@@ -117,6 +119,21 @@ def test_no_call_fails_through_a_restart_a_kill_an_addition_and_a_release(fleet)
     assert re.search(r"answered_total.* [1-9]", get(fleet.address(3), 8000, "/metrics"))
 
 
+def test_the_calls_of_a_frozen_replica_go_to_another(fleet):
+    config = fleet.folder / "haproxy.cfg"
+    config.write_text(config.read_text().replace("server 30s", "server 1s"))
+    launch(fleet)
+    fleet.processes["replica-1"].send_signal(signal.SIGSTOP)
+
+    def call_each_replica(protocol):
+        client = client_of(protocol)
+        return [client.call("rank", request_of(7, 4)) for _ in range(3)]
+
+    with ThreadPoolExecutor(2) as pool:
+        over_http, over_grpc = pool.map(call_each_replica, ["http", "grpc"])
+    assert not any("error" in answer for answer in over_http + over_grpc)
+
+
 def test_a_user_keeps_to_one_replica_and_few_move_to_a_fourth(fleet):
     launch(fleet, "--prefix-cache-min-tokens=32")
     users = range(600)
@@ -139,8 +156,9 @@ def test_an_erased_user_is_on_no_replica_and_not_in_redis(start, fleet):
     store.await_owners(1, 2, 3)
     eventually("wrote all", lambda: list(map(on_disk, disks)) == [3 * BLOCKS] * 3)
 
-    with pytest.raises(InferenceServerException, match="only one replica"):
-        client_of("http").call("forget", {"user": 1})
+    for protocol in "http", "grpc":
+        with pytest.raises(InferenceServerException, match="only one replica"):
+            client_of(protocol).call("forget", {"user": 1})
     assert run(PROGRAM, "forget", "--server", f"{PROXY}:8000", 1).returncode == 1
     forget = [PROGRAM, "forget", *(f"--server={fleet.address(i)}:8000" for i in range(3))]
     assert "on 3 replicas" in run(*forget, 1).stdout
@@ -171,14 +189,15 @@ def test_prometheus_has_what_the_dashboard_and_the_alerts_ask_for(fleet):
     config.write_text(config.read_text().replace("5s", "200ms"))
     fleet.start_prometheus("--scrape.discovery-reload-interval=100ms")
     launch(fleet)
-    panels = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
+    dashboard = (DEPLOY / "dashboard.json").read_text().replace("$__rate_interval", "1m")
+    panels = json.loads(dashboard)["panels"]
     with traffic():
         for expression in (target["expr"] for panel in panels for target in panel["targets"]):
             eventually(f"gave {expression}", lambda e=expression: set(query(e)) - {"NaN"})
 
     with pytest.raises(InferenceServerException):
         client_of("http").infer("ranker", {"TOKENS": [1]})
-    names = set(re.findall(r"reckv_\w+", (DEPLOY / "alerts.yml").read_text()))
+    names = set(re.findall(r"reckv_\w+|haproxy_\w+{.*?}", (DEPLOY / "alerts.yml").read_text()))
     assert len(names) > 5
     for name in names:
         eventually(f"had {name}", lambda name=name: query(name))
@@ -198,3 +217,11 @@ def test_the_one_command(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["workload"]["hit_rate"] > 0.5
     with pytest.raises(ConnectionRefusedError):
         get(PROXY, 8000, "/")
+
+
+def test_the_one_command_says_why_it_cannot_start(tmp_path):
+    command = [sys.executable, DEPLOY / "fleet.py", "--program", PROGRAM, "--network", NETWORK]
+    assert "has no config.json" in run(*command, "--model-dir", tmp_path).stderr
+    with socket.create_server((f"{NETWORK}.10", 8001)):
+        (line,) = run(*command).stderr.splitlines()
+    assert f"{NETWORK}.10 port 8001 is taken; give another --network" in line

@@ -39,7 +39,8 @@ def test_each_object_fits_its_schema():
 def test_selectors_and_ports_lead_to_their_pods():
     headless = OBJECTS["Service", REPLICAS["serviceName"]]["spec"]
     assert headless["clusterIP"] == "None" and headless["publishNotReadyAddresses"]
-    assert OBJECTS["PodDisruptionBudget", "reckv"]["spec"]["selector"] == REPLICAS["selector"]
+    for name, workload in ("reckv", REPLICAS), ("reckv-proxy", PROXIES):
+        assert OBJECTS["PodDisruptionBudget", name]["spec"]["selector"] == workload["selector"]
     assert ports_of(SERVER) == {"http": CONFIG["http_port"], "grpc": CONFIG["grpc_port"]}
     for service, workload, container, metrics in [
         (headless, REPLICAS, SERVER, "http"),
@@ -54,10 +55,13 @@ def test_selectors_and_ports_lead_to_their_pods():
 def test_the_proxy_is_told_of_every_replica():
     config = (DEPLOY / "haproxy.cfg").read_text()
     env = {variable["name"]: variable.get("value") for variable in PROXY["env"]}
-    domain = f"{REPLICAS['serviceName']}.$(NAMESPACE).svc.cluster.local"
     assert {name: env[name] for name in re.findall(r"\$\{(REPLICA_\d+)", config)} == {
-        f"REPLICA_{n}": f"reckv-{n}.{domain}" for n in range(REPLICAS["replicas"])
+        f"REPLICA_{n}": f"reckv-{n}" for n in range(REPLICAS["replicas"])
     }
+    for pod in (f"reckv-{n}" for n in range(REPLICAS["replicas"])):
+        service = OBJECTS["Service", pod]["spec"]
+        assert service["selector"] == {"statefulset.kubernetes.io/pod-name": pod}
+        assert {port["name"]: port["port"] for port in service["ports"]} == ports_of(SERVER)
     for variable, container in [("PROXY", PROXY), ("REPLICA_", SERVER)]:
         ports = re.findall(rf"\$\{{{variable}.*?\}}:(\d+)", config)
         assert set(map(int, ports)) == set(ports_of(container).values())
