@@ -228,11 +228,10 @@ Status CacheSet::Flush() {
   return OnEachCache([](KvCache& cache) { return cache.Flush(); });
 }
 
-bool CacheSet::ReachesStore() const {
+bool CacheSet::StoreIsDown() const {
   const MutexLock lock(mutex_);
-  return !options_.remote_url.empty() && std::ranges::any_of(entries_, [](const Entry& entry) {
-    return entry.cache.Stats().remote_servers_down == 0;
-  });
+  return std::ranges::any_of(
+      entries_, [](const Entry& entry) { return entry.cache.Stats().remote_servers_down > 0; });
 }
 
 }  // namespace reckv::serving

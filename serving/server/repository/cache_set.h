@@ -51,8 +51,8 @@ class CacheSet {
   uint64_t openings() const { return openings_; }
 
   Status Flush();
-  // Whether a cache has a remote tier whose servers are all in service.
-  bool ReachesStore() const;
+  // Whether a cache has found a server of the remote store out of service.
+  bool StoreIsDown() const;
   void ShowForgetFile(const ForgetGauges& gauges);
   // With several caches, each sample has the label `cache`.
   std::string PrometheusText() const;

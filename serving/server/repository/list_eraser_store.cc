@@ -9,6 +9,12 @@ namespace reckv::serving {
 
 Status ListEraser::SweepStore() {
   mutex_.AssumeHeld();
+  // An empty list has only a mark to remove, which is not worth a wait for a store that is down.
+  if (list_->users.empty() && unswept_.empty()) {
+    store_mark_due_ |= list_ != store_.done_list;
+    store_.NoteDone(list_);
+    if (!store_mark_due_ || caches_.StoreIsDown()) return {};
+  }
   // One node of a cluster has the mark, and the others can be swept without it.
   const Status consulted = ConsultStore();
   if (!consulted.ok() && !store_consulted_) return consulted;

@@ -110,7 +110,8 @@ Status Repository::Flush() {
   Status flushed = caches().Flush();
   if (eraser_) {
     eraser_->Finish();
-  } else if (caches().ReachesStore()) {
+  } else if (caches().openings() > 0 && !settings_.options.remote_url.empty() &&
+             !caches().StoreIsDown()) {
     // Other replicas may follow a list, and this one may just have written its users' blocks.
     if (const Result<bool> had = StoreEraser(settings_.options).RemoveMark(); had.ok() && *had) {
       LogWarning(
