@@ -33,8 +33,11 @@ groups:
         annotations:
           summary: Over 1% of calls are shed or refused. See where the time goes, or add a replica.
 
+      # While lines keep coming some are always pending, so this asks whether any get done.
       - alert: RecKVErasureIncomplete
-        expr: reckv_serve_forget_pending_users + reckv_serve_forget_file_errors > 0
+        expr: >
+          reckv_serve_forget_file_errors > 0 or reckv_serve_forget_pending_users > 0
+          and changes((reckv_serve_forget_listed_users - reckv_serve_forget_pending_users)[5m:1m]) == 0
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -31,25 +31,39 @@ Status ServeUntilStopped(const ServeSettings& settings, serving::Repository& rep
   RECKV_ASSIGN_OR_RETURN(const auto grpc, StartGrpc(service, settings.transport));
   RECKV_ASSIGN_OR_RETURN(const auto http_port, Listener::Open(settings.host, settings.http_port,
                                                               settings.max_connections, *http));
-  RECKV_ASSIGN_OR_RETURN(const auto grpc_port, Listener::Open(settings.host, settings.grpc_port,
-                                                              settings.max_connections, *grpc));
   std::future<int> stopped = cli::CatchStopSignal();
+  // After a quick restart a proxy may still take this server for ready. It repeats a gRPC call
+  // whose connection is refused, but not one that is answered UNAVAILABLE, so it gets a second to
+  // notice.
+  std::shared_future<Result<std::unique_ptr<Listener>>> grpc_port;
+  std::promise<void> admitting;  // An early return breaks it, which ends the wait too.
+  grpc_port = std::async(std::launch::async, [&, admits = admitting.get_future()] {
+    admits.wait_for(std::chrono::seconds(1));
+    return Listener::Open(settings.host, settings.grpc_port, settings.max_connections, *grpc);
+  });
 
   std::string waiting_for;
   const auto wait_for_model = [&](const Status& missing, Duration pause) -> Result<bool> {
     if (!settings.wait_for_model) return missing;
+    RECKV_RETURN_IF_ERROR(grpc_port.get().status());
     cli::StartLog();
     if (std::exchange(waiting_for, missing.message()) != missing.message())
       LogInfo("waiting for a model, with HTTP on port %d: %s", http_port->port(), waiting_for);
     return stopped.wait_for(pause) == std::future_status::timeout;
   };
   RECKV_ASSIGN_OR_RETURN(const bool opened, repository.Open(wait_for_model));
-  if (!opened) return {};
+  // No proxy has to notice the end of a server that was never ready.
+  if (!opened || stopped.wait_for(Duration()) == std::future_status::ready) {
+    repository.Close();
+    return {};
+  }
 
-  cli::StartLog(settings.models.options);
   service.StartAdmitting();
+  admitting.set_value();
+  RECKV_RETURN_IF_ERROR(grpc_port.get().status());
+  cli::StartLog(settings.models.options);
   LogInfo("serving on %s:%d, and gRPC on port %d%s", settings.host, http_port->port(),
-          grpc_port->port(), settings.transport.certificate.empty() ? "" : ", with TLS");
+          (*grpc_port.get())->port(), settings.transport.certificate.empty() ? "" : ", with TLS");
   // Whoever presses Ctrl-C has no proxy to wait for.
   if (stopped.get() != SIGINT && settings.drain_s > 0) {
     service.BeginLeaving();

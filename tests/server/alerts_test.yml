@@ -14,6 +14,9 @@ tests:
       - {series: 'reckv_serve_errors_total{instance="a", status="429"}', values: 0+5x20}
       - {series: 'reckv_serve_errors_total{instance="a", status="400"}', values: 0+500x20}
       - {series: 'reckv_serve_forget_pending_users{instance="a"}', values: 0x13 9 9 0x5}
+      - {series: 'reckv_serve_forget_listed_users{instance="a"}', values: 0x13 9x7}
+      - {series: 'reckv_serve_forget_pending_users{instance="busy"}', values: 2x20}
+      - {series: 'reckv_serve_forget_listed_users{instance="busy"}', values: 2+60x20}
       - {series: 'reckv_serve_forget_file_errors{instance="a"}', values: 0x20}
       - {series: 'reckv_serve_non_finite_total{instance="a"}', values: 3x20}
       - {series: 'reckv_serve_load_failures_total{instance="a"}', values: 1x20}
@@ -30,7 +33,8 @@ tests:
       - {series: 'haproxy_backend_active_servers{proxy="http"}', values: 3x15 0x5}
       - {series: 'reckv_serve_answered_total{instance="b"}', values: 0+1000x20}
       - {series: 'reckv_serve_errors_total{instance="b", status="429"}', values: 0+20x20}
-      - {series: 'reckv_serve_forget_pending_users{instance="b"}', values: 2x20}
+      - {series: 'reckv_serve_forget_pending_users{instance="b"}', values: 2+1x20}
+      - {series: 'reckv_serve_forget_listed_users{instance="b"}', values: 7+1x20}
       - {series: 'reckv_serve_forget_file_errors{instance="b"}', values: 0x20}
       - {series: 'reckv_serve_forget_pending_users{instance="c"}', values: 0x20}
       - {series: 'reckv_serve_forget_file_errors{instance="c"}', values: 1x20}
