@@ -19,7 +19,8 @@ def test_the_installed_programs_run(prefix, check_programs):
 def test_the_package_names_no_place_that_it_was_built_or_installed_in(prefix, root):
     texts = [path.read_text() for path in prefix.rglob("*.cmake")]
     assert texts and not any(str(root) in t or str(prefix.parent) in t for t in texts)
-    assert files_of(prefix / "include") == files_of(root / "include")
+    public = {name for name in files_of(root / "include") if "/internal/" not in name}
+    assert files_of(prefix / "include") == public
 
 
 def test_the_ranker_example(prefix, root, run, cmake, model, tmp_path):

@@ -159,7 +159,8 @@ TEST_F(TransportTest, TlsLeavesOutTheFinalDotOfAName) {
   const TlsFiles files = {.authorities = authority.PathOf("authority")};
   const TlsClient tls = Must(TlsClient::Create(files, {{.host = "cache.invalid."}}));
   RedisConnection connection;
-  ASSERT_OK(connection.Open({"127.0.0.1", std::stoi(port.text())}, &tls, [](auto, auto) {}));
+  ASSERT_OK(connection.Open({"127.0.0.1", std::stoi(port.text())}, &tls,
+                            [](const auto&, const auto&) {}));
   connection.Add({{"PING"}, nullptr});
   Eventually("answered", [&] {
     Must(connection.Send());

@@ -73,7 +73,7 @@ TEST_F(EngineTest, ASlowDiskCountsAsLoadsInAPassBeforeOneAndBehindOtherLoads) {
   std::vector<Ticket> tickets;
   for (Timings& timings : ended)
     tickets.push_back(engine.Submit(
-        slow, kNoDeadline, [](auto) {}, std::nullopt, &timings));
+        slow, kNoDeadline, [](const auto&) {}, std::nullopt, &timings));
   Await([&] { return engine.Stats().running == 1; });
   // However slow the machine is, the disk has most of the time.
   std::this_thread::sleep_for(10 * (std::chrono::steady_clock::now() - start) + milliseconds(100));
@@ -88,7 +88,7 @@ TEST_F(EngineTest, APauseForShorterWorkCountsAsQueue) {
   huge.candidates.resize(kMaxCandidates);
   Timings paused;
   const Ticket ticket = engine.Submit(
-      huge, kNoDeadline, [](auto) {}, std::nullopt, &paused);
+      huge, kNoDeadline, [](const auto&) {}, std::nullopt, &paused);
   Await([&] { return engine.Stats().running == 1; });
   Duration others = {};
   for (const Request& request : NewUsers(5, 200))

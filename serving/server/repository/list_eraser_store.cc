@@ -16,7 +16,7 @@ Status ListEraser::SweepStore() {
     if (!store_mark_due_ || caches_.StoreIsDown()) return {};
   }
   // One node of a cluster has the mark, and the others can be swept without it.
-  const Status consulted = ConsultStore();
+  Status consulted = ConsultStore();
   if (!consulted.ok() && !store_consulted_) return consulted;
   if (!final_sweep_ && (!unswept_.empty() || list_ != store_.done_list)) {
     final_sweep_ = {list_, unswept_.size(),
