@@ -44,7 +44,7 @@ def hit_rate(program: Path, replicas: int, callers: int, seed: int, bound: int |
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=DEPLOY.parent / "build/bin/reckv")
-    parser.add_argument("--callers", type=int, nargs="+", default=[1, 2, 4, 16, 64])
+    parser.add_argument("--callers", type=int, nargs="+", default=[2, 8, 64])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bound", type=int, help="in place of the file's hash-balance-factor")
     flags = parser.parse_args()
