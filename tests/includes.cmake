@@ -16,7 +16,8 @@ set(order/hstu/weights . files)
 set(order/hstu/backend . cpu+cuda backend_choice)
 set(order/hstu/backend/cuda kernels activations attention .)
 set(order/serving queue job spare . server)
-set(order/serving/server protocol erasure repository . grpc+http)
+set(order/serving/server memory_budget+periodic_task+protocol erasure repository monitoring .
+    grpc+http)
 set(order/cli . commands forget+serve)
 set(order/benchmarks common+logs+paced+scratch workload settings scenarios replay+sizing server report .+micro)
 

@@ -1,25 +1,17 @@
 // Reads the cells of an interaction log as ids, numbers and lists.
 #pragma once
 
-#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include "base/parse.h"
+
 namespace reckv::bench {
 
 // Whether the line has no value in any cell, whatever its separator.
 bool IsBlank(std::string_view line);
-
-// Gives the number that all of `text` spells, as std::from_chars reads it.
-template <typename Number>
-std::optional<Number> ParseAll(std::string_view text) {
-  Number value{};
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || stop != text.data() + text.size()) return std::nullopt;
-  return value;
-}
 
 // A finite number, with a decimal point or comma.
 std::optional<double> ParseDecimal(std::string_view cell);

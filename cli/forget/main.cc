@@ -1,12 +1,12 @@
 // `reckv forget`: erases users on every replica of a fleet, and reports on each.
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <future>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/parse.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "cli/files.h"
@@ -22,14 +22,8 @@ struct ForgetSettings {
   double timeout_s = 600;  // A sweep of a large Redis takes minutes.
 };
 
-// As in a request, an id has 64 bits and may be signed or not.
 Result<UserId> ParseUser(const std::string& text) {
-  const char* const end = text.data() + text.size();
-  UserId user = 0;
-  uint64_t bits = 0;
-  const auto [stop, error] = text.starts_with('-') ? std::from_chars(text.data(), end, user)
-                                                   : std::from_chars(text.data(), end, bits);
-  if (error == std::errc() && stop == end) return user | static_cast<UserId>(bits);
+  if (const std::optional<UserId> user = ParseId(text)) return *user;
   return InvalidArgument(
       "the user is %s; give integers of at most 64 bits, in plain digits and separated by spaces",
       Quote(text));

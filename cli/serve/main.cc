@@ -27,7 +27,7 @@ Status ServeUntilStopped(const ServeSettings& settings, serving::Repository& rep
   using serving::Listener;
   JsonModels json_models(repository);
   serving::Service service(repository, json_models.Aliases(), settings.limits);
-  RECKV_ASSIGN_OR_RETURN(const auto http, StartHttp(service, settings.transport));
+  const auto http = StartHttp(service, settings.transport);
   RECKV_ASSIGN_OR_RETURN(const auto grpc, StartGrpc(service, settings.transport));
   RECKV_ASSIGN_OR_RETURN(const auto http_port, Listener::Open(settings.host, settings.http_port,
                                                               settings.max_connections, *http));
@@ -63,7 +63,7 @@ Status ServeUntilStopped(const ServeSettings& settings, serving::Repository& rep
   RECKV_RETURN_IF_ERROR(grpc_port.get().status());
   cli::StartLog(settings.models.options);
   LogInfo("serving on %s:%d, and gRPC on port %d%s", settings.host, http_port->port(),
-          (*grpc_port.get())->port(), settings.transport.certificate.empty() ? "" : ", with TLS");
+          (*grpc_port.get())->port(), settings.transport.tls ? ", with TLS" : "");
   // Whoever presses Ctrl-C has no proxy to wait for.
   if (stopped.get() != SIGINT && settings.drain_s > 0) {
     service.BeginLeaving();

@@ -30,7 +30,7 @@ Status CheckSettings(const ServeSettings& settings) {
         "version in a repository; leave it out, and they are hashed",
         Quote(models.options.model_version));
   }
-  if (settings.transport.certificate.empty() != settings.transport.private_key.empty())
+  if (settings.tls_cert.empty() != settings.tls_key.empty())
     return InvalidArgument("--tls-cert and --tls-key go together; give both or neither");
   RECKV_RETURN_IF_ERROR(models.options.Validate());
   // No model would ever load on a wrong device, so the server would wait for good.
@@ -105,9 +105,8 @@ Result<std::optional<ServeSettings>> ParseServeSettings(cli::Arguments arguments
         cli::StoreNumber(timeout_ms, 10, 3'600'000)},
        {"--tls-cert", "FILE",
         "A certificate chain in PEM, for TLS on both ports; reread when renewed",
-        cli::StoreText(settings.transport.certificate)},
-       {"--tls-key", "FILE", "Its private key, in PEM",
-        cli::StoreText(settings.transport.private_key)}}};
+        cli::StoreText(settings.tls_cert)},
+       {"--tls-key", "FILE", "Its private key, in PEM", cli::StoreText(settings.tls_key)}}};
   AddRankingFlags(models.ranking_defaults, command);
   option_flags.AddTo(command);
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
@@ -123,9 +122,9 @@ Result<std::optional<ServeSettings>> ParseServeSettings(cli::Arguments arguments
   settings.limits.max_body_bytes = body_mib * kMiB;
   settings.transport.client_timeout = std::chrono::milliseconds(timeout_ms);
   RECKV_RETURN_IF_ERROR(CheckSettings(settings));
-  if (serving::TransportSettings& transport = settings.transport; !transport.certificate.empty()) {
-    RECKV_ASSIGN_OR_RETURN(transport.tls,
-                           serving::TlsFiles::Open(transport.certificate, transport.private_key));
+  if (!settings.tls_cert.empty()) {
+    RECKV_ASSIGN_OR_RETURN(settings.transport.tls,
+                           serving::TlsFiles::Open(settings.tls_cert, settings.tls_key));
   }
   const uint64_t memory_bytes =
       memory_mib > 0 ? memory_mib * kMiB : DefaultCallMemoryBytes(settings);

@@ -17,6 +17,8 @@ struct ServeSettings {
   std::string host = "127.0.0.1";
   int http_port = 8000;
   int grpc_port = 8001;
+  std::string tls_cert;
+  std::string tls_key;
   bool wait_for_model = false;
   double drain_s = 2;
 };

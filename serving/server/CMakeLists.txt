@@ -23,11 +23,11 @@ list(TRANSFORM services PREPEND grpc/services/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${services})
 
 set(core call.cc hstu_tensors.cc inflate.cc listener.cc memory_budget.cc metadata.cc protocol.cc
-         server_metrics.cc service.cc slow_log.cc statistics.cc submission.cc tls_files.cc
-         workers.cc
+         service.cc submission.cc tls_files.cc workers.cc
          erasure/folder_marks.cc erasure/forget_file.cc erasure/forget_list.cc
          erasure/store_eraser.cc
          http/json.cc http/routes.cc http/upload.cc
+         monitoring/server_metrics.cc monitoring/slow_log.cc monitoring/statistics.cc
          repository/cache_set.cc repository/cache_set_metrics.cc repository/index.cc
          repository/lineup.cc repository/list_eraser.cc repository/list_eraser_store.cc
          repository/model_parameters.cc

@@ -12,9 +12,9 @@
 #include "base/bad_alloc.h"
 #include "base/mutex.h"
 #include "serving/server/exchange.h"
+#include "serving/server/monitoring/server_metrics.h"
+#include "serving/server/monitoring/slow_log.h"
 #include "serving/server/open_calls.h"
-#include "serving/server/server_metrics.h"
-#include "serving/server/slow_log.h"
 #include "serving/server/workers.h"
 
 namespace reckv::serving {

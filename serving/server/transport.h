@@ -31,10 +31,7 @@ struct TransportSettings {
   size_t grpc_buffer_bytes = 256 * kMiB;
   // To send a whole request, or to take a whole response.
   std::chrono::milliseconds client_timeout = std::chrono::seconds(10);
-  // The paths of two files in PEM, or both empty for no TLS.
-  std::string certificate;
-  std::string private_key;
-  std::shared_ptr<const TlsFiles> tls;  // It reads those files, for both ports.
+  std::shared_ptr<const TlsFiles> tls;  // For both ports, or null for no TLS.
 };
 
 // Refuses a parameter of an input or an output that asks for what the server lacks. Any other
@@ -56,7 +53,7 @@ class Transport {
 };
 
 // HTTP/1.1, on Boost.Asio and with Beast's parser.
-Result<std::unique_ptr<Transport>> StartHttp(Service& service, const TransportSettings& settings);
+std::unique_ptr<Transport> StartHttp(Service& service, const TransportSettings& settings);
 Result<std::unique_ptr<Transport>> StartGrpc(Service& service, const TransportSettings& settings);
 
 }  // namespace reckv::serving

@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "base/log.h"
+#include "base/parse.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "base/text_file.h"
@@ -32,17 +32,8 @@ std::string_view ValueOfLine(std::string_view line) {
   return line.substr(std::min(line.size(), line.find_first_not_of(kPadding)));
 }
 
-// As in a request, -1 and 18446744073709551615 are one user.
 std::optional<UserId> IdOfValue(std::string_view value) {
-  const char* const end = value.data() + value.size();
-  UserId negative = 0;
-  uint64_t natural = 0;
-  const std::from_chars_result parsed =
-      value.starts_with('-')
-          ? std::from_chars(value.data(), end, negative)
-          : std::from_chars(value.data() + (value.starts_with('+') ? 1 : 0), end, natural);
-  if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
-  return value.starts_with('-') ? negative : static_cast<UserId>(natural);
+  return ParseId(value.substr(value.starts_with('+') && !value.starts_with("+-") ? 1 : 0));
 }
 
 // Any other word might be a user's name, and must not be passed over in silence.

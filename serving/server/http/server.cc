@@ -366,8 +366,8 @@ class HttpServer final : public Transport {
 
 }  // namespace
 
-Result<std::unique_ptr<Transport>> StartHttp(Service& service, const TransportSettings& settings) {
-  return std::unique_ptr<Transport>(std::make_unique<HttpServer>(service, settings));
+std::unique_ptr<Transport> StartHttp(Service& service, const TransportSettings& settings) {
+  return std::make_unique<HttpServer>(service, settings);
 }
 
 }  // namespace reckv::serving

@@ -8,7 +8,7 @@
 namespace reckv::serving {
 
 // Gives the `parameters` of a model's config: what a client needs to make requests for it, and the
-// options that decide what hits. flexkv_bench --url reads them, and docs/serve.md lists them.
+// options that decide what hits. flexkv_bench --url reads them.
 std::vector<Parameter> DescribeParameters(const Model& model, const Options& options);
 
 }  // namespace reckv::serving

@@ -94,15 +94,17 @@ Result<bool> Repository::Open(const AwaitModel& await) {
   }
   if (!settings_.no_cache) RECKV_RETURN_IF_ERROR(served_.OpenCaches());
   if (eraser_) eraser_->AwaitErasure();
-  watcher_ = std::thread(&Repository::Watch, this, listing, stop_.get_future());
+  watcher_.emplace(kPollInterval, [this, before = std::move(listing)]() mutable {
+    Listing now = List();
+    Refresh(now, before);
+    before = std::move(now);
+    served_.Maintain();
+  });
   return true;
 }
 
 void Repository::Close() {
-  if (watcher_.joinable()) {
-    stop_.set_value();
-    watcher_.join();
-  }
+  watcher_.reset();
   served_.Close();
 }
 
@@ -120,18 +122,6 @@ Status Repository::Flush() {
     }
   }
   return flushed;
-}
-
-void Repository::Watch(Listing before, const std::future<void>& stopped) {
-  while (stopped.wait_for(kPollInterval) == std::future_status::timeout) {
-    try {
-      Listing listing = List();
-      Refresh(listing, before);
-      before = std::move(listing);
-      served_.Maintain();
-    } catch (const std::bad_alloc&) {  // The next round starts from what is served then.
-    }
-  }
 }
 
 // A model that is not listed, as when a mount has gone for a moment, stays in service.

@@ -4,17 +4,17 @@
 #include <atomic>
 #include <filesystem>
 #include <functional>
-#include <future>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "base/mutex.h"
 #include "base/time.h"
+#include "serving/server/periodic_task.h"
 #include "serving/server/protocol.h"
 #include "serving/server/repository/index.h"
 #include "serving/server/repository/listing.h"
@@ -76,7 +76,6 @@ class Repository {
   Listing List() const;
   Status CheckHasModel(const Listing& listing) const;
   void ChooseDefault(const Listing& listing);
-  void Watch(Listing before, const std::future<void>& stopped);
   // Acts on what has not changed since `before`, so that a copy under way is left alone.
   void Refresh(const Listing& listing, const Listing& before);
   void RefreshModel(const std::string& name, const ModelFolder& model, const ModelFolder& before);
@@ -104,8 +103,7 @@ class Repository {
   mutable Mutex mutex_;
   // The models that could be the default. There is a default only if this has one name.
   std::set<std::string> default_names_ ABSL_GUARDED_BY(mutex_);
-  std::promise<void> stop_;
-  std::thread watcher_;
+  std::optional<PeriodicTask> watcher_;
 };
 
 }  // namespace reckv::serving

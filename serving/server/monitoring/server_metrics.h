@@ -10,8 +10,8 @@
 #include "base/mutex.h"
 #include "base/time.h"
 #include "serving/server/memory_budget.h"
+#include "serving/server/monitoring/statistics.h"
 #include "serving/server/repository/lineup.h"
-#include "serving/server/statistics.h"
 
 namespace reckv::serving {
 

@@ -1,4 +1,4 @@
-#include "serving/server/server_metrics.h"
+#include "serving/server/monitoring/server_metrics.h"
 
 #include <algorithm>
 #include <tuple>

@@ -8,7 +8,7 @@
 
 #include "base/mutex.h"
 #include "base/time.h"
-#include "serving/server/call_record.h"
+#include "serving/server/monitoring/call_record.h"
 #include "serving/server/protocol.h"
 
 namespace reckv::serving {

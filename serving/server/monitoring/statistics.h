@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "serving/server/call_record.h"
+#include "serving/server/monitoring/call_record.h"
 
 namespace reckv::serving {
 

@@ -1,4 +1,4 @@
-#include "serving/server/slow_log.h"
+#include "serving/server/monitoring/slow_log.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "serving/server/statistics.h"
+#include "serving/server/monitoring/statistics.h"
 
 #include <utility>
 
