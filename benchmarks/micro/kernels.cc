@@ -94,11 +94,10 @@ void Linear(benchmark::State& state, const Kernels* kernels) {
   const NoiseMatrix input(rows, layer.weight.columns);
   const NoiseMatrix output(rows, layer.weight.rows);
   std::vector<float> units(rows);
-  for (int row = 0; row < rows && kernels->math == CpuMath::kInt16; ++row) {
-    units[row] = kernels->quantize(input.row(row), layer.weight.columns, input.row(row));
-  }
+  std::vector<cpu::RowSurvey> surveys(rows);
   const cpu::LinearJob job{
-      packed.linears.data(), {input, units.data()}, cpu::Finish::kSilu, output};
+      packed.linears.data(), {input, units.data(), surveys.data()}, cpu::Finish::kSilu, output};
+  for (int row = 0; row < rows; ++row) QuantizeRow(*kernels, job.input, row, layer.weight.columns);
   for ([[maybe_unused]] auto iteration : state) RunLinears(*kernels, *pool, {&job, 1}, 0, rows);
   ReportFlops(state, 2.0 * rows * layer.weight.rows * layer.weight.columns);
 }
@@ -197,8 +196,9 @@ const bool kRegistered = [] {
        {std::pair{CpuMath::kFp32, "/fp32"}, {CpuMath::kInt16, "/int16"}}) {
     for (const Kernels* kernels : cpu::SupportedKernels(math)) {
       // Beside the best target, narrow ones would only take long.
-      if (kernels != cpu::SupportedKernels(math).front() && kernels->panel_columns < 16) break;
-      const std::string suffix = absl::StrCat(kernels->target, name);
+      if (kernels != cpu::SupportedKernels(math).front() && kernels->panel_columns < 16) continue;
+      const std::string suffix =
+          absl::StrCat(kernels->target, kernels->surveyor != nullptr ? "+trading" : "", name);
       const auto add = [&](const char* suite, auto* function) {
         return benchmark::RegisterBenchmark((suite + suffix).c_str(), function, kernels);
       };

@@ -27,7 +27,8 @@ std::vector<const Kernels*> AllKernels() {
 }
 
 std::string NameOf(const Kernels& kernels) {
-  return kernels.target + std::string(kernels.math == CpuMath::kInt16 ? " int16" : " fp32");
+  return kernels.target + std::string(kernels.math == CpuMath::kInt16 ? " int16" : " fp32") +
+         (kernels.surveyor != nullptr ? ", trading" : "");
 }
 
 std::vector<Answer> Score(const Weights& weights, const Kernels& kernels, int threads,

@@ -17,32 +17,54 @@ namespace {
 
 using Rows = std::vector<std::vector<float>>;
 
+// A linear layer, and room for its inputs.
+class Int16Linear {
+ public:
+  Int16Linear(const Kernels& kernels, const Rows& weights, size_t rows)
+      : kernels_(kernels),
+        pairs_(rows * Matrix::StrideFor(weights[0].size())),
+        units_(rows, 1),
+        surveys_(rows),
+        input_{{pairs_.data(), pairs_.size() / rows}, units_.data(), surveys_.data()} {
+    std::vector<float> flat;
+    for (const std::vector<float>& row : weights) flat.insert(flat.end(), row.begin(), row.end());
+    const LinearSource layer{{{reinterpret_cast<std::byte*>(flat.data()), DType::kFp32,
+                               std::ssize(weights), std::ssize(weights[0])}}};
+    packed_ = Must(PackLinears(kernels, *pool_, {&layer, 1}));
+  }
+
+  const LinearInput& input() const { return input_; }
+
+  Rows Run() const {
+    const PackedLinear& weights = packed_.linears.front();
+    const size_t stride = Matrix::StrideFor(weights.outputs);
+    std::vector<float> sums(units_.size() * stride);
+    const LinearJob job{&weights, input_, Finish::kStore, {sums.data(), stride}};
+    RunLinears(kernels_, *pool_, {&job, 1}, 0, static_cast<int>(units_.size()));
+    Rows outputs;
+    for (size_t i = 0; i < units_.size(); ++i)
+      outputs.emplace_back(job.output.row(i), job.output.row(i) + weights.outputs);
+    return outputs;
+  }
+
+ private:
+  const Kernels& kernels_;
+  std::unique_ptr<ThreadPool> pool_ = Must(ThreadPool::Start(1));
+  PackedLinears packed_;
+  std::vector<float> pairs_;
+  std::vector<float> units_;
+  std::vector<RowSurvey> surveys_;
+  LinearInput input_;
+};
+
 // inputs · weightsᵀ.
 Rows Int16Product(const Kernels& kernels, const Rows& inputs, const Rows& weights) {
-  const auto depth = static_cast<int>(inputs[0].size());
-  std::vector<float> flat;
-  for (const std::vector<float>& row : weights) flat.insert(flat.end(), row.begin(), row.end());
-  const LinearSource layer{
-      {{reinterpret_cast<std::byte*>(flat.data()), DType::kFp32, std::ssize(weights), depth}}};
-  const auto pool = Must(ThreadPool::Start(1));
-  const PackedLinears packed = Must(PackLinears(kernels, *pool, {&layer, 1}));
-
-  std::vector<float> pairs(inputs.size() * Matrix::StrideFor(depth));
-  std::vector<float> units(inputs.size());
-  std::vector<float> sums(inputs.size() * Matrix::StrideFor(weights.size()));
-  const LinearJob job{packed.linears.data(),
-                      {{pairs.data(), Matrix::StrideFor(depth)}, units.data()},
-                      Finish::kStore,
-                      {sums.data(), Matrix::StrideFor(weights.size())}};
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    units[i] = kernels.quantize(inputs[i].data(), depth, job.input.rows.row(i));
+  const Int16Linear linear(kernels, weights, inputs.size());
+  for (int row = 0; row < std::ssize(inputs); ++row) {
+    std::ranges::copy(inputs[row], linear.input().rows.row(row));
+    QuantizeRow(kernels, linear.input(), row, static_cast<int>(inputs[row].size()));
   }
-  RunLinears(kernels, *pool, {&job, 1}, 0, static_cast<int>(inputs.size()));
-  Rows outputs;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    outputs.emplace_back(job.output.row(i), job.output.row(i) + weights.size());
-  }
-  return outputs;
+  return linear.Run();
 }
 
 double ExactDot(const std::vector<float>& one, const std::vector<float>& other) {
@@ -172,6 +194,69 @@ TEST(Int16Test, ChannelsWithHugeGainsAndTinyWeightsCostNoPrecision) {
   Answer answer;
   ASSERT_OK(ForwardUncached(weights, *backend, {&request, 1}, {&answer, 1}));
   EXPECT_TRUE(LogitsNear(answer.logits, expected, CpuTolerance(DType::kFp32, CpuMath::kInt16)));
+}
+
+// The kernels that trade multiplications for additions, beside the same target's plain ones.
+class TradingTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    for (const Kernels* kernels : SupportedKernels(CpuMath::kInt16)) {
+      if (std::string_view(kernels->target) == "AVX3")
+        (kernels->surveyor != nullptr ? trading_ : plain_) = kernels;
+    }
+    if (trading_ == nullptr) GTEST_SKIP() << "this processor has no AVX-512 VNNI";
+  }
+
+  const Kernels* trading_ = nullptr;
+  const Kernels* plain_ = nullptr;
+};
+
+TEST_F(TradingTest, GivesWayJustWhereTwoElementsCouldLeaveInt16) {
+  // A weight that is alone in its column becomes ±32,700. Each place has one of either sign.
+  constexpr int kDepth = 40;
+  constexpr int kRoom = INT16_MAX - 32700;
+  Rows weights(size_t{2} * kDepth, std::vector<float>(kDepth));
+  for (size_t column = 0; column < weights.size(); ++column)
+    weights[column][column / 2] = column % 2 == 0 ? 1 : -1;
+  std::mt19937 random(1);
+  for (const int rows : {1, 2, 7, 10, 23}) {
+    for (const int extreme : {kRoom, -kRoom, kRoom + 1, -kRoom - 2, INT16_MAX, INT16_MIN}) {
+      SCOPED_TRACE(testing::Message() << rows << " rows, with " << extreme);
+      const Int16Linear plain(*plain_, weights, rows);
+      const Int16Linear trading(*trading_, weights, rows);
+      for (int row = 0; row < rows; ++row) {
+        int16_t elements[kDepth];
+        for (int16_t& element : elements) element = static_cast<int16_t>(random() % kRoom);
+        if (row == 0 || random() % 4 == 0)
+          elements[random() % kDepth] = static_cast<int16_t>(extreme);
+        std::memcpy(plain.input().rows.row(row), elements, sizeof(elements));
+        std::memcpy(trading.input().rows.row(row), elements, sizeof(elements));
+        trading.input().Survey(trading_->surveyor, row, kDepth);
+      }
+      EXPECT_EQ(trading.Run(), plain.Run());
+      // A false cross shows whether the first tile traded.
+      trading.input().surveys[0].cross += 1000;
+      EXPECT_EQ(trading.Run() != plain.Run(), std::abs(extreme) <= kRoom);
+    }
+  }
+}
+
+// Wide rows trade, narrow ones mostly give way, and those between do some of each.
+TEST_F(TradingTest, ChangesNoBitOfALogit) {
+  std::mt19937_64 random(4);
+  for (const int width : {3, 14, 64, 70}) {
+    ModelConfig config = SmallModelConfig(DType::kBf16, width + 1, 2, width);
+    config.form.window = width == 70 ? 100 : 0;
+    const Weights weights = Must(RandomWeights(config, width));
+    const Request request = RandomRequest(weights, 150, 19, random);
+    const auto logits = [&](const Kernels& kernels) {
+      Answer answer;
+      EXPECT_OK(ForwardUncached(weights, *Must(CpuBackend::Create(weights, 2, kernels)),
+                                {&request, 1}, {&answer, 1}));
+      return answer.logits;
+    };
+    EXPECT_TRUE(LogitsIdentical(logits(*trading_), logits(*plain_))) << width;
+  }
 }
 
 TEST(Int16Test, AutoLeavesTheFinerTypesInFp32AndANamedMathStands) {

@@ -1,6 +1,7 @@
 #include "hstu/backend/cpu/attention.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace reckv::cpu {
 namespace {
@@ -9,7 +10,8 @@ namespace {
 constexpr int kMaxScoreRows = 132;
 constexpr int kMinTaskRows = 32;
 constexpr size_t kTasksPerThread = 4;
-// Of one token's K in a task, so that a block of K and one of V fit in L2 together.
+constexpr int kFewRows = 16;
+// Of one token's K in a task, so that a block of V stays in L2 while K passes through.
 constexpr int kMaxTokenBytes = 2 * kKiB;
 // Reading and widening a key costs about as much as this many more rows.
 constexpr int kKeyCostRows = 8;
@@ -31,8 +33,11 @@ Attention::Attention(const Kernels& kernels, const ModelConfig& config, const Pa
   // Quantising K and V costs more than widening them, and processors with AVX-512 have a larger L2.
   const bool tall = kernels.math == CpuMath::kInt16 && kernels.panel_columns == kMaxPanelColumns;
   int score_rows = tall ? 2 * kMaxScoreRows : kMaxScoreRows;
+  // A pass of few rows waits on memory, which is read faster if the heads stay together.
+  const size_t least_tasks =
+      threads * (plan.rows() <= kFewRows ? kTasksPerThread / 2 : kTasksPerThread);
   CutTasks(score_rows);
-  while (threads > 1 && score_rows > 1 && all_tasks_.size() < kTasksPerThread * threads) {
+  while (threads > 1 && score_rows > 1 && all_tasks_.size() < least_tasks) {
     CutTasks(score_rows /= 2);
   }
   floats_per_thread_ =
@@ -97,32 +102,40 @@ void Attention::Run(ThreadPool& pool, int layer, bool with_history,
     scores += 1.0 * task.heads * (task.rows + kKeyCostRows) * (task.key_end - task.key_begin);
   }
 
-  pool.For(std::ssize(tasks), 2 * scores * config_.head_dim, [&](int64_t index, int thread_index) {
-    const Task& task = tasks[index];
+  const auto describe = [&](const Task& task) -> AttentionTask {
     const RowRun& run = *task.run;
     const size_t row = run.first_row + task.offset;
     const size_t column = task.first_head * config_.head_dim;
     const size_t part_row =
         static_cast<size_t>(task.part) * plan_.candidate_rows() + row - plan_.history_rows;
-    kernels_.attend({.kv = KvOf(plan_.pages.data() + run.first_page, layer),
-                     .first_head = task.first_head,
-                     .heads = task.heads,
-                     .head_dim = config_.head_dim,
-                     .queries = buffers.queries.From(row, column),
-                     .output = run.candidates ? buffers.parts.From(part_row, column)
-                                              : buffers.output.From(row, column),
-                     .rows = task.rows,
-                     .first_position = run.first_position + (run.candidates ? 0 : task.offset),
-                     .key_begin = task.key_begin,
-                     .key_end = task.key_end,
-                     .scale = config_.attention_scale(),
-                     .candidates = run.candidates,
-                     .window = config_.form.window,
-                     .bias = buffers.bias,
-                     .inputs = &plan_.inputs[row],
-                     .key_times = plan_.key_times.data() + run.first_time,
-                     .gains = buffers.gains},
-                    buffers.scratch + thread_index * floats_per_thread_);
+    return {.kv = KvOf(plan_.pages.data() + run.first_page, layer),
+            .first_head = task.first_head,
+            .heads = task.heads,
+            .head_dim = config_.head_dim,
+            .queries = buffers.queries.From(row, column),
+            .output = run.candidates ? buffers.parts.From(part_row, column)
+                                     : buffers.output.From(row, column),
+            .rows = task.rows,
+            .first_position = run.first_position + (run.candidates ? 0 : task.offset),
+            .key_begin = task.key_begin,
+            .key_end = task.key_end,
+            .scale = config_.attention_scale(),
+            .candidates = run.candidates,
+            .window = config_.form.window,
+            .bias = buffers.bias,
+            .inputs = &plan_.inputs[row],
+            .key_times = plan_.key_times.data() + run.first_time,
+            .gains = buffers.gains};
+  };
+  std::vector<int64_t> expected(threads_, -1);  // The task after each thread's last.
+  pool.For(std::ssize(tasks), 2 * scores * config_.head_dim, [&](int64_t index, int thread_index) {
+    AttentionTask task = describe(tasks[index]);
+    AttentionTask next;
+    if (index + 1 < std::ssize(tasks)) task.next = &(next = describe(tasks[index + 1]));
+    task.keys_fetched = std::exchange(expected[thread_index], index + 1) == index;
+    task.same_queries =
+        task.keys_fetched && describe(tasks[index - 1]).queries.data == task.queries.data;
+    kernels_.attend(task, buffers.scratch + thread_index * floats_per_thread_);
   });
 }
 

@@ -36,38 +36,35 @@ HWY_INLINE void ApplyWindow(const AttentionTask& task, const KeyBlock& block, Ma
   }
 }
 
-// scores[i][j] = SiLU(scale · queries[i] · K[j] + bias), for each panel of keys that row i can see.
-inline void ScoreBlock(const AttentionTask& task, const KeyBlock& block, int head, Lookahead& ahead,
-                       float* panel, Matrix scores) {
+// scores[i][j] = SiLU(scale · queries[i] · K[j] + bias), for the panel of keys from `key` on.
+inline void ScorePanel(const AttentionTask& task, const KeyBlock& block, int key, int head,
+                       Lookahead& ahead, float* panel, Matrix scores) {
   const Vector scale = hn::Set(kFloats, task.scale);
   const Matrix queries = task.queries.From(0, head * task.head_dim);
   const size_t offset = head * task.head_dim * ElementBytes(task.kv.dtype);
   const bool biased = task.bias != nullptr;
-  StartScores(task, block, head, scores);
+  WithType(task.kv.dtype, [&](auto type) HWY_ATTR {
+    WidenKeys<type()>(block.keys + key, offset, task.head_dim, panel);
+  });
   Tile tile;
-  for (int key = 0; key < block.size; key += kPanelColumns) {
-    WithType(task.kv.dtype, [&](auto type) HWY_ATTR {
-      WidenKeys<type()>(block.keys + key, offset, task.head_dim, panel);
-    });
-    for (int row = std::max(0, block.position + key - task.first_position); row < task.rows;) {
-      const int height = NextTileRows(task.rows - row);
-      MultiplyTile<FloatProduct<DType::kFp32>>(queries.From(row), height, panel, task.head_dim,
-                                               ahead, tile);
-      for (int i = 0; i < height; ++i, ++row) {
-        for (int lane = 0; lane < kPanelColumns; lane += kLanes) {
-          const Vector product = hn::Mul(hn::Load(kFloats, tile.rows[i] + lane), scale);
-          StoreScores(biased, product, scores.row(row) + key + lane);
-        }
+  for (int row = std::max(0, block.position + key - task.first_position); row < task.rows;) {
+    const int height = NextTileRows(task.rows - row);
+    MultiplyTile(FloatProduct<DType::kFp32>(), queries.From(row), height, panel, task.head_dim,
+                 ahead, tile);
+    for (int i = 0; i < height; ++i, ++row) {
+      for (int lane = 0; lane < kPanelColumns; lane += kLanes) {
+        const Vector product = hn::Mul(hn::Load(kFloats, tile.rows[i] + lane), scale);
+        StoreScores(biased, product, scores.row(row) + key + lane);
       }
     }
   }
-  ApplyWindow(task, block, scores);
 }
 
 // output[i] gains scores[i] · V. On the diagonal a tile stops at its first row's last key, and each
 // row then goes on alone. Multiplying by a mask of zeros would let a later token's NaN in.
 inline void SumBlock(const AttentionTask& task, const KeyBlock& block, int head, Lookahead& ahead,
                      float* panel, Matrix scores) {
+  ApplyWindow(task, block, scores);
   const int lead = task.first_position - block.position;
   const auto visible = [&](int row) { return std::min(block.size, lead + row + 1); };
   const bool first_block = block.position == task.key_begin;
@@ -81,9 +78,9 @@ inline void SumBlock(const AttentionTask& task, const KeyBlock& block, int head,
     for (int row = std::max(0, -lead); row < task.rows;) {
       const int height = NextTileRows(task.rows - row);
       const int shared = visible(row);
-      PrefetchResult(task.output.From(row, column), height);
-      MultiplyTile<FloatProduct<DType::kFp32>>(scores.From(row), height, panel, shared, ahead,
-                                               tile);
+      tile.result = task.output.From(row, column);
+      MultiplyTile(FloatProduct<DType::kFp32>(), scores.From(row), height, panel, shared, ahead,
+                   tile);
       for (int i = 0; i < height; ++i, ++row) {
         Vector first = hn::Load(kFloats, tile.rows[i]);
         Vector second = hn::Load(kFloats, tile.rows[i] + kLanes);
@@ -111,9 +108,10 @@ inline void AttendFp32(const AttentionTask& task, float* scratch) {
   const Matrix scores{scratch, Matrix::StrideFor(kKeyBlock)};
   float* const panel = scores.row(task.rows * task.heads);
   ForEachKeyBlock(
-      task,
-      [&](const KeyBlock& block, int head, Lookahead& ahead)
-          HWY_ATTR { ScoreBlock(task, block, head, ahead, panel, scores.From(head * task.rows)); },
+      task, scores, LineWork(task.rows) * task.head_dim,
+      [&](const KeyBlock& block, int key, int head, Lookahead& ahead) HWY_ATTR {
+        ScorePanel(task, block, key, head, ahead, panel, scores.From(head * task.rows));
+      },
       [&](const KeyBlock& block, int head, Lookahead& ahead)
           HWY_ATTR { SumBlock(task, block, head, ahead, panel, scores.From(head * task.rows)); });
 }

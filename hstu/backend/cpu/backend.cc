@@ -42,13 +42,12 @@ Status CpuBackend::Pack() {
     sources.push_back({{layer.proj, layer.proj_bias}, factors.back()});
     if (PairBias bias(config, layer); !bias.empty()) packed.bias = std::move(bias);
   }
-  RECKV_ASSIGN_OR_RETURN(PackedLinears packed, PackLinears(kernels_, *pool_, sources));
-  auto next = packed.linears.begin();
+  RECKV_ASSIGN_OR_RETURN(packed_, PackLinears(kernels_, *pool_, sources));
+  auto next = packed_.linears.begin();
   for (Layer& layer : layers_) {
     for (PackedLinear* linear : {&layer.v, &layer.k, &layer.u, &layer.q, &layer.proj})
       *linear = *next++;
   }
-  packed_ = std::move(packed.memory);
 
   sources.clear();
   for (const Affine& layer : weights_.head) sources.push_back({layer});

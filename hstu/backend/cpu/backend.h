@@ -74,7 +74,7 @@ class CpuBackend final : public Backend {
   std::unique_ptr<ThreadPool> pool_;
 
   std::vector<Layer> layers_;
-  Arena packed_;
+  PackedLinears packed_;
   PackedLinears head_;  // Always in fp32: it is small, and nothing rounds after it.
   std::vector<std::vector<float>> norms_;
 

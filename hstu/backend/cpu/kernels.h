@@ -20,6 +20,8 @@ namespace reckv::cpu {
 
 inline constexpr size_t kCacheLineBytes = 64;
 inline constexpr int kMaxPanelColumns = 32;
+// Under kInt16, a panel's lines are padded to a multiple of this.
+inline constexpr int kMaxStepLines = 4;
 // Attention sums this many keys in registers, then adds that to its result.
 inline constexpr int kKeyBlock = 256;
 
@@ -40,14 +42,31 @@ struct Matrix {
   }
 };
 
+// What a tile needs to know of its factors to trade multiplications for additions, as
+// pair_tile-inl.h describes. A peak is the largest magnitude of an element.
+struct RowSurvey {
+  int32_t cross;
+  int32_t peak;
+};
+struct PanelSurvey {
+  int32_t crosses[kMaxPanelColumns];
+  int32_t peak;
+  int32_t elements;  // The depth for which it holds.
+};
+struct Surveyor {
+  RowSurvey (*row)(const float* pairs, int elements);  // Padded as by Kernels::quantize.
+  PanelSurvey (*panel)(const float* lines, int elements);
+};
+
 // A linear layer's weights as panels of [inputs][Kernels::panel_columns], in their own type. In a
 // bf16 panel the two halves of a line are interleaved, so that a shift and a mask widen them. Under
 // kInt16 a line holds a pair of inputs for each column.
 struct PackedLinear {
   const std::byte* panels = nullptr;
   size_t panel_bytes = 0;
-  const float* bias = nullptr;   // Like the panels, padded with zeros.
-  const float* units = nullptr;  // Under kInt16: what 1 stands for in each column.
+  const float* bias = nullptr;           // Like the panels, padded with zeros.
+  const float* units = nullptr;          // Under kInt16: what 1 stands for in each column.
+  const PanelSurvey* surveys = nullptr;  // With a Kernels::surveyor: one for each panel.
   // The end of the weights that follow these in order of use, which are worth prefetching.
   const std::byte* prefetch_end = nullptr;
   DType dtype = DType::kFp32;
@@ -64,10 +83,25 @@ enum class Finish : uint8_t {
   kSiluNarrow,  // Its SiLU is.
 };
 
-// Under kInt16, the rows have been through Kernels::quantize.
+// The left factor of a product. Under kInt16, the rows have been through Kernels::quantize.
 struct LinearInput {
+  LinearInput From(size_t row) const { return {rows.From(row), units + row, surveys + row}; }
+
+  void Survey(const Surveyor* surveyor, size_t row, int elements) const {
+    if (surveyor != nullptr) surveys[row] = surveyor->row(rows.row(row), elements);
+  }
+
+  // Lays the units and the surveys of `count` rows out in `floats`, and gives their end.
+  static constexpr size_t kFloatsPerRow = 1 + sizeof(RowSurvey) / sizeof(float);
+  float* Place(size_t count, float* floats) {
+    units = floats;
+    surveys = reinterpret_cast<RowSurvey*>(floats + count);
+    return floats + count * kFloatsPerRow;
+  }
+
   Matrix rows;
   float* units = nullptr;
+  RowSurvey* surveys = nullptr;
 };
 
 struct LinearJob {
@@ -125,6 +159,10 @@ struct AttentionTask {
   const RowInput* inputs = nullptr;    // With a bias: one for each row,
   const int64_t* key_times = nullptr;  // and with a time bias one for each position.
   ChannelGains gains = {};
+  // The thread's likely next task, whose first keys this one fetches.
+  const AttentionTask* next = nullptr;
+  bool keys_fetched = false;  // This was the `next` of the thread's last task.
+  bool same_queries = false;  // That task had these queries, and left them in the scratch.
 
   int PositionOf(int row) const { return first_position + (candidates ? 0 : row); }
   int FirstKeyOf(int row) const { return window > 0 ? std::max(PositionOf(row) - window, 0) : 0; }
@@ -133,7 +171,8 @@ struct AttentionTask {
   static constexpr size_t ScratchFloats(size_t score_rows, size_t head_dim) {
     return (head_dim + kKeyBlock) * kMaxPanelColumns +
            score_rows *
-               (Matrix::StrideFor(kKeyBlock) + Matrix::StrideFor(DivCeil<size_t>(head_dim, 2)));
+               (Matrix::StrideFor(kKeyBlock) + Matrix::StrideFor(DivCeil<size_t>(head_dim, 2))) +
+           RoundUp(2 * score_rows * LinearInput::kFloatsPerRow, kCacheLineBytes / sizeof(float));
   }
 };
 
@@ -149,6 +188,8 @@ struct Kernels {
   const char* target;  // Highway's name for it.
   CpuMath math;        // Of `linear` and `attend`: kFp32 or kInt16.
   int panel_columns;
+  // Not null if the tiles trade multiplications for additions, which changes no bit.
+  const Surveyor* surveyor;
 
   // Computes the columns of one panel for rows [first_row, first_row + rows).
   void (*linear)(const LinearJob& job, int panel, int first_row, int rows);
@@ -166,7 +207,7 @@ struct Kernels {
   float (*dot)(DType dtype, const std::byte* row, const float* other, int size);
 };
 
-// The targets that this machine can run, best first.
+// The kernels that this machine can run, best first.
 std::span<const Kernels* const> SupportedKernels(CpuMath math);
 
 // The same target's kernels in fp32.

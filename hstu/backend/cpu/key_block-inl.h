@@ -16,8 +16,8 @@ namespace reckv::cpu::HWY_NAMESPACE {
 
 // Up to kKeyBlock neighbouring tokens.
 struct KeyBlock {
-  KeyBlock(const AttentionTask& task, int first_position, int end)
-      : position(first_position), size(std::clamp(end - first_position, 0, kKeyBlock)) {
+  KeyBlock(const AttentionTask& task, int first_position)
+      : position(first_position), size(std::clamp(task.key_end - first_position, 0, kKeyBlock)) {
     const size_t head_offset = task.first_head * task.head_dim * ElementBytes(task.kv.dtype);
     for (int index = 0; index < size;) {
       const int in_page = task.kv.page_size - (position + index) % task.kv.page_size;
@@ -32,8 +32,6 @@ struct KeyBlock {
     // A panel always has all its columns. The spare ones repeat a key, and their scores go unused.
     if (size > 0) std::fill(keys + size, keys + RoundUp(size, kPanelColumns), keys[size - 1]);
   }
-
-  std::span<const std::byte* const> pieces() const { return {keys, static_cast<size_t>(size)}; }
 
   int position;
   int size;
@@ -94,34 +92,80 @@ HWY_INLINE void AddToOutput(Vector first, Vector second, int columns, bool repla
   for (int c = 0; c < columns; ++c) output[c] = replace ? sums[c] : sums[c] + output[c];
 }
 
-// Puts any biases where the scores will go.
-HWY_INLINE void StartScores(const AttentionTask& task, const KeyBlock& block, int head,
-                            Matrix scores) {
-  if (task.bias != nullptr)
-    task.bias->Fill(task, task.first_head + head, block.position, block.size, scores);
-}
-
 HWY_INLINE void StoreScores(bool biased, Vector products, float* scores) {
   if (biased) products = hn::Add(products, hn::Load(kFloats, scores));
   hn::Store(Silu(products), kFloats, scores);
 }
 
-// For each block of the task's keys, calls score(block, head, ahead) for every head, and then `sum`
-// likewise. Each phase fetches what the next one will read.
+// What one phase of attention fetches: the K or V of a task's heads, a run of tokens at a time.
+class FetchList {
+ public:
+  static constexpr int kRun = 32;
+
+  explicit FetchList(const AttentionTask& task)
+      : piece_bytes_(task.heads * task.head_dim * ElementBytes(task.kv.dtype)) {}
+
+  // Adds the run that starts at token `first`, if the block has that. Neighbouring tokens go to one
+  // stream, since they lie side by side.
+  void AddRun(const KeyBlock& block, int first, size_t offset) {
+    constexpr int kStreams = Lookahead::kStreams;
+    const int rounds = DivCeil(std::clamp(block.size - first, 0, kRun), kStreams);
+    for (int round = 0; round < rounds; ++round) {
+      for (int stream = 0; stream < kStreams; ++stream)
+        pieces_[size_++] =
+            block.keys[std::min(first + stream * rounds + round, block.size - 1)] + offset;
+    }
+  }
+
+  Lookahead During(size_t work) const { return {{pieces_, size_}, piece_bytes_, work}; }
+
+ private:
+  size_t piece_bytes_;
+  size_t size_ = 0;
+  const std::byte* pieces_[2 * kKeyBlock];
+};
+
+// So many of a block's keys are fetched before it starts, and the others as far ahead of their use.
+// Keys that came sooner would crowd the values out of L2.
+inline constexpr int kEarlyKeys = 2 * FetchList::kRun;
+
+inline FetchList EarlyKeys(const AttentionTask& task, const KeyBlock& block) {
+  FetchList list(task);
+  for (int key = 0; key < kEarlyKeys; key += FetchList::kRun) list.AddRun(block, key, 0);
+  return list;
+}
+
+// For each block of the task's keys, puts any biases in `scores`, calls score(block, key, head,
+// ahead) for each panel of keys and each head, and then sum(block, head, ahead) for each head.
+// Either phase spends `panel_work` on a panel's worth of one head's keys.
 template <typename Score, typename Sum>
-HWY_INLINE void ForEachKeyBlock(const AttentionTask& task, const Score& score, const Sum& sum) {
-  const size_t heads_bytes = task.heads * task.head_dim * ElementBytes(task.kv.dtype);
-  KeyBlock block(task, task.key_begin, task.key_end);
-  // Few rows would wait for each piece in turn. In order, the pieces arrive several times as fast.
-  if (task.rows <= kTileRows) Lookahead(block.pieces(), 0, heads_bytes).Finish();
-  while (block.position < task.key_end) {
-    // The keys after this task's are likely to be the thread's next task.
-    const KeyBlock next(task, block.position + kKeyBlock,
-                        std::max(task.key_end, task.first_position));
-    Lookahead values(block.pieces(), task.kv.value_offset(), heads_bytes);
-    Lookahead next_keys(next.pieces(), 0, heads_bytes);
-    for (int head = 0; head < task.heads; ++head) score(block, head, values);
-    for (int head = 0; head < task.heads; ++head) sum(block, head, next_keys);
+HWY_INLINE void ForEachKeyBlock(const AttentionTask& task, Matrix scores, size_t panel_work,
+                                const Score& score, const Sum& sum) {
+  KeyBlock block(task, task.key_begin);
+  if (!task.keys_fetched) EarlyKeys(task, block).During(1).Advance(1);
+  for (bool last = false; !last;) {
+    for (int head = 0; task.bias != nullptr && head < task.heads; ++head) {
+      task.bias->Fill(task, task.first_head + head, block.position, block.size,
+                      scores.From(head * task.rows));
+    }
+    const size_t work = task.heads * DivCeil(block.size, kPanelColumns) * panel_work;
+    FetchList rest(task);
+    for (int key = 0; key < block.size; key += FetchList::kRun) {
+      rest.AddRun(block, key + kEarlyKeys, 0);
+      rest.AddRun(block, key, task.kv.value_offset());
+    }
+    Lookahead in_scores = rest.During(work);
+    for (int key = 0; key < block.size; key += kPanelColumns) {
+      for (int head = 0; head < task.heads; ++head) score(block, key, head, in_scores);
+    }
+
+    last = block.position + kKeyBlock >= task.key_end;
+    const bool leaves = last && task.next != nullptr;
+    const AttentionTask& next_task = leaves ? *task.next : task;
+    const KeyBlock next(next_task, leaves ? next_task.key_begin : block.position + kKeyBlock);
+    const FetchList early = EarlyKeys(next_task, next);
+    Lookahead in_sums = early.During(work);
+    for (int head = 0; head < task.heads; ++head) sum(block, head, in_sums);
     block = next;
   }
 }

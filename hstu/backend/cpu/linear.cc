@@ -49,8 +49,9 @@ void PackPairs(const Kernels& kernels, const LinearSource& source, int64_t first
 
 // Of one row of a layer's input, or with `dtype` of its weights.
 size_t OperandBytes(const Kernels& kernels, int64_t inputs, DType dtype = DType::kFp32) {
-  return kernels.math == CpuMath::kInt16 ? RoundUp<size_t>(inputs, 2) * sizeof(int16_t)
-                                         : inputs * ElementBytes(dtype);
+  return kernels.math == CpuMath::kInt16
+             ? RoundUp<size_t>(inputs, 2 * kMaxStepLines) * sizeof(int16_t)
+             : inputs * ElementBytes(dtype);
 }
 
 }  // namespace
@@ -88,20 +89,27 @@ Result<PackedLinears> PackLinears(const Kernels& kernels, ThreadPool& pool,
     const Tensor& weight = layer.weight;
     const auto pack = weight.dtype == DType::kFp32 ? PackPanel<uint32_t> : PackPanel<uint16_t>;
     float* const units = bias + padded_outputs(layer);
+    const auto panel_count = DivCeil<int64_t>(weight.rows, columns);
+    PanelSurvey* const surveys =
+        kernels.surveyor != nullptr ? packed.surveys.emplace_back(panel_count).data() : nullptr;
     constexpr double kCostPerElement = 32;
-    pool.For(DivCeil<int64_t>(weight.rows, columns), kCostPerElement * weight.rows * weight.columns,
+    pool.For(panel_count, kCostPerElement * weight.rows * weight.columns,
              [&](int64_t index, int thread_index) {
                std::byte* const panel = panels + index * panel_bytes(layer);
                if (kernels.math == CpuMath::kFp32)
                  return pack(weight, index * columns, columns, panel);
                PackPairs(kernels, source, index * columns, &rows[thread_index * row_floats], panel,
                          units);
+               if (surveys == nullptr) return;
+               surveys[index] = kernels.surveyor->panel(reinterpret_cast<const float*>(panel),
+                                                        static_cast<int>(weight.columns));
              });
     std::ranges::copy(layer.bias.Floats(), bias);
     packed.linears.push_back({.panels = panels,
                               .panel_bytes = panel_bytes(layer),
                               .bias = bias,
                               .units = units,
+                              .surveys = surveys,
                               .prefetch_end = panels_end,
                               .dtype = weight.dtype,
                               .inputs = static_cast<int>(weight.columns),
@@ -110,6 +118,12 @@ Result<PackedLinears> PackLinears(const Kernels& kernels, ThreadPool& pool,
     bias = units + padded_outputs(layer);
   }
   return packed;
+}
+
+void QuantizeRow(const Kernels& kernels, const LinearInput& input, int row, int size) {
+  if (kernels.math != CpuMath::kInt16) return;
+  input.units[row] = kernels.quantize(input.rows.row(row), size, input.rows.row(row));
+  input.Survey(kernels.surveyor, row, size);
 }
 
 void RunLinears(const Kernels& kernels, ThreadPool& pool, std::span<const LinearJob> jobs,

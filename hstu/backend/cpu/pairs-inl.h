@@ -37,8 +37,14 @@ HWY_INLINE IntVector RoundScaled(Vector value, Vector factor) {
 
 // Pairs the low halves of each lane of `first` and `second`.
 HWY_INLINE Vector PairLanes(IntVector first, IntVector second) {
+#if HWY_TARGET == HWY_AVX3
+  const __m512i upward = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
+  return hn::BitCast(kFloats, IntVector{_mm512_mask_shuffle_epi8(first.raw, 0xCCCCCCCCCCCCCCCC,
+                                                                 second.raw, upward)});
+#else
   const auto high = hn::ShiftLeft<16>(hn::BitCast(kWords, second));
   return hn::BitCast(kFloats, hn::OrAnd(high, hn::BitCast(kWords, first), hn::Set(kWords, 0xFFFF)));
+#endif
 }
 
 // Pairs the low halves of neighbouring lanes: those of `front`, then those of `back`.

@@ -83,7 +83,7 @@ Status CpuPass::Prepare(const PassPlan& plan, const PagePool& pool) {
                 {parts_, attention_->part_rows(), width},
                 {head_[0], candidates, head_width},
                 {head_[1], candidates, head_width}};
-  size_t floats = attention_->scratch_floats() + all_rows;
+  size_t floats = attention_->scratch_floats() + all_rows * LinearInput::kFloatsPerRow;
   for (const auto& shape : shapes) floats += shape.rows * Matrix::StrideFor(shape.columns);
   RECKV_RETURN_IF_ERROR(Grow(workspace_->activations, floats * sizeof(float)));
 
@@ -93,7 +93,7 @@ Status CpuPass::Prepare(const PassPlan& plan, const PagePool& pool) {
     next = shape.matrix.row(shape.rows);
   }
   scratch_ = next;
-  linear_input_.units = next + attention_->scratch_floats();
+  linear_input_.Place(all_rows, next + attention_->scratch_floats());
   return {};
 }
 
@@ -161,7 +161,8 @@ Status CpuPass::Mix(int layer) {
                    .scratch = scratch_,
                    .bias = weights.bias ? &*weights.bias : nullptr,
                    .gains = weights.balance.attention()});
-  ForRows(first_live, plan_->rows(), width, [&](int row) { Gate(layer, row); });
+  // A candidate adds up several rows first.
+  ForRows(first_live, plan_->rows(), kMaxKeyParts * width, [&](int row) { Gate(layer, row); });
 
   const LinearJob job{&weights.proj, linear_input_,
                       config_.residual ? Finish::kAdd : Finish::kStore, x_};
@@ -189,7 +190,7 @@ void CpuPass::Gate(int layer, int row) {
   }
   const std::vector<float>& gains = backend_.layers_[layer].balance.projection;
   for (size_t column = 0; column < gains.size(); ++column) input[column] *= gains[column];
-  Quantize(row, config_.projected_width());
+  QuantizeRow(kernels_, linear_input_, row, config_.projected_width());
 }
 
 LinearJob CpuPass::KvJob(const PackedLinear& weights, std::vector<std::byte*>& rows) const {
@@ -239,15 +240,9 @@ void CpuPass::ForRows(int first_row, int end_row, int columns,
   });
 }
 
-void CpuPass::Quantize(int row, int size) {
-  if (kernels_.math != CpuMath::kInt16) return;
-  float* const values = linear_input_.rows.row(row);
-  linear_input_.units[row] = kernels_.quantize(values, size, values);
-}
-
 void CpuPass::Norm(const NormWeights& norm, const float* x, int row) {
   kernels_.layer_norm(norm, x, 1, nullptr, linear_input_.rows.row(row));
-  Quantize(row, config_.hidden_size);
+  QuantizeRow(kernels_, linear_input_, row, config_.hidden_size);
 }
 
 int CpuPass::FirstLiveRow(int layer) const {

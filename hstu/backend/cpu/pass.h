@@ -35,8 +35,6 @@ class CpuPass final : public Pass {
   void ForRows(int first_row, int end_row, int columns, absl::FunctionRef<void(int row)> body);
   // The last layer's outputs matter only for candidates.
   int FirstLiveRow(int layer) const;
-  // Readies a row of `linear_input_`, while it is still in the cache.
-  void Quantize(int row, int size);
   // x, normed and ready for the layer's linear. `x` may be that row of `linear_input_`.
   void Norm(const NormWeights& norm, const float* x, int row);
   void AddressKeysAndValues(int layer);

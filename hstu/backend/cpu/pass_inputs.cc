@@ -65,7 +65,10 @@ Status CpuPass::Restore(int layer) {
     }
     const size_t bytes = ValueBytes(stored, kernels_.math);
     std::memcpy(input, place, bytes);
-    std::memcpy(&linear_input_.units[row], place + bytes, stored.row_bytes - bytes);
+    if (kernels_.math != CpuMath::kInt16) return;
+    std::memcpy(&linear_input_.units[row], place + bytes, sizeof(float));
+    std::fill_n(input + bytes / sizeof(float), kMaxPanelColumns / 2, 0.0F);  // The row's padding.
+    linear_input_.Survey(kernels_.surveyor, row, config_.hidden_size);
   });
 
   const LinearJob jobs[] = {KvJob(weights.v, value_rows_), KvJob(weights.k, key_rows_)};

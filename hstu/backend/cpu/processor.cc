@@ -31,6 +31,15 @@ bool HasVnni() {
 #endif
 }
 
+// Zen 4 and 5 multiply on two of their four pipes. Intel has only two for 512 bits, which do both.
+bool TradingIsFaster() {
+#ifdef __x86_64__
+  return HasVnni() && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 CpuMath ChooseMath(CpuMath wanted, DType dtype) {
   if (wanted != CpuMath::kAuto) return wanted;
   // Rounding K and V to bf16 hides the error of int16. The finer types would show it.

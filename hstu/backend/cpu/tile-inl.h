@@ -9,8 +9,8 @@
 #include <array>
 #include <utility>
 
-#include "hstu/backend/cpu/pairs-inl.h"
-#include "hstu/backend/cpu/processor.h"
+#include "hstu/backend/cpu/lookahead.h"
+#include "hstu/backend/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reckv::cpu::HWY_NAMESPACE {
@@ -18,129 +18,129 @@ namespace reckv::cpu::HWY_NAMESPACE {
 // A tile is two vectors wide, and its sums fill three quarters of the registers.
 inline constexpr int kPanelColumns = 2 * kLanes;
 inline constexpr int kTileRows = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 12 : 6;
-inline constexpr int kPairTileRows = HWY_ARCH_ARM ? kTileRows / 2 : kTileRows;
 static_assert(kPanelColumns <= kMaxPanelColumns);
+// A tile takes this many lines of its panel in one turn of its loop.
+inline constexpr int kStepLines = std::min(kLanes, kMaxStepLines);
+
+// For Lookahead, the work of multiplying a line of a panel by some rows. A few rows take no less
+// time than four, since each addition waits for the last.
+constexpr int LineWork(int rows) { return std::max(rows, 4); }
 
 struct Tile {
   alignas(kCacheLineBytes) float rows[kTileRows][kPanelColumns];
+  // Where the rows go next, if anywhere. That is fetched while they are being computed.
+  Matrix result;
 };
 
-// Memory that is needed next. Tiles fetch it a little at a time, so that it arrives as they work.
-class Lookahead {
- public:
-  // `piece_bytes` at `offset` from each of `pieces`.
-  Lookahead(std::span<const std::byte* const> pieces, size_t offset, size_t piece_bytes)
-      : pieces_(pieces), offset_(offset), piece_bytes_(piece_bytes) {}
-
-  template <size_t kBytes>
-  HWY_INLINE void Advance() {
-    constexpr size_t kLines = DivCeil(kBytes, kCacheLineBytes);
-    if (next_ >= end_) {
-      if (pieces_.empty()) return;
-      next_ = reinterpret_cast<uintptr_t>(pieces_.front()) + offset_;
-      end_ = next_ + piece_bytes_;
-      pieces_ = pieces_.subspan(1);
-    }
-    for (size_t line = 0; line < kLines; ++line) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the last step may pass the end of a piece.
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + line * kCacheLineBytes), 0, 2);
-    }
-    next_ += kLines * kCacheLineBytes;
-  }
-
-  void Finish() {
-    while (next_ < end_ || !pieces_.empty()) Advance<2 * kCacheLineBytes>();
-  }
-
-  // A tile takes one step for this many lines of its panel; AVX2 gets through four too quickly.
-  static constexpr int kDepthPerStep = kLanes == 8 ? 8 : 4;
-
- private:
-  uintptr_t next_ = 0;
-  uintptr_t end_ = 0;
-  std::span<const std::byte* const> pieces_;
-  size_t offset_ = 0;
-  size_t piece_bytes_ = 0;
-};
-
-// A kind of product: how a line of its panel is loaded, and what holds its sums.
+// A kind of product: how a line of its panel is loaded, and how its sums start, grow and end.
 template <DType kType>
 struct FloatProduct {
-  // Lookahead keeps pace with a single tile over 16-bit numbers.
-  static constexpr size_t kLineBytes = 2 * kPanelColumns;
   static constexpr int kMaxRows = kTileRows;
+  static constexpr int kLinesAtOnce = 1;
+  static constexpr bool kWholeSteps = false;
+  static constexpr size_t kLineBytes = kPanelColumns * ElementBytes(kType);
+  using Sum = Vector;
 
-  struct Sum {
-    HWY_INLINE void Clear() { sum = hn::Zero(kFloats); }
-    HWY_INLINE void Add(Vector left, Vector right) { sum = hn::MulAdd(left, right, sum); }
-    HWY_INLINE Vector ToFloats() const { return sum; }
-    Vector sum;
-  };
-
-  static HWY_INLINE void Load(const std::byte* panel, size_t k, Vector& first, Vector& second) {
+  static HWY_INLINE void Load(const std::byte* line, Vector& first, Vector& second) {
     if constexpr (kType == DType::kBf16) {
-      const Vector pairs = LoadWide<DType::kFp32>(panel, k * kLanes);
+      const Vector pairs = LoadWide<DType::kFp32>(line, 0);
       first = WidenFirst(pairs);
       second = WidenSecond(pairs);
     } else {
-      first = LoadWide<kType>(panel, k * kPanelColumns);
-      second = LoadWide<kType>(panel, k * kPanelColumns + kLanes);
+      first = LoadWide<kType>(line, 0);
+      second = LoadWide<kType>(line, kLanes);
     }
   }
+  static HWY_INLINE Sum Start(int /*row*/, int /*rows*/, int /*half*/) { return hn::Zero(kFloats); }
+  static HWY_INLINE void Add(int /*row*/, int /*rows*/, const Vector* left, const Vector* right,
+                             Sum& sum) {
+    sum = hn::MulAdd(left[0], right[0], sum);
+  }
+  static HWY_INLINE Vector ToFloats(Sum sum) { return sum; }
 };
 
-template <bool kVnni>
-struct PairProduct : FloatProduct<DType::kFp32> {
-  static constexpr size_t kLineBytes = 4 * kPanelColumns;
-  static constexpr int kMaxRows = kPairTileRows;
+// Walks along the rows of a tile's left factor. With a pointer for each row, as compilers would
+// have it, x86 runs out of registers. So four rows share one, and add their offsets as they load.
+template <int kRows>
+class LeftRows {
+ public:
+  HWY_INLINE explicit LeftRows(Matrix left) {
+    RECKV_UNROLL
+    for (int i = 0; i < kShared; ++i) offsets_[i] = i * left.stride * sizeof(float);
+    RECKV_UNROLL
+    for (int row = 0; row < kRows; row += kShared) starts_[row / kShared] = left.row(row);
+  }
 
-  struct Sum {
-    HWY_INLINE void Clear() { sum = rest = hn::Zero(kIntegers); }
-    HWY_INLINE void Add(Vector left, Vector right) {
-      sum = AddPairProducts<kVnni>(left, right, sum, rest);
-    }
-    HWY_INLINE Vector ToFloats() const { return PairSumToFloats(sum, rest); }
-    IntVector sum;
-    IntVector rest;
-  };
+  HWY_INLINE const float* row(int index) {
+    size_t& offset = offsets_[index % kShared];
+    if (HWY_ARCH_X86 && index % kShared > 0) asm("" : "+r"(offset));  // Or sums of it are kept.
+    return reinterpret_cast<const float*>(
+        reinterpret_cast<const std::byte*>(starts_[index / kShared]) + offset);
+  }
+  HWY_INLINE void Advance(int lines) {
+    RECKV_UNROLL
+    for (const float*& start : starts_) start += lines;
+  }
+
+ private:
+  static constexpr int kShared = 4;
+  const float* starts_[DivCeil(kRows, kShared)];
+  size_t offsets_[kShared];
 };
 
-template <typename Product, int kRows>
-HWY_INLINE void AddOuterProduct(Matrix left, const std::byte* panel, size_t k,
-                                typename Product::Sum (&sums)[kRows][2]) {
-  Vector first;
-  Vector second;
-  Product::Load(panel, k, first, second);
+template <int kLines, typename Product, int kRows>
+HWY_INLINE void AddLines(LeftRows<kRows>& left, const std::byte*& panel,
+                         typename Product::Sum (&sums)[kRows][2]) {
+  constexpr int kAtOnce = Product::kLinesAtOnce;
   RECKV_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    const Vector factor = hn::Set(kFloats, left.row(row)[k]);
-    sums[row][0].Add(factor, first);
-    sums[row][1].Add(factor, second);
+  for (int k = 0; k < kLines; k += kAtOnce) {
+    Vector halves[2][kAtOnce];
+    RECKV_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      Product::Load(panel + (k + i) * Product::kLineBytes, halves[0][i], halves[1][i]);
+    RECKV_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float* const elements = left.row(row) + k;
+      Vector factors[kAtOnce];
+      RECKV_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) factors[i] = hn::Set(kFloats, elements[i]);
+      Product::Add(row, kRows, factors, halves[0], sums[row][0]);
+      Product::Add(row, kRows, factors, halves[1], sums[row][1]);
+    }
   }
+  left.Advance(kLines);
+  panel += kLines * Product::kLineBytes;
 }
 
 template <typename Product, int kRows>
-HWY_NOINLINE void MultiplyRows(Matrix left, const std::byte* panel, size_t depth, Lookahead& ahead,
-                               Tile& tile) {
+HWY_NOINLINE void MultiplyRows(const Product& product, Matrix matrix, const std::byte* panel,
+                               int depth, Lookahead& ahead, Tile& tile) {
   typename Product::Sum sums[kRows][2];
   RECKV_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    sums[row][0].Clear();
-    sums[row][1].Clear();
+    sums[row][0] = product.Start(row, kRows, 0);
+    sums[row][1] = product.Start(row, kRows, 1);
   }
-  size_t k = 0;
-  for (; k + Lookahead::kDepthPerStep <= depth; k += Lookahead::kDepthPerStep) {
-    ahead.Advance<Lookahead::kDepthPerStep * Product::kLineBytes>();
-    RECKV_UNROLL
-    for (int i = 0; i < Lookahead::kDepthPerStep; ++i) {
-      AddOuterProduct<Product>(left, panel, k + i, sums);
+  LeftRows<kRows> left(matrix);
+  Lookahead::Metronome metronome(ahead, kStepLines * LineWork(kRows));
+  Matrix result = tile.result;
+  for (int unfetched = result.data != nullptr ? kRows : 0; depth >= kStepLines;
+       depth -= kStepLines) {
+    if (HWY_UNLIKELY(--unfetched >= 0)) {
+      for (int column = 0; column < kPanelColumns; column += kCacheLineBytes / sizeof(float))
+        __builtin_prefetch(result.data + column, /*rw=*/1);
+      result = result.From(1);
     }
+    metronome.Tick();
+    AddLines<kStepLines, Product>(left, panel, sums);
   }
-  _Pragma("GCC unroll 1") for (; k < depth; ++k) AddOuterProduct<Product>(left, panel, k, sums);
+  if constexpr (!Product::kWholeSteps) {
+    _Pragma("GCC unroll 1") for (; depth > 0; --depth) AddLines<1, Product>(left, panel, sums);
+  }
   RECKV_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    hn::Store(sums[row][0].ToFloats(), kFloats, tile.rows[row]);
-    hn::Store(sums[row][1].ToFloats(), kFloats, tile.rows[row] + kLanes);
+    hn::Store(Product::ToFloats(sums[row][0]), kFloats, tile.rows[row]);
+    hn::Store(Product::ToFloats(sums[row][1]), kFloats, tile.rows[row] + kLanes);
   }
 }
 
@@ -151,31 +151,11 @@ constexpr auto MakeRowTable(std::integer_sequence<int, kIndex...>) {
 
 // tile = left[rows][depth] · panel[depth][kPanelColumns], each sum taken in order of depth.
 template <typename Product>
-HWY_INLINE void MultiplyTile(Matrix left, int rows, const void* panel, int depth, Lookahead& ahead,
-                             Tile& tile) {
+HWY_INLINE void MultiplyTile(const Product& product, Matrix left, int rows, const void* panel,
+                             int depth, Lookahead& ahead, Tile& tile) {
   static constexpr auto kByRows =
       MakeRowTable<Product>(std::make_integer_sequence<int, Product::kMaxRows>());
-  kByRows[rows - 1](left, static_cast<const std::byte*>(panel), depth, ahead, tile);
-}
-
-// The same for pairs of int16. `elements` counts each pair twice.
-HWY_INLINE void MultiplyPairs(Matrix left, int rows, const void* panel, int elements,
-                              Lookahead& ahead, Tile& tile) {
-  const int depth = DivCeil(elements, 2);
-#if HWY_TARGET == HWY_AVX3
-  static const bool has_vnni = HasVnni();
-  if (has_vnni) return MultiplyTile<PairProduct<true>>(left, rows, panel, depth, ahead, tile);
-#endif
-  MultiplyTile<PairProduct<false>>(left, rows, panel, depth, ahead, tile);
-}
-
-// Fetches the place that a tile's sums go to, while they are being computed.
-HWY_INLINE void PrefetchResult(Matrix result, int rows) {
-  for (int row = 0; row < rows; ++row) {
-    for (int column = 0; column < kPanelColumns; column += kCacheLineBytes / sizeof(float)) {
-      __builtin_prefetch(result.row(row) + column, /*rw=*/1);
-    }
-  }
+  kByRows[rows - 1](product, left, static_cast<const std::byte*>(panel), depth, ahead, tile);
 }
 
 // The height of the next tile. The last two share their rows: a thin tile would idle the pipes.

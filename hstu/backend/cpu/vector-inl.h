@@ -44,19 +44,48 @@ HWY_INLINE Vector Silu(Vector x) {
   return hn::Div(x, hn::MulAdd(power, two_to_n, hn::Set(kFloats, 1)));
 }
 
-// Transposes a square of 32-bit lanes. Each round rotates the bits of an element's index by one.
+#if HWY_TARGET != HWY_SCALAR
+// Transposes each block of 128 bits across four vectors.
+HWY_INLINE void TransposeInBlocks(Vector* four) {
+  const hn::Repartition<uint64_t, Floats> wide;
+  const auto low = [&](int i) HWY_ATTR {
+    return hn::BitCast(wide, hn::InterleaveLower(kFloats, four[i], four[i + 1]));
+  };
+  const auto high = [&](int i) HWY_ATTR {
+    return hn::BitCast(wide, hn::InterleaveUpper(kFloats, four[i], four[i + 1]));
+  };
+  const decltype(low(0)) pairs[2][2] = {{low(0), low(2)}, {high(0), high(2)}};
+  RECKV_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    four[2 * i] = hn::BitCast(kFloats, hn::InterleaveLower(wide, pairs[i][0], pairs[i][1]));
+    four[2 * i + 1] = hn::BitCast(kFloats, hn::InterleaveUpper(wide, pairs[i][0], pairs[i][1]));
+  }
+}
+
+// Gives the even blocks of both to `front`, and the odd ones to `back`.
+HWY_INLINE void DealBlocks(Vector& front, Vector& back) {
+#if HWY_TARGET == HWY_AVX3
+  const Vector even = {_mm512_shuffle_f32x4(front.raw, back.raw, 0x88)};
+  back = {_mm512_shuffle_f32x4(front.raw, back.raw, 0xDD)};
+#else
+  const Vector even = hn::ConcatLowerLower(kFloats, back, front);
+  back = hn::ConcatUpperUpper(kFloats, back, front);
+#endif
+  front = even;
+}
+#endif
+
+// Transposes a square of 32-bit lanes.
 HWY_INLINE void Transpose([[maybe_unused]] Vector (&square)[kLanes]) {
 #if HWY_TARGET != HWY_SCALAR
   RECKV_UNROLL
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vector next[kLanes];
+  for (int i = 0; i < kLanes; i += 4) TransposeInBlocks(square + i);
+  RECKV_UNROLL
+  for (int apart = 4; apart < kLanes; apart *= 2) {
     RECKV_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
-      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
+    for (int i = 0; i < kLanes; ++i) {
+      if ((i & apart) == 0) DealBlocks(square[i], square[i | apart]);
     }
-    RECKV_UNROLL
-    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
   }
 #endif
 }
