@@ -2,7 +2,8 @@ reckv_library(runtime
   SOURCES cache_core.cc grant.cc kv_cache.cc maintenance.cc metrics.cc platform.cc prefetch.cc
           scheduler.cc staged_forget.cc stats.cc step_state.cc
           index/block_geometry.cc index/block_keys.cc index/eviction_order.cc index/tier_index.cc
-          plan/batch_plan.cc plan/link_meter.cc plan/restore_planner.cc plan/write_admission.cc
+          plan/batch_plan.cc plan/link_meter.cc plan/read_schedule.cc plan/restore_planner.cc
+          plan/write_admission.cc
           step/lookup.cc step/reservation.cc step/reservations.cc
           tiers/former_blocks.cc tiers/tiers.cc
           tiers/remote/remote_tier.cc

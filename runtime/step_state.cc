@@ -129,6 +129,7 @@ Result<LayerPages> StepState::WaitLayer(int layer, Stream stream) {
   const int stored = layer - core_->shape_.first_stored_layer();
   if (plan_.loading && (stored >= 0 || batch_->loads->from_peers)) {
     const int awaited = std::max(stored, 0);
+    if (!first_waited_at_) first_waited_at_ = core_->Now();
     const CacheLock::Hold hold(core_->lock_);
     if (const WaitOutcome waited = AwaitLayer(*core_->state_, awaited);
         waited != WaitOutcome::kReady) {
@@ -318,6 +319,16 @@ Status StepState::Commit(Stream stream) {
       layers_waited_, layers());
 }
 
+// The time between a caller's waits is its pass's, unless its kernels run on after it has queued
+// them.
+void StepState::NotePassTime(Context& context) const {
+  constexpr double kFading = 0.9;
+  if (options_.cost || !first_waited_at_ || replans_ > 0 || !device_->copies_with_cpu()) return;
+  const double seconds = ToSeconds(context.Now() - *first_waited_at_ - stalled_);
+  context.unstated_pass_seconds =
+      std::max(seconds, kFading * context.unstated_pass_seconds.value_or(0));
+}
+
 Status StepState::End(bool commit) {
   Result<std::vector<StreamMark>> marks = MarkStreams();
   const CacheLock::Hold hold(core_->lock_);
@@ -331,6 +342,7 @@ Status StepState::End(bool commit) {
     stats.stall.Add(stalled_, requests_);
     stats.tokens.gpu += repeated_tokens_;
     for (const TokenCounts& tokens : plan_.tokens) stats.tokens += tokens;
+    NotePassTime(cache.context);
   }
   cache.reservations.End(std::move(batch_), commit && !restarted_blindly_,
                          marks.ok() ? std::move(*marks) : std::vector<StreamMark>());

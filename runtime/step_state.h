@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -51,6 +52,7 @@ class StepState {
   void UseStream(Stream stream);
   // Leaves out the streams that have finished their work. Call it without the lock.
   Result<std::vector<StreamMark>> MarkStreams();
+  void NotePassTime(Context& context) const RECKV_NEEDS_LOCK;
   Status End(bool commit);
 
   const std::shared_ptr<CacheCore> core_;
@@ -69,6 +71,7 @@ class StepState {
   // The caller restarted without calling plan(). It may hold a reference and have written the new
   // pages, or it may merely have waited again; so it is no error, but nothing is published.
   bool restarted_blindly_ = false;
+  std::optional<Time> first_waited_at_;
   Duration stalled_{};
   Duration control_delay_at_begin_{};
   bool interrupted_ ABSL_GUARDED_BY(cache_lock) = false;

@@ -45,22 +45,24 @@ class InstantDisk final : public IoEngine {
   static constexpr uint64_t kUnknown = UINT64_MAX;
 
   int64_t Answer(const IoRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (request.op == IoOp::kRead && NoteRead(request)) return std::ssize(request.bytes);
+    if (request.op == IoOp::kRead && NoteRead(request)) return static_cast<int64_t>(request.size());
     ++real_requests_;
     return RunBlocking(request);
   }
 
   // Notes what the destination will hold. True if it holds that already.
   bool NoteRead(const IoRequest& read) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (read.bytes.data() < memory_.data() ||
-        read.bytes.data() + read.bytes.size() > memory_.data() + memory_.size()) {
-      return false;
-    }
-    const size_t first = (read.bytes.data() - memory_.data()) / kSectorBytes;
+    const iovec whole = {read.bytes.data(), read.bytes.size()};
+    uint64_t offset = read.offset;
     bool held = true;
-    for (size_t sector = 0; sector < read.bytes.size() / kSectorBytes; ++sector) {
-      const uint64_t offset = read.offset + sector * kSectorBytes;
-      if (std::exchange(offsets_[first + sector], offset) != offset) held = false;
+    for (const iovec& part : read.scattered.empty() ? std::span(&whole, 1) : read.scattered) {
+      const auto* const data = static_cast<std::byte*>(part.iov_base);
+      if (data < memory_.data() || data + part.iov_len > memory_.data() + memory_.size())
+        return false;
+      const size_t first = (data - memory_.data()) / kSectorBytes;
+      for (size_t sector = 0; sector < part.iov_len / kSectorBytes;
+           ++sector, offset += kSectorBytes)
+        held &= std::exchange(offsets_[first + sector], offset) == offset;
     }
     return held;
   }

@@ -52,9 +52,9 @@ void Write(benchmark::State& state) {
 }
 BENCHMARK(Write)->Name("ssd/write_and_flush")->Apply(LayerSizes)->Iterations(1);
 
-// Read, verified and copied into the pool. The users grew a block at a time, in random order, so
-// the neighbours of a block on disk are other users'.
-void VerifiedRead(benchmark::State& state) {
+// Read, verified and copied into the pool. The users grew by `growth` blocks at a time, in random
+// order. If that is 1, the neighbours of a block on disk are other users'.
+void VerifiedRead(benchmark::State& state, int growth) {
   constexpr int kUsers = 12;
   const cli::TemporaryFolder folder = DiskFolder();
   const int64_t layer_bytes = state.range(0) * kKiB;
@@ -63,17 +63,24 @@ void VerifiedRead(benchmark::State& state) {
   options.prefix_cache_min_tokens = 0;
   KvCache cache = OrExit(KvCache::Open(options, LayoutOf(layer_bytes)));
   FillPool(cache);
-  std::vector<UserId> turns(size_t{kUsers} * kHistoryBlocks);
+  std::vector<UserId> turns(size_t{kUsers} * kHistoryBlocks / growth);
   for (size_t i = 0; i < turns.size(); ++i) turns[i] = static_cast<UserId>(i % kUsers);
   std::ranges::shuffle(turns, std::mt19937(1));
   std::vector<int> blocks(kUsers);
   for (size_t i = 0; i < turns.size(); ++i) {
-    Serve(cache, turns[i], TokensOf(turns[i], ++blocks[turns[i]]));
-    if (i % 32 == 31) OrExit(cache.Flush());
+    Serve(cache, turns[i], TokensOf(turns[i], blocks[turns[i]] += growth));
+    if ((i + 1) * growth % 32 == 0) OrExit(cache.Flush());
   }
   TimeLoads(state, cache, &TokenCounts::ssd, kUsers);
 }
-BENCHMARK(VerifiedRead)->Name("ssd/verified_read")->Apply(LayerSizes)->Iterations(48);
+BENCHMARK_CAPTURE(VerifiedRead, grown, 1)
+    ->Name("ssd/verified_read")
+    ->Apply(LayerSizes)
+    ->Iterations(48);
+BENCHMARK_CAPTURE(VerifiedRead, at_once, kHistoryBlocks)
+    ->Name("ssd/verified_read/written_at_once")
+    ->Apply(LayerSizes)
+    ->Iterations(48);
 
 // The bare engine, 64 deep, at random offsets. A layout matters only through the size of its reads:
 // one layer of a one-block slot is 128 or 8 KiB; one layer of a whole 8-block extent, like all the

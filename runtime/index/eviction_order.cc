@@ -44,6 +44,11 @@ void EvictionOrder::Remove(SlotId slot) {
   node.next = kNone;
 }
 
+uint64_t EvictionOrder::AgeOf(const Node& node) const {
+  const int rank = node.rank == kSpareRank ? spare_ages_as_ : static_cast<int>(node.rank);
+  return (clock_ + 1 - node.stamp) << (kRanks - 1 - rank);
+}
+
 std::optional<SlotId> EvictionOrder::Oldest(std::optional<size_t> preferred,
                                             bool only_spare) const {
   std::optional<SlotId> oldest;
@@ -51,16 +56,19 @@ std::optional<SlotId> EvictionOrder::Oldest(std::optional<size_t> preferred,
   for (uint32_t ring = Ring(0, only_spare ? kSpareRank : 0); ring < nodes_.size(); ++ring) {
     const uint32_t first = nodes_[ring].next;
     if (first == ring) continue;
-    const Node& node = nodes_[first];
-    const int rank = node.rank == kSpareRank ? spare_ages_as_ : static_cast<int>(node.rank);
-    const uint64_t age = (clock_ + 1 - node.stamp)
-                         << (kRanks - 1 - rank + (preferred == ZoneOf(SlotId{first}) ? 1 : 0));
+    const uint64_t age = AgeOf(nodes_[first]) << (preferred == ZoneOf(SlotId{first}) ? 1 : 0);
     if (age > greatest_age) {
       greatest_age = age;
       oldest = SlotId{first};
     }
   }
   return oldest;
+}
+
+bool EvictionOrder::IsNearlyOldest(SlotId slot) const {
+  if (!contains(slot)) return false;
+  const Node& oldest = nodes_[Index(*Oldest(std::nullopt, /*only_spare=*/false))];
+  return oldest.stamp != 0 && AgeOf(nodes_[Index(slot)]) >= AgeOf(oldest) - AgeOf(oldest) / 32;
 }
 
 std::vector<SlotId> EvictionOrder::SomeOld(size_t count) const {

@@ -35,6 +35,8 @@ class EvictionOrder {
   void Remove(SlotId slot);
   // The oldest slot. With a `preferred` zone, the slots of the others count as half their age.
   std::optional<SlotId> Oldest(std::optional<size_t> preferred, bool only_spare) const;
+  // Whether the slot has 31/32 of the oldest one's age, and none has been expired.
+  bool IsNearlyOldest(SlotId slot) const;
   // Up to `count` slots from the old ends, lowest rank first.
   std::vector<SlotId> SomeOld(size_t count) const;
 
@@ -53,6 +55,7 @@ class EvictionOrder {
   uint32_t Ring(size_t zone, int rank) const {
     return static_cast<uint32_t>(slots_ + rank * zones_ + zone);
   }
+  uint64_t AgeOf(const Node& node) const;
   void InsertAfter(uint32_t previous, uint32_t node);
 
   const uint32_t slots_;

@@ -35,11 +35,14 @@ void TierIndex::PrefetchRun(std::span<const BlockInfo> blocks) const {
   }
 }
 
-Lease TierIndex::Allocate(std::optional<size_t> preferred, bool spare) {
-  std::optional<SlotId> slot = TakeVacant(preferred);
+Lease TierIndex::Allocate(std::optional<size_t> preferred, bool spare,
+                          std::optional<SlotId> wished) {
+  const bool may_have = wished && leases(*wished) == 0;
+  std::optional<SlotId> slot = may_have && !listed(*wished) ? wished : TakeVacant(preferred);
   if (!slot) slot = TakeRetired();
   if (!slot && spare_ + (spare ? 1 : 0) > spare_share())
     slot = TakeOldest(preferred, /*only_spare=*/true);
+  if (!slot && may_have && order_.IsNearlyOldest(*wished)) slot = wished;
   if (!slot) slot = TakeOldest(preferred, /*only_spare=*/false);
   if (!slot) return {};
   Lease lease = Acquire(*slot);

@@ -107,8 +107,10 @@ class TierIndex {
   // A slot to fill, with a `spare` block or another. Empty if every slot is leased. The choice is,
   // in order: a vacant one, a retired block's, a spare block's if those would have over a quarter
   // of the tier, and the policy's victim. The last two are in the `preferred` zone, unless another
-  // has one twice as old.
-  Lease Allocate(std::optional<size_t> preferred = std::nullopt, bool spare = false);
+  // has one twice as old. The `wished` slot is taken if it is vacant, or in place of the policy's
+  // victim if it is nearly as old.
+  Lease Allocate(std::optional<size_t> preferred = std::nullopt, bool spare = false,
+                 std::optional<SlotId> wished = std::nullopt);
   // Lists a filled slot, unless another already holds that block: the first one wins.
   bool Publish(const Lease& lease, const BlockInfo& info, Standing standing = {});
   // Notes a hit.

@@ -1,6 +1,7 @@
 #include "runtime/step/lookup.h"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 namespace reckv {
@@ -13,6 +14,8 @@ constexpr double kMoveWeight = 2;
 constexpr double kHitShareOfMove = 1.0 / 8;
 // The index is fetched from memory so many blocks ahead, unless they are being found side by side.
 constexpr size_t kLookAhead = 64;
+// Reads are sized for a pass that is up to this many times quicker or slower than it has stated.
+constexpr double kCostError = 1.5;
 
 bool AreNeighbours(const Lease& page, const Lease& next) {
   return page && next && PageOf(page) + 1 == PageOf(next);
@@ -97,6 +100,35 @@ std::vector<size_t> Lookup::Missing(const Reservation& batch) const {
   return missing;
 }
 
+void Lookup::PlanLoads(Reservation& batch, const BeginOptions& begin, Matches& matches) const {
+  RestoreCosts links = {.bus = uploader_.Cost(batch.gpu),
+                        .layers = context_.image().layers(),
+                        .queued_seconds = begin.queued_seconds};
+  const Time now = context_.Now();
+  for (size_t tier = 0; tier < tiers_.lower.size(); ++tier)
+    links.tiers.push_back(reader_.Cost(tier, now));
+  PassPace pass = {.queued_seconds = begin.queued_seconds,
+                   .most_seconds = context_.unstated_pass_seconds.value_or(INFINITY)};
+  const auto plan = [&] {
+    if (begin.cost) {
+      const RestoreSplit split = SplitRestore({context_.options, begin.prefix_only}, *begin.cost,
+                                              links, batch.sequences, matches.routes);
+      matches.recomputed_by_choice = split.recompute;
+      if (context_.options.restore == Restore::kAuto)
+        batch.planned_stall_seconds = split.stall_seconds;
+      batch.load_seconds = split.load_seconds;
+      pass.least_seconds = (split.seconds - split.stall_seconds) / kCostError;
+      pass.most_seconds = (split.seconds - split.stall_seconds) * kCostError;
+    }
+    batch.schedules.clear();
+    for (size_t tier = 0; tier < links.tiers.size(); ++tier) {
+      const auto blocks = static_cast<int>(std::ranges::count(matches.routes, RouteFromTier(tier)));
+      batch.schedules.emplace_back(links.tiers[tier], blocks, links.layers, pass);
+    }
+  };
+  context_.lock.IsLong(batch.blocks.size()) ? context_.lock.WhileUnlocked(plan) : plan();
+}
+
 Matches Lookup::Match(Reservation& batch, const BeginOptions& begin) const {
   const BatchPolicy policy = {context_.options, begin.prefix_only};
   PoolIndex& pool = tiers_.gpus[batch.gpu].index;
@@ -131,23 +163,7 @@ Matches Lookup::Match(Reservation& batch, const BeginOptions& begin) const {
   }
 
   batch.planned_stall_seconds = batch.load_seconds = 0;
-  if (begin.cost && std::ranges::any_of(matches.routes, IsLoad)) {
-    RestoreCosts links = {.bus = uploader_.Cost(batch.gpu),
-                          .layers = context_.image().layers(),
-                          .queued_seconds = begin.queued_seconds};
-    const Time now = context_.Now();
-    for (size_t tier = 0; tier < tiers_.lower.size(); ++tier)
-      links.tiers.push_back(reader_.Cost(tier, now));
-    const auto plan = [&] {
-      const RestoreSplit split =
-          SplitRestore(policy, *begin.cost, links, batch.sequences, matches.routes);
-      matches.recomputed_by_choice = split.recompute;
-      if (context_.options.restore == Restore::kAuto)
-        batch.planned_stall_seconds = split.stall_seconds;
-      batch.load_seconds = split.load_seconds;
-    };
-    context_.lock.IsLong(batch.blocks.size()) ? context_.lock.WhileUnlocked(plan) : plan();
-  }
+  if (std::ranges::any_of(matches.routes, IsLoad)) PlanLoads(batch, begin, matches);
 
   for (const Sequence& sequence : batch.sequences) {
     matches.unread += sequence.unread;

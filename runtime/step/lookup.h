@@ -38,6 +38,9 @@ class Lookup {
   Matches Match(Reservation& batch, const BeginOptions& begin) const RECKV_MAY_YIELD;
 
  private:
+  // Gives up the loads that are slower than computing, and sizes the reads of the others.
+  void PlanLoads(Reservation& batch, const BeginOptions& begin,
+                 Matches& matches) const RECKV_MAY_YIELD;
   // Whether a device is worth searching for the blocks of a history of `user`.
   bool MayHold(size_t gpu, UserId user) const RECKV_NEEDS_LOCK;
   size_t BlocksHeld(size_t gpu, const Reservation& batch) const RECKV_MAY_YIELD;

@@ -49,6 +49,7 @@ struct Reservation {
   Duration ask_time{};       // How long the batch waited for the shared tiers' answers.
   double planned_stall_seconds = 0;
   double load_seconds = 0;
+  ReadSchedules schedules;
   std::unique_ptr<LoadProgress> loads;  // A batch that loads nothing has no progress to track.
 
   // The remaining fields are set when the step ends.

@@ -170,6 +170,7 @@ bool Reservations::Fill(Reservation& batch, const Sequence& sequence, std::span<
           batch.loads =
               std::make_unique<LoadProgress>(++last_step_, batch.spare, context_.image().layers());
           batch.loads->asked = batch.ask_time;
+          batch.loads->schedules = batch.schedules;
         }
         page.source = origin.source;
         page.upload =

@@ -51,8 +51,10 @@ class LowerTier {
     // step asks it first and gives it one timeout in all, and what it fails to store fails no
     // Flush.
     bool shared = false;
-    uint64_t min_read_bytes = 0;           // Smaller layers are read several at a time.
-    int max_reads_in_flight = 1;           // The most reads that each link is given at once.
+    uint64_t min_read_bytes = 0;  // Smaller layers are read several at a time.
+    uint64_t max_read_bytes = 0;  // Reads grow to this size where that delays nothing.
+    int max_reads_in_flight = 1;  // The most reads that each link is given at once.
+    uint64_t max_read_bytes_in_flight = UINT64_MAX;  // The same in bytes.
     int max_writes_in_flight = 1;          // The most writes that each link is given at once.
     int max_flush_writes_in_flight = 0;    // A higher limit on writes for when a Flush is waiting.
     double max_read_bytes_per_second = 0;  // The limit on all links together, or 0 for none.

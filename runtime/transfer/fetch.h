@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
+#include "runtime/plan/read_schedule.h"
 #include "runtime/tiers/lower_tier.h"
 
 namespace reckv {
@@ -22,10 +23,11 @@ enum class LoadError : uint8_t { kNone, kFailed, kTimedOut };
 // Fetches that wait to start a read. One that has ended is passed over, and holds nothing here.
 using FetchQueue = std::deque<std::weak_ptr<Fetch>>;
 
-// What one step wants from one link. Its fetches take turns, which reads layer 0 of every block
-// before layer 1 of any.
+// What one step wants from one link. Its fetches take turns, which makes the first read of every
+// block before the second of any.
 struct StepReads {
   uint64_t step = 0;
+  ReadSchedule schedule;
   FetchQueue fresh;    // The fetches that need a host page before they can read.
   FetchQueue started;  // The fetches that have a host page and more to read.
   int in_flight = 0;
@@ -53,8 +55,7 @@ struct Fetch {
   // How the host will list the block. The key is not the slot's if that is a former one.
   BlockInfo info;
   Standing standing;
-  Lease page;  // The host page that the block lands in. The first read allocates it.
-  int layers_per_read = 1;
+  Lease page;              // The host page that the block lands in. The first read allocates it.
   int layers_arrived = 0;  // The length of the unbroken run of layers that have been read.
   int layers_verified = 0;
   absl::InlinedVector<Upload*, 1> uploads;  // The uploads that this fetch feeds.

@@ -10,9 +10,10 @@ constexpr uint64_t kStepBytesPerBackgroundByte = 7;
 
 }  // namespace
 
-const std::shared_ptr<StepReads>& ReadQueue::QueuesOf(uint64_t step, Duration waited) {
-  if (steps_.empty() || steps_.back()->step != step) {
-    steps_.push_back(std::make_shared<StepReads>(StepReads{.step = step, .served = waited}));
+const std::shared_ptr<StepReads>& ReadQueue::QueuesOf(const LoadProgress& step, size_t tier) {
+  if (steps_.empty() || steps_.back()->step != step.step) {
+    steps_.push_back(std::make_shared<StepReads>(
+        StepReads{.step = step.step, .schedule = step.schedules[tier], .served = step.asked}));
   }
   return steps_.back();
 }

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/transfer/fetch.h"
+#include "runtime/transfer/upload.h"
 
 namespace reckv {
 
@@ -24,8 +24,8 @@ class ReadQueue {
     FetchQueue* queue;
   };
 
-  // The queues of `step`, which has lost `waited` to this link's tier already.
-  const std::shared_ptr<StepReads>& QueuesOf(uint64_t step, Duration waited);
+  // The queues of `step` at this link, which belongs to `tier`.
+  const std::shared_ptr<StepReads>& QueuesOf(const LoadProgress& step, size_t tier);
   // Queues the fetch of a prefetch, a probe or a spare step, which is read in one piece.
   void AddBackground(const FetchPtr& fetch) { background_.push_back(fetch); }
   bool HasBackground() { return Front(background_, /*background=*/true) != nullptr; }

@@ -13,6 +13,8 @@ namespace {
 constexpr size_t kMinReadsInFlight = 2;
 constexpr double kUrgentQueueSeconds = 20e-3;
 constexpr double kBackgroundQueueSeconds = 2e-3;
+// A longer read would save nothing more, and others might have to wait behind it.
+constexpr double kLongestReadSeconds = 5e-3;
 
 constexpr uint64_t kProbeBytes = 4 * kMiB;
 
@@ -38,7 +40,6 @@ FetchPtr Reader::NewFetch(Location from) {
   fetch->link = from.link;
   fetch->slot = from.link->index.Acquire(from.slot);
   fetch->link_index = std::ranges::find(by_link_, from.link, &LinkReads::link) - by_link_.begin();
-  fetch->layers_per_read = by_link_[fetch->link_index].layers_per_read;
   fetch->place = open_.insert(open_.end(), fetch);
   return fetch;
 }
@@ -76,7 +77,7 @@ FetchPtr Reader::Demand(Location from, const BlockInfo& block, Standing standing
 void Reader::Urge(const FetchPtr& fetch, const LoadProgress& step) {
   if (fetch->step || fetch->ended()) return;
   LinkReads& reads = by_link_[fetch->link_index];
-  fetch->step = reads.queue.QueuesOf(step.step, step.asked);
+  fetch->step = reads.queue.QueuesOf(step, reads.tier);
   ++reads.link->urgent_fetches;
   reads.unrequested_bytes += UnrequestedBytes(*fetch);
   // The background reads a block at once, so a fetch that has its page needs no more turns.
@@ -232,6 +233,10 @@ LinkCost Reader::Cost(size_t tier, Time now) const {
   cost.delay_seconds = std::max(cost.delay_seconds, limit * unrequested_bytes);
   cost.seconds_per_block = std::max(seconds_per_byte / links, limit) *
                            static_cast<double>(context_.image().image_bytes());
+  const double max_read_bytes =
+      std::min(static_cast<double>(tiers_.lower[tier]->traits().max_read_bytes),
+               kLongestReadSeconds / std::max(seconds_per_byte, limit));
+  cost.max_layers_per_transfer = static_cast<int>(max_read_bytes / context_.image().layer_bytes());
   return cost;
 }
 
@@ -254,23 +259,33 @@ bool Reader::MayReadAhead(const LinkReads& reads) const {
          std::ranges::none_of(reads.link->tier.links(), &Link::urgent_fetches);
 }
 
+bool Reader::HasRoom(const LinkReads& reads, const Fetch& next) const {
+  const Link& link = *reads.link;
+  const LowerTier::Traits& traits = link.tier.traits();
+  if (std::ssize(reads.in_flight) >= traits.max_reads_in_flight) return false;
+  if (reads.in_flight.size() < kMinReadsInFlight) return true;
+  // A disk may answer all that it has at once, so a step's later layers stay out of a long queue
+  // that holds its earlier ones.
+  const PendingRead& last = reads.in_flight.back();
+  const bool later =
+      next.step && next.step == last.step && next.layers_requested > last.first_layer;
+  return link.meter.bytes_in_flight() < traits.max_read_bytes_in_flight / (later ? 2 : 1) &&
+         SecondsInFlight(link) <
+             (link.urgent_fetches > 0 ? kUrgentQueueSeconds : kBackgroundQueueSeconds);
+}
+
 bool Reader::StartRead(LinkReads& reads, Time now) {
   Link& link = *reads.link;
   const bool urgent = link.urgent_fetches > 0;
-  if (reads.in_flight.size() >= kMinReadsInFlight &&
-      SecondsInFlight(link) >= (urgent ? kUrgentQueueSeconds : kBackgroundQueueSeconds)) {
-    return false;
-  }
-  if (std::ssize(reads.in_flight) >= link.tier.traits().max_reads_in_flight) return false;
   const ReadQueue::Limits limits = {tiers_.host.index.available() > 0, urgent,
                                     !urgent && MayReadAhead(reads)};
   const std::optional<ReadQueue::Turn> turn = reads.queue.Next(limits, now);
-  if (!turn) return false;
+  if (!turn || !HasRoom(reads, *turn->fetch)) return false;
 
   Fetch& fetch = *turn->fetch;
   const ImageLayout& image = context_.image();
   const int first = fetch.layers_requested;
-  int end = fetch.step ? std::min(first + reads.layers_per_read, image.layers()) : image.layers();
+  int end = fetch.step ? fetch.step->schedule.EndOf(first) : image.layers();
   while (end < image.layers() && image.ReadEnd(end + 1) == image.ReadEnd(end)) ++end;
   const uint64_t bytes = image.ReadEnd(end) - image.ReadEnd(first);
   context_.NoteProgress();

@@ -84,6 +84,7 @@ class Reader {
   void End(Fetch& fetch, LoadError error) RECKV_NEEDS_LOCK;
   void FailLink(LinkReads& reads) RECKV_NEEDS_LOCK;
   bool MayReadAhead(const LinkReads& reads) const RECKV_NEEDS_LOCK;
+  bool HasRoom(const LinkReads& reads, const Fetch& next) const RECKV_NEEDS_LOCK;
   bool StartRead(LinkReads& reads, Time now) RECKV_NEEDS_LOCK;
   void ReadEnded(std::list<PendingRead>::iterator read, bool whole) RECKV_NEEDS_LOCK;
   void WatchLink(LinkReads& reads) RECKV_NEEDS_LOCK;

@@ -41,6 +41,7 @@ struct LoadProgress {
   bool from_peers = false;  // Some blocks come from another device, and so as K and V.
   bool rerouted = false;    // A peer has failed, and another tier has stood in.
   Duration asked{};         // How long the step waited for shared tiers to answer.
+  ReadSchedules schedules;  // How its blocks are read from each lower tier.
 
   int awaited_layer = -1;
   Signal changed;

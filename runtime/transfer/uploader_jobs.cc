@@ -17,16 +17,18 @@ constexpr uint64_t kQueuedBytesPerWorker = 16 * kMiB;
 
 int LayersIn(const LoadPiece& piece) { return piece.end_layer - piece.first_layer; }
 
-// Each layer is copied straight after its checksum, while it is in the processor's cache. The
-// devices must copy with the CPU.
+// Each layer is copied first, which overlaps its reads from memory with its writes, and is then
+// checked in the processor's cache. A layer that fails never counts as sent, so no kernel reads it.
+// The devices must copy with the CPU.
 void RunLoadPieces(const ImageLayout& layout, std::vector<LoadPiece>& pieces) {
   for (LoadPiece& piece : pieces) {
     for (piece.reached = piece.first_layer; piece.reached < piece.end_layer; ++piece.reached) {
+      if (piece.copied && piece.copy_failure.ok()) {
+        const HostCopy copy = {piece.page, piece.reached,
+                               piece.image + layout.LayerOffset(piece.reached)};
+        piece.copy_failure = piece.device->Upload({&copy, 1}).status();
+      }
       if (piece.verified && !layout.Verify(piece.image, piece.key, piece.reached)) break;
-      if (!piece.copied || !piece.copy_failure.ok()) continue;
-      const HostCopy copy = {piece.page, piece.reached,
-                             piece.image + layout.LayerOffset(piece.reached)};
-      piece.copy_failure = piece.device->Upload({&copy, 1}).status();
     }
   }
 }
@@ -63,7 +65,7 @@ void Uploader::StartVerifying() {
     const int first = fetch->layers_verified;
     // A step's blocks take turns, so that its first layers are ready first.
     const int end =
-        std::min(fetch->step ? first + fetch->layers_per_read : layers_, fetch->layers_arrived);
+        std::min(fetch->step ? fetch->step->schedule.EndOf(first) : layers_, fetch->layers_arrived);
     LoadPiece& piece =
         pieces.emplace_back(LoadPiece{.verified = fetch,
                                       .first_layer = first,

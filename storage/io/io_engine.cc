@@ -26,7 +26,10 @@ int64_t RunBlocking(const IoRequest& request) {
   int64_t result = 0;
   switch (request.op) {
     case IoOp::kRead:
-      result = pread(request.fd, request.bytes.data(), request.bytes.size(), offset);
+      result = !request.scattered.empty()
+                   ? preadv(request.fd, request.scattered.data(),
+                            static_cast<int>(request.scattered.size()), offset)
+                   : pread(request.fd, request.bytes.data(), request.bytes.size(), offset);
       break;
     case IoOp::kWrite:
       result = pwrite(request.fd, request.bytes.data(), request.bytes.size(), offset);

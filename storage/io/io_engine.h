@@ -1,6 +1,8 @@
 // The thinnest layer over the kernel's asynchronous I/O. IoQueue builds the guarantees on top.
 #pragma once
 
+#include <sys/uio.h>
+
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -18,10 +20,18 @@ namespace reckv {
 enum class IoOp : uint8_t { kRead, kWrite, kSync };
 
 struct IoRequest {
+  size_t size() const {
+    size_t size = bytes.size();
+    for (const iovec& part : scattered) size += part.iov_len;
+    return size;
+  }
+
   IoOp op = IoOp::kRead;
   int fd = -1;
   uint64_t offset = 0;
   std::span<std::byte> bytes;  // The kernel may use them until the completion is reaped.
+  // A read may fill these in turn instead. The list, too, must last until then.
+  std::span<const iovec> scattered;
   uint64_t tag = 0;
 };
 

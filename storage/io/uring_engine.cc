@@ -95,6 +95,9 @@ class UringEngine final : public IoEngine {
     const std::optional<int> slot = buffers_.SlotOf(request.bytes);
     if (request.op == IoOp::kSync) {
       io_uring_prep_fsync(entry, request.fd, IORING_FSYNC_DATASYNC);
+    } else if (!request.scattered.empty()) {
+      io_uring_prep_readv(entry, request.fd, request.scattered.data(), request.scattered.size(),
+                          request.offset);
     } else if (request.op == IoOp::kRead && slot) {
       io_uring_prep_read_fixed(entry, request.fd, data, size, request.offset, *slot);
     } else if (request.op == IoOp::kRead) {

@@ -21,11 +21,13 @@ IoCallback Then(IoCallback done, Next next) {
 
 void BlockStore::Read(SlotId slot, std::byte* image, uint64_t begin, uint64_t end,
                       IoCallback done) {
-  io_.Add({.op = IoOp::kRead,
-           .fd = files_.data().fd(),
-           .offset = files_.format().ImageOffset(slot) + begin,
-           .bytes = {image + begin, image + end}},
-          std::move(done));
+  const IoRequest read = {.op = IoOp::kRead,
+                          .fd = files_.data().fd(),
+                          .offset = files_.format().ImageOffset(slot) + begin,
+                          .bytes = {image + begin, image + end}};
+  // Whoever asks for a part of a slot is in a hurry for that part.
+  const bool whole = end - begin == files_.format().image().image_bytes();
+  whole ? io_.AddMergeable(read, std::move(done)) : io_.Add(read, std::move(done));
 }
 
 void BlockStore::Write(SlotId slot, const SlotRecord& record, std::byte* image, IoCallback done) {

@@ -22,6 +22,7 @@ class BlockStore {
   const IoQueue& io() const { return io_; }
 
   // Reads bytes [begin, end) of the slot to the same place in `image`. Nothing is verified.
+  // Whole slots that are asked for in ascending order are read together.
   void Read(SlotId slot, std::byte* image, uint64_t begin, uint64_t end, IoCallback done);
   // Stores a sealed image. If the process dies midway, the slot's record says kMixed.
   void Write(SlotId slot, const SlotRecord& record, std::byte* image, IoCallback done);

@@ -4,8 +4,8 @@ reckv_library(toy_machine
 
 reckv_test(runtime_test
   SOURCES bus_test.cc codec_test.cc erasure_test.cc faults_test.cc former_test.cc inputs_test.cc
-          kv_cache_test.cc placement_test.cc process_test.cc promise_test.cc restart_test.cc
-          restore_test.cc retire_test.cc simulation_test.cc spare_test.cc
+          kv_cache_test.cc placement_test.cc process_test.cc promise_test.cc reads_test.cc
+          restart_test.cc restore_test.cc retire_test.cc simulation_test.cc spare_test.cc
           third_tier_test.cc tier_index_test.cc workers_test.cc
   LINK reckv::toy_machine reckv::runtime reckv::storage absl::flat_hash_map absl::flat_hash_set)
 

@@ -22,7 +22,7 @@ class FaultsTest : public CacheTest {
     const uint64_t offset = LayerOffset(slot, layer) + image().layer_bytes() / 2;
     machine->disk_fault = [=, others = machine->disk_fault](int disk, const IoRequest& request) {
       const bool hit = request.op == IoOp::kRead && request.offset <= offset &&
-                       offset < request.offset + request.bytes.size();
+                       offset < request.offset + request.size();
       return hit ? fault : others ? others(disk, request) : DiskFault{};
     };
   }
@@ -75,7 +75,7 @@ TEST_F(FaultsTest, SecondReplanComputesAllThatIsOutstanding) {
 
 TEST_F(FaultsTest, ShortTransfersAreFinishedAndStaleCompletionsIgnored) {
   machine->disk_fault = [&](int, const IoRequest& request) {
-    const bool shorten = request.bytes.size() > 4 * kSectorBytes && machine->Chance(0.7);
+    const bool shorten = request.size() > 4 * kSectorBytes && machine->Chance(0.7);
     return DiskFault{shorten ? DiskFault::kShort : DiskFault::kRepeat};
   };
   Place(history, Tier::kSsd);

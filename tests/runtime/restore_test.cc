@@ -152,7 +152,7 @@ TEST_F(RestoreTest, ReadLimitHoldsOverEveryStretchOfTime) {
   const Time began = machine->now();
   double bytes = 0;
   machine->disk_fault = [&](int, const IoRequest& request) {
-    bytes += static_cast<double>(request.bytes.size());
+    bytes += static_cast<double>(request.size());
     EXPECT_LE(bytes, 20.0 * kMiB * (ToSeconds(machine->now() - began) + 0.05));
     return DiskFault{};
   };

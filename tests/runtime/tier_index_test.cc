@@ -64,5 +64,22 @@ TEST(TierIndexTest, WeightedPolicyGivesUpTheCheapFrontFirst) {
   EXPECT_FALSE(index.Find(Block(2).key));
 }
 
+TEST(TierIndexTest, AWishedSlotIsGivenOnlyIfItIsVacantOrNearlyTheOldest) {
+  TierIndex index(64, EvictionPolicy());
+  const auto slot_for = [&](uint32_t wished) {
+    const Lease lease = index.Allocate(std::nullopt, /*spare=*/false, SlotId{wished});
+    index.Publish(lease, Block(index.blocks() + 100 * index.evictions()));
+    return Index(lease.slot());
+  };
+  EXPECT_EQ(slot_for(63), 63);
+  for (uint32_t slot = 0; slot < 63; ++slot) EXPECT_EQ(slot_for(63), slot);
+  EXPECT_EQ(slot_for(10), 63);
+  EXPECT_EQ(slot_for(1), 1);
+  const Lease held = index.Acquire(SlotId{2});
+  EXPECT_EQ(slot_for(2), 0);
+  index.Expire(SlotId{20});
+  EXPECT_EQ(slot_for(3), 20);
+}
+
 }  // namespace
 }  // namespace reckv

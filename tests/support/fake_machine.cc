@@ -143,7 +143,7 @@ class FakeMachine::Disk final : public IoEngine {
           machine_.disk_fault ? machine_.disk_fault(folder_, request) : DiskFault{};
       busy_until_ =
           std::max(busy_until_, machine_.now_) +
-          FromSeconds(static_cast<double>(request.bytes.size()) / machine_.disk_bytes_per_second);
+          FromSeconds(static_cast<double>(request.size()) / machine_.disk_bytes_per_second);
       const Time due = busy_until_ + microseconds(20 + machine_.random_() % 100);
       pending_.emplace(fault.kind == DiskFault::kHang ? Time::max() : due,
                        std::pair(request, fault));
@@ -191,7 +191,7 @@ class FakeMachine::Disk final : public IoEngine {
   }
 
   int64_t Perform(IoRequest request, const DiskFault& fault) {
-    const int64_t size = std::ssize(request.bytes);
+    const auto size = static_cast<int64_t>(request.size());
     if (request.op == IoOp::kSync) return fault.kind == DiskFault::kError ? -fault.error : 0;
     File& buffered = buffered_[request.fd];
     if (!buffered.is_open()) {
@@ -199,10 +199,13 @@ class FakeMachine::Disk final : public IoEngine {
     }
     request.fd = buffered.fd();
 
+    std::vector<iovec> scattered(request.scattered.begin(), request.scattered.end());
+    request.scattered = scattered;
     const bool torn = fault.kind == DiskFault::kTorn && request.op == IoOp::kWrite;
     if (torn || fault.kind == DiskFault::kError || fault.kind == DiskFault::kShort) {
-      const size_t sectors = machine_.random_() % (size / kSectorBytes + 1);
-      request.bytes = request.bytes.first(sectors * kSectorBytes);
+      size_t left = machine_.random_() % (size / kSectorBytes + 1) * kSectorBytes;
+      if (scattered.empty()) request.bytes = request.bytes.first(left);
+      for (iovec& part : scattered) left -= part.iov_len = std::min(part.iov_len, left);
     } else if (fault.kind == DiskFault::kMisdirect && request.op == IoOp::kRead) {
       request.offset = machine_.random_() % (request.offset / kSectorBytes + 1) * kSectorBytes;
     }

@@ -27,6 +27,7 @@ struct SsdFolder {
   // The slots whose state may be wrong, because a power cut may have lost a write to them or to
   // their records. They are served, since reads are verified, but Forget must look inside.
   std::vector<bool> in_doubt;
+  SlotId next_slot{};  // The slot after the one that was last given to a write.
 
  private:
   static constexpr Duration kFirstBackoff = std::chrono::seconds(2);

@@ -16,12 +16,13 @@ namespace {
 
 LowerTier::Traits SsdTraits(const Context& context) {
   const uint64_t image_bytes = context.image().image_bytes();
-  const uint64_t reads = 12 * kMiB / std::min(image_bytes, kMinSsdReadBytes);
   // A read that arrives waits behind whatever the disk has been given, so it is given little.
   const uint64_t writes = 8 * kMiB / image_bytes;
   return {.source = Source::kSsd,
           .min_read_bytes = kMinSsdReadBytes,
-          .max_reads_in_flight = static_cast<int>(std::min<uint64_t>(reads, 192)),
+          .max_read_bytes = IoQueue::kMaxMergedBytes,
+          .max_reads_in_flight = 192,
+          .max_read_bytes_in_flight = 12 * kMiB,
           .max_writes_in_flight = static_cast<int>(std::clamp<uint64_t>(writes, 2, 24)),
           .max_flush_writes_in_flight = static_cast<int>(std::clamp<uint64_t>(8 * writes, 2, 128)),
           .max_read_bytes_per_second = context.options.ssd_read_mb_per_s * kMiB};
@@ -108,7 +109,10 @@ class SsdTier final : public LowerTier {
       return false;
     }
     SsdFolder& folder = folders_[link.number];
-    const auto slot = std::make_shared<Lease>(link.index.Allocate(std::nullopt, standing.spare));
+    // A history's blocks are written in order, and can be read together if they lie side by side.
+    const auto slot = std::make_shared<Lease>(
+        link.index.Allocate(std::nullopt, standing.spare, folder.next_slot));
+    folder.next_slot = SlotId{(Index(slot->slot()) + 1) % link.index.capacity()};
     folder.states[Index(slot->slot())] = SlotState::kMixed;
     auto ended = [&folder, &page, slot, info, done = std::move(done)](int error) RECKV_NEEDS_LOCK {
       folder.NoteIo(IoOp::kWrite, error);
