@@ -33,9 +33,10 @@ Attention::Attention(const Kernels& kernels, const ModelConfig& config, const Pa
   // Quantising K and V costs more than widening them, and processors with AVX-512 have a larger L2.
   const bool tall = kernels.math == CpuMath::kInt16 && kernels.panel_columns == kMaxPanelColumns;
   int score_rows = tall ? 2 * kMaxScoreRows : kMaxScoreRows;
-  // A pass of few rows waits on memory, which is read faster if the heads stay together.
-  const size_t least_tasks =
-      threads * (plan.rows() <= kFewRows ? kTasksPerThread / 2 : kTasksPerThread);
+  // A few candidates wait on memory, which is read faster if the heads stay together. Their tasks
+  // are all alike, so fewer will do.
+  const bool few = plan.history_rows == 0 && plan.rows() <= kFewRows;
+  const size_t least_tasks = threads * (few ? kTasksPerThread / 2 : kTasksPerThread);
   CutTasks(score_rows);
   while (threads > 1 && score_rows > 1 && all_tasks_.size() < least_tasks) {
     CutTasks(score_rows /= 2);
@@ -132,9 +133,10 @@ void Attention::Run(ThreadPool& pool, int layer, bool with_history,
     AttentionTask task = describe(tasks[index]);
     AttentionTask next;
     if (index + 1 < std::ssize(tasks)) task.next = &(next = describe(tasks[index + 1]));
-    task.keys_fetched = std::exchange(expected[thread_index], index + 1) == index;
-    task.same_queries =
-        task.keys_fetched && describe(tasks[index - 1]).queries.data == task.queries.data;
+    if (std::exchange(expected[thread_index], index + 1) == index) {
+      task.keys_fetched = true;
+      task.same_queries = tasks[index].HasQueriesOf(tasks[index - 1]);
+    }
     kernels_.attend(task, buffers.scratch + thread_index * floats_per_thread_);
   });
 }

@@ -49,6 +49,10 @@ class Attention {
     int key_end;
     int first_head = 0;
     int heads = 0;
+
+    bool HasQueriesOf(const Task& other) const {
+      return run == other.run && offset == other.offset && first_head == other.first_head;
+    }
   };
 
   // A task has at most `score_rows` rows times heads.

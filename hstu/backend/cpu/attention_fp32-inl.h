@@ -16,9 +16,12 @@ namespace reckv::cpu::HWY_NAMESPACE {
 
 // panel[j] = `columns` elements at `offset` from the block's key j, then zeros.
 template <DType kType>
-HWY_NOINLINE void WidenValues(const KeyBlock& block, size_t offset, int columns, float* panel) {
+HWY_NOINLINE void WidenValues(const KeyBlock& block, size_t offset, int columns, Lookahead& ahead,
+                              float* panel) {
   std::byte padded[kPanelColumns * ElementBytes(kType)] = {};
+  Lookahead::Metronome metronome(ahead, kWidenRows);
   for (int j = 0; j < block.size; ++j) {
+    metronome.Tick();
     const std::byte* values = block.keys[j] + offset;
     if (HWY_UNLIKELY(columns < kPanelColumns)) {
       std::memcpy(padded, values, columns * ElementBytes(kType));
@@ -44,7 +47,7 @@ inline void ScorePanel(const AttentionTask& task, const KeyBlock& block, int key
   const size_t offset = head * task.head_dim * ElementBytes(task.kv.dtype);
   const bool biased = task.bias != nullptr;
   WithType(task.kv.dtype, [&](auto type) HWY_ATTR {
-    WidenKeys<type()>(block.keys + key, offset, task.head_dim, panel);
+    WidenKeys<type()>(block.keys + key, offset, task.head_dim, ahead, panel);
   });
   Tile tile;
   for (int row = std::max(0, block.position + key - task.first_position); row < task.rows;) {
@@ -73,8 +76,9 @@ inline void SumBlock(const AttentionTask& task, const KeyBlock& block, int head,
   for (int column = head * task.head_dim; column < end_column; column += kPanelColumns) {
     const int columns = std::min(kPanelColumns, end_column - column);
     const size_t offset = task.kv.value_offset() + column * ElementBytes(task.kv.dtype);
-    WithType(task.kv.dtype,
-             [&](auto type) HWY_ATTR { WidenValues<type()>(block, offset, columns, panel); });
+    WithType(task.kv.dtype, [&](auto type) HWY_ATTR {
+      WidenValues<type()>(block, offset, columns, ahead, panel);
+    });
     for (int row = std::max(0, -lead); row < task.rows;) {
       const int height = NextTileRows(task.rows - row);
       const int shared = visible(row);
@@ -108,7 +112,7 @@ inline void AttendFp32(const AttentionTask& task, float* scratch) {
   const Matrix scores{scratch, Matrix::StrideFor(kKeyBlock)};
   float* const panel = scores.row(task.rows * task.heads);
   ForEachKeyBlock(
-      task, scores, LineWork(task.rows) * task.head_dim,
+      task, scores, (LineWork(task.rows) + kWidenRows) * task.head_dim,
       [&](const KeyBlock& block, int key, int head, Lookahead& ahead) HWY_ATTR {
         ScorePanel(task, block, key, head, ahead, panel, scores.From(head * task.rows));
       },

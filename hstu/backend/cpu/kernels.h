@@ -83,7 +83,8 @@ enum class Finish : uint8_t {
   kSiluNarrow,  // Its SiLU is.
 };
 
-// The left factor of a product. Under kInt16, the rows have been through Kernels::quantize.
+// The left factor of a product. Under kInt16, the rows have been through Kernels::quantize, and
+// each has a unit and room for a survey.
 struct LinearInput {
   LinearInput From(size_t row) const { return {rows.From(row), units + row, surveys + row}; }
 

@@ -38,10 +38,13 @@ struct KeyBlock {
   const std::byte* keys[kKeyBlock];  // Where the first head's K starts, for each token.
 };
 
+// Widening a line of a panel takes about as long as multiplying it by so many rows.
+inline constexpr int kWidenRows = 4;
+
 // panel[d][j] = element d at `offset` from keys[j].
 template <DType kType>
 HWY_NOINLINE void WidenKeys(const std::byte* const* keys, size_t offset, int head_dim,
-                            float* panel) {
+                            Lookahead& ahead, float* panel) {
   // bf16 is transposed in pairs, before it is widened, which halves the shuffles.
   constexpr bool kPairs = kType == DType::kBf16;
   constexpr int kStep = kPairs ? 2 * kLanes : kLanes;
@@ -55,6 +58,7 @@ HWY_NOINLINE void WidenKeys(const std::byte* const* keys, size_t offset, int hea
         square[j] = kPairs ? LoadWide<DType::kFp32>(key, d / 2) : LoadWide<kType>(key, d);
       }
       Transpose(square);
+      ahead.Advance(kStep * kWidenRows / 2);
       float* const lines = panel + d * kPanelColumns + half;
       RECKV_UNROLL
       for (int i = 0; i < kLanes; ++i) {

@@ -50,7 +50,7 @@ class KeyScaler {
 template <DType kType>
 HWY_NOINLINE void PackKeys(const std::byte* const* keys, size_t offset, int head_dim,
                            const float* gains, Lookahead& ahead, float* panel, float* units) {
-  WidenKeys<kType>(keys, offset, head_dim, panel);
+  WidenKeys<kType>(keys, offset, head_dim, ahead, panel);
   for (int d = 0; gains != nullptr && d < head_dim; ++d) {
     for (int j = 0; j < kPanelColumns; ++j) panel[d * kPanelColumns + j] *= gains[d];
   }
@@ -63,9 +63,13 @@ HWY_NOINLINE void PackKeys(const std::byte* const* keys, size_t offset, int head
     scaler.Settle(units + half);
     for (int d = 0; d < head_dim; d += 2) {
       hn::Store(scaler.Pair(line(d), line(d + 1)), kFloats, panel + d / 2 * kPanelColumns + half);
-      ahead.Advance(kPackRows / 2);
     }
+    ahead.Advance(head_dim * (kPackRows / 2 - kWidenRows) / 2);
   }
+  // A survey would take what is left here for large elements.
+  const int lines = DivCeil(head_dim, 2);
+  std::fill(panel + lines * kPanelColumns, panel + RoundUp(lines, kStepLines) * kPanelColumns,
+            0.0F);
 }
 
 // The same without gains, for bf16 heads of whole vectors, whose elements are in pairs already.

@@ -35,7 +35,7 @@ class Lookahead {
     [[gnu::always_inline]] void Tick() {
       owed_ += pace_;
       while (owed_ > 0) [[unlikely]] {
-          owed_ -= ahead_.TakeTurn() ? kTurn : INT64_MAX;
+          owed_ -= ahead_.TakeTurn() ? kTurn : INT64_MAX;  // After the last, none is ever due.
         }
     }
 

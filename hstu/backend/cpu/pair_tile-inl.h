@@ -48,6 +48,7 @@ using Halves = hn::Repartition<int16_t, Floats>;
 // their crosses. A sum may wrap on its way, and still ends exact.
 struct TradingProduct : PairProduct<true> {
   static constexpr int kMaxRows = kTradingTileRows;
+  static_assert(kMaxRows <= kPairTileRows, "attention pads its scores for no taller tile");
   static constexpr int kLinesAtOnce = 2;
 
   // With the other rows multiplied plainly, two pipes that multiply and two that add are all busy.
