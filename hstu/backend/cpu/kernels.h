@@ -21,7 +21,7 @@ namespace reckv::cpu {
 inline constexpr size_t kCacheLineBytes = 64;
 inline constexpr int kMaxPanelColumns = 32;
 // Under kInt16, a panel's lines are padded to a multiple of this.
-inline constexpr int kMaxStepLines = 4;
+inline constexpr int kMaxStepLines = 8;
 // Attention sums this many keys in registers, then adds that to its result.
 inline constexpr int kKeyBlock = 256;
 

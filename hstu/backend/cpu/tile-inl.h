@@ -19,8 +19,10 @@ namespace reckv::cpu::HWY_NAMESPACE {
 inline constexpr int kPanelColumns = 2 * kLanes;
 inline constexpr int kTileRows = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 12 : 6;
 static_assert(kPanelColumns <= kMaxPanelColumns);
-// A tile takes this many lines of its panel in one turn of its loop.
-inline constexpr int kStepLines = std::min(kLanes, kMaxStepLines);
+// A tile takes this many lines of its panel in one turn of its loop. AVX2 gets through four too
+// quickly.
+inline constexpr int kStepLines = kLanes == 8 ? 8 : std::min(kLanes, 4);
+static_assert(kMaxStepLines % kStepLines == 0);
 
 // For Lookahead, the work of multiplying a line of a panel by some rows. A few rows take no less
 // time than four, since each addition waits for the last.
