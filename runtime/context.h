@@ -78,8 +78,9 @@ struct Context {
   // When its next round is due, and the sum of the times by which it has been kept from rounds.
   Time round_due_at ABSL_GUARDED_BY(cache_lock) = Time::max();
   Duration control_delay ABSL_GUARDED_BY(cache_lock) = {};
-  // The longest that steps without a stated cost have lately computed beside their loads.
-  std::optional<double> unstated_pass_seconds ABSL_GUARDED_BY(cache_lock) = {};
+  // The longest that steps without a stated cost have lately computed beside their loads. It is
+  // for each page, so that the quick passes of short histories do not stand for a long one's.
+  std::optional<double> unstated_seconds_per_page ABSL_GUARDED_BY(cache_lock) = {};
   int workers = 1;
   ForgetLog forgotten ABSL_GUARDED_BY(cache_lock) = ForgetLog();
   CacheStats stats ABSL_GUARDED_BY(cache_lock){};

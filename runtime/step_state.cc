@@ -325,8 +325,9 @@ void StepState::NotePassTime(Context& context) const {
   constexpr double kFading = 0.9;
   if (options_.cost || !first_waited_at_ || replans_ > 0 || !device_->copies_with_cpu()) return;
   const double seconds = ToSeconds(context.Now() - *first_waited_at_ - stalled_);
-  context.unstated_pass_seconds =
-      std::max(seconds, kFading * context.unstated_pass_seconds.value_or(0));
+  context.unstated_seconds_per_page =
+      std::max(seconds / static_cast<double>(batch_->pages.size()),
+               kFading * context.unstated_seconds_per_page.value_or(0));
 }
 
 Status StepState::End(bool commit) {

@@ -84,10 +84,11 @@ def rates(what: str, target: str | None, over: float, under: float, unit: str) -
 
 
 def peers() -> None:
-    def race(flags: str, targets: dict[str, str | None], what: str) -> None:
+    def race(flags: str, targets: dict[str, tuple[str | None, str]], what: str) -> None:
+        """Each scenario has a target in fp32, and one in bf16 if this processor has that."""
         command = (sys.executable, SCRIPTS / "torch_peer.py", "--engines", "all", *flags.split())
         rows = run(*command, "--scenarios", ",".join(targets))["results"]
-        for scenario, target in targets.items():
+        for scenario, (target, bf16_target) in targets.items():
             ms = {
                 f"{one['engine']} {one['dtype']}": one["p50_ms"]
                 for one in rows
@@ -102,11 +103,19 @@ def peers() -> None:
                 ours,
             )
             if bf16 := min((name for name in ms if "bf16" in name), key=ms.__getitem__, default=""):
-                times(f"The same, in bf16 ({bf16.split()[0]})", target and "≥ 1.2", ms[bf16], ours)
+                times(f"The same, in bf16 ({bf16.split()[0]})", bf16_target, ms[bf16], ours)
             times("The same, over our own `cpu_math: fp32`", None, ours_fp32, ours)
 
-    race("--timed-iters 9", {"no_cache": "≥ 1.8", "gpu_hit": "≥ 1.6"}, "'s speed")
-    race("--timed-iters 30 --num-candidates 16", {"gpu_hit": None}, "'s speed with 16 candidates")
+    race(
+        "--timed-iters 9",
+        {"no_cache": ("≥ 1.8", "≥ 1.6"), "gpu_hit": ("≥ 1.6", "≥ 1.5")},
+        "'s speed",
+    )
+    race(
+        "--timed-iters 30 --num-candidates 16",
+        {"gpu_hit": (None, "≥ 1.4")},
+        "'s speed with 16 candidates",
+    )
 
 
 def kernels() -> None:

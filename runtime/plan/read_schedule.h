@@ -21,15 +21,10 @@ struct PassPace {
 // The same for every block that a step loads from one tier.
 class ReadSchedule {
  public:
-  // Reads one layer at a time.
-  ReadSchedule() = default;
   ReadSchedule(const LinkCost& link, int blocks, int layers, const PassPace& pass);
 
   // The layer before which the read that brings `layer` ends.
-  int EndOf(int layer) const {
-    const auto end = std::ranges::upper_bound(ends_, layer);
-    return end == ends_.end() ? layer + 1 : *end;
-  }
+  int EndOf(int layer) const { return *std::ranges::upper_bound(ends_, layer); }
 
  private:
   absl::InlinedVector<int, 8> ends_;

@@ -26,8 +26,8 @@ struct LinkCost {
   double delay_seconds = 0;  // Before the first byte: latency, and what is queued already.
   double seconds_per_block = 0;
   int layers_per_transfer = 1;  // Small layers travel, and so arrive, together.
-  int max_layers_per_transfer =
-      1;  // A ReadSchedule joins up to so many, where that delays nothing.
+  // A ReadSchedule joins up to so many, where that delays nothing.
+  int max_layers_per_transfer = 1;
 };
 
 struct RestoreCosts {

@@ -14,7 +14,8 @@ constexpr double kMoveWeight = 2;
 constexpr double kHitShareOfMove = 1.0 / 8;
 // The index is fetched from memory so many blocks ahead, unless they are being found side by side.
 constexpr size_t kLookAhead = 64;
-// Reads are sized for a pass that is up to this many times quicker or slower than it has stated.
+// Reads are sized for a pass that is up to this many times quicker or slower than it has stated,
+// and for a queue that ends so much sooner.
 constexpr double kCostError = 1.5;
 
 bool AreNeighbours(const Lease& page, const Lease& next) {
@@ -107,8 +108,9 @@ void Lookup::PlanLoads(Reservation& batch, const BeginOptions& begin, Matches& m
   const Time now = context_.Now();
   for (size_t tier = 0; tier < tiers_.lower.size(); ++tier)
     links.tiers.push_back(reader_.Cost(tier, now));
-  PassPace pass = {.queued_seconds = begin.queued_seconds,
-                   .most_seconds = context_.unstated_pass_seconds.value_or(INFINITY)};
+  PassPace pass = {.queued_seconds = begin.queued_seconds / kCostError,
+                   .most_seconds = context_.unstated_seconds_per_page.value_or(INFINITY) *
+                                   static_cast<double>(batch.pages.size())};
   const auto plan = [&] {
     if (begin.cost) {
       const RestoreSplit split = SplitRestore({context_.options, begin.prefix_only}, *begin.cost,

@@ -5,6 +5,7 @@
 namespace reckv {
 namespace {
 
+using std::chrono::microseconds;
 using std::chrono::milliseconds;
 using testing::Each;
 using testing::ElementsAre;
@@ -113,6 +114,20 @@ TEST_F(ReadsTest, ACallerThatStatesNoCostIsJudgedByItsLastSteps) {
     Must(pass.Finish());
   });
   EXPECT_THAT(ReadsOfStep({}), Each(1));
+}
+
+TEST_F(ReadsTest, TheQuickPassOfAShortHistoryDoesNotStandForALongOne) {
+  machine->copies_with_cpu = true;
+  machine->disk_bytes_per_second = 2e9;
+  options.prefix_cache_min_tokens = 32;
+  const ToyHistory one_block = HistoryOf(2, 32);
+  Place(history, Tier::kSsd);
+  Place(one_block, Tier::kSsd);
+  ToyPass pass = Begin({one_block});
+  for (; !pass.ran_all_layers(); machine->Run(microseconds(100))) Must(pass.RunLayer());
+  Must(pass.Finish());
+  ASSERT_EQ(pass.tokens(), (TokenCounts{.ssd = 32}));
+  EXPECT_EQ(ReadsOfStep({}), std::vector<size_t>(24, 1));
 }
 
 TEST_F(ReadsTest, AFaultInAMergedReadCostsOnlyItsOwnBlock) {
