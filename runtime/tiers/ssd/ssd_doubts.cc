@@ -48,12 +48,13 @@ class DoubtCheck {
     return chunk_->images.bytes().subspan(nth * image_bytes_, image_bytes_);
   }
 
-  void LeaseChunk() RECKV_NEEDS_LOCK {
+  void LeaseChunk() RECKV_MAY_YIELD {
+    constexpr uint32_t kSlotsPerBlock = 64;  // Looking at so many is like handling one block.
     TierIndex& index = folder_.link.index;
-    while (chunk_->slots.size() < chunk_slots_) {
-      next_ = std::find(next_, folder_.in_doubt.end(), true);
-      if (next_ == folder_.in_doubt.end()) return;
-      const SlotId slot{static_cast<uint32_t>(next_++ - folder_.in_doubt.begin())};
+    while (chunk_->slots.size() < chunk_slots_ && next_ < index.capacity()) {
+      if (next_ % kSlotsPerBlock == 0) folder_.context.lock.Checkpoint();
+      const SlotId slot{next_++};
+      if (!folder_.in_doubt[Index(slot)]) continue;
       const SlotState state = folder_.states[Index(slot)];
       if (state != SlotState::kMixed)
         chunk_->slots.push_back({index.Acquire(slot), {state, index.info(slot)}});
@@ -110,7 +111,7 @@ class DoubtCheck {
   const uint64_t image_bytes_;
   const size_t chunk_slots_;
   TaskRequests requests_;
-  std::vector<bool>::iterator next_ = folder_.in_doubt.begin();
+  uint32_t next_ = 0;
   const std::shared_ptr<Chunk> chunk_ = std::make_shared<Chunk>();
   std::optional<Status> outcome_;
 };
