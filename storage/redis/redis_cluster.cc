@@ -78,7 +78,10 @@ Status RedisCluster::Connect() {
       down.push_back(node);
     }
     connected_ = true;
+    const std::set<const RedisNode*> failed_early = std::move(failed_early_);
     still_trying = !mapped && down.empty();
+    // A node that went down just now has yet to call Changed, which will log it.
+    std::erase_if(down, [&](const NodePtr& node) { return !failed_early.contains(node.get()); });
   }
   if (still_trying) {
     LogWarning("remote node %s has not answered yet; blocks are recomputed until it does",
@@ -178,6 +181,7 @@ void RedisCluster::Changed(RedisNode& node, State before, bool new_failure) {
   bool wants_map = false;
   {
     MutexLock lock(mutex_);
+    if (!connected_ && !up) failed_early_.insert(&node);
     // Once there is a map, a seed that fails costs no blocks.
     logs = connected_ && (!node.is_seed() || maps_ == 0);
     // Its slots may have gone to another, if it has been away.

@@ -5,6 +5,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "base/mutex.h"
@@ -73,6 +74,8 @@ class RedisCluster final : private RedisNode::Listener {
   size_t next_seed_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t maps_due_from_seeds_ ABSL_GUARDED_BY(mutex_) = 0;
   bool connected_ ABSL_GUARDED_BY(mutex_) = false;
+  // The nodes whose failure was left for Connect to log.
+  std::set<const RedisNode*> failed_early_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
