@@ -34,9 +34,8 @@ class Lookahead {
 
     [[gnu::always_inline]] void Tick() {
       owed_ += pace_;
-      while (owed_ > 0) [[unlikely]] {
-          owed_ -= ahead_.TakeTurn() ? kTurn : INT64_MAX;  // After the last, none is ever due.
-        }
+      while (__builtin_expect(owed_ > 0, false))
+        owed_ -= ahead_.TakeTurn() ? kTurn : INT64_MAX;  // After the last, none is ever due.
     }
 
    private:

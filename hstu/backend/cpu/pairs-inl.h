@@ -38,6 +38,7 @@ HWY_INLINE IntVector RoundScaled(Vector value, Vector factor) {
 // Pairs the low halves of each lane of `first` and `second`.
 HWY_INLINE Vector PairLanes(IntVector first, IntVector second) {
 #if HWY_TARGET == HWY_AVX3
+  // One shuffle moves bytes 0 and 1 of each lane of `second` over bytes 2 and 3 of `first`.
   const __m512i upward = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
   return hn::BitCast(kFloats, IntVector{_mm512_mask_shuffle_epi8(first.raw, 0xCCCCCCCCCCCCCCCC,
                                                                  second.raw, upward)});
