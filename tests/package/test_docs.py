@@ -36,7 +36,7 @@ def test_links_lead_somewhere(root):
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
         return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
+    for page in [*root.glob("*.md"), *root.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)# ]*)#?([^) ]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (
@@ -44,6 +44,12 @@ def test_links_lead_somewhere(root):
                 path,
                 anchor,
             )
+
+
+def test_the_readme_lists_every_page(root):
+    index = (root / "README.md").read_text().partition("## Documentation")[2]
+    pages = [page.relative_to(root) for page in root.glob("docs/**/*.md")]
+    assert pages and not [page for page in pages if f"]({page})" not in index]
 
 
 def test_cpp_snippets(root, prefix, run, cmake, tmp_path):
