@@ -1,14 +1,17 @@
 #!/usr/bin/env python3
-"""Prints the table of speed targets in docs/benchmarks.md.
+"""Measures every speed target of the CPU device and of the modelled GPU, and marks those missed.
 
-Each row is a ratio of things measured in turn, several times, on this machine. Run scripts/build.sh
-first, and run this from a folder on the SSD, with fio installed and with what torch_peer.py
-needs for `--engines all`.
+Each row compares things that are measured in turn, several times, on this machine, and is judged
+before it is rounded. Run scripts/build.sh first, and run this from a folder on the SSD. The group
+`disk` needs fio, `runtime` 42 GB free, and `peers` what torch_peer.py needs for `--engines all`.
+`server` needs the Python that scripts/test_packages.sh leaves, and `fleet` a run of deploy/run.sh.
 """
 
 import argparse
 import json
+import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -28,12 +31,16 @@ NO_CACHE_FLOP = GPU_HIT_FLOP + 2048 * (37 * MATRIX_FLOP + 7 * 1024 * PAIR_FLOP)
 Figures = dict[str, float]
 
 
-def run(*command: object, **variables: str) -> Any:
+def output(*command: object, **variables: str) -> str:
     environment = os.environ | variables
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if done.returncode != 0:
         raise SystemExit(f"{command[0]} failed: {done.stderr.strip()}")
-    return json.loads(done.stdout)
+    return done.stdout
+
+
+def run(*command: object, **variables: str) -> Any:
+    return json.loads(output(*command, **variables))
 
 
 def bench_rows(flags: str) -> Any:
@@ -240,7 +247,7 @@ def disk() -> None:
 
 
 def runtime() -> None:
-    """Needs 42 GB free, which it reserves for ten million slots and mostly leaves unwritten."""
+    """It reserves the disk space of ten million slots, and mostly leaves that unwritten."""
 
     def compared(what: str, target: str | None, suite: str) -> None:
         over_baseline(what, target, micro(f"runtime/{suite}")[0])
@@ -303,11 +310,90 @@ def serving() -> None:
     row("Tokens reused at `max_history_len`", "≥ 0.9", capped["ratio"], "one new event a request")
 
 
+def suites(*targets: tuple[str, str | None, str]) -> None:
+    """Prints the `ratio` of each microbenchmark that a pattern matches, beside its name."""
+    for pattern, target, what in targets:
+        for got in micro(pattern):
+            row(what, target, got["ratio"], got["name"].partition("/iterations")[0])
+
+
+def spare_work(device: str) -> None:
+    suites(
+        (f"{device}/release", "≤ 1.5", "p99 through a release, over an uncached pass"),
+        (f"{device}/announced", "≤ 0.25", "p99 of new users, prefetched over unannounced"),
+        (f"{device}/prefetch_flood", "≤ 1.3", "p99 of hits, with a flood of prefetches or not"),
+    )
+
+
+def engine() -> None:
+    suites(
+        ("engine/ssd_pace/load/hidden:1024", "≥ 0.9", "Throughput of SSD hits over gpu hits"),
+        ("engine/hits_beside_loads", "≤ 1.3", "p99 of gpu hits, beside slow loads or not"),
+        ("engine/batching/hidden:1024", "≥ 1.25", "Throughput of 16 requests at once over one"),
+        ("engine/overload", "≥ 0.9", "Answers in time at twice the capacity, over it"),
+        ("keys/hit", "≤ 1.05", "A hit over the same without its rows' digests"),
+    )
+    spare_work("engine")
+    data = "population=200,zipf=0.9,samples=3000,prompt_tokens=3000,output_tokens=64"
+    flags = f"--data {data} --slo-ms 50 --warmup-requests 2500 --device cpu --restore auto --json -"
+    flags += " --gpu-cache-gb 0.012 --cpu-cache-gb 0.016 --ssd-cache-gb 0.5"
+    model = SCRIPTS.parent / "tests/data/models/items-only"
+    slo = run(PROGRAMS / "flexkv_bench", "--model-dir", model, *flags.split())["workload"]["slo"]
+    cached, uncached = (slo[side]["requests_per_s"] for side in ("cache", "no_cache"))
+    detail = f"{cached:.0f} / {uncached:.0f} a second"
+    # The speed-up is null if no uncached rate met the limit, and NaN then counts as a miss.
+    speedup = math.nan if slo["speedup"] is None else slo["speedup"]
+    row("The rate within a p99 of 50 ms, over that with no cache", "≥ 4", speedup, detail)
+
+
+def paced() -> None:
+    """Every figure of this group is modelled."""
+    suites(
+        ("paced/lone_hit", "≤ 1", "A lone hit over an uncached request"),
+        ("paced/hits_beside_host_hits", "≤ 1.3", "p99 of gpu hits, beside host hits or not"),
+        ("paced/busy_share", "≥ 0.95", "The busy share of a saturated device"),
+        ("paced/host_hits", "≥ 0.9", "Throughput of host hits, over the slower of bus and device"),
+        ("paced/eight_buses", None, "The rate of loads over that of eight buses"),
+        ("paced/queue_depth", "≤ 1.15", "CPU time a request with 4,000 queued, over that with 64"),
+        ("paced/engine_overhead/clients:1/", "≤ 1.3", "CPU time of a lone hit over a direct call"),
+        ("paced/keys", "≤ 1.05", "A hit over the same without its rows' digests"),
+    )
+    spare_work("paced")
+    eight, copies = "paced/eight_gpus/simulated", "paced/descriptors"
+    got = micro(eight)[0]
+    row("Throughput of 8 GPUs over one", "≥ 7.2", got["ratio"], eight)
+    row("Hits that leave their GPU at 80% load, in %", "≤ 2", 100 * got["moved_share"], eight)
+    got = micro(copies)[0]
+    for way in ("upload", "download"):
+        row(f"Copies to {way} a history of 64 blocks", "≤ 64", got[way], copies)
+
+
+def printed(script: str, pattern: str) -> list[float]:
+    """Runs another script of the tree, and gives the number in each match of `pattern`."""
+    text = output(sys.executable, SCRIPTS.parent / script)
+    if not (found := re.findall(pattern, text, re.MULTILINE)):
+        raise SystemExit(f"{script} printed no line like {pattern}; update this pattern")
+    return list(map(float, found))
+
+
+def server() -> None:
+    script = "scripts/server_latency.py"
+    [added] = printed(script, r"^HTTP: .* adds (\S+)")
+    row("What HTTP adds to a hit, in ms", "≤ 0.3", added, script)
+    script = "scripts/server_release.py"
+    [p99] = printed(script, r"^through the release: .* p99 ([\d.]+)")
+    row("p99 through a release over HTTP, over an uncached pass", "≤ 1.5", p99, script)
+
+
+def fleet() -> None:
+    script = "deploy/hit_rate.py"
+    least = min(printed(script, r"^ +\d.* ([\d.]+)$"))
+    row("The hit rate of three replicas over one server's, at worst", "≥ 0.95", least, script)
+
+
 def main() -> None:
-    groups = {
-        group.__name__: group
-        for group in (peers, kernels, tiers, planner, disk, runtime, codecs, serving)
-    }
+    of_cache = (peers, kernels, tiers, planner, disk, runtime, codecs, serving)
+    groups = {group.__name__: group for group in (*of_cache, engine, paced, server, fleet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=groups, action="append", help="some groups of rows")
     names = parser.parse_args().only or groups
