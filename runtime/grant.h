@@ -1,4 +1,4 @@
-// How long a step waits for its pages: docs/architecture.md, "Waiting for room".
+// How long a step waits for its pages: docs/internals/architecture.md, "Waiting for room".
 #pragma once
 
 #include <span>

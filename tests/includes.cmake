@@ -1,4 +1,4 @@
-# Checks that includes point only down the layers of docs/architecture.md, in every folder:
+# Checks that includes point only down the layers of docs/internals/architecture.md:
 #   cmake -DSOURCE_DIR=<checkout> -P tests/includes.cmake
 cmake_minimum_required(VERSION 3.25)
 

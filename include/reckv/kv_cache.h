@@ -63,7 +63,7 @@ struct BeginOptions {
   bool handles_inputs = false;
 
   // How long to wait for room in the pool. The default is Options::load_timeout_ms, or with a
-  // `cost` only as long as waiting pays: see "Waiting for room" in docs/architecture.md.
+  // `cost` only as long as waiting pays: see "Waiting for room" in docs/internals/architecture.md.
   std::optional<std::chrono::milliseconds> max_wait;
   // When the request came in, if it has been queued or split since; by default, now. The step
   // stores nothing of a user who has been forgotten after that.
@@ -85,7 +85,7 @@ struct BeginOptions {
 
   // The step works ahead of a request that may never come, and counts as none. It ignores `cost`
   // and `max_wait`: it loads all that is stored, behind the loads of other steps, and fails at once
-  // if there is no room or another step waits for some. See "Spare steps" in docs/architecture.md.
+  // if there is no room or another step waits for some. docs/internals/architecture.md has more.
   bool spare = false;
 };
 

@@ -24,7 +24,7 @@ constexpr const char* NameOf(DType dtype) { return kDTypeNames[static_cast<size_
 constexpr size_t ElementBytes(DType dtype) { return dtype == DType::kFp32 ? 4 : 2; }
 
 // The row from which a layer projects one token's K and V. The `inputs` codecs store it in their
-// place. docs/embedding.md has the protocol, and docs/ssd-format.md the bytes.
+// place. docs/embedding.md has the protocol, and docs/internals/formats.md the bytes.
 struct LayerInputs {
   enum class Type : uint8_t { kLikeKv, kFp32, kInt16 };
 

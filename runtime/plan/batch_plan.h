@@ -49,7 +49,7 @@ struct BatchPolicy {
 void KeepUsableMatches(const BatchPolicy& policy, UserId last_owner, Sequence& sequence,
                        std::span<Route> routes);
 
-// Smaller reads waste the disk: see docs/ssd-format.md.
+// Smaller reads waste the disk: see ssd/raw_read in docs/benchmarks.md.
 inline constexpr uint64_t kMinSsdReadBytes = 128 * kKiB;
 // Redis is quickest with large ranges.
 inline constexpr uint64_t kMinRemoteReadBytes = 384 * kKiB;

@@ -13,7 +13,7 @@ std::string FolderName(const std::filesystem::path& folder);
 
 // Keeps every other cache out of an SSD folder: in this process, in another, or on another client
 // of a network file system. It belongs to the process that took it. A forked child neither keeps it
-// held nor can release it. docs/ssd-format.md has the protocol.
+// held nor can release it. docs/internals/formats.md has the protocol.
 class FolderLock {
  public:
   // Never waits. Creates the index file, empty, if the folder has none.

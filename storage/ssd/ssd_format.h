@@ -1,5 +1,5 @@
-// The bytes of an SSD cache folder; docs/ssd-format.md describes them. Every later release must
-// read what this one writes.
+// The bytes of an SSD cache folder; docs/internals/formats.md describes them. Every later release
+// must read what this one writes.
 #pragma once
 
 #include <array>

@@ -26,7 +26,7 @@ std::vector<UserId> NewRequests(const ForgetList& before, const ForgetList& now)
 // entries of `before` again.
 bool IsCutShort(const ForgetList& before, const ForgetList& now);
 
-// A mark stands for the start of a list without holding its ids. docs/ssd-format.md has its form.
+// A mark stands for the start of a list, and holds no id. docs/internals/formats.md has its form.
 std::string MarkOf(std::span<const UserId> applied);
 // The number of entries at the start of `users` that `mark` stands for. It is 0 for a mark that is
 // damaged, of another version, or of another list.

@@ -1,4 +1,4 @@
-// The controls of the simulated GPUs. docs/cuda.md says what they do and do not prove.
+// The controls of the simulated GPUs. docs/internals/cuda.md says what they do and do not prove.
 //
 // A misuse for which CUDA documents an error gets that error. One whose effect is undefined, or
 // that would hang, aborts the program with a message.
