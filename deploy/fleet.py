@@ -5,6 +5,7 @@ Further flags go to flexkv_bench. By default it sends 30 s of synthetic traffic.
 """
 
 import argparse
+import contextlib
 import re
 import shutil
 import signal
@@ -12,12 +13,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 DEPLOY = Path(__file__).resolve().parent
 LOOPBACK = "127.0.0"  # As the config files have it.
 SMALL_MODEL = DEPLOY.parent / "tests/data/models/items-only"
+NETWORKS = [f"127.0.{third}" for third in range(256)]
 REPLICAS = 3
 HTTP_PORT, PROMETHEUS_PORT = 8000, 9099
 BAD_USAGE = 2  # The exit status of flexkv_bench for a bad flag or file.
@@ -71,9 +73,11 @@ class Fleet:
 
     def start(self, name: str, *command: object) -> None:
         (self.folder / name).mkdir(exist_ok=True)
+        # The kernel then ends the process when this thread ends, even by SIGKILL.
+        words = ["setpriv", "--pdeathsig=TERM", *map(str, command)]
         with (self.folder / name / "log").open("w") as log:
             self.processes[name] = subprocess.Popen(
-                [str(word) for word in command], cwd=self.folder / name, stdout=log, stderr=log
+                words, cwd=self.folder / name, stdout=log, stderr=log
             )
 
     def await_log(self, name: str, words: str, times: int = 1) -> None:
@@ -117,6 +121,25 @@ class Fleet:
         return [str(self.program.with_name("flexkv_bench")), f"--url=http://{host}:{HTTP_PORT}"]
 
 
+@contextlib.contextmanager
+def temporary_fleet(program: Path, network: str, flags: Sequence[str] = ()) -> Iterator[Fleet]:
+    """For a program that ends with its fleet. Any of STOP_SIGNALS raises KeyboardInterrupt."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    # /tmp may be in memory, which is no place for an SSD tier.
+    with (
+        tempfile.TemporaryDirectory(prefix="reckv-fleet-", dir="/var/tmp") as folder,
+        Fleet(Path(folder), program.resolve(), network, flags) as fleet,
+    ):
+        try:
+            yield fleet
+        finally:
+            # A second Ctrl-C must not cut the cleaning up short. Unlike a mask, this also covers
+            # the threads that libraries have started.
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+
+
 def run(fleet: Fleet, model: Path, traffic: list[str], keep: bool) -> int:
     (fleet.models / "ranker").mkdir()
     (fleet.models / "ranker" / "1").symlink_to(model.resolve())
@@ -152,7 +175,7 @@ def main() -> int:
     )
     parser.add_argument(
         "--network",
-        choices=[f"127.0.{third}" for third in range(256)],
+        choices=NETWORKS,
         default=LOOPBACK,
         metavar="127.0.N",
         help=f"how the addresses start, in case ports are taken [{LOOPBACK}]",
@@ -168,19 +191,9 @@ def main() -> int:
         traffic.append(f"--data={DATA}")
     if not given & {"--rate", "--concurrency", "--slo-ms"}:
         traffic.append("--rate=100")
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler)
     try:
-        # /tmp may be in memory, which is no place for an SSD tier.
-        with (
-            tempfile.TemporaryDirectory(prefix="reckv-fleet-", dir="/var/tmp") as folder,
-            Fleet(Path(folder), flags.program.resolve(), flags.network) as fleet,
-        ):
-            try:
-                return run(fleet, flags.model_dir, traffic, flags.keep)
-            finally:
-                # A second Ctrl-C must not cut the cleaning up short.
-                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        with temporary_fleet(flags.program, flags.network) as fleet:
+            return run(fleet, flags.model_dir, traffic, flags.keep)
     except KeyboardInterrupt:
         return 0 if flags.keep else 130
     except (FleetError, OSError) as error:

@@ -57,7 +57,7 @@ packages=$!
 status=0
 "$venv/bin/pytest" -q tests/python tests/release --ignore tests/python/simulated || status=1
 "$venv/bin/pytest" -q tests/server || status=1
-"$venv/bin/mypy" --cache-dir "$work/mypy" python/reckv deploy || status=1
+"$venv/bin/mypy" --cache-dir "$work/mypy" python/reckv deploy examples/grocery || status=1
 wait "$packages" || status=1
 cat "$work/package.log"
 ((status == 0)) || exit 1

@@ -219,6 +219,21 @@ def test_the_one_command(tmp_path):
         get(PROXY, 8000, "/")
 
 
+def test_a_killed_command_leaves_no_process(tmp_path):
+    script = f"""
+import os, pathlib, fleet
+own = fleet.Fleet(pathlib.Path("{tmp_path}"), pathlib.Path("{PROGRAM}"), "{NETWORK}")
+own.start_proxy()
+os.kill(os.getpid(), 9)"""
+    assert subprocess.run([sys.executable, "-Bc", script], cwd=DEPLOY).returncode == -signal.SIGKILL
+
+    def is_gone():
+        with socket.socket() as client:
+            return client.connect_ex((PROXY, 8404)) != 0
+
+    eventually("ended the proxy", is_gone)
+
+
 def test_the_one_command_says_why_it_cannot_start(tmp_path):
     command = [sys.executable, DEPLOY / "fleet.py", "--program", PROGRAM, "--network", NETWORK]
     assert "has no config.json" in run(*command, "--model-dir", tmp_path).stderr
