@@ -16,6 +16,8 @@
 namespace reckv::tools {
 namespace {
 
+constexpr std::string_view kBlanks = " \t\r";
+
 Result<Scorer> OpenScorer(const std::string& model_dir, const Options& options,
                           const RankingOptions& ranking_defaults, bool no_cache) {
   // Model::Load leaves the cache's options unchecked, and may take long.
@@ -32,17 +34,69 @@ Status TooLong() {
       kMaxLineMiB);
 }
 
+// Follows JSON that is spread over lines, as a pretty-printer leaves it, so that it gets one error
+// and not one for each line. A line that was merely cut short must not hide the requests after it.
+class SpreadJson {
+ public:
+  // Takes a line that got an error, and says whether it begins such a value.
+  bool StartsAt(std::string_view line) {
+    const bool spread = IsOneOf(line.front(), " \t{[") && IsOneOf(LastOf(line), "{[,");
+    depth_ = spread ? DepthAfter(line) : 0;
+    after_comma_ = false;
+    return depth_ > 0;
+  }
+
+  // Whether the line belongs to the value that was begun.
+  bool GoesOnAt(std::string_view line) {
+    if (depth_ <= 0) return false;
+    const int64_t change = DepthAfter(line);
+    const bool request =
+        IsOneOf(line.front(), "{[") && IsOneOf(LastOf(line), "}]") && change == 0 && !after_comma_;
+    const bool inside = !request && IsOneOf(line.front(), " \t\"{}[]-0123456789");
+    depth_ = inside ? depth_ + change : 0;
+    after_comma_ = LastOf(line) == ',';
+    return inside;
+  }
+
+ private:
+  static bool IsOneOf(char letter, std::string_view set) {
+    return set.find(letter) != std::string_view::npos;
+  }
+  static char LastOf(std::string_view line) { return line[line.find_last_not_of(kBlanks)]; }
+
+  // Counts the brackets that open, less those that close, outside strings.
+  static int64_t DepthAfter(std::string_view line) {
+    int64_t depth = 0;
+    bool quoted = false;
+    for (size_t i = 0; i < line.size(); i += line[i] == '\\' ? 2 : 1) {
+      quoted ^= line[i] == '"';
+      if (!quoted) depth += IsOneOf(line[i], "{[") - IsOneOf(line[i], "}]");
+    }
+    return depth;
+  }
+
+  int64_t depth_ = 0;
+  bool after_comma_ = false;
+};
+
 // A line's error goes to its answer, and the stream goes on. The result repeats the first error, or
 // the first that was no fault of the input.
 Status AnswerAll(cli::LineReader& input, Scorer& scorer) {
   Status worst;
   size_t errors = 0;
+  SpreadJson spread;
   while (true) {
     RECKV_ASSIGN_OR_RETURN(const std::optional<cli::LineReader::Line> line, input.Next());
     if (!line) break;
-    if (!line->too_long && line->text.find_first_not_of(" \t\r") == std::string::npos) continue;
+    if (!line->too_long && line->text.find_first_not_of(kBlanks) == std::string::npos) continue;
+    if (!line->too_long && spread.GoesOnAt(line->text)) continue;
 
     Result<std::string> answer = line->too_long ? TooLong() : scorer.AnswerLine(line->text);
+    if (!answer.ok() && !line->too_long && spread.StartsAt(line->text)) {
+      answer = InvalidArgument(
+          "the JSON goes on past the end of the line, as if pretty-printed; put each request or "
+          "batch on one line, as with: jq -c . FILE");
+    }
     if (!answer.ok()) {
       const Status error = answer.status().At("line " + std::to_string(line->number));
       const bool first_failure =

@@ -322,6 +322,26 @@ TEST_F(ScoreTest, BadLinesGetErrorsAndTheStreamGoesOn) {
   EXPECT_THAT(lines.back(), HasSubstr(R"("user":18446744073709551615,"logits":[[)"));
 }
 
+TEST_F(ScoreTest, PrettyPrintedJsonGetsOneErrorAndHidesNoRequest) {
+  const Json request = {{"user", "}"}, {"items", {1, 2}}, {"candidates", {3}}};
+  const Json batch = Json::array({request, request});
+  const std::string spread[] = {request.dump(2),
+                                batch.dump(1, '\t'),
+                                batch.dump(0),
+                                "[\r\n" + request.dump() + ",\r\n" + request.dump() + "\r\n]",
+                                "{\"user\": 1,\n \"items\": [1]}",
+                                "{\"user\": 1,",
+                                "["};
+  std::string input;
+  for (const std::string& text : spread) input += text + '\n' + RequestOf(1) + '\n';
+  const Outcome outcome = Score("--no-cache", input);
+  EXPECT_EQ(outcome.status, 2);
+  const std::vector<std::string> lines = Lines(outcome.out);
+  ASSERT_EQ(lines.size(), 2 * std::size(spread)) << outcome.out;
+  for (size_t i = 0; i < lines.size(); ++i)
+    EXPECT_THAT(lines[i], testing::ContainsRegex(i % 2 == 0 ? "pretty-printed.*jq -c" : "logits"));
+}
+
 TEST_F(ScoreTest, EveryWayOfSavingGivesTheSameAnswers) {
   const std::string clean = Score("", RequestOf(1) + '\n' + RequestOf(2) + '\n').out;
   ASSERT_EQ(Lines(clean).size(), 2);
