@@ -1,7 +1,7 @@
 reckv_library(bench
   SOURCES run_workload.cc common/block_sizes.cc
           scratch/scratch_cache.cc scratch/scratch_store.cc scratch/temporary_ssd.cc
-          logs/cells.cc logs/column_choices.cc logs/column_names.cc logs/column_values.cc
+          logs/cells.cc logs/column_names.cc logs/column_values.cc
           logs/columns.cc logs/events.cc logs/json_rows.cc logs/layout.cc logs/reader.cc
           logs/row_splitter.cc logs/times.cc
           workload/data_spec.cc workload/synthetic.cc workload/trace.cc workload/traffic.cc

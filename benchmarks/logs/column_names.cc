@@ -1,11 +1,17 @@
 #include "benchmarks/logs/column_names.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/config/nearest_name.h"
+#include "base/quote.h"
+#include "base/status.h"
+#include "cli/flags.h"
 
 namespace reckv::bench {
 namespace {
@@ -24,8 +30,8 @@ constexpr std::array<const char*, kRoleNames.size()> kUsualNames = {
 
 // Any of these names a user or an item, with any of kAffixes around it.
 constexpr std::array<const char*, kRoleNames.size()> kNouns = {
-    "user customer visitor reviewer member shopper buyer listener viewer account person session "
-    "client "
+    "user customer visitor reviewer member shopper buyer listener viewer account person household "
+    "subscriber player reader student learner guest consumer cust profile session client "
     "用户 客户 会话 ユーザー ユーザ 사용자",
     "item movie video product track song article book business content sku isbn stockcode news "
     "anime game recipe venue poi goods offer listing artist 商品 物品 视频 电影 歌曲 アイテム "
@@ -33,17 +39,21 @@ constexpr std::array<const char*, kRoleNames.size()> kNouns = {
     "", ""};
 constexpr const char* kAffixes =
     "sequence seq list history hist fixed clicked events interactions uuid index idx id key code "
-    "unique pseudo name hash token number num no s 编号 名称 序列";
+    "unique pseudo name title hash token number num no s 编号 名称 序列";
 
 constexpr const char* kTimeWords =
     "time date stamp epoch when created 时间 日期 日時 時間 시간 zeit datum fecha";
 constexpr const char* kOtherTimeWords =
     "release publish upload birth regist signup joined expir duration price amount phone zip isbn "
     "count";
+constexpr const char* kOtherIdWords =
+    "order basket invoice transaction receipt store shop seller brand categ tag genre country city "
+    "price amount quantity weight count rating score unnamed";
 constexpr const char* kDurationWords = "watch play dwell elapsed spent stay read";
 constexpr const char* kActionWords =
-    "action rating behavio eventtype eventname feedback stars 行为 评分 動作 評価";
-constexpr const char* kNotActionWords = "count num avg average mean total transaction fraction";
+    "action rating grade behavio eventtype eventname feedback stars 行为 评分 動作 評価";
+constexpr const char* kNotActionWords =
+    "count num avg average mean total transaction fraction upgrade";
 constexpr const char* kListWords = "seq list hist ids items 序列";
 constexpr const char* kVerbs =
     "click clicks view pv cart carts addtocart buy purchase order orders transaction fav favorite "
@@ -88,6 +98,53 @@ bool EndsInWord(std::string_view name, std::string_view word) {
 
 }  // namespace
 
+Result<ColumnChoices> ParseColumnChoices(const std::string& text) {
+  RECKV_ASSIGN_OR_RETURN(const std::vector<std::string> words, cli::SplitList(text));
+  const auto role_of = [](std::string_view word) -> size_t {
+    return std::ranges::find(kRoleNames, word) - kRoleNames.begin();
+  };
+  ColumnChoices choices;
+  const bool lists_roles = std::ranges::all_of(words, [&](const std::string& word) {
+    return word == "-" || role_of(word) < choices.size();
+  });
+  if (text.find('=') == std::string::npos && !lists_roles && words.size() == choices.size()) {
+    std::ranges::copy(words, choices.begin());
+    return choices;
+  }
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (lists_roles && words[i] == "-") continue;
+    const std::pair<std::string, std::string> pair =
+        absl::StrSplit(words[i], absl::MaxSplits('=', 1));
+    const size_t role = role_of(pair.first);
+    const std::string choice = lists_roles ? absl::StrCat(i + 1) : pair.second;
+    if (role == choices.size() || choice.empty() || !choices[role].empty()) {
+      return InvalidArgument(
+          "cannot use %s; give each of %s at most once, with a name or a number, as in "
+          "user=uid,item=3",
+          Quote(words[i]), ListNames(kRoleNames));
+    }
+    choices[role] = choice;
+  }
+  if (lists_roles) std::ranges::replace(choices, std::string(), std::string("none"));
+  return choices;
+}
+
+bool IsColumnName(const std::string& choice) {
+  return !choice.empty() && choice != "none" && !ColumnNumber(choice);
+}
+
+std::optional<size_t> ColumnNumber(const std::string& choice) {
+  size_t number = 0;
+  return absl::SimpleAtoi(absl::StripSuffix(choice, "-"), &number) ? std::optional(number - 1)
+                                                                   : std::nullopt;
+}
+
+std::string SpellColumn(Header header, size_t column) {
+  const auto plain = [](char letter) { return absl::ascii_isalnum(letter) || letter == '_'; };
+  const std::string name = header.empty() ? "" : header[column];
+  return IsColumnName(name) && std::ranges::all_of(name, plain) ? name : absl::StrCat(column + 1);
+}
+
 std::optional<size_t> FindColumn(Header header, std::string_view name) {
   auto found = std::ranges::find(header, name);
   if (found == header.end()) found = std::ranges::find(header, Plain(name), Plain);
@@ -97,7 +154,7 @@ std::optional<size_t> FindColumn(Header header, std::string_view name) {
 std::optional<size_t> ColumnNamedAs(Header header, Role role, std::optional<size_t> except) {
   std::vector<std::string> plain(header.size());
   std::ranges::transform(header, plain.begin(), Plain);
-  if (except) plain[*except].clear();
+  if (except && !plain.empty()) plain[*except].clear();
   for (const absl::string_view name : WordsOf(kUsualNames[role])) {
     if (const auto found = std::find(plain.begin(), plain.end(), name); found != plain.end())
       return found - plain.begin();
@@ -123,10 +180,32 @@ bool HintsAtTime(std::string_view name) {
                              [&](const char* word) { return EndsInWord(name, word); });
 }
 
-bool HintsAtPartOfTime(std::string_view name) {
-  return !HintsAtOtherThanEventTime(name) &&
-         std::ranges::any_of(std::array{"day", "hour"},
-                             [&](const char* word) { return EndsInWord(name, word); });
+IdHints HintsAtId(std::string_view name, Role role) {
+  const std::string plain = Plain(name);
+  const bool noun = Mentions(plain, kNouns[role]);
+  const bool other_noun = Mentions(plain, kNouns[role == kUserColumn ? kItemColumn : kUserColumn]);
+  return {.possible = !plain.empty() && !Mentions(plain, kOtherIdWords) && (noun || !other_noun),
+          .noun = noun,
+          .key = plain.ends_with("id") || plain.ends_with("key")};
+}
+
+std::vector<size_t> ColumnsOfTimeParts(Header header) {
+  std::vector<size_t> parts;
+  for (const char* const word : {"year", "month", "day", "hour", "minute", "second"}) {
+    const auto found = std::ranges::find_if(header, [&](const std::string& name) {
+      return EndsInWord(name, word) && !HintsAtOtherThanEventTime(name);
+    });
+    if (found == header.end()) break;
+    parts.push_back(found - header.begin());
+  }
+  return parts;
+}
+
+bool IsDayCount(Header header, std::string_view name) {
+  const auto recurs = [](const std::string& other) {
+    return Mentions(Plain(other), "month ofday");
+  };
+  return EndsInWord(name, "day") && std::ranges::none_of(header, recurs);
 }
 
 bool HintsAtDuration(std::string_view name) { return Mentions(Plain(name), kDurationWords); }
@@ -142,8 +221,8 @@ bool HintsAtList(std::string_view name) {
 }
 
 bool HintsAtOtherThanEventTime(std::string_view name) {
-  return Mentions(Plain(name), kOtherTimeWords) ||
-         (Plain(name).ends_with("id") && !HintsAtTime(name));
+  const std::string plain = Plain(name);
+  return Mentions(plain, kOtherTimeWords) || (plain.ends_with("id") && !HintsAtTime(name));
 }
 
 bool IsActionWord(std::string_view cell) {

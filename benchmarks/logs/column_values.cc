@@ -8,8 +8,6 @@
 #include <utility>
 
 #include "benchmarks/logs/cells.h"
-#include "benchmarks/logs/column_names.h"
-#include "benchmarks/logs/times.h"
 
 namespace reckv::bench {
 namespace {
@@ -17,7 +15,6 @@ namespace {
 using Values = std::vector<std::string_view>;
 
 constexpr size_t kElementsFromACell = 16;
-constexpr double kLargestRating = 10;
 
 Values CellsOf(std::span<const TextRow> rows, size_t column) {
   Values cells;
@@ -42,16 +39,23 @@ bool IsCode(std::string_view text) {
       text.substr(!text.empty() && std::isalpha(static_cast<unsigned char>(text[0])) != 0 ? 1 : 0));
 }
 
+bool IsPair(std::string_view text) {
+  const size_t colon = text.find(':');
+  return colon < text.size() && IsCode(text.substr(0, colon)) && IsCode(text.substr(colon + 1));
+}
+
 bool IsReviewer(std::string_view text) {
-  return text.size() > 10 && text.size() <= 21 && text.starts_with('A') &&
+  return text.size() > 10 && text.size() <= 28 && text.starts_with('A') &&
          text.find_first_not_of("0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ") == std::string_view::npos;
 }
 
 }  // namespace
 
-ColumnValues ColumnValues::Of(std::span<const TextRow> rows, size_t column, char list_separator) {
+ColumnValues ColumnValues::Of(Header header, std::span<const TextRow> rows, size_t column,
+                              char list_separator) {
   Values values = CellsOf(rows, column);
-  ColumnValues facts = {.has_missing = values.size() < rows.size()};
+  ColumnValues facts = {.index = column, .has_missing = values.size() < rows.size()};
+  if (column < header.size()) facts.name = header[column];
   if (Values elements; list_separator != 0) {
     for (const std::string_view cell : std::exchange(values, {})) {
       SplitListCell(cell, list_separator, elements);
@@ -64,29 +68,30 @@ ColumnValues ColumnValues::Of(std::span<const TextRow> rows, size_t column, char
   for (const std::string_view value : values) {
     if (const std::optional<Ticks> number = ParseTicks(value)) numbers.push_back(*number);
   }
+  facts.has_words = numbers.size() < values.size();
   facts.numbers = !values.empty() && 2 * numbers.size() >= values.size();
   if (!facts.numbers) {
     facts.dates = Mostly(values, IsDate);
-    facts.clocks =
-        Mostly(values, [](std::string_view cell) { return ParseTimeOfDay(cell).has_value(); });
+    facts.clocks = Mostly(values, IsTimeOfDay);
+    facts.pairs = Mostly(values, IsPair);
     facts.reviewers = Mostly(values, IsReviewer);
     facts.action_words =
         !values.empty() && 2 * std::ranges::count_if(values, IsActionWord) > std::ssize(values);
     return facts;
   }
   facts.fractions = !Mostly(numbers, [](Ticks number) { return number == std::trunc(number); });
-  facts.prices =
-      !Mostly(numbers, [](Ticks number) { return 2 * number == std::trunc(2 * number); });
   facts.rounded_ids = std::ranges::any_of(values, [](std::string_view cell) {
     return cell.find("E+") != std::string_view::npos && ParseDecimal(cell) >= 1e11;
   });
-  facts.small_numbers =
-      Mostly(numbers, [](Ticks number) { return std::abs(number) <= kLargestRating; });
   facts.time_numbers =
       Mostly(numbers, IsPlausibleTime) || (facts.fractions && Mostly(numbers, IsSpreadsheetDay));
   facts.row_numbers = numbers.size() >= 3 && numbers[0] <= 1 &&
                       std::ranges::adjacent_find(
                           numbers, [](Ticks a, Ticks b) { return b != a + 1; }) == numbers.end();
+  facts.sorted = std::ranges::is_sorted(numbers);
+  std::ranges::sort(numbers);
+  facts.low = numbers[numbers.size() / 10];
+  facts.high = numbers.rbegin()[std::ssize(numbers) / 10];
   return facts;
 }
 
@@ -123,9 +128,9 @@ size_t CountRisingSteps(std::span<const TextRow> rows, size_t user_column, size_
     if (std::max(user_column, time_column) >= row.size()) continue;
     const std::optional<Ticks> time = ParseTicks(row[time_column]);
     if (!time) continue;
-    const auto [entry, added] = latest.try_emplace(row[user_column], *time);
-    if (std::exchange(entry->second, *time) > *time) return 0;
-    steps += added ? 0 : 1;
+    Ticks& before = latest.try_emplace(row[user_column], *time).first->second;
+    if (before > *time) return 0;
+    steps += std::exchange(before, *time) < *time;
   }
   return steps;
 }

@@ -1,6 +1,8 @@
 #include "benchmarks/logs/columns.h"
 
 #include <algorithm>
+#include <functional>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -8,309 +10,269 @@
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
-#include "benchmarks/logs/cells.h"
 
 namespace reckv::bench {
 namespace {
 
 using Column = std::optional<size_t>;
 
-constexpr size_t kMostActions = 64;
+constexpr const char* kLinePerUserHint =
+    " (or, if a line is a user and their items, --columns user=1,item=2-)";
 
 std::string Show(Header header, size_t column) {
-  return header.empty() ? absl::StrCat("column ", column + 1) : Quote(header[column]);
+  return header.empty() || header[column].empty() ? absl::StrCat("column ", column + 1)
+                                                  : Quote(header[column]);
 }
 
 class ColumnChooser {
  public:
   ColumnChooser(Header header, std::span<const TextRow> rows, size_t width,
                 const ColumnChoices& choices)
-      : header_(header), rows_(rows), width_(width), choices_(choices), values_(width) {}
+      : header_(header), rows_(rows), width_(width), choices_(choices) {}
 
   Result<Columns> Choose() && {
     RECKV_RETURN_IF_ERROR(TakeChoices());
-    if (header_.empty()) {
-      RECKV_RETURN_IF_ERROR(GuessByPlace());
-    } else {
-      GuessByName();
+    for (const Role role : {kUserColumn, kItemColumn}) Guess(role, ColumnNamedAs(header_, role));
+    Survey();
+    if (could_be_line_per_user_ && all_[0].pairs)
+      return InvalidArgument(
+          "a colon joins each user to an item; mend that with: sed 's/:/,/' FILE");
+    if (header_.empty() && (found_.items_to_the_end || found_.list_separator != 0)) {
+      for (const Role role : {kUserColumn, kItemColumn}) Guess(role, role);
     }
-    for (const Role role : {kUserColumn, kItemColumn}) {
-      if (!found_.of[role])
-        return Doubt("no column is known to hold the " + std::string(kRoleNames[role]));
+    if (!found_.items_to_the_end) {
+      GuessAction();
+      GuessTime();
     }
+    RECKV_RETURN_IF_ERROR(GuessIds());
     if (found_.items_to_the_end) return found_;
-    WarnOfOddValues();
-    if (const Column action = found_.of[kActionColumn])
-      found_.actions_are_words = !ValuesOf(*action).numbers;
     if (const Column time = found_.of[kTimeColumn]) ReadTimeForm(*time);
-    WarnOfUnusedTimes();
+    if (header_.empty()) GuessByPlace();
+    if (const Column other = ColumnNamedAs(header_, kUserColumn, found_.of[kUserColumn]))
+      found_.other_user = Advice(other, kUserColumn);
+    found_.actions_are_numbers =
+        found_.of[kActionColumn] && all_[*found_.of[kActionColumn]].numbers;
+    for (const ColumnValues& column : all_) WarnOf(column);
     return found_;
   }
 
  private:
   bool IsOpen(Role role) const { return choices_[role].empty(); }
-  bool IsFree(size_t column) const { return std::ranges::count(found_.of, column) == 0; }
+  bool IsFree(size_t column) const {
+    return column < width_ && std::ranges::count(found_.of, column) == 0 &&
+           std::ranges::count(found_.rest_of_time, column) == 0;
+  }
 
-  const ColumnValues& ValuesOf(size_t column) {
-    std::optional<ColumnValues>& values = values_[column];
-    return values ? *values
-                  : values.emplace(ColumnValues::Of(rows_, column, found_.list_separator));
+  // A guess gives way to a choice, and to an earlier guess.
+  void Guess(Role role, Column column) {
+    if (IsOpen(role) && !found_.of[role] && column && IsFree(*column)) found_.of[role] = column;
+  }
+
+  // Gives the first of the free columns that pass and have the highest `rank`.
+  Column Best(const auto& passes, const auto& rank) const {
+    Column best;
+    for (const ColumnValues& column : all_) {
+      if (IsFree(column.index) && std::invoke(passes, column) &&
+          (!best || rank(column) > rank(all_[*best])))
+        best = column.index;
+    }
+    return best;
+  }
+  Column First(const auto& passes) const {
+    return Best(passes, [](const auto&) { return 0; });
+  }
+
+  // The whole flag for what has been found, since it will replace any that the caller gave.
+  std::string Advice(Column other = {}, Role other_role = kUserColumn) const {
+    std::vector<std::string> pairs;
+    for (const Role role : kRoles) {
+      const Column column = other && role == other_role ? other : found_.of[role];
+      const std::string choice = column ? SpellColumn(header_, *column) : choices_[role];
+      if (!choice.empty()) pairs.push_back(std::string(kRoleNames[role]) + "=" + choice);
+    }
+    return "--columns " + absl::StrJoin(pairs, ",");
   }
 
   Status TakeChoices() {
-    for (size_t role = 0; role < choices_.size(); ++role) {
+    for (const Role role : kRoles) {
       const std::string& choice = choices_[role];
       Column& column = found_.of[role];
       column = IsColumnName(choice) ? FindColumn(header_, choice) : ColumnNumber(choice);
       if (IsColumnName(choice) && !column) {
-        if (header_.empty())
-          return InvalidArgument("--columns names %s, but there is no header; give numbers",
-                                 Quote(choice));
-        return UnknownName("column", choice,
-                           std::vector<std::string_view>(header_.begin(), header_.end()));
+        if (!header_.empty())
+          return UnknownName("column", choice,
+                             std::vector<std::string_view>(header_.begin(), header_.end()));
+        return InvalidArgument("--columns names %s, but there is no header; give numbers",
+                               Quote(choice));
       }
-      if (column >= width_) {
+      if (column >= width_)
         return InvalidArgument("--columns has %s, but a row has %d cells; count from 1", choice,
                                width_);
-      }
     }
     found_.items_to_the_end =
         ColumnNumber(choices_[kItemColumn]) && choices_[kItemColumn].ends_with('-');
     return {};
   }
 
-  // A guess gives way to a choice.
-  void Guess(Role role, Column column) {
-    if (IsOpen(role) && !found_.of[role] && column && *column < width_ && IsFree(*column))
-      found_.of[role] = column;
-  }
-
-  void FindLists() {
-    const Column item = found_.of[kItemColumn];
-    if (item)
+  // Finds how many events a row holds, and what its columns look like. A line is a user and their
+  // items if lines differ in length more than a few bad rows would, or are longer than a table's.
+  void Survey() {
+    constexpr size_t kWidestTable = 8;
+    const size_t item = found_.of[kItemColumn].value_or(1);
+    if (!found_.items_to_the_end && (found_.of[kItemColumn] || header_.empty()))
       found_.list_separator =
-          FindListSeparator(rows_, *item, !header_.empty() && HintsAtList(header_[*item]));
-    if (found_.list_separator != 0) std::ranges::fill(values_, std::nullopt);
+          FindListSeparator(rows_, item, !header_.empty() && HintsAtList(header_[item]));
+    // Empty columns at the end spare the guesses by place a check of the width.
+    for (size_t index = 0; index < width_ + kRoles.size(); ++index)
+      all_.push_back(ColumnValues::Of(header_, rows_, index, found_.list_separator));
+    could_be_line_per_user_ =
+        header_.empty() && width_ > 1 && found_.list_separator == 0 &&
+        all_[0].distinct == rows_.size() && std::ranges::all_of(choices_, &std::string::empty) &&
+        !First(&ColumnValues::looks_like_time) && !First(&ColumnValues::fractions);
+    const bool ragged =
+        3 * std::ranges::count(rows_, width_, &TextRow::size) <= 2 * std::ssize(rows_);
+    const bool wide = std::min(width_, rows_.size()) > kWidestTable &&
+                      !First(&ColumnValues::small_numbers) && !First(&ColumnValues::has_words);
+    found_.items_to_the_end |= could_be_line_per_user_ && (ragged || wide);
   }
 
-  // The first free column that passes.
-  Column FindFree(const auto& passes) {
-    for (size_t column = 0; column < width_; ++column) {
-      if (IsFree(column) && passes(column, ValuesOf(column))) return column;
-    }
-    return std::nullopt;
-  }
-
-  // Gives the free column that passes and has the most distinct values.
-  Column MostVaried(const auto& passes) {
-    Column most;
-    for (size_t column = 0; column < width_; ++column) {
-      if (IsFree(column) && passes(column) &&
-          (!most || ValuesOf(column).distinct > ValuesOf(*most).distinct))
-        most = column;
-    }
-    return most;
-  }
-
-  void GuessByName() {
-    for (const Role role : {kUserColumn, kItemColumn}) Guess(role, ColumnNamedAs(header_, role));
-    if (const Column other = ColumnNamedAs(header_, kUserColumn, found_.of[kUserColumn]))
-      found_.other_user = SpellColumn(header_, *other);
-    FindLists();
-
-    const Column named_time = ColumnNamedAs(header_, kTimeColumn);
-    if (named_time && ValuesOf(*named_time).looks_like_time()) Guess(kTimeColumn, named_time);
-    Guess(kTimeColumn, MostVaried([&](size_t column) {
-            return CouldBeEventTime(column) && HintsAtTime(header_[column]);
-          }));
-    Guess(kTimeColumn, named_time);  // It may count from any start.
-    Guess(kTimeColumn, MostVaried([&](size_t column) { return CouldBeEventTime(column); }));
-
+  void GuessAction() {
     Guess(kActionColumn, ColumnNamedAs(header_, kActionColumn));
-    if (found_.of[kActionColumn] || !IsOpen(kActionColumn)) return;
     for (int bit = 0; bit < std::ssize(kMaskNames); ++bit) {
-      if (const Column column = FindColumn(header_, kMaskNames[bit]))
-        found_.mask.push_back({*column, bit});
+      const Column column = FindColumn(header_, kMaskNames[bit]);
+      if (column && IsOpen(kActionColumn) && !found_.of[kActionColumn])
+        found_.mask.emplace_back(*column, bit);
     }
     if (!found_.mask.empty()) return;
-    Guess(kActionColumn, FindFree([&](size_t column, const ColumnValues& values) {
-            return !values.has_missing && !values.looks_like_time() &&
-                   (values.action_words ||
-                    (HintsAtAction(header_[column]) && values.distinct <= kMostActions));
+    Guess(kActionColumn, First([](const ColumnValues& column) {
+            return column.action_words || (HintsAtAction(column.name) && column.could_be_action());
           }));
   }
 
-  bool CouldBeItem(size_t column) {
-    const ColumnValues& values = ValuesOf(column);
-    return values.could_be_id() && !values.row_numbers && !values.time_numbers &&
-           !ColumnNamedAs(header_.subspan(column, 1), kUserColumn);
+  // Ids can resemble times or row numbers. They are neither if the file would then lack a user, or
+  // an item that is no rating.
+  bool HasIdsBeside(size_t index) const {
+    int ids = 0;
+    for (const ColumnValues& other : all_)
+      ids += other.index != index && other.could_be_id() && !other.time_numbers &&
+             (ids == 0 || !other.small_numbers());
+    return ids >= 2;
   }
 
-  bool CouldBeEventTime(size_t column) {
-    return (header_.empty() || !HintsAtOtherThanEventTime(header_[column])) &&
-           ValuesOf(column).looks_like_time();
+  bool CouldBeEventTime(const ColumnValues& column) const {
+    return column.looks_like_time() && !HintsAtOtherThanEventTime(column.name) &&
+           (column.dates || !header_.empty() || column.index > 1 || HasIdsBeside(column.index));
   }
 
-  // Each line has a user of its own, and they differ in length more than a few bad rows would,
-  // or are longer than a table's.
-  bool IsLinePerUser() {
-    constexpr size_t kWidestTable = 8;
-    const auto usual = std::ranges::count(rows_, width_, &TextRow::size);
-    const bool ragged = 3 * usual <= 2 * std::ssize(rows_);
-    const auto flags = [](size_t /*column*/, const ColumnValues& values) {
-      return values.small_numbers || !values.numbers;
-    };
-    return CouldBeLinePerUser() &&
-           (ragged || (width_ > kWidestTable && rows_.size() > kWidestTable && !FindFree(flags)));
+  // Times that count from their own start show it by rising. Prices may rise by chance.
+  bool Rises(size_t index) const {
+    const size_t steps = CountRisingSteps(rows_, found_.of[kUserColumn].value_or(0), index);
+    return steps >= (all_[index].fractions ? 8U : 1U);
   }
 
-  bool CouldBeLinePerUser() {
-    if (!header_.empty() || !std::ranges::all_of(choices_, &std::string::empty)) return false;
-    for (size_t column = 0; column < width_; ++column) {
-      if (ValuesOf(column).looks_like_time() || ValuesOf(column).fractions) return false;
-    }
-    return ValuesOf(0).distinct == rows_.size();
-  }
-
-  Status GuessByPlace() {
-    found_.items_to_the_end |= IsLinePerUser();
-    Guess(kUserColumn, 0);
-    Guess(kItemColumn, 1);
-    if (found_.items_to_the_end) {
-      const auto joined = [](const TextRow& row) {
-        const size_t colon = row[0].find(':');
-        return colon != std::string::npos && ParseDecimal(row[0].substr(0, colon)) &&
-               ParseDecimal(row[0].substr(colon + 1));
-      };
-      if (!IsOpen(kItemColumn) || rows_.empty() || !std::ranges::all_of(rows_, joined)) return {};
-      return InvalidArgument(
-          "%s seems to join a user and an item; separate them, as with: sed 's/:/,/' FILE",
-          Quote(rows_[0][0]));
-    }
-    FindLists();
-    if (width_ == 3) {
-      const ColumnValues& third = ValuesOf(2);
-      Guess(third.dates || (third.numbers && !third.small_numbers) ? kTimeColumn : kActionColumn,
-            2);
-    }
-    Guess(kActionColumn, 2);
-    Guess(kTimeColumn, 3);
-    for (const Role role : {kUserColumn, kItemColumn, kActionColumn, kTimeColumn}) {
-      const Column column = found_.of[role];
-      if (!IsOpen(role) || !column) continue;
-      if (const char* const instead = Objection(role, *column)) {
-        return Doubt(
-            absl::StrFormat("there is no header, and column %d, which would be the %s, holds %s",
-                            *column + 1, std::string(kRoleNames[role]), instead));
+  // Where names do not tell, a year stands before its month and day, or after them.
+  std::vector<size_t> FindPartsOfTime() const {
+    std::vector<size_t> parts = ColumnsOfTimeParts(header_);
+    if (parts.size() >= 3 && all_[parts[0]].are_years()) return parts;
+    for (size_t year = 2; year < width_; ++year) {
+      for (const size_t day : {year - 2, year + 2}) {
+        const size_t month = (year + day) / 2;
+        if (all_[year].are_years() && !HintsAtOtherThanEventTime(all_[year].name) && day > 1 &&
+            IsFree(day) && all_[month].are_within(1, 12) && all_[day].are_within(1, 31))
+          return {year, month, day};
       }
     }
     return {};
   }
 
-  // What a column holds that its role would not, or null.
-  const char* Objection(Role role, size_t column) {
-    const ColumnValues& values = ValuesOf(column);
-    const Column time = found_.of[kTimeColumn];
-    if (role != kTimeColumn) {
-      // Ids can be as large as times, so only the lack of a better time counts against them.
-      const bool has_time = time && ValuesOf(*time).looks_like_time();
-      if (values.dates || values.clocks || (values.time_numbers && !has_time)) return "times";
-      if (role != kActionColumn && values.fractions) return "fractions";
-      if (role != kActionColumn && values.action_words) return "actions";
-      if (role == kItemColumn && values.reviewers && !ValuesOf(0).reviewers)
-        return "Amazon's reviewers";
-      const bool many_events = found_.list_separator != 0;
-      return role == kUserColumn && values.row_numbers && width_ > 2 && !many_events ? "row numbers"
-                                                                                     : nullptr;
-    }
-    if (values.looks_like_time() || values.distinct == 0) return nullptr;
-    if (!values.numbers) return "no times";
-    if (FindFree(
-            [](size_t /*column*/, const ColumnValues& other) { return other.looks_like_time(); }))
-      return "no times, though another column does";
-    // Times that count from their own start show it by rising. A fourth column of whole numbers is
-    // one by convention.
-    constexpr size_t kStepsToTrustFractions = 8;
-    const size_t steps = CountRisingSteps(rows_, found_.of[kUserColumn].value_or(0), column);
-    const bool trusted =
-        values.fractions ? steps >= kStepsToTrustFractions : steps > 0 || width_ == 4;
-    return trusted ? nullptr : "numbers that may be prices or counts";
+  void GuessTime() {
+    const Column named = ColumnNamedAs(header_, kTimeColumn);
+    const Column best =
+        Best([&](const ColumnValues& column) { return CouldBeEventTime(column); },
+             [&](const ColumnValues& column) {
+               const bool placed = header_.empty() && (column.dates || column.index > 1);
+               return std::tuple(column.index == named, placed || HintsAtTime(column.name),
+                                 column.distinct);
+             });
+    const std::vector<size_t> parts = FindPartsOfTime();
+    if (best && HintsAtTime(all_[*best].name)) Guess(kTimeColumn, best);
+    if (!best && !parts.empty()) Guess(kTimeColumn, parts[0]);
+    Guess(kTimeColumn, named);  // It may count from any start, and so may a fourth and last column.
+    Guess(kTimeColumn, best);
+    const bool fourth =
+        all_[2].could_be_action() && all_[3].numbers && !all_[3].fractions && all_[4].distinct == 0;
+    if (header_.empty() && (fourth || Rises(3))) Guess(kTimeColumn, 3);
+    // To choose one part of a date is to choose them all.
+    if (std::ranges::count(parts, found_.of[kTimeColumn]) == 0 || found_.list_separator != 0)
+      return;
+    found_.of[kTimeColumn] = parts[0];
+    found_.rest_of_time.assign(parts.begin() + 1, parts.end());
   }
 
-  // The likeliest roles by the values, for all that are still open.
-  Status Doubt(const std::string& cause) {
-    if (header_.empty()) {
-      for (size_t role = 0; role < found_.of.size(); ++role) {
-        if (choices_[role].empty()) found_.of[role].reset();
-      }
-    }
-    Guess(kTimeColumn, FindFree([](size_t, const ColumnValues& values) { return values.dates; }));
-    for (size_t column = width_; column-- > 0;) {
-      if (ValuesOf(column).time_numbers && width_ > 2) Guess(kTimeColumn, column);
-    }
-    Guess(kActionColumn,
-          FindFree([](size_t, const ColumnValues& values) { return values.action_words; }));
-    Guess(kUserColumn,
-          FindFree([](size_t, const ColumnValues& values) { return values.reviewers; }));
-    if (!header_.empty() && found_.of[kUserColumn])
-      Guess(kItemColumn, MostVaried([&](size_t column) { return CouldBeItem(column); }));
-    for (const bool strict : {true, false}) {
-      for (const Role role : {kUserColumn, kItemColumn}) {
-        Guess(role, FindFree([&](size_t, const ColumnValues& values) {
-                return !strict || (values.could_be_id() && !values.row_numbers);
-              }));
-      }
-    }
-    Guess(kActionColumn, FindFree([](size_t, const ColumnValues& values) {
-            return values.small_numbers && !values.row_numbers && values.distinct > 1;
-          }));
-
-    std::vector<std::string> pairs;
-    for (size_t role = 0; role < kRoleNames.size(); ++role) {
-      const Column column = found_.of[role];
-      pairs.push_back(absl::StrCat(std::string(kRoleNames[role]), "=",
-                                   column ? SpellColumn(header_, *column) : "none"));
-    }
-    const Header first = !header_.empty() || rows_.empty() ? header_ : rows_.front();
-    return InvalidArgument(
-        "%s; the first row is %s; name the columns, most likely with --columns %s%s", cause,
-        Quote(absl::StrJoin(first, ",")), absl::StrJoin(pairs, ","),
-        CouldBeLinePerUser()
-            ? " (or, if a line is a user and their items, --columns user=1,item=2-)"
-            : "");
-  }
-
-  void WarnOfOddValues() {
+  // Ids that neither a name nor their usual place confirms are only suggested.
+  Status GuessIds() {
+    const auto known = found_.of;
     for (const Role role : {kUserColumn, kItemColumn}) {
-      if (const size_t column = found_.of[role].value_or(0); ValuesOf(column).rounded_ids) {
-        LogWarning(
-            "a spreadsheet has rounded the ids in %s, so some may have merged; export them as text",
-            Show(header_, column));
-      }
+      const auto could_be = [&](const ColumnValues& column) {
+        const auto [possible, noun, key] = HintsAtId(column.name, role);
+        const bool rating = known[kUserColumn] && !noun && column.are_ratings();
+        return column.could_be_id() && (header_.empty() || key || (possible && !rating)) &&
+               !(column.row_numbers && HasIdsBeside(column.index));
+      };
+      Guess(role, Best(could_be, [&](const ColumnValues& column) {
+              const auto [possible, noun, key] = HintsAtId(column.name, role);
+              const bool placed = header_.empty() && column.index <= role;
+              return std::tuple(possible, noun, key, role == kUserColumn && column.reviewers,
+                                !column.are_ratings() || (placed && column.index == 0), placed,
+                                !column.has_missing,
+                                role == kItemColumn && !header_.empty() ? column.distinct : 0);
+            }));
     }
-    if (!header_.empty()) return;
-    if (const Column action = found_.of[kActionColumn];
-        action && IsOpen(kActionColumn) && ValuesOf(*action).prices) {
-      LogWarning(
-          "column %d is taken for the action, though it may be a price; if so, give --columns "
-          "action=none",
-          *action + 1);
+    auto& [user, item, action, time] = found_.of;
+    // Small numbers that come first are a few users, and no ratings.
+    if (!known[kUserColumn] && !known[kItemColumn] && item && item < user &&
+        all_[*item].are_ratings())
+      std::swap(user, item);
+    for (const Role role : {kUserColumn, kItemColumn}) {
+      if (known[role] || (header_.empty() && found_.of[role] == size_t{role})) continue;
+      return InvalidArgument(
+          "no column is known to hold the %s; the first row is %s; %s%s",
+          std::string(kRoleNames[role]),
+          Quote(absl::StrJoin(header_.empty() && !rows_.empty() ? rows_[0] : header_, ",")),
+          user && item ? "name the columns, most likely with " + Advice()
+                       : "give each event a row with a user and an item, or name them in --columns",
+          could_be_line_per_user_ ? kLinePerUserHint : "");
     }
-    const auto words = [](const std::string& cell) {
-      return cell.find_first_of("0123456789") == std::string::npos;
-    };
-    const auto same_user = [&](const TextRow& row) { return row[0] == rows_[0][0]; };
-    if (rows_.size() > 1 && rows_[0].size() > 1 && std::ranges::all_of(rows_[0], words) &&
-        std::ranges::count_if(rows_, same_user) == 1) {
-      LogWarning(
-          "the first row is taken for an event; if it is a header, name its columns in --columns");
-    }
+    return {};
+  }
+
+  // No values show which of two ids is the user's, so the log always says what was taken.
+  void GuessByPlace() {
+    const ColumnValues& third = all_[2];
+    if (!third.small_numbers() && Rises(2)) Guess(kTimeColumn, 2);
+    if (third.could_be_action() &&
+        (third.small_numbers() || !third.numbers || found_.of[kTimeColumn] == 3U))
+      Guess(kActionColumn, 2);
+    Guess(kActionColumn, First(&ColumnValues::are_ratings));
+    if (std::ranges::none_of(choices_, &std::string::empty) || rows_.empty()) return;
+    const Column unused = First(&ColumnValues::distinct);
+    const std::string doubt =
+        unused ? absl::StrCat(", and column ", *unused + 1, " is not used")
+        : !found_.of[kActionColumn] && IsOpen(kItemColumn) && all_[1].are_ratings()
+            ? ", though the items may be ratings"
+        : absl::StrJoin(rows_[0], "").find_first_of("0123456789") == std::string::npos
+            ? ", though the first row may be one"
+            : "";
+    reckv::Log(doubt.empty() ? LogLevel::kInfo : LogLevel::kWarning,
+               absl::StrCat("there is no header", doubt, "; the order is taken to be ", Advice(),
+                            ", so change that if, say, the item comes first",
+                            could_be_line_per_user_ ? kLinePerUserHint : ""));
   }
 
   void ReadTimeForm(size_t time) {
-    found_.times_are_dates = !ValuesOf(time).numbers;
-    if (!found_.times_are_dates) return;
-    bool whole_days = true;
+    found_.times_are_dates = !all_[time].numbers || !found_.rest_of_time.empty();
+    if (all_[time].numbers) return;
+    bool whole_days = found_.list_separator == 0;
     KnownDays with_day_first;
     KnownDays with_month_first;
     for (const TextRow& row : rows_) {
@@ -321,32 +283,32 @@ class ColumnChooser {
           day_first != ParseDate(row[time], TimeFormat::kMonthFirst, with_month_first).ok())
         found_.date_order = day_first ? TimeFormat::kDayFirst : TimeFormat::kMonthFirst;
     }
-    if (!whole_days || found_.list_separator != 0) return;
-    found_.clock = FindFree([&](size_t column, const ColumnValues& values) {
-      return values.clocks &&
-             (header_.empty() || ColumnNamedAs(header_.subspan(column, 1), kTimeColumn));
+    const Column clock = First([&](const ColumnValues& column) {
+      return column.clocks && (header_.empty() || HintsAtTime(column.name)) &&
+             !HintsAtDuration(column.name);
     });
+    if (clock && whole_days) found_.rest_of_time = {*clock};
   }
 
-  // One that is no finer than a time of the usual name, or than the caller's choice, is no
-  // surprise.
-  void WarnOfUnusedTimes() {
-    const Column used = found_.of[kTimeColumn];
-    if (used && !IsOpen(kTimeColumn)) return;
-    const bool usual = used && (header_.empty() || used == ColumnNamedAs(header_, kTimeColumn));
-    for (size_t column = 0; column < width_; ++column) {
-      const ColumnValues& values = ValuesOf(column);
-      const bool hinted = !header_.empty() && (values.numbers || values.clocks) &&
-                          !HintsAtDuration(header_[column]) &&
-                          (HintsAtTime(header_[column]) || HintsAtPartOfTime(header_[column]));
-      const bool timelike =
-          used ? CouldBeEventTime(column) : values.dates || hinted || CouldBeEventTime(column);
-      if (!IsFree(column) || !timelike ||
-          (usual && values.distinct <= ValuesOf(used.value_or(0)).distinct))
-        continue;
+  // A day of the month or an hour of the day comes round again, and so orders no events. Beside the
+  // time that is used, only a finer one is a surprise.
+  void WarnOf(const ColumnValues& column) const {
+    constexpr Ticks kLargestPartOfTime = 2400;
+    const auto& [user, item, action, time] = found_.of;
+    if (column.rounded_ids && (column.index == user || column.index == item)) {
       LogWarning(
-          "%s looks like a time, but is not used; to order events by it, give --columns time=%s",
-          Show(header_, column), SpellColumn(header_, column));
+          "a spreadsheet has rounded the ids in %s, so some may have merged; export them as text",
+          Show(header_, column.index));
+    }
+    if (!IsOpen(kTimeColumn) || !IsFree(column.index)) return;
+    const bool days = !column.looks_like_time() && IsDayCount(header_, column.name);
+    const bool counts = !time && (days || HintsAtTime(column.name)) &&
+                        !HintsAtDuration(column.name) && !HintsAtOtherThanEventTime(column.name) &&
+                        (column.high > (days ? 31 : kLargestPartOfTime) || Rises(column.index));
+    if (counts || (CouldBeEventTime(column) && (!time || column.distinct > all_[*time].distinct))) {
+      LogWarning("%s looks like a time, but is not used; to order events by it, give %s%s",
+                 Show(header_, column.index), Advice(column.index, kTimeColumn),
+                 days ? " --time-format days" : "");
     }
   }
 
@@ -354,7 +316,8 @@ class ColumnChooser {
   const std::span<const TextRow> rows_;
   const size_t width_;
   const ColumnChoices& choices_;
-  std::vector<std::optional<ColumnValues>> values_;
+  std::vector<ColumnValues> all_;
+  bool could_be_line_per_user_ = false;
   Columns found_;
 };
 
@@ -362,17 +325,14 @@ class ColumnChooser {
 
 std::string Columns::Describe(Header header) const {
   std::vector<std::string> parts;
-  for (size_t role = 0; role < of.size(); ++role) {
-    const Column column = of[role];
-    const bool masked = role == kActionColumn && !mask.empty();
+  for (const Role role : kRoles) {
     std::string& part = parts.emplace_back(std::string(kRoleNames[role]) + " ");
-    part += column   ? (header.empty() ? "in " : "") + Show(header, *column)
-            : masked ? "a mask of flags"
-                     : "none";
+    if (of[role]) part += (header.empty() ? "in " : "") + Show(header, *of[role]);
+    if (!of[role]) part += role == kActionColumn && !mask.empty() ? "a mask of flags" : "none";
     if (role == kItemColumn && items_to_the_end) part += " and all after it";
     if (role == kItemColumn && list_separator != 0) part += " as lists";
-    if (role == kTimeColumn && clock) part += " with " + Show(header, *clock);
   }
+  for (const size_t column : rest_of_time) parts.back() += " with " + Show(header, column);
   return absl::StrJoin(parts, ", ");
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
@@ -19,15 +20,6 @@ std::string_view CellAt(RowCells cells, size_t column) {
   return column < cells.size() ? cells[column] : "";
 }
 
-Ticks TypicalTime(const std::deque<Event>& events) {
-  std::vector<Ticks> sample;
-  for (size_t i = 0; i < events.size(); i += events.size() / 1000 + 1) {
-    sample.push_back(std::abs(events[i].time));
-  }
-  std::ranges::sort(sample);
-  return sample[sample.size() / 2];
-}
-
 // The unit that puts a time between 1973 and 5138.
 double TicksPerSecondOf(Ticks time) {
   double ticks = 1;
@@ -36,15 +28,18 @@ double TicksPerSecondOf(Ticks time) {
 }
 
 double InferTicksPerSecond(const std::deque<Event>& events) {
-  const Ticks typical = TypicalTime(events);
+  std::vector<Ticks> sample;
+  for (size_t i = 0; i < events.size(); i += events.size() / 1000 + 1)
+    sample.push_back(std::abs(events[i].time));
+  std::ranges::sort(sample);
+  const Ticks typical = sample[sample.size() / 2];
   const double ticks = TicksPerSecondOf(typical);
   const auto in_another_unit = [&](const Event& event) {
     return TicksPerSecondOf(event.time) != ticks && IsPlausibleTime(event.time);
   };
   if (!IsPlausibleTime(typical)) {
     LogWarning(
-        "the times are no dates, so their unit is a guess; give --time-format, or --columns "
-        "time=none if they are not times");
+        "the times are no dates, so their unit is a guess; if it is wrong, give --time-format");
   } else if (const auto others = std::ranges::count_if(events, in_another_unit); others > 0) {
     LogWarning(
         "%d of the times seem to be in another unit than the rest, and will be out of order; "
@@ -52,12 +47,6 @@ double InferTicksPerSecond(const std::deque<Event>& events) {
         others);
   }
   return ticks;
-}
-
-bool AreSpreadsheetDays(const std::deque<Event>& events) {
-  return std::ranges::all_of(events, IsSpreadsheetDay, &Event::time) &&
-         std::ranges::any_of(
-             events, [](const Event& event) { return event.time != std::trunc(event.time); });
 }
 
 }  // namespace
@@ -99,7 +88,7 @@ Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
             ? ", or for a line of items for each user give --columns user=1,item=2-"
             : "");
   }
-  for (const Role role : {kUserColumn, kItemColumn, kActionColumn, kTimeColumn}) {
+  for (const Role role : kRoles) {
     const std::optional<size_t> column = columns_.of[role];
     if (!column) continue;
     const std::string_view cell = CellAt(cells, *column);
@@ -108,8 +97,8 @@ Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
       values.assign(cells.begin() + static_cast<ptrdiff_t>(std::min(*column, cells.size())),
                     cells.end());
     } else if (IsMissing(cell)) {
-      // A user with no events has no actions or times either.
-      if (role <= kItemColumn || !values_[kItemColumn].empty()) return RefuseMissing(role, text);
+      if (role == kUserColumn) return RefuseMissing(role, text);
+      values.assign(1, cell);
     } else if (role == kUserColumn && cell.starts_with('[') && cell.ends_with(']')) {
       return InvalidArgument(
           "the user is the list %s; give each user or each event a row of its own", Quote(cell));
@@ -118,17 +107,12 @@ Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
       values.assign(1, cell);
     } else {
       SplitListCell(cell, columns_.list_separator, values);
-      if (std::ranges::count(values, "...") > 0) {
+      const bool nested =
+          role == kItemColumn && !values.empty() && values[0].find_first_of("([") == 0;
+      if (nested || std::ranges::count(values, "...") > 0) {
         return InvalidArgument(
-            "the list of %ss was cut short with \"...\" when it was saved; save plain lists, as "
-            "with .tolist()",
-            std::string(kRoleNames[role]));
-      }
-      if (role == kItemColumn && !values.empty() &&
-          (values[0].starts_with('(') || values[0].starts_with('['))) {
-        return InvalidArgument(
-            "each item in %s is itself a list or a tuple; give the items, and any times, a list "
-            "each",
+            "the list %s is nested, or was cut short with \"...\"; save one plain list for each "
+            "column, as with .tolist()",
             Quote(cell));
       }
       const size_t items = values_[kItemColumn].size();
@@ -142,13 +126,10 @@ Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
 }
 
 Status EventCollector::RefuseMissing(Role role, std::string_view text) const {
-  const std::string name(kRoleNames[role]);
-  const std::string other = role > kItemColumn    ? "none"
-                            : role == kUserColumn ? columns_.other_user
-                                                  : "";
-  return InvalidArgument("%s has no %s in column %d; fill it in%s", Quote(text), name,
-                         columns_.of[role].value_or(0) + 1,
-                         other.empty() ? "" : ", or give --columns " + name + "=" + other);
+  const bool other = role == kUserColumn && !columns_.other_user.empty();
+  return InvalidArgument("%s has no %s in column %d; fill it in%s", Quote(text),
+                         std::string(kRoleNames[role]), columns_.of[role].value_or(0) + 1,
+                         other ? ", or give " + columns_.other_user : "");
 }
 
 Result<Event> EventCollector::ReadEvent(size_t index, RowCells cells, std::string_view text) {
@@ -156,23 +137,32 @@ Result<Event> EventCollector::ReadEvent(size_t index, RowCells cells, std::strin
   for (const Role role : {kItemColumn, kActionColumn, kTimeColumn}) {
     if (!columns_.of[role]) continue;
     by_role[role] = values_[role][std::min(index, values_[role].size() - 1)];
-    if (IsMissing(by_role[role])) return RefuseMissing(role, text);
+    if (role != kActionColumn && IsMissing(by_role[role])) return RefuseMissing(role, text);
   }
   Event event = {.time = static_cast<Ticks>(size()), .item = ParseId(by_role[kItemColumn])};
   if (log_.has_times) {
     RECKV_ASSIGN_OR_RETURN(event.time, ReadTime(by_role[kTimeColumn], cells));
   }
-  if (log_.has_actions) {
+  if (checks_.item) RECKV_RETURN_IF_ERROR(checks_.item(event.item, by_role[kItemColumn]));
+  if (columns_.of[kActionColumn] && IsMissing(by_role[kActionColumn])) {
+    ++missing_actions_;
+  } else if (log_.has_actions) {
     RECKV_ASSIGN_OR_RETURN(
         event.action, columns_.mask.empty() ? ReadAction(by_role[kActionColumn]) : ReadMask(cells));
     if (checks_.action) RECKV_RETURN_IF_ERROR(checks_.action(event.action, by_role[kActionColumn]));
   }
-  if (checks_.item) RECKV_RETURN_IF_ERROR(checks_.item(event.item, by_role[kItemColumn]));
   return event;
 }
 
 Result<Ticks> EventCollector::ReadTime(std::string_view cell, RowCells cells) {
-  if (!columns_.times_are_dates) {
+  std::string joined;
+  if (const std::vector<size_t>& rest = columns_.rest_of_time; !rest.empty()) {
+    joined = cell;
+    const char* mark = rest.size() == 1 ? " " : "-- ::";
+    for (const size_t column : rest) joined.append(1, *mark++).append(CellAt(cells, column));
+    if (rest.size() > 1) absl::StrReplaceAll({{".0", ""}}, &joined);  // As pandas writes them.
+    cell = joined;
+  } else if (!columns_.times_are_dates) {
     if (const std::optional<Ticks> number = ParseTicks(cell)) return *number;
   }
   Result<Ticks> time = ParseDate(cell, time_format_, known_days_);
@@ -180,32 +170,25 @@ Result<Ticks> EventCollector::ReadTime(std::string_view cell, RowCells cells) {
     return InvalidArgument("the time is %s, but earlier ones are %s; use one form throughout",
                            Quote(cell), time.ok() ? "numbers" : "dates");
   }
-  if (!time.ok() || !columns_.clock) return time;
-  const std::string_view clock = CellAt(cells, *columns_.clock);
-  if (const std::optional<Ticks> seconds = ParseTimeOfDay(clock)) return *time + *seconds;
-  return InvalidArgument("the time of day is %s; give one such as 07:34:34", Quote(clock));
+  return time;
 }
 
 // A word among numbers is more likely a slip than an action.
 Result<float> EventCollector::ReadAction(std::string_view cell) const {
   const std::optional<double> number = ParseDecimal(cell);
   const bool word = !number || std::abs(*number) >= kMaxAction;
-  if (word != columns_.actions_are_words) {
-    return InvalidArgument("the action is %s, but others are %s; use one kind throughout",
-                           Quote(cell), word ? "numbers" : "words");
-  }
+  if (word && columns_.actions_are_numbers)
+    return InvalidArgument("the action is %s, but others are numbers; use one kind", Quote(cell));
   if (word) return -2.0F - static_cast<float>(ParseId(cell) & 0x7FFFFF);
   return static_cast<float>(number.value_or(0) + 0.0);  // The sum turns -0 into 0.
 }
 
 Result<float> EventCollector::ReadMask(RowCells cells) const {
   int mask = 0;
-  for (const auto [column, bit] : columns_.mask) {
-    const std::optional<double> flag = ParseDecimal(CellAt(cells, column));
-    if (!flag) {
-      return InvalidArgument("%s is %s; give 0 or 1, or --columns action=none",
-                             layout_.header[column], Quote(CellAt(cells, column)));
-    }
+  for (const auto& [column, bit] : columns_.mask) {
+    const std::string_view cell = CellAt(cells, column);
+    const std::optional<double> flag = IsMissing(cell) ? 0 : ParseDecimal(cell);
+    if (!flag) return InvalidArgument("%s is %s; give 0 or 1", layout_.header[column], Quote(cell));
     if (*flag != 0) mask |= 1 << bit;
   }
   return static_cast<float>(mask);
@@ -226,12 +209,15 @@ std::string EventCollector::SettleTimes() {
   if (!log_.has_times || columns_.times_are_dates) return "";
   const TimeFormat format = time_format_;
   const auto is_date = [](const Event& event) { return ParseCompactDate(event.time).has_value(); };
+  const auto is_whole = [](const Event& event) { return event.time == std::trunc(event.time); };
   const std::string name =
       layout_.header.empty() ? "" : layout_.header[columns_.of[kTimeColumn].value_or(0)];
   if (format >= TimeFormat::kS && format <= TimeFormat::kNs) {
     log_.ticks_per_second =
         std::pow(1000, static_cast<int>(format) - static_cast<int>(TimeFormat::kS));
-  } else if (format == TimeFormat::kDays || AreSpreadsheetDays(log_.events)) {
+  } else if (format == TimeFormat::kDays ||
+             (std::ranges::all_of(log_.events, IsSpreadsheetDay, &Event::time) &&
+              !std::ranges::all_of(log_.events, is_whole))) {
     for (Event& event : log_.events) event.time = std::round(event.time * 86400);
     return " in days";
   } else if (std::ranges::all_of(log_.events, is_date)) {
@@ -248,7 +234,11 @@ std::string EventCollector::SettleTimes() {
 Log EventCollector::Finish() && {
   IndexUsers();
   const std::string unit = SettleTimes();
-  LogInfo("read %d events: %s%s", size(), layout_.Describe(), unit);
+  const std::string form =
+      layout_.is_json() ? "JSON Lines" : "separator " + Quote(layout_.separator);
+  LogInfo("read %d events: %s, %s%s", size(), form, columns_.Describe(layout_.header), unit);
+  if (missing_actions_ > 0)
+    LogInfo("the action is missing in %d of them, and is taken as 0", missing_actions_);
   if (size() > 1 && log_.users.size() == size()) {
     LogWarning(
         "every user has just one event, so nothing can be reused; if the user or the item is not "

@@ -65,6 +65,7 @@ class EventCollector {
   const TimeFormat time_format_;
   KnownDays known_days_;
   Log log_;
+  size_t missing_actions_ = 0;
   absl::flat_hash_map<int64_t, uint32_t> user_indexes_;
   std::vector<int64_t> pending_users_;  // Of the last events, whose `user` is not set yet.
   // Of the current row: for each role, a value for each event or one for all.

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "absl/strings/ascii.h"
+#include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "benchmarks/logs/cells.h"
@@ -75,6 +76,28 @@ std::pair<size_t, size_t> CommonWidth(const std::vector<TextRow>& rows) {
   return *std::ranges::max_element(counts, {}, [](const auto& count) { return count.second; });
 }
 
+// The splitter drops the empty cells that end a line, but each shows that the table has a column.
+size_t EmptyLastCells(std::string_view line, std::string_view separator) {
+  line.remove_prefix(line.find_last_not_of(std::string(separator) + " \"") + 1);
+  return separator == " " ? 0 : std::ranges::count(line, separator[0]) / separator.size();
+}
+
+// If every row is longer than the header, the header leaves columns unnamed. R leaves out the name
+// of the first, which numbers the rows.
+void WidenHeader(const std::vector<TextRow>& rows, LogLayout& layout) {
+  size_t least = rows.empty() ? 0 : SIZE_MAX;
+  for (const TextRow& row : rows) least = std::min(least, row.size());
+  if (least == layout.width + 1 &&
+      ColumnValues::Of({}, rows, 0, /*list_separator=*/0).row_numbers) {
+    layout.header.insert(layout.header.begin(), "");
+  } else if (least > layout.width) {
+    LogWarning("the rows have %d cells, and the header's %d names are taken for the first ones",
+               least, layout.width);
+  }
+  layout.width = std::max(layout.width, least);
+  layout.header.resize(layout.width);
+}
+
 // Gives the rows below the header.
 Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
                                          const ColumnChoices& choices, LogLayout& layout) {
@@ -119,8 +142,11 @@ Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
     if (HasNumberedHeader(std::span(rows).subspan(layout.first_row))) ++layout.first_row;
     layout.titles = layout.first_row;
   }
+  const size_t usual = std::ranges::find(rows, layout.width, &TextRow::size) - rows.begin();
+  layout.width += EmptyLastCells(lines[header == kNoHeader ? usual : header], layout.separator);
   rows.erase(rows.begin(), rows.begin() + static_cast<ptrdiff_t>(layout.first_row));
   std::erase_if(rows, [&](const TextRow& row) { return row.empty() || row == layout.header; });
+  if (header != kNoHeader) WidenHeader(rows, layout);
   return rows;
 }
 
@@ -170,11 +196,6 @@ Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnC
       layout.columns,
       ChooseColumns(layout.header, rows, std::min(layout.width, JsonRows::kMaxColumns), choices));
   return layout;
-}
-
-std::string LogLayout::Describe() const {
-  return (is_json() ? "JSON Lines" : "separator " + Quote(separator)) + ", " +
-         columns.Describe(header);
 }
 
 }  // namespace reckv::bench

@@ -15,7 +15,6 @@ namespace reckv::bench {
 
 struct LogLayout {
   bool is_json() const { return separator.empty(); }
-  std::string Describe() const;
 
   std::string_view separator;
   size_t titles = 0;                // So many lines come before the header.

@@ -54,7 +54,6 @@ class LogBuilder {
       return InvalidArgument("it holds no events; give a row for each");
     }
     Log log = std::move(*events_).Finish();
-    if (repeated_headers_ > 0) LogInfo("%d rows only repeat the header", repeated_headers_);
     if (skipped_rows_ > 0) {
       LogWarning("skipped %d %s that cannot be read; the first is %s", skipped_rows_,
                  skipped_rows_ == 1 ? "row" : "rows", first_skipped_.message());
@@ -105,10 +104,9 @@ class LogBuilder {
   Status AddRow(size_t line, std::string_view text, const Result<RowCells>& cells) {
     if (!cells.ok()) return BadRow(line, cells.status());
     if (cells->empty() || !events_) return {};
-    if (std::ranges::equal(*cells, layout_.header)) {
-      ++repeated_headers_;
-      return {};
-    }
+    // Files that were joined repeat the header.
+    const auto [cell, name] = std::ranges::mismatch(*cells, layout_.header);
+    if (cell == cells->end() && (name == layout_.header.end() || name->empty())) return {};
     if (const Status added = events_->AddRow(*cells, text); !added.ok()) return BadRow(line, added);
     if (events_->size() <= kMaxLogEvents) return {};
     return InvalidArgument("line %d: the log is over the limit of %d events; give a part of it",
@@ -126,7 +124,6 @@ class LogBuilder {
   JsonRows json_;
   std::vector<std::string_view> json_cells_;
   size_t lines_ = 0;
-  size_t repeated_headers_ = 0;
   uint64_t skipped_rows_ = 0;
   Status first_skipped_;
 };

@@ -178,9 +178,9 @@ bool IsDate(std::string_view cell) {
   return ParseDayAndClock(cell, kDayFirst, known) || ParseDayAndClock(cell, kMonthFirst, known);
 }
 
-std::optional<Ticks> ParseTimeOfDay(std::string_view cell) {
-  if (cell.size() > kMaxDateBytes || cell.find(':') > 2) return std::nullopt;
-  return ParseClock(absl::AsciiStrToUpper({cell.data(), cell.size()}));
+bool IsTimeOfDay(std::string_view cell) {
+  return cell.size() <= kMaxDateBytes && cell.find(':') <= 2 &&
+         ParseClock(absl::AsciiStrToUpper({cell.data(), cell.size()}));
 }
 
 std::optional<Ticks> ParseCompactDate(Ticks number) {

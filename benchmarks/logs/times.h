@@ -29,8 +29,8 @@ Result<Ticks> ParseDate(std::string_view cell, TimeFormat format, KnownDays& kno
 // Whether it is one with either the day or the month first.
 bool IsDate(std::string_view cell);
 
-// Seconds after midnight of a time such as 07:34:34, with no date.
-std::optional<Ticks> ParseTimeOfDay(std::string_view cell);
+// Whether it is a time such as 07:34:34, with no date.
+bool IsTimeOfDay(std::string_view cell);
 
 // Seconds since 1970 of a number that spells YYYYMMDD[hh[mm[ss]]].
 std::optional<Ticks> ParseCompactDate(Ticks number);

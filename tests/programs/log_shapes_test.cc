@@ -144,14 +144,64 @@ TEST_F(LogShapesTest, TextAfterAClosingQuoteDoesNotSwallowTheRowsBelow) {
 
 TEST_F(LogShapesTest, AColumnThatDoesNotLookLikeItsRoleIsRefusedWithColumnsThatWork) {
   EXPECT_EQ(CountsAfterTheHint(Shape("date-in-column-2.dat")), "5 2 3");
-  EXPECT_EQ(CountsAfterTheHint(Shape("five-columns.csv")), "5 2 3");
-  EXPECT_EQ(CountsAfterTheHint(Shape("price-in-column-3.csv")), "5 2 4");
   EXPECT_THAT(CountsAfterTheHint(Shape("na-users.csv")), testing::StartsWith("5 4 "));
   std::string numbered;
   for (int row = 0; row < 20; ++row)
     absl::StrAppend(&numbered, row, ",", 7 + row % 2, ",", 50 + row * 7 % 9, ",", 1700000000 + row,
                     "\n");
   EXPECT_EQ(CountsAfterTheHint(numbered), "20 2 2");
+}
+
+TEST_F(LogShapesTest, TheHintNamesTheLikeliestIds) {
+  const uint64_t digest = DigestOf("user,item,rating\n7,101,5\n7,102,3\n8,101,4\n");
+  for (const char* text :
+       {"7,5,101\n7,3,102\n8,4,101\n", "7\t\t101\t\t5\n7\t\t102\t\t3\n8\t\t101\t\t4\n",
+        "grade,who,what\n5,7,101\n3,7,102\n4,8,101\n",
+        "basket_id,patron_id,tag_id,joke_id,rating\n51,7,61,101,5\n52,7,62,102,3\n54,8,64,101,"
+        "4\n"}) {
+    EXPECT_EQ(CountsAfterTheHint(text), "3 2 2") << text;
+    EXPECT_EQ(DigestOf(text), digest) << text;
+  }
+  trace_.log.columns = {};
+  EXPECT_TRUE(Fails(Read("user,vote,quantity\n7,5,20\n7,3,40\n"), kInvalid, "a user and an item"));
+}
+
+TEST_F(LogShapesTest, WithoutAHeaderTheOrderThatWasTakenIsSaid) {
+  EXPECT_EQ(CountsOf("11,7,5,1700000000\n12,7,4,1700000060\n"), "2 2 2");
+  EXPECT_THAT(notes_, testing::HasSubstr("taken to be --columns user=1,item=2,action=3,time=4,"));
+  EXPECT_EQ(CountsOf(Shape("five-columns.csv")), "5 2 3");
+  EXPECT_THAT(warnings_, testing::ContainsRegex("column 3 is not used.*action=4,time=5"));
+  EXPECT_EQ(CountsOf(Shape("price-in-column-3.csv")), "5 2 4");
+}
+
+TEST_F(LogShapesTest, GapsUnnamedColumnsAndHouseholdsAreOrdinary) {
+  EXPECT_EQ(CountsOf(Shape("unnamed-last-column.csv")), "4 2 2");
+  EXPECT_EQ(CountsOf(Shape("one-empty-rating.csv")), "4 2 2");
+  EXPECT_THAT(notes_, testing::HasSubstr("the action is missing in 1 of them"));
+  const uint64_t digest = DigestOf("user,item,rating\n7,11,0\n7,12,4\n7,13,5\n");
+  for (const char* text :
+       {"7,11,\n7,12,4\n7,13,5\n", "user,item,rating\n1,7,11,NA\n2,7,12,4\n3,7,13,5\n",
+        "store_id,household_id,product_id,stars,,\n3,7,11,,,\n3,7,12,4,,x\n3,7,13,5\n"}) {
+    EXPECT_EQ(DigestOf(text), digest) << text;
+  }
+  EXPECT_EQ(warnings_, "");
+}
+
+TEST_F(LogShapesTest, ADateMayBeSpreadOverColumnsButOnePartIsNoTime) {
+  EXPECT_EQ(CountsOf(Shape("day-month-year.tsv")), "5 2 5");
+  const uint64_t digest = DigestOf("user,item,time\n7,12,1700000000\n7,11,1700009000\n");
+  for (const char* text : {"7,11,1.0,5.0,2009.0\n7,12,30,4,2009\n",
+                           "user,item,month,day,year\n7,11,May,1,2009\n7,12,April,2,2009\n",
+                           "user,item,date_year,date_month,date_day,date_hour,date_minute\n7,11,"
+                           "2009,4,1,9,5\n7,12,2009,4,1,8,7\n",
+                           "user,item,date,time\n7,11,2009-04-01,09:05\n7,12,2009-04-01,08:07\n"}) {
+    EXPECT_EQ(DigestOf(text), digest) << text;
+  }
+  for (const char* names :
+       {"day,month,age", "order_hour_of_day,x,y", "birth_day,birth_month,birth_year"})
+    EXPECT_EQ(CountsOf(absl::StrCat("user,item,", names, "\n7,11,1,4,1990\n7,12,2,4,1890\n")),
+              "2 1 1");
+  EXPECT_EQ(warnings_, "");
 }
 
 TEST_F(LogShapesTest, WhatMayBeAMisreadingIsWarnedOf) {
@@ -196,9 +246,10 @@ TEST_F(LogShapesTest, WhatCannotBeReadIsNotReadInSilence) {
   const std::pair<std::string, std::string> kCases[] = {
       {"user,item,timestamp\n1,11,0\n1,12,60000\n", "--time-format"},
       {"user,item,time\n1,11,1700000000\n1,12,1700000060000\n1,13,1700000120\n", "another unit"},
-      {"user,item,day\n1,11,30\n1,12,1\n", "time=day"},
+      {"user,item,day\n1,11,300\n1,12,1\n", "user=user,item=item,time=day --time-format days"},
       {"user,item\n7.65612E+16,11\n7.65612E+16,12\n", "rounded"},
-      {"1,11,4.99\n1,12,1.99\n", "price"},
+      {"7,4,2005-09-06\n7,3,2005-09-07\n", "may be ratings"},
+      {"user,item\n1,11,5\n1,12,4\n", "taken for the first ones"},
       {"who,what\nann,matrix\nann,heat\n", "header"}};
   for (const auto& [text, warning] : kCases) {
     warnings_.clear();

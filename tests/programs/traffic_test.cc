@@ -276,7 +276,6 @@ TEST_F(TrafficTest, UnreadableRowIsNamedByLineAndCause) {
       {top + "1,,3,4\n", "line 4: \"1,,3,4\" has no item"},
       {top + "1,2,3\n", "line 4: \"1,2,3\" has no time"},
       {top + "1,2,3,4,5\n", "has 5 cells, not 4"},
-      {top + "1,2,NaN,4\n", "has no action"},
       {top + "1,2,good,4\n", "line 4: the action is \"good\""},
       {top + "1,2,3,soon\n", "line 4: the time is \"soon\""},
       {top + "1,2,3,2022-02-30\n", "line 4: the time is"},
