@@ -1,7 +1,6 @@
 #include "cli/flags.h"
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <cstdint>
 #include <span>
 #include <type_traits>
@@ -9,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/config/nearest_name.h"
 #include "base/config/option_table.h"
+#include "base/parse.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "cli/files.h"
@@ -131,9 +131,9 @@ Setter StoreSwitch(bool& target) {
 template <typename Number>
 Setter StoreNumber(Number& target, Number min, Number max) {
   return [&target, min, max](const std::string& text) {
-    const char* const end = text.data() + text.size();
-    const auto [stop, error] = std::from_chars(text.data(), end, target);
-    if (error == std::errc() && stop == end && target >= min && target <= max) return Status();
+    const std::optional<Number> number = ParseAll<Number>(text);
+    target = number.value_or(target);
+    if (number && target >= min && target <= max) return Status();
     return InvalidArgument("the value is %s; give a %snumber from %s to %s", Quote(text),
                            std::is_integral_v<Number> ? "whole " : "", absl::StrCat(min),
                            absl::StrCat(max));

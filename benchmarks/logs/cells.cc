@@ -75,8 +75,7 @@ int64_t ParseId(std::string_view cell) {
   }
   // "007" and "7" are two names.
   if (digits.size() == 1 || !digits.starts_with('0')) {
-    if (const std::optional<int64_t> id = ParseAll<int64_t>(digits)) return *id;
-    if (const std::optional<uint64_t> id = ParseAll<uint64_t>(digits)) return *id;
+    if (const std::optional<int64_t> id = reckv::ParseId(digits)) return *id;
   }
   // As numpy.savetxt writes it. Without the sign, "1e5" may be a name in hexadecimal.
   if (const size_t sign = cell.rfind('+'); sign != kNowhere && sign > 0) {

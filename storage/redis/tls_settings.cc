@@ -2,12 +2,11 @@
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdlib>
 
-#include "absl/strings/str_cat.h"
+#include "base/change_stamp.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
@@ -72,18 +71,6 @@ Result<TlsClientSettings::Context> NewContext(const TlsFiles& files) {
   return owner;
 }
 
-// Changes when one of the files is written or replaced, also behind a symbolic link.
-std::string StampOf(const TlsFiles& files) {
-  std::string stamp;
-  for (const std::string* path : {&files.authorities, &files.certificate, &files.key}) {
-    struct stat file = {};
-    if (stat(path->c_str(), &file) != 0) continue;
-    absl::StrAppend(&stamp, file.st_ino, " ", file.st_size, " ", file.st_ctim.tv_sec, ".",
-                    file.st_ctim.tv_nsec, " ");
-  }
-  return stamp;
-}
-
 }  // namespace
 
 // The first error is the cause, and the later ones are its callers'.
@@ -98,7 +85,8 @@ std::string TakeSslError() {
 Result<TlsClientSettings::Context> TlsClientSettings::Current() {
   MutexLock lock(mutex_);
   // The stamp is taken first, so that a change during the reading is seen the next time.
-  std::string stamp = StampOf(files_);
+  std::string stamp =
+      ChangeStamp(files_.authorities) + ChangeStamp(files_.certificate) + ChangeStamp(files_.key);
   if (context_ && stamp == stamp_) return context_;
   Result<Context> renewed = NewContext(files_);
   if (renewed.ok()) {

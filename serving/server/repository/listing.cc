@@ -1,13 +1,11 @@
 #include "serving/server/repository/listing.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <array>
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
+#include "base/change_stamp.h"
 #include "base/quote.h"
 #include "base/status.h"
 #include "base/text_file.h"
@@ -19,13 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array kModelFiles = {"config.json", "model.safetensors"};
-
-std::string StampOf(const fs::path& path) {
-  struct stat file {};
-  stat(path.c_str(), &file);  // A missing file leaves zeros.
-  return absl::StrCat(file.st_ino, ":", file.st_size, ":", file.st_ctim.tv_sec, ".",
-                      file.st_ctim.tv_nsec, " ");
-}
 
 // Leaves out the names that start with a dot.
 Result<std::set<std::string>> NamesIn(const fs::path& folder) {
@@ -76,7 +67,7 @@ ModelFolder ListModel(const fs::path& folder) {
   const bool has_policy = names->contains(kPolicyFile);
   if (has_policy) model.policy = ReadPolicy(folder / kPolicyFile);
   // It is taken after the reading, so a file that changed meanwhile does not look settled.
-  model.policy_stamp = StampOf(folder / kPolicyFile);
+  model.policy_stamp = ChangeStamp(folder / kPolicyFile);
   for (const std::string& name : *names) {
     const fs::path path = folder / name;
     if (IsVersion(name)) {
@@ -103,7 +94,7 @@ ModelFolder ListModel(const fs::path& folder) {
 
 VersionFolder VersionFolder::At(std::string version, fs::path path) {
   VersionFolder folder = {std::move(version), std::move(path), ""};
-  for (const char* name : kModelFiles) folder.stamp += StampOf(folder.path / name);
+  for (const char* name : kModelFiles) folder.stamp += ChangeStamp(folder.path / name);
   return folder;
 }
 
