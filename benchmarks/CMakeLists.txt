@@ -4,7 +4,8 @@ reckv_library(bench
           logs/cells.cc logs/column_names.cc logs/column_values.cc
           logs/columns.cc logs/events.cc logs/json_rows.cc logs/layout.cc logs/reader.cc
           logs/row_splitter.cc logs/times.cc
-          workload/data_spec.cc workload/synthetic.cc workload/trace.cc workload/traffic.cc
+          workload/data_spec.cc workload/schedule.cc workload/synthetic.cc workload/trace.cc
+          workload/traffic.cc
           settings/outputs.cc settings/server_flags.cc settings/settings.cc
           settings/workload_flags.cc
           scenarios/check.cc scenarios/requests.cc scenarios/scenario_cache.cc scenarios/sweep.cc
@@ -13,7 +14,7 @@ reckv_library(bench
           server/remote_model.cc server/server_run.cc server/tensors.cc server/told_shape.cc
           sizing/advice.cc sizing/dry_cache.cc sizing/measure_costs.cc sizing/simulator.cc
           sizing/sizing.cc
-          report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc
+          report/answer.cc report/charts.cc report/conclusion.cc report/page.cc report/report_json.cc
           report/sections.cc report/server_text.cc report/table.cc report/words.cc
           report/workload_conclusion.cc report/workload_text.cc
   LINK reckv::base reckv::cli reckv::engine reckv::hstu reckv::http reckv::runtime reckv::storage

@@ -1,7 +1,6 @@
 #include "benchmarks/run_workload.h"
 
 #include <algorithm>
-#include <cmath>
 #include <random>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "benchmarks/replay/slo.h"
 #include "benchmarks/server/told_shape.h"
 #include "benchmarks/sizing/sizing.h"
+#include "benchmarks/workload/schedule.h"
 #include "benchmarks/workload/synthetic.h"
 #include "benchmarks/workload/trace.h"
 #include "cli/program.h"
@@ -22,43 +22,33 @@
 namespace reckv::bench {
 namespace {
 
-Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary,
-                              uint64_t salt = 0) {
+Result<Workload> ReadVisits(const Settings& settings, const Vocabulary& vocabulary, uint64_t salt) {
   const WorkloadSettings& wanted = settings.workload;
+  const uint64_t most = (wanted.max_requests - 1) / wanted.calls_per_visit + 1;
   if (wanted.data.empty()) {
     TraceOptions options = wanted.trace_options;
     options.fold_ids |= settings.has_default_model() || wanted.dry_run;
-    return ReadTrace(wanted.trace, options, vocabulary, wanted.max_requests);
+    return ReadTrace(wanted.trace, options, vocabulary, most);
   }
   const Result<DataSpec> spec = ReadDataSpec(wanted.data);
   if (!spec.ok()) return spec.status().At("--data");
-  return MakeSynthetic(*spec, vocabulary,
-                       {settings.seed, settings.num_candidates, wanted.max_requests, salt});
+  return MakeSynthetic(*spec, vocabulary, {settings.seed, settings.num_candidates, most, salt});
 }
 
-// A log's own times place the releases, whatever the pace at which it is replayed.
-Status PlaceReleases(const WorkloadSettings& wanted, Workload& workload) {
-  if (wanted.release_hours == 0) return {};
+Result<Workload> ReadWorkload(const Settings& settings, const Vocabulary& vocabulary,
+                              uint64_t salt = 0) {
+  const WorkloadSettings& wanted = settings.workload;
+  RECKV_ASSIGN_OR_RETURN(Workload workload, ReadVisits(settings, vocabulary, salt));
+  RECKV_RETURN_IF_ERROR(RepeatCalls(wanted.calls_per_visit, wanted.max_requests, workload));
+  if (wanted.release_hours == 0) return workload;
   if (!workload.has_times && wanted.rate == 0) {
     return InvalidArgument(
         "--release-hours is %g, but the workload has no times; add --rate with its requests a "
         "second, or give a log with a time column",
         wanted.release_hours);
   }
-  // A request at the very time of a release gets the new weights, however the division rounds.
-  const double period = wanted.release_hours * 3600 * (1 - 1e-14);
-  const double scale = wanted.ScaleOf(workload);
-  double passed = 0;
-  uint32_t release = 0;  // It skips those that no request meets.
-  for (size_t index = 0; index < workload.visits.size(); ++index) {
-    Visit& visit = workload.visits[index];
-    const double seconds = workload.has_times ? visit.seconds : index * scale / wanted.rate;
-    const double before = std::exchange(passed, std::floor(seconds / period));
-    visit.release = release += passed > before ? 1 : 0;
-  }
-  workload.facts.release_hours = wanted.release_hours;
-  workload.facts.releases = static_cast<uint64_t>(std::min(passed, 1e18));
-  return {};
+  PlaceReleases(wanted.release_hours, wanted.rate / wanted.ScaleOf(workload), workload);
+  return workload;
 }
 
 // Histories that grow past the model's length are capped, as a service would cap them. The default
@@ -134,8 +124,7 @@ Status AddReplay(const Settings& settings, const Traffic& traffic, const Weights
 
 Result<Report> RunWorkload(const Settings& settings, Weights weights) {
   const WorkloadSettings& wanted = settings.workload;
-  RECKV_ASSIGN_OR_RETURN(Workload workload, ReadWorkload(settings, Vocabulary(weights)));
-  RECKV_RETURN_IF_ERROR(PlaceReleases(wanted, workload));
+  RECKV_ASSIGN_OR_RETURN(const Workload workload, ReadWorkload(settings, Vocabulary(weights)));
   Options options = settings.chosen.options;
   if (!settings.chosen.given.contains("share_prefixes"))
     options.share_prefixes = workload.has_prefixes;
@@ -225,6 +214,7 @@ Result<WorkloadReport> SimulateExample(const Settings& settings, const Weights& 
           "population=500,zipf=0.8,samples=3000,prompt_tokens=%d,new_events=0,output_tokens=1",
           tokens),
       .simulate = true,
+      .advises = false,
       .costs = {.origin = Costs::Origin::kStated},  // Only its hit rates are shown.
       .sweeps = {{"eviction", {"lru", "weighted"}}}};
   example.chosen.options.remote_url.clear();

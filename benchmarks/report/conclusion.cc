@@ -61,7 +61,7 @@ std::string WhatToTry(const Settings& settings) {
            "none, and --scenarios no_cache,gpu_hit,cpu_hit,ssd_hit to compare the tiers.";
   }
   return "To see how often your own users would hit, and what to buy, run with --trace YOUR_LOG "
-         "--simulate --target-hit-rate 0.8.";
+         "--simulate.";
 }
 
 }  // namespace

@@ -19,6 +19,11 @@ Conclusion Conclude(const Report& report);
 Conclusion Conclude(const Report& report, const WorkloadReport& workload);
 // For a workload that went to a server.
 Conclusion ConcludeOfServer(const WorkloadSettings& settings, const WorkloadReport& workload);
+// For a simulation that has advice.
+Conclusion ConcludeOfSimulation(const WorkloadSettings& settings, const Simulation& simulation);
+
+// A sentence or two on the most that any cache could reuse.
+std::string Ceiling(const WorkloadFacts& facts, const Demand& demand);
 
 // "123 requests a second", or words for none.
 std::string RateWithinSlo(const LoadCurve& curve);

@@ -78,7 +78,10 @@ std::string DescribeCommand(const std::vector<std::string>& arguments) {
 
 std::string FormatHtml(const Report& report) {
   const Conclusion conclusion = Conclude(report);
-  std::string html = kHead + ("<h1>" + Escape(conclusion.headline) + "</h1>\n<ul>\n");
+  std::string html = kHead + ("<h1>" + Escape(conclusion.headline) + "</h1>\n");
+  if (const Simulation* simulation = report.advising_simulation())
+    html += AnswerSection(*simulation);
+  html += "<ul>\n";
   for (const std::string& finding : conclusion.findings)
     html += "<li>" + Escape(finding) + "</li>\n";
   if (report.device != "none")

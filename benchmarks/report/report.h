@@ -36,6 +36,10 @@ struct Report {
   const ServerRun* server() const {
     return workload && workload->server ? &*workload->server : nullptr;
   }
+  const Simulation* advising_simulation() const {
+    const bool advises = workload && workload->simulation && !workload->simulation->advice.empty();
+    return advises ? &*workload->simulation : nullptr;
+  }
   void NoteMachine(const Model& measured, const CacheStats& stats) {
     device = measured.device();
     cpu_math = measured.cpu_math();

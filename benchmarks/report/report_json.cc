@@ -107,7 +107,9 @@ Json PointJson(const SimulatedPoint& point, const Demand& demand) {
                {"projected", LatencyJson(point.latency)},
                {kRemoteSize, point.remote_gb},
                {"offload_codec", WordOf(point.options, "offload_codec")},
-               {"ssd_drive_writes_per_day", point.ssd_drive_writes_per_day()}});
+               {"ssd_drive_writes_per_day", point.ssd_drive_writes_per_day()},
+               {"computed_ahead_tokens", point.computed_ahead},
+               {"projected_work_ms", point.work_ms}});
   return json;
 }
 
@@ -125,7 +127,24 @@ Json PlanJson(const TierChoice& plan, const Demand& demand) {
   return json;
 }
 
-Json SimulationJson(const Simulation& simulation, const Demand& demand) {
+// Where a cache will not pay and no sizes were given, there is nothing to buy for it.
+Json AdviceJson(const Advice& advice, bool sizes_chosen) {
+  Json json = {{"release_hours", advice.facts.release_hours},
+               {"pays", advice.pays},
+               {"machines", advice.uncached_machines},
+               {"machines_without_cache", advice.uncached_machines},
+               {"reusable_tokens", advice.demand.reusable_tokens},
+               {"point", nullptr},
+               {"each", nullptr}};
+  if (!advice.pays && sizes_chosen) return json;
+  json["machines"] = advice.machines;
+  json["point"] = PointJson(advice.choice.point, advice.demand);
+  for (const TierInfo& tier : kTiers) json["each"][tier.size_option] = advice.each.*tier.size_gb;
+  json["each"]["flash_gb"] = advice.flash_gb;
+  return json;
+}
+
+Json SimulationJson(const Simulation& simulation, const Demand& demand, double target_hit_rate) {
   Json json = {{"costs", {{"origin", simulation.costs.OriginName()}}},
                {"seconds", simulation.seconds},
                {"projected_no_cache_mean_ms", simulation.points.front().uncached_mean_ms}};
@@ -136,11 +155,19 @@ Json SimulationJson(const Simulation& simulation, const Demand& demand) {
   json["scale"] = simulation.scale;
   for (const Source tier : kCacheTiers)
     json["tiers"][InfoOf(tier).name] = HitJson(simulation.hits[static_cast<size_t>(tier)]);
-  if (const std::optional<Advice>& advice = simulation.advice) {
-    json["target_hit_rate"] = advice->target_hit_rate;
-    json["recommendation"] = PlanJson(advice->best(), demand);
-    for (const TierChoice& plan : advice->plans) json["plans"].push_back(PlanJson(plan, demand));
+  if (simulation.advice.empty()) return json;
+  const Advice& first = simulation.advice.front();
+  json["rate"] = simulation.rate;
+  for (const Advice& advice : simulation.advice) {
+    if (&advice == &first || advice.facts.releases > 0)
+      json["advice"].push_back(AdviceJson(advice, simulation.sizes_chosen));
   }
+  if (!simulation.sizes_chosen) return json;
+  if (target_hit_rate > 0) json["target_hit_rate"] = target_hit_rate;
+  json["recommendation"] = PlanJson(first.choice, demand);
+  json["recommendation"]["pays"] = first.pays;
+  json["plans"] = Json::array();
+  for (const TierChoice& plan : first.plans) json["plans"].push_back(PlanJson(plan, demand));
   return json;
 }
 
@@ -212,11 +239,14 @@ Json CommonLineJson(const Report& report, const WorkloadReport& workload) {
                {"users", facts.users},
                {"events", facts.events},
                {"digest", facts.DigestText()}};
+  if (facts.calls_per_visit > 1) json["calls_per_visit"] = facts.calls_per_visit;
   if (facts.release_hours > 0)
     json.update({{"release_hours", facts.release_hours}, {"releases", facts.releases}});
   if (!workload.demand) return json;
   if (facts.release_hours > 0)
     json["reusable_tokens_without_releases"] = workload.demand->reusable_tokens_without_releases;
+  if (const int replicas = report.settings.workload.replicas; replicas > 1)
+    json["replicas"] = replicas;
   json["warmup_requests"] = workload.warmup_requests;
   json["working_set_gb"] = workload.demand->working_set_gb;
   if (const double lead_ms = report.settings.workload.prefetch_lead_ms; lead_ms > 0)
@@ -259,8 +289,10 @@ Json WorkloadJson(const Report& report, const WorkloadReport& workload) {
     json["stats"] = Json::parse(cli::StatsJson(workload.replay->stats));
   }
   if (workload.slo) json["slo"] = SloJson(report, *workload.slo);
-  if (workload.simulation)
-    json["simulation"] = SimulationJson(*workload.simulation, workload.demand.value());
+  if (workload.simulation) {
+    json["simulation"] = SimulationJson(*workload.simulation, workload.demand.value(),
+                                        report.settings.workload.target_hit_rate);
+  }
   return json;
 }
 

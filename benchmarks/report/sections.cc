@@ -108,7 +108,7 @@ std::string ProjectedLatency(const Simulation& simulation) {
   for (const ProjectedLength& length : simulation.lengths) {
     const double x = length.tokens;
     chart.curves.front().points.push_back({x, length.uncached_ms});
-    for (size_t tier = 0; tier < length.hit_ms.size(); ++tier) {
+    for (size_t tier = simulation.costs.on_cpu() ? 1 : 0; tier < length.hit_ms.size(); ++tier) {
       const double ms = length.hit_ms[tier];
       CurveNamed(chart.curves, {std::string(kTokenSources[tier].name) + "_hit", kColors[tier]})
           .points.push_back({x, ms, ms > length.uncached_ms});
@@ -241,7 +241,7 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
     const char* color = kColors[(chart.curves.size() + 1) % kColors.size()];
     CurveNamed(chart.curves, {point.series.empty() ? "hit rate" : point.series, color})
         .points.push_back({point.size_gb(swept), 100 * HitRate(point.tokens, demand),
-                           simulation.advice && &point == &simulation.points.back()});
+                           point.series == kAdvisedSeries});
   }
   const auto [least, most] = std::ranges::minmax(
       simulation.points, {}, [&](const SimulatedPoint& point) { return point.size_gb(swept); });
@@ -255,18 +255,19 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
     add_level("and without releases", kColors[0],
               Share(demand.reusable_tokens_without_releases, demand.tokens));
   }
-  if (simulation.advice) add_level("the target", kColors[2], simulation.advice->target_hit_rate);
 
   std::vector<std::string> fixed;
   for (const Source tier : kCacheTiers) {
     const double size = simulation.points.front().size_gb(tier);
     const auto same = [&](const SimulatedPoint& point) { return point.size_gb(tier) == size; };
-    if (tier != swept && size > 0 && std::ranges::all_of(simulation.points, same))
+    if (tier != swept && size > 0 && !(tier == Source::kGpu && simulation.costs.on_cpu()) &&
+        std::ranges::all_of(simulation.points, same))
       fixed.push_back(absl::StrCat(InfoOf(tier).in_words, " has ", Bytes(size)));
   }
   return Heading("Hit rate against capacity") + Draw(std::move(chart)) +
          Paragraph((fixed.empty() ? "" : "At every point, " + ListOf(fixed) + ". ") +
-                   (simulation.advice ? "The ring marks the least that will do." : ""));
+                   (simulation.points.back().series == kAdvisedSeries ? "The ring marks the advice."
+                                                                      : ""));
 }
 
 std::string LatencyByLoad(double slo_ms, const SloSearch& slo) {
@@ -306,12 +307,8 @@ std::string HtmlTable(const std::vector<TableRow>& lines) {
   return html + "</table>\n";
 }
 
-std::string Alternatives(const Simulation& simulation, const Demand& demand) {
-  if (!simulation.advice || demand.reusable_tokens == 0) return "";
-  return Heading("The choices") + HtmlTable(PlanTable(*simulation.advice, demand)) +
-         Paragraph(
-             "Each line is the least of one tier that will do. * is a projection, for a request "
-             "that can hit.");
+std::string Alternatives(const Advice& advice) {
+  return advice.plans.empty() ? "" : Heading(kPlansTitle) + HtmlTable(PlanTable(advice));
 }
 
 std::string ScenarioSections(const Report& report) {
@@ -329,6 +326,33 @@ std::string ScenarioSections(const Report& report) {
 
 }  // namespace
 
+// If one machine does in any case, what is left to compare is the time of a request.
+std::string AnswerSection(const Simulation& simulation) {
+  const Advice& first = simulation.advice.front();
+  const bool counts = first.uncached_machines > 1;
+  const std::string machines = absl::StrCat(simulation.costs.Noun(), "s");
+  const double without = counts ? first.uncached_machines : first.choice.point.uncached_mean_ms;
+  BarChart chart = {counts ? absl::StrFormat("Projected %s for %s requests a second", machines,
+                                             Figure(simulation.rate))
+                           : "Projected mean time of a request",
+                    counts ? machines : "ms",
+                    false,
+                    {{"without RecKV", kGrey}, {"with RecKV", kColors[1]}},
+                    {{"no cache", {without, 0}}}};
+  for (const Advice& advice : simulation.advice) {
+    if (&advice != &first && advice.facts.releases == 0) continue;
+    const std::string label = "new weights: " + CadenceName(advice);
+    if (!advice.pays && simulation.sizes_chosen) {
+      chart.bars.push_back({label + " (will not pay)", {without, 0}});
+    } else {
+      chart.bars.push_back(
+          {label, {0, counts ? advice.machines : advice.choice.point.latency.mean_ms}});
+    }
+  }
+  return Draw(chart) + HtmlTable(AnswerTable(simulation)) +
+         Paragraph("* marks a projection, and not a measurement.");
+}
+
 std::string ChartSections(const Report& report) {
   if (!report.workload) return ScenarioSections(report);
   const WorkloadReport& workload = *report.workload;
@@ -345,7 +369,7 @@ std::string ChartSections(const Report& report) {
   }
   if (!simulation) return "";
   const std::vector<BarEntry> entries = SimulationEntries(*simulation);
-  return hit_rate + Alternatives(*simulation, workload.demand.value()) +
+  return hit_rate + Alternatives(simulation->advice.front()) +
          TimeSpent(entries, /*simulated=*/true) + TokensByTier(entries, /*simulated=*/true) +
          ProjectedLatency(*simulation);
 }

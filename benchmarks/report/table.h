@@ -25,8 +25,12 @@ std::string MachineLines(const Report& report);
 // "9 used, 1 late, 0 wasted and 0 dropped"
 std::string OutcomesOf(const Prefetches& prefetches);
 
-// A line for each tier that could reach the target, under a line of titles.
-std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand);
+// "daily", or "every 3 hours".
+std::string CadenceName(const Advice& advice);
+// These two have a line of titles, and then one for each cadence or for each tier that was sized.
+std::vector<TableRow> AnswerTable(const Simulation& simulation);
+std::vector<TableRow> PlanTable(const Advice& advice);
+inline constexpr const char* kPlansTitle = "The choices, one tier at a time";
 
 // "gpu 50.0%, cpu 10.0%, ..."
 std::string SourcesOf(const TokenCounts& tokens, const Demand& demand);

@@ -85,7 +85,9 @@ std::string PointLines(const Demand& demand, const Simulation& simulation) {
   for (const Source tier : kCacheTiers) {
     if (!any([&](Of point) { return point.size_gb(tier) > 0; })) continue;
     tiers.push_back(tier);
-    column(InfoOf(tier).name, [&](Of point) { return Bytes(point.size_gb(tier)); });
+    const bool is_pool = tier == Source::kGpu && simulation.costs.on_cpu();
+    column(is_pool ? "pool" : InfoOf(tier).name,
+           [&](Of point) { return Bytes(point.size_gb(tier)); });
   }
   column("hit rate", [&](Of point) { return Percent(HitRate(point.tokens, demand)); });
   column("% by tier", [&](Of point) {
@@ -100,7 +102,7 @@ std::string PointLines(const Demand& demand, const Simulation& simulation) {
   }
   column("*mean ms", [](Of point) { return Milliseconds(point.latency.mean_ms); });
   column("*p99 ms", [](Of point) { return Milliseconds(point.latency.p99_ms); });
-  if (simulation.advice) lines.back().front().insert(0, "least: ");
+  if (points.back().series == kAdvisedSeries) lines.back().front().insert(0, "advised: ");
   return Align(lines, {"*p99 ms", "% by tier", "saved"});
 }
 
@@ -115,12 +117,8 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
   std::string text =
       Labelled("Span", TimeSpan(simulation.seconds)) + "\nSimulated, under restore " +
       WordOf(simulation.points.front().options, "restore") + ":\n" + PointLines(demand, simulation);
-  if (simulation.advice && demand.reusable_tokens > 0) {
-    text += "\nThe least of each tier that " +
-            std::string(simulation.advice->best().reaches ? "reaches the target"
-                                                          : "comes nearest to the target") +
-            ":\n" + Align(PlanTable(*simulation.advice, demand));
-  }
+  if (const Advice& advice = simulation.advice.front(); !advice.plans.empty())
+    absl::StrAppend(&text, "\n", kPlansTitle, ":\n", Align(PlanTable(advice)));
   return text +
          "\nThe hit rate is a share of the history tokens, and saved a share of their "
          "arithmetic.\n" +
@@ -169,20 +167,16 @@ std::string OutcomesOf(const Prefetches& prefetches) {
                          Count(prefetches.dropped));
 }
 
-std::vector<TableRow> PlanTable(const Advice& advice, const Demand& demand) {
+std::vector<TableRow> PlanTable(const Advice& advice) {
   std::vector<TableRow> lines = {
-      {"tier", "size", "codec", "hit rate", "writes/day", "*hit ms", "*no cache ms", "pays"}};
+      {"tier", "size", "codec", "hit rate", "writes/day", "*hit ms", "*no cache ms", "*machines"}};
   for (const TierChoice& plan : advice.plans) {
     const SimulatedPoint& point = plan.point;
-    lines.push_back(
-        {absl::StrCat(InfoOf(plan.tier).in_words,
-                      &plan == &advice.best() && point.size_gb(plan.tier) > 0 && plan.hit.pays()
-                          ? " (advised)"
-                          : ""),
-         Bytes(point.size_gb(plan.tier)), WordOf(point.options, "offload_codec"),
-         Percent(HitRate(point.tokens, demand)), Bytes(point.ssd_gb_per_day),
-         Milliseconds(plan.hit.ms), Milliseconds(plan.hit.uncached_ms),
-         plan.hit.pays() ? "yes" : "no"});
+    lines.push_back({InfoOf(plan.tier).in_words, Bytes(point.size_gb(plan.tier)),
+                     WordOf(point.options, "offload_codec"),
+                     Percent(HitRate(point.tokens, advice.demand)), Bytes(point.ssd_gb_per_day),
+                     Milliseconds(plan.hit.ms), Milliseconds(plan.hit.uncached_ms),
+                     Figure(plan.machines)});
   }
   return lines;
 }
@@ -208,6 +202,10 @@ std::string WorkloadTable(const Report& report, const WorkloadReport& workload) 
                                server ? "" : "; a working set of " + Bytes(demand.working_set_gb)));
   if (facts.skipped_rows > 0)
     text += Labelled("Skipped", Count(facts.skipped_rows) + " of the log's rows");
+  if (facts.calls_per_visit > 1)
+    text += Labelled("Visits", Count(facts.calls_per_visit) + " of those requests each");
+  if (const int replicas = report.settings.workload.replicas; replicas > 1)
+    text += Labelled("Replicas", Count(replicas) + "; sizes and writes are those of one");
   if (facts.release_hours > 0) {
     text += Labelled("Releases",
                      absl::StrFormat("%s, one every %s; no block outlives its weights",

@@ -17,7 +17,7 @@ constexpr auto kFlagsForAServer = std::to_array<std::string_view>(
      "--data", "--trace", "--columns", "--time-format", "--skip-bad-rows", "--session-gap-s",
      "--request-events", "--fold-ids", "--max-requests", "--warmup-requests", "--num-candidates",
      "--seed", "--max-history-len", "--history-stride", "--concurrency", "--rate", "--slo-ms",
-     "--prefetch-lead-ms",
+     "--prefetch-lead-ms", "--calls-per-visit",
      // The local model, which checks the logits.
      "--model-dir", "--check-requests", "--device", "--threads", "--cpu-math"});
 

@@ -194,6 +194,7 @@ Result<std::optional<Settings>> ParseSettings(cli::Arguments arguments) {
   RECKV_ASSIGN_OR_RETURN(const bool go_on, cli::ParseFlags(command, arguments));
   if (!go_on) return {std::nullopt};
 
+  settings.workload.states_releases = command.given.contains("--release-hours");
   if (only_onboard) settings.append_history_len = 0;
   if (command.given.contains("--num-candidates"))
     settings.workload.trace_options.candidates = settings.num_candidates;

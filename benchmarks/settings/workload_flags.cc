@@ -121,6 +121,8 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        cli::StoreNumber(trace.request_events, 1, 1'000'000)},
       {"--fold-ids", "", "Fold a log's ids and actions into a trained model's tables too",
        cli::StoreSwitch(trace.fold_ids)},
+      {"--calls-per-visit", "N", "Each request stands for N calls with the same history [1]",
+       cli::StoreNumber(settings.calls_per_visit, 1, 1000)},
       {"--max-requests", "N", "Take only the first so many [all]",
        cli::StoreNumber<uint64_t>(settings.max_requests, 1, UINT64_MAX)},
       {"--warmup-requests", "N", "Serve the first so many, but leave them out of the figures [0]",
@@ -139,13 +141,15 @@ std::vector<cli::Flag> WorkloadFlags(WorkloadSettings& settings) {
        cli::StoreNumber(settings.check_requests, 0, 1'000'000)},
       {"--dry-run", "", "Only read: report events, users, requests and a digest",
        cli::StoreSwitch(settings.dry_run)},
-      {"--simulate", "", "Run only the tiers' indexes, over a sweep of sizes",
+      {"--simulate", "", "Say whether a cache pays, and what to buy, without moving any data",
        cli::StoreSwitch(settings.simulate)},
       {"--target-hit-rate", "X", "With --simulate: the smallest tiers that reach it, as 0.8 or 80%",
        StoreHitRate(settings.target_hit_rate)},
       {"--scale-users", "N",
        "With --simulate: sizes are for N users who behave like the workload's",
        cli::StoreNumber(settings.scale_users, 1.0, 1e11)},
+      {"--replicas", "N", "With --simulate: users are hashed to N caches; sizes are for each [1]",
+       cli::StoreNumber(settings.replicas, 1, 10'000)},
       {cli::FlagOf(kRemoteSize), "LIST", "With --simulate: GiB in a remote tier [0]",
        StoreRemoteSizes(settings)},
       {"--costs", "LIST", "As in tflops=100,fixed_ms=1,bus_gb_per_s=25,ssd_gb_per_s=3 [measure]",
@@ -206,12 +210,14 @@ Status CheckWorkloadFlags(const WorkloadSettings& settings, const std::set<std::
   }
   if (settings.slo_ms > 0 && settings.simulate)
     return InvalidArgument("--slo-ms measures, and --simulate does not; keep one");
-  if (settings.prefetch_lead_ms > 0 && settings.simulate) {
+  if (settings.replicas > 1 && settings.sweeps.contains(kRemoteSize)) {
     return InvalidArgument(
-        "--prefetch-lead-ms is %g, but --simulate has no idle time to work ahead in; keep one",
-        settings.prefetch_lead_ms);
+        "--replicas is %d, but replicas would share the store of --remote-cache-gb; leave out "
+        "--replicas, and give the sizes of the whole fleet",
+        settings.replicas);
   }
-  for (const char* flag : {"--target-hit-rate", "--scale-users", "--remote-cache-gb"}) {
+  for (const char* flag :
+       {"--target-hit-rate", "--scale-users", "--replicas", "--remote-cache-gb"}) {
     if (given.contains(flag) && !settings.simulate)
       return InvalidArgument("%s is for a simulation; add --simulate", flag);
   }

@@ -22,6 +22,12 @@ struct Costs {
     return std::array{"assumed", "stated", "measured"}[static_cast<size_t>(origin)];
   }
 
+  // Stated costs that name no device are neither.
+  bool on_cpu() const { return device == "cpu"; }
+  bool has_gpu() const { return device.starts_with("cuda"); }
+  // What one buys to have these costs.
+  const char* Noun() const { return on_cpu() ? "machine" : has_gpu() ? "GPU" : "device"; }
+
   double tflops = 100;
   double fixed_ms = 1;  // For each request.
   double bus_gb_per_s = 25;
@@ -29,7 +35,7 @@ struct Costs {
   double remote_gb_per_s = 1;
   Origin origin = Origin::kAssumed;
   std::set<std::string_view> known;  // The names of those that were stated or measured.
-  std::string device;                // That they were measured on.
+  std::string device;                // That they were measured on, or that --device names.
 };
 
 struct CostField {
@@ -64,13 +70,17 @@ struct WorkloadSettings {
   uint64_t max_requests = UINT64_MAX;
   uint64_t warmup_requests = 0;  // Served, but left out of the figures.
   int concurrency = 1;
-  double rate = 0;              // Requests a second; 0 is a closed loop.
-  int check_requests = -1;      // Below 0, it follows the number of requests.
-  double slo_ms = 0;            // Above 0, it finds the highest rate whose p99 is within this.
-  double release_hours = 0;     // Above 0, the weights are new after each such time.
-  double prefetch_lead_ms = 0;  // Above 0, each request is announced so long before.
+  double rate = 0;               // Requests a second; 0 is a closed loop.
+  int check_requests = -1;       // Below 0, it follows the number of requests.
+  double slo_ms = 0;             // Above 0, it finds the highest rate whose p99 is within this.
+  double release_hours = 0;      // Above 0, the weights are new after each such time.
+  bool states_releases = false;  // Whether that was given, if only as 0.
+  double prefetch_lead_ms = 0;   // Above 0, each request is announced so long before.
+  int calls_per_visit = 1;
   bool dry_run = false;
   bool simulate = false;
+  bool advises = true;         // Whether a simulation also says what to buy.
+  int replicas = 1;            // Above 1, a simulation has so many caches, each of the given sizes.
   double target_hit_rate = 0;  // Above 0, a simulation finds the tiers that reach it.
   double scale_users = 0;      // Above 0, a simulation's sizes and rate are for so many users.
   Costs costs;                 // They are measured, unless their origin is kStated.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <numbers>
 
 #include "base/status.h"
 #include "base/units.h"
@@ -12,154 +13,273 @@
 namespace reckv::bench {
 namespace {
 
-// A search ends when a size that misses the target is this near to one that reaches it.
+// The search for a hit rate ends when a size that misses it is this near to one that reaches it.
 constexpr double kTolerance = 1.02;
-// Where the target is out of reach, the last so much of the hit rate is not worth its size.
-constexpr double kNegligibleHitRate = 0.001;
+// A smaller tier is as good as a larger one if it adds at most this share to the machines, and
+// gives up at most this share of the machines that are saved.
+constexpr double kNegligible = 0.05;
 // A smaller codec is worth a quarter of the time that the quickest would save.
 constexpr double kShareForSize = 0.75;
 // Exact scores are worth half of it.
 constexpr double kShareForExactness = 0.5;
-// So much host memory is to be had in an ordinary server, and it neither wears nor lags.
-constexpr double kModestHostGiB = 128;
+
+struct CodecChoice {
+  OffloadCodec codec;
+  uint64_t block_bytes;
+  double saved_ms;
+};
 
 // If none saves any time, it is the one that loses least.
-OffloadCodec BestCodec(std::vector<TierChoice::Codec> codecs) {
-  const auto saving = [](const TierChoice::Codec& one) { return one.hit.saved_ms(); };
-  const auto quickest = [&] { return std::ranges::max(codecs, {}, saving); };
-  const TierChoice::Codec overall = quickest();
-  if (!overall.hit.pays()) return overall.codec;
-  const auto exact = [](const TierChoice::Codec& one) {
+OffloadCodec BestCodec(std::vector<CodecChoice> codecs) {
+  const auto quickest = [&] { return std::ranges::max(codecs, {}, &CodecChoice::saved_ms); };
+  const CodecChoice overall = quickest();
+  if (overall.saved_ms <= 0) return overall.codec;
+  const auto exact = [](const CodecChoice& one) {
     return RoundingOf(one.codec) == OffloadCodec::kNone;
   };
-  if (std::ranges::any_of(codecs, [&](const TierChoice::Codec& one) {
-        return exact(one) && saving(one) >= kShareForExactness * saving(overall);
+  if (std::ranges::any_of(codecs, [&](const CodecChoice& one) {
+        return exact(one) && one.saved_ms >= kShareForExactness * overall.saved_ms;
       })) {
     std::erase_if(codecs, std::not_fn(exact));
   }
-  const double enough = kShareForSize * saving(quickest());
-  std::erase_if(codecs, [&](const TierChoice::Codec& one) { return saving(one) < enough; });
-  return std::ranges::min(codecs, {}, &TierChoice::Codec::size_gb).codec;
+  const double enough = kShareForSize * quickest().saved_ms;
+  std::erase_if(codecs, [&](const CodecChoice& one) { return one.saved_ms < enough; });
+  return std::ranges::min(codecs, {}, &CodecChoice::block_bytes).codec;
+}
+
+// A smaller drive would wear out within its warranty.
+double FlashGiB(const SimulatedPoint& point) {
+  return std::max(point.options.ssd_cache_gb, point.ssd_gb_per_day / kDriveWritesPerDay);
+}
+
+double WholeMachines(double machines) { return std::max(1.0, std::ceil(machines - 1e-9)); }
+
+Advice Equip(const Simulator& simulator, const TierChoice& choice, double machines) {
+  const SimulatedPoint& point = choice.point;
+  Advice advice = {.facts = simulator.traffic().workload().facts,
+                   .demand = simulator.traffic().demand(),
+                   .choice = choice,
+                   .machines = WholeMachines(machines),
+                   .uncached_machines = WholeMachines(simulator.Busy(point.uncached_mean_ms)),
+                   .pays = machines <= (1 - kLeastSaving) * simulator.Busy(point.uncached_mean_ms),
+                   .each = point.options};
+  // With --replicas, the point's sizes are one replica's already.
+  const double replicas = simulator.replicas();
+  const double share = replicas / std::max(replicas, advice.machines);
+  for (const TierInfo& tier : kTiers)
+    advice.each.*tier.size_gb = Typable(share * point.options.*tier.size_gb);
+  advice.flash_gb = Typable(share * FlashGiB(point));
+  advice.flash_gb_per_day = share * point.ssd_gb_per_day;
+  return advice;
 }
 
 class Adviser {
  public:
-  Adviser(const Settings& settings, const Simulator& simulator, const SimulatedPoint& given)
-      : settings_(settings), simulator_(simulator), given_(given) {}
-
-  // The plan with its tier at a size that never evicts, and not yet simulated.
-  TierChoice Draft(Source tier) const {
-    TierChoice plan = {.tier = tier, .point = given_};
-    SimulatedPoint& point = plan.point;
-    for (const Source other : kCacheTiers) {
-      if (IsFixed(settings_, other)) continue;
-      point.size_gb(other) = 0;
-      if (other == Source::kGpu) point.size_gb(other) = simulator_.LeastGpuGiB();
-      if (other == Source::kCpu && tier > other) point.size_gb(other) = point.size_gb(Source::kGpu);
+  Adviser(const Settings& settings, const Simulator& simulator, SimulatedPoint given)
+      : settings_(settings), simulator_(simulator), base_{.point = std::move(given)} {
+    for (const Source tier : kCacheTiers) {
+      if (IsFixed(settings, tier)) continue;
+      base_.point.size_gb(tier) = tier == Source::kGpu ? simulator.LeastGpuGiB() : 0;
+      if (tier != Source::kGpu || simulator.costs().has_gpu()) open_.push_back(tier);
     }
-    if (tier != Source::kGpu) ChooseCodec(plan);
-    plan.hit = simulator_.ProjectHit(tier, point.options);
-    point.size_gb(tier) = simulator_.AmpleGiB(tier, point.options);
-    return plan;
   }
 
-  // Shrinks the tier by quarters until the hit rate falls short, and then bisects.
-  void Shrink(TierChoice& plan) const {
-    const Demand& demand = simulator_.traffic().demand();
-    SimulatedPoint& best = plan.point;
-    simulator_.Run(best);
-    const double target = settings_.workload.target_hit_rate;
-    plan.reaches = HitRate(best.tokens, demand) >= target;
-    const double goal = plan.reaches ? target : HitRate(best.tokens, demand) - kNegligibleHitRate;
+  Result<Advice> Run() && {
+    std::vector<SimulatedPoint> largest = {base_.point};
+    for (const Source tier : open_) largest.push_back(Draft(tier).point);
+    RECKV_RETURN_IF_ERROR(simulator_.CountThreads(largest).status());
+    Simulate(base_);
+    base_.hit = simulator_.ProjectHit(base_.tier, base_.point.options);
 
-    Progress progress;
-    const auto suffices = [&](double gib) {
-      progress.Starting("simulating %g GiB in %s", gib, InfoOf(plan.tier).in_words);
-      SimulatedPoint trial = best;
-      trial.size_gb(plan.tier) = gib;
-      simulator_.Run(trial);
-      if (HitRate(trial.tokens, demand) < goal) return false;
-      best = std::move(trial);
-      return true;
-    };
-    const double& high = best.size_gb(plan.tier);
-    const double block_gib = ToGiB(simulator_.BlockBytesIn(plan.tier, best.options));
-    const double least = plan.tier == Source::kGpu ? simulator_.LeastGpuGiB() : 0;
-    for (double low = suffices(least) ? high : least;
-         high > std::max(low * kTolerance, block_gib);) {
-      const double middle = Typable(std::max(high / 4, std::sqrt(low * high)));
-      if (middle >= high) break;
-      if (!suffices(middle)) low = middle;
+    std::vector<TierChoice> plans = PlansForTarget();
+    std::vector<TierChoice> choices = plans;
+    std::erase_if(choices, [](const TierChoice& plan) { return !plan.reaches; });
+    TierChoice best = Choose(choices);
+    if (!best.reaches || !Equip(simulator_, best, Machines(best)).pays) {
+      choices = CheapestPlans();
+      best = Choose(choices);
+      if (plans.empty()) plans = choices;
     }
-
-    plan.gpu_holds_one_history = best.options.gpu_cache_gb == simulator_.LeastGpuGiB();
-    const double blocks_read = Share(best.tokens.*InfoOf(plan.tier).tokens, best.options.page_size);
-    plan.read_gb_per_s = simulator_.scale() * blocks_read * block_gib / simulator_.seconds();
-    for (TierChoice::Codec& codec : plan.codecs) codec.size_gb *= high / block_gib;
+    Advice advice = Equip(simulator_, best, Machines(best));
+    // However few its users, a machine needs room for the requests that it is serving.
+    Options& each = advice.each;
+    each.gpu_cache_gb =
+        std::max({each.gpu_cache_gb, simulator_.LeastGpuGiB(), Options().gpu_cache_gb});
+    if (each.cpu_cache_gb > 0)
+      each.cpu_cache_gb = std::max(each.cpu_cache_gb, simulator_.LeastGpuGiB());
+    advice.plans = std::move(plans);
+    for (TierChoice& plan : advice.plans) plan.machines = WholeMachines(Machines(plan));
+    return advice;
   }
 
  private:
-  // Leaves the size of one block in each Codec::size_gb.
-  void ChooseCodec(TierChoice& plan) const {
-    if (settings_.chosen.given.contains("offload_codec")) return;
-    using enum OffloadCodec;
-    for (const OffloadCodec codec : {kNone, kInputs, kInt8, kInputsInt8}) {
-      Options options = plan.point.options;
-      options.offload_codec = codec;
-      if (!simulator_.Stores(options)) continue;
-      plan.codecs.push_back({codec, ToGiB(simulator_.BlockBytesIn(plan.tier, options)),
-                             simulator_.ProjectHit(plan.tier, options)});
+  // The base with that tier at a size that never evicts, and not yet simulated.
+  TierChoice Draft(Source tier) const {
+    TierChoice plan = {.tier = tier, .point = base_.point};
+    Options& options = plan.point.options;
+    if (tier > Source::kCpu && !IsFixed(settings_, Source::kCpu))
+      options.cpu_cache_gb = options.gpu_cache_gb;
+    if (tier != Source::kGpu && !settings_.chosen.given.contains("offload_codec")) {
+      std::vector<CodecChoice> codecs;
+      using enum OffloadCodec;
+      for (const OffloadCodec codec : {kNone, kInputs, kInt8, kInputsInt8}) {
+        options.offload_codec = codec;
+        if (!simulator_.Stores(options)) continue;
+        codecs.push_back({codec, simulator_.BlockBytesIn(tier, options),
+                          simulator_.ProjectHit(tier, options).saved_ms()});
+      }
+      options.offload_codec = BestCodec(codecs);
     }
-    plan.point.options.offload_codec = BestCodec(plan.codecs);
+    plan.hit = simulator_.ProjectHit(tier, options);
+    plan.point.size_gb(tier) = simulator_.AmpleGiB(tier, options);
+    return plan;
+  }
+
+  void Simulate(TierChoice& plan) {
+    SimulatedPoint& point = plan.point;
+    progress_.Starting("simulating %g GiB in %s", point.size_gb(plan.tier),
+                       InfoOf(plan.tier).in_words);
+    simulator_.Run(point);
+    const double target = settings_.workload.target_hit_rate;
+    plan.reaches = target > 0 && HitRate(point.tokens, simulator_.traffic().demand()) >= target;
+    plan.read_gb_per_s = simulator_.ReadGiBPerSecond(plan.tier, point);
+  }
+
+  TierChoice Resized(TierChoice plan, double gib) {
+    plan.point.size_gb(plan.tier) = Typable(gib);
+    Simulate(plan);
+    return plan;
+  }
+
+  double BlockGiB(const TierChoice& plan) const {
+    return ToGiB(simulator_.BlockBytesIn(plan.tier, plan.point.options));
+  }
+  double LeastGiB(const TierChoice& plan) const {
+    return plan.tier == Source::kGpu ? simulator_.LeastGpuGiB() : BlockGiB(plan);
+  }
+  // The most that a tier can be in a fleet that has so many machines.
+  double RoomGiB(Source tier, double machines) const {
+    return kMachineGiB[static_cast<size_t>(tier)] *
+           std::max(1.0, WholeMachines(machines) / simulator_.replicas());
+  }
+
+  // The machines that the plan keeps busy, or those that it takes to hold its tiers if they cannot.
+  double Machines(const TierChoice& plan) const {
+    const double busy = simulator_.Busy(plan.point.work_ms);
+    double machines = busy;
+    for (const Source tier : open_) {
+      const double gib = tier == Source::kSsd ? FlashGiB(plan.point) : plan.point.size_gb(tier);
+      if (gib <= RoomGiB(tier, busy)) continue;
+      machines =
+          std::max(machines, gib * simulator_.replicas() / kMachineGiB[static_cast<size_t>(tier)]);
+    }
+    return machines;
+  }
+
+  // Each tier must save its share over the simpler choices before it.
+  TierChoice Choose(const std::vector<TierChoice>& plans) const {
+    const TierChoice* best = &base_;
+    for (const TierChoice& plan : plans) {
+      if (Machines(plan) <= (1 - kLeastSaving) * Machines(*best)) best = &plan;
+    }
+    return *best;
+  }
+
+  // For each open tier, the least that reaches the hit rate, whether or not that pays.
+  std::vector<TierChoice> PlansForTarget() {
+    const Demand& demand = simulator_.traffic().demand();
+    const double target = settings_.workload.target_hit_rate;
+    std::vector<TierChoice> plans;
+    if (target == 0 || Share(demand.reusable_tokens, demand.tokens) < target) return plans;
+    double blocks = 0;  // Every tier needs about as many as the one before.
+    for (const Source tier : open_) {
+      TierChoice best = Draft(tier);
+      const double& high = best.point.size_gb(tier);
+      double low = LeastGiB(best);
+      const auto attempt = [&](double gib) {
+        if (Typable(gib) <= low || Typable(gib) >= high) return false;
+        const TierChoice trial = Resized(best, gib);
+        if (trial.reaches) best = trial;
+        if (!trial.reaches) low = Typable(gib);
+        return true;
+      };
+      if (base_.reaches) {
+        best.point = base_.point;
+        best.reaches = true;
+      }
+      for (const double factor : {1.0, 0.99, 1.01}) attempt(factor * blocks * BlockGiB(best));
+      if (!best.reaches) Simulate(best);
+      while (best.reaches && high > low * kTolerance &&
+             attempt(std::max(high / 4, std::sqrt(low * high)))) {
+      }
+      blocks = high / BlockGiB(best);
+      plans.push_back(best);
+    }
+    return plans;
+  }
+
+  // Halves the tier, from the most that a fleet without a cache could hold, until that costs
+  // machines. Then it looks between the steps.
+  TierChoice Cheapest(Source tier) {
+    const TierChoice draft = Draft(tier);
+    const double top = std::min(draft.point.size_gb(tier), RoomGiB(tier, Machines(base_)));
+    std::vector<TierChoice> tried = {Resized(draft, top)};
+    const auto good = [&](const TierChoice& plan) {
+      return std::ranges::all_of(tried, [&](const TierChoice& other) {
+        const double saved = std::max(Machines(base_) - Machines(other), 0.0);
+        return Machines(plan) - Machines(other) <= kNegligible * std::min(Machines(other), saved);
+      });
+    };
+    const auto least = [&] {
+      return std::ranges::min(tried, {}, [&](const TierChoice& plan) {
+        return std::pair(!good(plan), plan.point.size_gb(tier));
+      });
+    };
+    // A smaller tier saves less work still.
+    if (tried.back().point.work_ms > (1 - kLeastSaving) * base_.point.work_ms) return tried.back();
+    for (double gib = top / 2; gib >= LeastGiB(draft) && good(tried.back()); gib /= 2)
+      tried.push_back(Resized(draft, gib));
+    const double found = least().point.size_gb(tier);
+    for (const double gib : {found / std::numbers::sqrt2, found * std::numbers::sqrt2}) {
+      if (gib >= LeastGiB(draft) && gib < top) tried.push_back(Resized(draft, gib));
+    }
+    return least();
+  }
+
+  // One for each open tier of a machine. If memory and flash both pay, the last has the two.
+  std::vector<TierChoice> CheapestPlans() {
+    std::vector<TierChoice> plans;
+    double memory_gb = 0;
+    for (const Source tier : open_) {
+      if (tier == Source::kRemote) continue;
+      const TierChoice plan = plans.emplace_back(Cheapest(tier));
+      if (Machines(plan) > (1 - kLeastSaving) * Machines(base_)) continue;
+      if (tier == Source::kCpu) memory_gb = plan.point.options.cpu_cache_gb;
+      if (tier != Source::kSsd || memory_gb == 0) continue;
+      TierChoice both = plan;
+      both.point.options.cpu_cache_gb = std::min(memory_gb, RoomGiB(Source::kCpu, Machines(plan)));
+      Simulate(both);
+      if (Machines(both) <= (1 - kLeastSaving) * Machines(plan)) plans.back() = both;
+    }
+    return plans;
   }
 
   const Settings& settings_;
   const Simulator& simulator_;
-  const SimulatedPoint& given_;
+  TierChoice base_;  // Only the sizes that were given, and room for the longest history.
+  std::vector<Source> open_;
+  Progress progress_;
 };
-
-// If no size is open, the lowest tier may still be larger than it need be.
-std::vector<Source> TiersToSize(const Settings& settings, const SimulatedPoint& given) {
-  std::vector<Source> tiers;
-  for (const Source tier : kCacheTiers) {
-    if (!IsFixed(settings, tier)) tiers.push_back(tier);
-  }
-  if (tiers.empty() || tiers.front() == Source::kRemote) {
-    if (const Source lowest = LowestTier(given); tiers.empty() || lowest != tiers.front())
-      tiers.insert(tiers.begin(), lowest);
-  }
-  return tiers;
-}
-
-// The plans that come nearest to the target, of those the ones that pay, and of those the cheapest.
-size_t Recommend(const Advice& advice, const Demand& demand) {
-  const auto merit = [&](const TierChoice& plan) {
-    const double size_gb = plan.point.size_gb(plan.tier);
-    // By Source. A GiB costs least on flash, then in memory here, in other machines, and on a GPU.
-    int cheapness = std::array{0, 2, 3, 1}[static_cast<size_t>(plan.tier)];
-    if (plan.tier == Source::kCpu && size_gb <= kModestHostGiB) cheapness = 4;
-    // Then the tiers above it suffice, and their own plans are smaller.
-    const bool needless = size_gb == 0 && plan.tier > Source::kCpu;
-    const double reached = std::min(HitRate(plan.point.tokens, demand), advice.target_hit_rate);
-    return std::tuple(std::round(100 * reached) + (plan.reaches ? 1 : 0), !needless,
-                      plan.hit.pays() || size_gb == 0, cheapness);
-  };
-  return std::ranges::max_element(advice.plans, {}, merit) - advice.plans.begin();
-}
 
 }  // namespace
 
 Result<Advice> Advise(const Settings& settings, const Simulator& simulator,
                       const SimulatedPoint& given) {
-  const Adviser adviser(settings, simulator, given);
-  Advice advice = {.target_hit_rate = settings.workload.target_hit_rate};
-  std::vector<SimulatedPoint> largest;
-  for (const Source tier : TiersToSize(settings, given))
-    largest.push_back(advice.plans.emplace_back(adviser.Draft(tier)).point);
-  RECKV_ASSIGN_OR_RETURN(const size_t threads, simulator.CountThreads(largest));
-  RunJobs(advice.plans.size(), threads, [&](size_t i) { adviser.Shrink(advice.plans[i]); });
-  advice.recommended = Recommend(advice, simulator.traffic().demand());
-  return advice;
+  return Adviser(settings, simulator, given).Run();
+}
+
+Advice AdviceFor(const Simulator& simulator, const SimulatedPoint& point) {
+  return Equip(simulator, {.point = point}, simulator.Busy(point.work_ms));
 }
 
 }  // namespace reckv::bench

@@ -1,4 +1,4 @@
-// What to buy: for each tier whose size was left open, the least that reaches a hit rate.
+// What to buy for one cadence of releases: how many machines, and which tiers in them.
 #pragma once
 
 #include "benchmarks/settings/settings.h"
@@ -6,8 +6,11 @@
 
 namespace reckv::bench {
 
-// `given` has the sizes from the command line, which every plan keeps.
+// Sizes the tiers that the command line leaves open. The others keep their sizes in `given`.
 Result<Advice> Advise(const Settings& settings, const Simulator& simulator,
                       const SimulatedPoint& given);
+
+// Counts the machines for a point that has been simulated, and chooses nothing.
+Advice AdviceFor(const Simulator& simulator, const SimulatedPoint& point);
 
 }  // namespace reckv::bench

@@ -64,7 +64,8 @@ Result<Costs> MeasureCosts(const Settings& settings, const Weights& weights) {
 }  // namespace
 
 Result<Costs> FindCosts(const Settings& settings, const Weights& weights) {
-  const Costs& given = settings.workload.costs;
+  Costs given = settings.workload.costs;
+  given.device = settings.chosen.options.device;
   // Beside a replay only the hit rates are shown, and the costs change none unless they are
   // planned.
   const bool matter = settings.workload.simulate || given.origin == Costs::Origin::kMeasured ||

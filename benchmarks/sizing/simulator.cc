@@ -29,10 +29,23 @@ Simulator::Simulator(const Traffic& traffic, const WorkloadSettings& settings, C
       costs_(std::move(costs)),
       meter_(traffic.config()),
       scale_(settings.ScaleOf(traffic.workload())),
-      rate_((settings.rate > 0 || HasSpan(traffic) ? settings.rate : kAssumedRate) / scale_) {}
+      rate_((settings.rate > 0 || HasSpan(traffic) ? settings.rate : kAssumedRate) / scale_),
+      lead_seconds_(settings.prefetch_lead_ms / 1000),
+      replicas_(settings.replicas) {
+  for (size_t index = 0; index < traffic.workload().visits.size(); ++index) {
+    const KeyedHistory history = traffic.HistoryOf(index);
+    Replica& replica = replicas_[Mix(history.user) % replicas_.size()];
+    replica.requests.push_back(index);
+    // A shared block may have been seen on another replica only.
+    replica.blocks += history.keys.size() -
+                      (traffic.options().share_prefixes ? 0 : traffic.BlocksSeenBefore(index));
+  }
+}
 
 uint64_t Simulator::SlotsNeeded(const Options& options) const {
-  return traffic_.demand().AmpleBlocks(options.eviction) + traffic_.demand().longest_pages;
+  return std::min(traffic_.demand().AmpleBlocks(options.eviction),
+                  std::ranges::max_element(replicas_, {}, &Replica::blocks)->blocks) +
+         traffic_.demand().longest_pages;
 }
 
 double Simulator::SecondsAt(size_t request) const {
@@ -40,8 +53,18 @@ double Simulator::SecondsAt(size_t request) const {
 }
 
 double Simulator::seconds() const {
-  const size_t visits = traffic_.workload().visits.size();
-  return SecondsAt(rate_ > 0 ? visits : visits - 1) - SecondsAt(traffic_.warmup());
+  const std::vector<Visit>& visits = traffic_.workload().visits;
+  return HasSpan(traffic_) ? visits.back().seconds - visits[traffic_.warmup()].seconds
+                           : counted_requests() / rate_;
+}
+
+double Simulator::log_rate() const {
+  return HasSpan(traffic_) ? scale_ * counted_requests() / seconds() : 0;
+}
+
+double Simulator::ReadGiBPerSecond(Source tier, const SimulatedPoint& point) const {
+  const double blocks = Share(point.tokens.*InfoOf(tier).tokens, point.options.page_size);
+  return PerSecond(blocks * ToGiB(BlockBytesIn(tier, point.options)));
 }
 
 bool Simulator::Stores(const Options& options) const {
@@ -114,40 +137,69 @@ Result<size_t> Simulator::CountThreads(const std::vector<SimulatedPoint>& points
   return threads;
 }
 
+// A prefetch takes the same blocks from the same tiers as its request would, only sooner. It leaves
+// the last part of a page to the request.
+void Simulator::WorkAhead(const KeyedHistory& history, const ComputeCost& cost,
+                          DryCache::Outcome& outcome, SimulatedPoint& point) const {
+  if (history.keys.empty()) return;
+  const auto paged = static_cast<int32_t>(history.keys.size() * point.options.page_size);
+  const double tokens = static_cast<double>(outcome.tokens.computed) - (history.tokens - paged);
+  const double seconds =
+      outcome.seconds - cost.other_seconds - cost.Seconds({paged, history.tokens});
+  const double pass_seconds = tokens > 0 ? costs_.fixed_ms / 1000 : 0;
+  const double done = std::clamp(Share(lead_seconds_ - pass_seconds, seconds), 0.0, 1.0);
+  if (done == 0) return;
+  outcome.seconds -= done * seconds;
+  outcome.stall_seconds *= 1 - done;
+  point.computed_ahead += std::llround(done * std::max(tokens, 0.0));
+  point.work_ms += 1000 * (pass_seconds + done * seconds) / counted_requests();
+}
+
 void Simulator::Run(SimulatedPoint& point) const {
   point = {point.options, point.remote_gb, point.series};
-  const DryCache::Config config = ConfigOf(point);
+  DryCache::Config config = ConfigOf(point);
+  const uint64_t most_slots = config.slots_needed;
   Options options = point.options;
   options.ssd_write_gb_per_day /= scale_;
-  DryCache cache(options, config);
   const std::vector<Visit>& visits = traffic_.workload().visits;
-  const size_t requests = visits.size() - traffic_.warmup();
+  const size_t requests = counted_requests();
   std::vector<double> latencies_ms;
   latencies_ms.reserve(requests);
   double computed_seconds = 0;
   double history_seconds = 0;
   double other_seconds = 0;
-  for (size_t index = 0; index < visits.size(); ++index) {
-    constexpr double kLatestSeconds = 200 * 365 * kDaySeconds;  // A Time holds 292 years.
-    const std::chrono::duration<double> since(std::min(SecondsAt(index), kLatestSeconds));
-    const KeyedHistory history = traffic_.HistoryOf(index);
-    const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, config.codec);
-    const DryCache::Outcome outcome =
-        cache.Serve(history, cost, Time(std::chrono::duration_cast<Duration>(since)));
-    if (index < traffic_.warmup()) continue;
-    point.tokens += outcome.tokens;
-    point.ssd_bytes_written += outcome.ssd_blocks_written * config.ssd_block_bytes;
-    point.stall_ms += 1000 * outcome.stall_seconds / requests;
-    latencies_ms.push_back(1000 * outcome.seconds);
-    computed_seconds += outcome.compute_seconds;
-    history_seconds += cost.Seconds({0, history.tokens});
-    other_seconds += cost.other_seconds;
+  for (const Replica& replica : replicas_) {
+    config.slots_needed = std::min(most_slots, replica.blocks + traffic_.demand().longest_pages);
+    DryCache cache(options, config);
+    for (const size_t index : replica.requests) {
+      constexpr double kLatestSeconds = 200 * 365 * kDaySeconds;  // A Time holds 292 years.
+      const std::chrono::duration<double> since(std::min(SecondsAt(index), kLatestSeconds));
+      const KeyedHistory history = traffic_.HistoryOf(index);
+      const ComputeCost cost = CostOf(history.tokens, visits[index].candidates, config.codec);
+      DryCache::Outcome outcome =
+          cache.Serve(history, cost, Time(std::chrono::duration_cast<Duration>(since)));
+      if (index < traffic_.warmup()) continue;
+      if (lead_seconds_ > 0) WorkAhead(history, cost, outcome, point);
+      point.tokens += outcome.tokens;
+      point.ssd_bytes_written += outcome.ssd_blocks_written * config.ssd_block_bytes;
+      point.stall_ms += 1000 * outcome.stall_seconds / requests;
+      latencies_ms.push_back(1000 * outcome.seconds);
+      computed_seconds += outcome.compute_seconds;
+      history_seconds += cost.Seconds({0, history.tokens});
+      other_seconds += cost.other_seconds;
+    }
   }
   point.compute_saved =
       Reused(point.tokens, traffic_.demand()) == 0 ? 0 : 1 - computed_seconds / history_seconds;
-  point.ssd_gb_per_day = scale_ * ToGiB(point.ssd_bytes_written) / (seconds() / kDaySeconds);
+  point.ssd_gb_per_day = kDaySeconds * PerSecond(ToGiB(point.ssd_bytes_written));
   point.uncached_mean_ms = 1000 * (history_seconds + other_seconds) / requests;
   point.latency = Summarize(std::move(latencies_ms));
+  point.work_ms += point.latency.mean_ms;
+  // A CPU has no copy engine, so the cores that compute also store what they have computed.
+  if (costs_.on_cpu() && options.cpu_cache_gb + options.ssd_cache_gb + point.remote_gb > 0) {
+    const double blocks = Share(point.tokens.computed, options.page_size);
+    point.work_ms += 1000 * blocks * config.links.bus.seconds_per_block / requests;
+  }
 }
 
 ProjectedHit Simulator::ProjectHit(Source tier, Options options) const {

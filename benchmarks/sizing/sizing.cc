@@ -11,6 +11,7 @@
 #include "benchmarks/common/block_sizes.h"
 #include "benchmarks/sizing/advice.h"
 #include "benchmarks/sizing/measure_costs.h"
+#include "benchmarks/workload/schedule.h"
 #include "cli/program.h"
 
 namespace reckv::bench {
@@ -24,6 +25,12 @@ size_t CountSizes(const Settings& settings, Source tier) {
   const auto sweep = settings.workload.sweeps.find(SizeName(tier));
   if (sweep != settings.workload.sweeps.end()) return sweep->second.size();
   return settings.chosen.given.count(SizeName(tier));
+}
+
+bool HasSizes(const Settings& settings) {
+  return !settings.chosen.options.remote_url.empty() ||
+         std::ranges::any_of(kCacheTiers,
+                             [&](Source tier) { return CountSizes(settings, tier) > 0; });
 }
 
 // Multiplies the points by the values of one option.
@@ -64,12 +71,10 @@ Points GrowSsd(const Points& points, const Simulator& simulator) {
 // The sweep runs along the lowest tier that has a list, or failing that the lowest there is.
 Status ChoosePoints(const Settings& settings, const Simulator& simulator, Simulation& simulation) {
   Points& points = simulation.points = {{.options = FitTiers(settings, simulator.traffic())}};
-  const bool has_store = !points[0].options.remote_url.empty();
-  if (has_store) points[0].remote_gb = simulator.AmpleGiB(Source::kRemote, points[0].options);
+  if (!points[0].options.remote_url.empty())
+    points[0].remote_gb = simulator.AmpleGiB(Source::kRemote, points[0].options);
   std::optional<Source> along;
-  bool sized = has_store;
   for (const Source tier : kCacheTiers) {
-    sized |= CountSizes(settings, tier) > 0;
     if (CountSizes(settings, tier) > 1) along = tier;
   }
   const auto& sweeps = settings.workload.sweeps;
@@ -79,24 +84,47 @@ Status ChoosePoints(const Settings& settings, const Simulator& simulator, Simula
   }
   if (along)
     RECKV_RETURN_IF_ERROR(Cross(SizeName(*along), sweeps.at(SizeName(*along)), false, points));
-  if (!settings.workload.simulate || !sized) points = GrowSsd(points, simulator);
+  if (!settings.workload.simulate || !HasSizes(settings)) points = GrowSsd(points, simulator);
   simulation.swept = along.value_or(LowestTier(points.front()));
   return {};
 }
 
-// The recommended point, with less and more of its tier.
-void Surround(const TierChoice& plan, const Simulator& simulator, Simulation& simulation) {
-  const Source tier = simulation.swept =
-      plan.point.size_gb(plan.tier) > 0 ? plan.tier : LowestTier(plan.point);
-  const double ample = simulator.AmpleGiB(tier, plan.point.options);
-  simulation.points.clear();
-  for (const double factor : {0.125, 0.25, 0.5, 2.0, 4.0}) {
-    const double size = Typable(factor * plan.point.size_gb(tier));
-    if ((tier == Source::kGpu && size < simulator.LeastGpuGiB()) ||
-        (factor > 1 && size > 2 * ample))
-      continue;
-    simulation.points.emplace_back(plan.point).size_gb(tier) = size;
-  }
+// Advises on the traffic of `frozen` as if it had a release every so many hours.
+Result<Advice> AdviseOnReleases(double hours, const Settings& settings, const Simulator& frozen,
+                                SimulatedPoint point, bool chooses_sizes) {
+  const Traffic& original = frozen.traffic();
+  Workload workload = original.workload();
+  PlaceReleases(hours, frozen.rate() / frozen.scale(), workload);
+  if (workload.facts.releases == 0) return Advice{workload.facts};
+  RECKV_ASSIGN_OR_RETURN(
+      const Traffic traffic,
+      Traffic::Hash(workload, original.config(), original.options(), original.warmup()));
+  const Simulator simulator(traffic, settings.workload, frozen.costs());
+  if (chooses_sizes) return Advise(settings, simulator, point);
+  RECKV_RETURN_IF_ERROR(simulator.CountThreads({point}).status());
+  simulator.Run(point);
+  return AdviceFor(simulator, point);
+}
+
+Status AddAdvice(const Settings& settings, const Simulator& simulator, size_t threads,
+                 Simulation& simulation) {
+  const WorkloadSettings& wanted = settings.workload;
+  Points& points = simulation.points;
+  const bool chooses = simulation.sizes_chosen = wanted.target_hit_rate > 0 || !HasSizes(settings);
+  std::vector<Status> statuses(wanted.states_releases ? 1 : kCadences.size());
+  simulation.advice.resize(statuses.size());
+  RunJobs(statuses.size(), threads, [&](size_t i) {
+    Result<Advice> advice =
+        i > 0 ? AdviseOnReleases(kCadences[i].hours, settings, simulator, points.back(), chooses)
+        : chooses ? Advise(settings, simulator, points.back())
+                  : AdviceFor(simulator, points.back());
+    statuses[i] = advice.status();
+    if (advice.ok()) simulation.advice[i] = *std::move(advice);
+  });
+  for (const Status& status : statuses) RECKV_RETURN_IF_ERROR(status);
+  if (wanted.target_hit_rate > 0)
+    points.emplace_back(simulation.advice.front().choice.point).series = kAdvisedSeries;
+  return {};
 }
 
 }  // namespace
@@ -146,17 +174,6 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
   RECKV_ASSIGN_OR_RETURN(simulation.costs, FindCosts(settings, weights));
   const Simulator simulator(traffic, settings.workload, simulation.costs);
 
-  if (settings.workload.target_hit_rate > 0) {
-    RECKV_ASSIGN_OR_RETURN(const Advice advice, Advise(settings, simulator, points.back()));
-    simulation.advice = advice;
-    const auto is_list = [](const auto& sweep) { return sweep.second.size() > 1; };
-    if (std::ranges::none_of(settings.workload.sweeps, is_list)) {
-      Surround(advice.best(), simulator, simulation);
-      points.push_back(advice.best().point);
-    } else {
-      points.emplace_back(advice.best().point).series = "recommended";
-    }
-  }
   RECKV_ASSIGN_OR_RETURN(const size_t threads, simulator.CountThreads(points));
   RunJobs(points.size(), threads, [&](size_t i) {
     constexpr uint64_t kSlowTokens = 100'000'000;
@@ -165,9 +182,13 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
     simulator.Run(points[i]);
   });
 
+  if (settings.workload.simulate && settings.workload.advises)
+    RECKV_RETURN_IF_ERROR(AddAdvice(settings, simulator, threads, simulation));
+
   simulation.scale = simulator.scale();
   simulation.seconds = simulator.seconds();
-  simulation.own_times = simulator.own_times();
+  simulation.rate = simulator.rate();
+  simulation.log_rate = simulator.log_rate();
   simulation.lengths = simulator.ProjectLengths(points.back().options);
   for (const Source tier : kCacheTiers) {
     simulation.hits[static_cast<size_t>(tier)] = simulator.ProjectHit(tier, points.back().options);

@@ -1,5 +1,7 @@
-// Sizing: a workload through a DryCache at each point of a sweep.
+// Sizing: a workload through a DryCache at each point of a sweep, and what to buy for it.
 #pragma once
+
+#include <cmath>
 
 #include "benchmarks/common/summary.h"
 #include "benchmarks/settings/settings.h"
@@ -7,8 +9,25 @@
 
 namespace reckv::bench {
 
-// Sizes and rates are for all of --scale-users. Counts are of the workload itself, and leave
-// out the warm-up.
+// A cache, or one more tier, is advised only if it saves this share of the machines.
+inline constexpr double kLeastSaving = 0.1;
+// The most of each tier that advice puts in one machine, by Source. A store has machines of its
+// own.
+inline constexpr std::array<double, kCacheTiers.size()> kMachineGiB = {32, 128, 8192, HUGE_VAL};
+// The endurance of a drive for mixed use.
+inline constexpr double kDriveWritesPerDay = 3;
+
+inline constexpr const char* kAdvisedSeries = "advised";
+
+struct Cadence {
+  double hours;
+  const char* name;
+};
+inline constexpr auto kCadences =
+    std::to_array<Cadence>({{0, "never"}, {168, "weekly"}, {24, "daily"}, {1, "hourly"}});
+
+// Sizes and writes are for all of --scale-users, or for one of --replicas. Counts are of the
+// workload itself, and leave out the warm-up.
 struct SimulatedPoint {
   double& size_gb(Source tier) {
     return tier == Source::kRemote ? remote_gb : options.*InfoOf(static_cast<Tier>(tier)).size_gb;
@@ -23,13 +42,15 @@ struct SimulatedPoint {
   std::string series;  // Points of one series differ only in the size of the tier that is swept.
 
   TokenCounts tokens;
-  double compute_saved = 0;  // The share of the histories' arithmetic.
+  uint64_t computed_ahead = 0;  // So many of the computed tokens were the work of prefetches.
+  double compute_saved = 0;     // The share of the histories' arithmetic.
   uint64_t ssd_bytes_written = 0;
   double ssd_gb_per_day = 0;
 
   // These times are projected from the costs.
   Summary latency;
   double stall_ms = 0;
+  double work_ms = 0;  // The mean time of its device that a request takes, with its prefetch.
   double uncached_mean_ms = 0;
 };
 
@@ -42,29 +63,28 @@ struct ProjectedHit {
   double uncached_ms = 0;
 };
 
-// One way to the target hit rate: the least of one tier that gets there, or as near as it can.
+// The tiers that were given, and one more whose size was searched for.
 struct TierChoice {
-  struct Codec {
-    OffloadCodec codec;
-    double size_gb = 0;  // In proportion to its blocks; not simulated.
-    ProjectedHit hit;
-  };
-
-  Source tier;
+  Source tier = Source::kCpu;
   SimulatedPoint point;
   ProjectedHit hit;
-  bool reaches = false;
-  bool gpu_holds_one_history = false;
-  double read_gb_per_s = 0;   // From the tier, on average.
-  std::vector<Codec> codecs;  // Those that were considered.
+  bool reaches = false;      // Whether it reaches --target-hit-rate.
+  double read_gb_per_s = 0;  // From the tier, on average.
+  double machines = 0;
 };
 
+// What to buy, at one cadence of releases. A machine is one device, with its share of a host.
 struct Advice {
-  const TierChoice& best() const { return plans[recommended]; }
-
-  double target_hit_rate = 0;
-  std::vector<TierChoice> plans;  // From the top tier down.
-  size_t recommended = 0;
+  WorkloadFacts facts;
+  Demand demand;
+  TierChoice choice;
+  double machines = 0;
+  double uncached_machines = 0;
+  bool pays = false;
+  Options each;         // The tiers of one machine.
+  double flash_gb = 0;  // The drive of one machine, which is larger than its tier if wear demands.
+  double flash_gb_per_day = 0;
+  std::vector<TierChoice> plans;  // The alternatives, from the top tier down.
 };
 
 // One history, all in one place and all loaded.
@@ -76,14 +96,18 @@ struct ProjectedLength {
 
 struct Simulation {
   Costs costs;
-  double scale = 1;        // --scale-users over the workload's users.
-  double seconds = 0;      // That the traffic spans.
-  bool own_times = false;  // Otherwise that follows from a rate.
+  double scale = 1;     // --scale-users over the workload's users.
+  double seconds = 0;   // That the traffic spans.
+  double rate = 0;      // The requests a second that the machines are counted for.
+  double log_rate = 0;  // That of --scale-users at a log's own pace, or 0 without times.
   Source swept = Source::kSsd;
-  std::vector<SimulatedPoint> points;  // With advice, the last is what it recommends.
+  std::vector<SimulatedPoint> points;  // With a target, the last is what is advised.
   std::vector<ProjectedLength> lengths;
   std::array<ProjectedHit, kCacheTiers.size()> hits;  // By Source, under the last point's codec.
-  std::optional<Advice> advice;
+  // The first is for the workload's own releases. If none were stated, there is one for each of
+  // kCadences, and those that the traffic is too short for have only their `facts`.
+  std::vector<Advice> advice;
+  bool sizes_chosen = false;  // Otherwise the advice is about the last point.
 };
 
 // The traffic's options, with each tier that was left unset fitted to the demand and the machine.
@@ -95,8 +119,8 @@ bool IsFixed(const Settings& settings, Source tier);
 Source LowestTier(const SimulatedPoint& point);
 
 // The points are every combination of the lists on the command line. Without any size, or beside a
-// replay, the SSD grows up to the working set. With a target and no list, they lie around what is
-// recommended. The costs are measured with `weights`, once the input has proved good.
+// replay, the SSD grows up to the working set. The costs are measured
+// with `weights`, once the input has proved good.
 Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
                             const Weights& weights);
 

@@ -29,6 +29,7 @@ struct WorkloadFacts {
   uint64_t requests = 0;
   uint64_t digest = 0;  // Of the ids, the actions and the requests' boundaries.
   uint64_t skipped_rows = 0;
+  int calls_per_visit = 1;
   double release_hours = 0;  // 0 if the weights are frozen.
   uint64_t releases = 0;     // Between the first request and the last.
 

@@ -36,6 +36,25 @@ class WorkloadTest : public testing::Test {
   Json Workload(const std::string& flags) {
     return Json::parse(Output("--json - " + flags))["workload"];
   }
+  // The table, with its lines joined.
+  std::string Text(const std::string& flags) {
+    std::string text = Output(flags);
+    std::ranges::replace(text, '\n', ' ');
+    return text;
+  }
+  // Writes log.csv. Users come in the order of a skewed draw, and each visit brings 40 events.
+  void WriteVisits(int users, int visits, int seconds_apart) {
+    std::string log = "user,item,time\n";
+    std::mt19937 random(1);
+    for (int visit = 0; visit < visits; ++visit) {
+      const std::string user = std::to_string(std::min(random() % users, random() % users));
+      for (int i = 0; i < 40; ++i) {
+        log += user + "," + std::to_string(random() % 200) + "," +
+               std::to_string(1'700'000'000 + seconds_apart * visit) + "\n";
+      }
+    }
+    folder_.Write("log.csv", log);
+  }
 
   TempFolder folder_;
 };
@@ -166,17 +185,7 @@ TEST_F(WorkloadTest, AReleaseFallsAtItsTimeAndNoEarlierBlockHits) {
 }
 
 TEST_F(WorkloadTest, SimulationCountsTheTokensOfARealRunThroughReleases) {
-  // Users come in the order of a skewed draw, 100 s apart, and each visit brings 40 events.
-  std::string log = "user,item,time\n";
-  std::mt19937 random(1);
-  for (int visit = 0; visit < 150; ++visit) {
-    const std::string user = std::to_string(std::min(random() % 16, random() % 16));
-    for (int i = 0; i < 40; ++i) {
-      log += user + "," + std::to_string(random() % 200) + "," +
-             std::to_string(1'700'000'000 + 100 * visit) + "\n";
-    }
-  }
-  folder_.Write("log.csv", log);
+  WriteVisits(/*users=*/16, /*visits=*/150, /*seconds_apart=*/100);
   const std::string flags =
       "--trace log.csv --session-gap-s 1 --num-candidates 1 --release-hours 0.9 ";
   for (const std::string tiers : {"--gpu-cache-gb 0.001 --cpu-cache-gb 0.0015 --warmup-requests 40",
@@ -195,6 +204,46 @@ TEST_F(WorkloadTest, SimulationCountsTheTokensOfARealRunThroughReleases) {
     // The working set is of one release, and the others' blocks are still there.
     EXPECT_GT(real["stats"]["blocks"]["ssd"], 2 * real["working_set_gb"].get<double>() * (1 << 16));
   }
+}
+
+TEST_F(WorkloadTest, SimulationHitsAsARealRunDoesWithCallsPrefetchesAndReleases) {
+  WriteVisits(/*users=*/8, /*visits=*/60, /*seconds_apart=*/4);
+  const std::string flags =
+      "--trace log.csv --session-gap-s 1 --num-candidates 1 --release-hours 0.03 "
+      "--gpu-cache-gb 0.0006 --cpu-cache-gb 0.001 ";
+  const std::string calls = flags + "--calls-per-visit 3 ";
+  const std::string simulate = "--simulate --costs tflops=0.01,fixed_ms=0.1 ";
+  const Json real = Workload(calls);
+  const Json simulated = Workload(calls + simulate);
+  EXPECT_EQ(real["stats"]["requests"], 180);
+  EXPECT_EQ(simulated["tokens"], real["tokens"]);
+  // Other users' calls come between those of a visit, and evict some of its blocks.
+  EXPECT_LT(real["reused_tokens"], real["reusable_tokens"]);
+  EXPECT_GT(real["hit_rate"], Workload(flags + simulate)["hit_rate"].get<double>() + 0.1);
+  EXPECT_EQ(Workload(calls + "--dry-run --max-requests 100")["requests"], 100);
+
+  const Json ahead = Workload(calls + simulate + "--prefetch-lead-ms 1000");
+  EXPECT_EQ(ahead["hit_rate"], simulated["hit_rate"]);
+  const Json& with = ahead["simulation"]["points"][0];
+  const Json& without = simulated["simulation"]["points"][0];
+  EXPECT_GT(with["computed_ahead_tokens"], 0);
+  EXPECT_LT(with["projected"]["mean_ms"], without["projected"]["mean_ms"]);
+  EXPECT_GT(with["projected_work_ms"], without["projected_work_ms"]);
+  const Json rushed = Workload(calls + simulate + "--prefetch-lead-ms 0.2");
+  EXPECT_LT(rushed["simulation"]["points"][0]["computed_ahead_tokens"],
+            with["computed_ahead_tokens"]);
+}
+
+TEST_F(WorkloadTest, ReplicasHitAsOneCacheOfTheirTotalSizeDoes) {
+  const auto hit_rate = [&](const std::string& flags) -> double {
+    return Workload(
+        "--data population=200,zipf=0.3,samples=1000,prompt_tokens=32,new_events=0 --simulate "
+        "--costs tflops=1 --prefix-cache-min-tokens 0 --cpu-cache-gb 0 " +
+        flags)["hit_rate"];
+  };
+  const double fleet = hit_rate("--gpu-cache-gb 0.0004 --replicas 3");
+  EXPECT_NEAR(fleet, hit_rate("--gpu-cache-gb 0.0012"), 0.02);
+  EXPECT_GT(fleet, 2 * hit_rate("--gpu-cache-gb 0.0004"));
 }
 
 TEST_F(WorkloadTest, ARatePlacesTheReleasesOfTrafficThatHasNoTimes) {
@@ -320,11 +369,11 @@ TEST_F(WorkloadTest, SimulatedPlannerRecomputesWhatASlowDiskWouldDelay) {
 }
 
 TEST_F(WorkloadTest, EachPlanIsTheLeastThatReachesTheTarget) {
-  const std::string flags = kReturning + "--simulate --costs tflops=0.01 ";
+  const std::string flags = kReturning + "--simulate --costs tflops=0.01,fixed_ms=0 ";
   const Json workload = Workload(flags + "--target-hit-rate 60%");
   const Json& simulation = workload["simulation"];
   EXPECT_EQ(workload["hit_rate"], simulation["recommendation"]["hit_rate"]);
-  ASSERT_EQ(simulation["plans"].size(), 4);
+  ASSERT_EQ(simulation["plans"].size(), 3);  // A CPU gets none for the gpu tier.
   for (const Json& plan : simulation["plans"]) {
     SCOPED_TRACE(plan.dump());
     const auto hit_rate_at = [&](double share) -> double {
@@ -342,8 +391,7 @@ TEST_F(WorkloadTest, EachPlanIsTheLeastThatReachesTheTarget) {
   }
   const Json beyond = Workload(flags + "--target-hit-rate 1");
   EXPECT_EQ(beyond["simulation"]["recommendation"]["reaches_target"], false);
-  EXPECT_NEAR(beyond["reused_tokens"].get<double>() / beyond["reusable_tokens"].get<double>(), 1,
-              0.002);
+  EXPECT_GT(beyond["hit_rate"], 0.6);
   EXPECT_THAT(Output(flags + "--target-hit-rate 1"), HasSubstr("out of reach"));
 }
 
@@ -366,22 +414,59 @@ TEST_F(WorkloadTest, ASampleThatIsScaledHitsAsTheWholeDoes) {
 }
 
 TEST_F(WorkloadTest, AdviceFollowsTheCosts) {
-  const auto advise = [&](const std::string& flags) {
-    return Workload(kReturning + "--simulate --target-hit-rate 0.6 --scale-users 1000000000 " +
-                    flags)["simulation"];
+  const auto flags = [&](const std::string& users, const std::string& costs) {
+    return kReturning + "--simulate --rate 5000 --scale-users " + users + " --costs " + costs;
   };
-  const Json quick = advise("--costs tflops=0.01,ssd_gb_per_s=100");
-  EXPECT_EQ(quick["recommendation"]["tier"], "ssd");
-  EXPECT_EQ(quick["recommendation"]["offload_codec"], "none");
-  EXPECT_GT(quick["recommendation"]["ssd_drive_writes_per_day"], 0);
-  const Json slow = advise("--costs tflops=0.01,ssd_gb_per_s=0.0001");
-  EXPECT_EQ(slow["recommendation"]["tier"], "cpu");
-  EXPECT_EQ(slow["tiers"]["ssd"]["pays"], false);
-  EXPECT_THAT(Output(kReturning + "--simulate --target-hit-rate 0.6 --gpu-cache-gb 0.0006 --costs "
-                                  "tflops=1000,bus_gb_per_s=0.01"),
-              HasSubstr("\nAt these costs, a larger cache does not pay"));
-  EXPECT_EQ(advise("--offload-codec int4 --costs tflops=0.01")["recommendation"]["offload_codec"],
-            "int4");
+  const std::string slow_device = "tflops=0.01,fixed_ms=0,";
+  const Json many = Workload(flags("1e8", slow_device + "ssd_gb_per_s=100"))["simulation"];
+  const Json& advice = many["advice"][0];
+  EXPECT_EQ(many["recommendation"]["tier"], "ssd");
+  EXPECT_EQ(advice["machines_without_cache"],
+            std::ceil(5 * many["projected_no_cache_mean_ms"].get<double>()));
+  EXPECT_EQ(advice["machines"], std::ceil(5 * advice["point"]["projected_work_ms"].get<double>()));
+  EXPECT_LT(advice["machines"], advice["machines_without_cache"]);
+  EXPECT_GE(advice["each"]["flash_gb"].get<double>() * advice["machines"].get<double>(),
+            advice["point"]["ssd_cache_gb"]);
+
+  const std::string few = Text(flags("1000", slow_device + "ssd_gb_per_s=100"));
+  EXPECT_THAT(few, HasSubstr("of memory for the cache; buy no SSD."));
+  EXPECT_THAT(few, Not(HasSubstr("gpu")));
+  // The disk is too slow, the users fit in no machine, and the history is a small part of the work.
+  for (const std::string& hopeless : {flags("1e9", slow_device + "ssd_gb_per_s=0.0001"),
+                                      flags("1e11", slow_device + "ssd_gb_per_s=100"),
+                                      flags("1000", "tflops=0.01,fixed_ms=100")}) {
+    EXPECT_THAT(Text(hopeless), HasSubstr("a cache will not pay: 5,000 requests a second take"));
+  }
+  EXPECT_EQ(
+      Workload(flags(
+          "1000",
+          "tflops=0.01 --offload-codec int4"))["simulation"]["recommendation"]["offload_codec"],
+      "int4");
+}
+
+TEST_F(WorkloadTest, AdviceNamesItsReleasesAndCoversEachCadenceIfNoneIsGiven) {
+  // Users return after about four days, for 50 days.
+  WriteVisits(/*users=*/16, /*visits=*/200, /*seconds_apart=*/6 * 3600);
+  const std::string flags =
+      "--trace log.csv --num-candidates 1 --simulate --costs tflops=0.01,fixed_ms=0 --rate 5000 ";
+  const Json simulation = Workload(flags + "--html page.html")["simulation"];
+  EXPECT_EQ(simulation["seconds"], 199 * 6 * 3600);
+  const Json& advice = simulation["advice"];
+  ASSERT_EQ(advice.size(), 4);
+  EXPECT_LT(advice[0]["machines"], advice[1]["machines"]);
+  EXPECT_EQ(advice[3]["pays"], false);
+  EXPECT_EQ(advice[3]["machines"], advice[3]["machines_without_cache"]);
+  const std::string page = ReadWholeFile(folder_.path() / "page.html");
+  EXPECT_THAT(page, HasSubstr("<h1>If the weights never change, 5,000 requests a second take"));
+  EXPECT_THAT(page, testing::ContainsRegex("With daily releases[^<]*</h1>\n<svg"));
+
+  EXPECT_EQ(Workload(flags + "--release-hours 168")["simulation"]["advice"],
+            Json::array({advice[1]}));
+  EXPECT_THAT(Text(flags + "--release-hours 168"),
+              HasSubstr("With new weights every 7 days, 5,000"));
+  // Six days of it show nothing of weekly releases.
+  EXPECT_THAT(Text(flags + "--max-requests 24"),
+              testing::ContainsRegex("weekly[ -]*traffic too short"));
 }
 
 TEST_F(WorkloadTest, TheDefaultSweepMeasuresItsCostsAndHasSaneTiers) {
@@ -403,7 +488,7 @@ TEST_F(WorkloadTest, CandidatesCanBeSetForALog) {
 TEST_F(WorkloadTest, TablesFitAHundredColumnsAndThePageOpensWithTheirConclusion) {
   const std::pair<std::string, std::string> kRuns[] = {
       {kReturning + "--simulate --target-hit-rate 0.5 --scale-users 50000000 --costs tflops=1",
-       "To reuse 50% of"},
+       "If the weights never change"},
       {kReturning, "The cache reused"},
       {"--history-len 160 --append-history-len 8 --restore load,auto --timed-iters 1",
        "With 160 events cached"}};
@@ -556,7 +641,9 @@ TEST_F(WorkloadTest, BadInputIsOneLine) {
       {data + "--release-hours 1e-300", "or 0 for never"},
       {"--prefetch-lead-ms 5", "--prefetch-lead-ms needs a workload"},
       {data + "--prefetch-lead-ms soon", R"(--prefetch-lead-ms: the value is "soon")"},
-      {data + "--prefetch-lead-ms 5 --simulate", "--simulate has no idle time"},
+      {data + "--calls-per-visit 0", R"(--calls-per-visit: the value is "0")"},
+      {data + "--replicas 2", "add --simulate"},
+      {data + "--simulate --replicas 2 --remote-cache-gb 1", "would share the store"},
       {data + "--html no/r.html", "--html: cannot write"}};
   for (const auto& [flags, message] : kCases) EXPECT_TRUE(Refused(Run(flags), message)) << flags;
 }
