@@ -76,9 +76,8 @@ class AnswerWriter {
       parts.push_back(Bytes(gib) + (costs_.on_cpu() ? " of memory" : " of host memory"));
     if (advice_.flash_gb > 0) parts.push_back(Bytes(advice_.flash_gb) + " of flash");
     if (point_.remote_gb > 0) parts.push_back("a shared store of " + Bytes(point_.remote_gb));
-    return absl::StrCat(advice_.machines > 1 || settings_.replicas > 1 ? "Each" : "It",
-                        simulation_.sizes_chosen ? " needs " : " has ", ListOf(parts),
-                        " for the cache",
+    return absl::StrCat(advice_.machines > 1 || settings_.replicas > 1 ? "Each" : "It", " needs ",
+                        ListOf(parts), " for the cache",
                         simulation_.sizes_chosen && advice_.flash_gb == 0 ? "; buy no SSD." : ".");
   }
 

@@ -80,7 +80,9 @@ class Adviser {
     for (const Source tier : kCacheTiers) {
       if (IsFixed(settings, tier)) continue;
       base_.point.size_gb(tier) = tier == Source::kGpu ? simulator.LeastGpuGiB() : 0;
-      if (tier != Source::kGpu || simulator.costs().has_gpu()) open_.push_back(tier);
+      if (tier == Source::kGpu && !simulator.costs().has_gpu()) continue;
+      // Replicas would share a store, which the simulator cannot show.
+      if (tier != Source::kRemote || simulator.replicas() == 1) open_.push_back(tier);
     }
   }
 

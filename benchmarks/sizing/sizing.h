@@ -1,8 +1,6 @@
 // Sizing: a workload through a DryCache at each point of a sweep, and what to buy for it.
 #pragma once
 
-#include <cmath>
-
 #include "benchmarks/common/summary.h"
 #include "benchmarks/settings/settings.h"
 #include "benchmarks/workload/traffic.h"
@@ -11,9 +9,8 @@ namespace reckv::bench {
 
 // A cache, or one more tier, is advised only if it saves this share of the machines.
 inline constexpr double kLeastSaving = 0.1;
-// The most of each tier that advice puts in one machine, by Source. A store has machines of its
-// own.
-inline constexpr std::array<double, kCacheTiers.size()> kMachineGiB = {32, 128, 8192, HUGE_VAL};
+// The most of each tier that advice puts in one machine, by Source. A remote store is memory too.
+inline constexpr std::array<double, kCacheTiers.size()> kMachineGiB = {32, 128, 8192, 128};
 // The endurance of a drive for mixed use.
 inline constexpr double kDriveWritesPerDay = 3;
 
