@@ -68,6 +68,8 @@ Advice Equip(const Simulator& simulator, const TierChoice& choice, double machin
   const double share = replicas / std::max(replicas, advice.machines);
   for (const TierInfo& tier : kTiers)
     advice.each.*tier.size_gb = Typable(share * point.options.*tier.size_gb);
+  if (share < 1)
+    advice.each.gpu_cache_gb = std::max(advice.each.gpu_cache_gb, simulator.LeastGpuGiB());
   advice.flash_gb = Typable(share * FlashGiB(point));
   advice.flash_gb_per_day = share * point.ssd_gb_per_day;
   return advice;
@@ -105,8 +107,7 @@ class Adviser {
     Advice advice = Equip(simulator_, best, Machines(best));
     // However few its users, a machine needs room for the requests that it is serving.
     Options& each = advice.each;
-    each.gpu_cache_gb =
-        std::max({each.gpu_cache_gb, simulator_.LeastGpuGiB(), Options().gpu_cache_gb});
+    each.gpu_cache_gb = std::max(each.gpu_cache_gb, Options().gpu_cache_gb);
     if (each.cpu_cache_gb > 0)
       each.cpu_cache_gb = std::max(each.cpu_cache_gb, simulator_.LeastGpuGiB());
     advice.plans = std::move(plans);
@@ -251,6 +252,7 @@ class Adviser {
   // One for each open tier of a machine. If memory and flash both pay, the last has the two.
   std::vector<TierChoice> CheapestPlans() {
     std::vector<TierChoice> plans;
+    if (simulator_.traffic().demand().reusable_tokens == 0) return plans;
     double memory_gb = 0;
     for (const Source tier : open_) {
       if (tier == Source::kRemote) continue;
