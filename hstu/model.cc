@@ -1,6 +1,7 @@
 #include "hstu/model.h"
 
 #include "base/bad_alloc.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "hstu/input/gather_rows.h"
 #include "hstu/input/id_request.h"
@@ -77,7 +78,10 @@ Result<Model> ModelCore::Open(Weights weights, const Options& options,
 Result<PreparedRequest> ModelCore::PrepareInputs(const Request& request,
                                                  const KvCache* cache) const {
   RECKV_ASSIGN_OR_RETURN(PreparedRequest prepared, PrepareIds(loaded_->weights(), cap_, request));
-  if (cache != nullptr) loaded_->NameHistory(*cache, prepared);
+  if (cache == nullptr) return prepared;
+  loaded_->NameHistory(*cache, prepared);
+  if (prepared.dropped_events > 0 && cap_warning_due_.exchange(false))
+    Log(LogLevel::kWarning, cap_.warning());
   return prepared;
 }
 

@@ -1,6 +1,7 @@
 // What a Model shares with its engines: the steps that a request takes before and after its run.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -45,6 +46,7 @@ class ModelCore {
   const std::unique_ptr<LoadedModel> loaded_;
   const ModelDescription description_;
   const HistoryCap cap_;
+  mutable std::atomic<bool> cap_warning_due_ = !cap_.warning().empty();
   const RankingOptions ranking_defaults_;
   const Finisher finisher_;
 };

@@ -54,6 +54,7 @@ std::vector<CacheStats::Counter> CacheStats::Counters() const {
       {"audit_mismatches", audit_mismatches},
       {"unknown_ids", unknown_ids},
       {"misses_changed_start", misses_changed_start},
+      {"misses_history_cap", misses_history_cap},
       {"forgotten_users", forgotten_users},
       {"erased_blocks", erased_blocks},
       {"failed_erasures", failed_erasures},

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "base/format.h"
+
 namespace reckv {
 namespace {
 
@@ -14,18 +16,35 @@ std::vector<int64_t> Select(std::span<const int64_t> values, std::span<const siz
   return selected;
 }
 
+size_t UsualStride(size_t events) { return std::max<size_t>(events / 8, 1); }
+
+std::string SlidingWarning(const Options& options, const ModelConfig& config, size_t events) {
+  const size_t stride = UsualStride(events);
+  if (stride == 1) return {};
+  const size_t fewest = events - stride + 1;
+  const bool under_floor =
+      config.CacheableTokens(static_cast<int64_t>(fewest)) < options.prefix_cache_min_tokens;
+  return Formatted(
+      "a history is longer than the %d events that the model keeps (max_seq_len, or RecTools' "
+      "session_max_len), so each new event drops the oldest and all are computed again. The scores "
+      "are still right. For reuse, train with a greater length, or set history_stride to %d%s: the "
+      "model then sees only the last %d to %d events of such a history, which changes its scores",
+      events, stride, under_floor ? " and prefix_cache_min_tokens to 0" : "", fewest, events);
+}
+
 }  // namespace
 
 HistoryCap::HistoryCap(const Options& options)
     : events_(options.max_history_len),
-      stride_(options.history_stride > 0 ? options.history_stride
-                                         : std::max<size_t>(events_ / 8, 1)) {}
+      stride_(options.history_stride > 0 ? options.history_stride : UsualStride(events_)) {}
 
 HistoryCap::HistoryCap(const Options& options, const ModelConfig& config) : HistoryCap(options) {
   const auto most = static_cast<size_t>(std::max<int64_t>(config.max_events(), 1));
   if (!config.truncate_history || (events_ > 0 && events_ <= most)) return;
   events_ = most;
   stride_ = std::clamp<size_t>(options.history_stride, 1, most);
+  if (options.history_stride == 0 && config.survives_appends())
+    warning_ = SlidingWarning(options, config, most);
 }
 
 HistoryCap::HistoryCap(const Options& options, const Weights& weights)

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 #include "base/units.h"
 #include "hstu/weights/weights.h"
@@ -24,6 +25,10 @@ class HistoryCap {
     return events_ == 0 || events <= events_ ? 0 : RoundUp(events - events_, stride_);
   }
 
+  // What to tell the user once a cached history is over the cap. It is empty unless the model's own
+  // rule drops an event for each new one, and a stride would bring the hits back.
+  const std::string& warning() const { return warning_; }
+
   struct Capped {
     std::unique_ptr<Request> kept;  // It holds only events, and is null if they are as given.
     size_t unknown_events = 0;
@@ -37,6 +42,7 @@ class HistoryCap {
   size_t stride_;
   const IdTable* known_items_ = nullptr;  // It is null unless the model drops unknown items.
   bool sort_by_time_ = false;
+  std::string warning_;
 };
 
 }  // namespace reckv

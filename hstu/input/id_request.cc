@@ -134,6 +134,7 @@ Result<PreparedRequest> PrepareIds(const Weights& weights, const HistoryCap& cap
   }
 
   PreparedRequest prepared = WithEvents(config, request, events);
+  prepared.dropped_events = request.items.size() - unknown_events - events.items.size();
   prepared.kept_events = std::move(kept);
   prepared.unknown_events = unknown_events;
   if (retrieves) DetachLastItem(config, WantsState(request), prepared);

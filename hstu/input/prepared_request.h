@@ -78,11 +78,12 @@ struct PreparedRequest {
   HistoryKeys* block_keys = nullptr;        // A caller that asks the cache twice keeps them here.
   const FormerKeys* former_keys = nullptr;  // It is null if no earlier release's block will do.
 
-  // These five are for a request of ids.
+  // These six are for a request of ids.
   const Request* given = nullptr;
   RankingOptions ranking = {};                // Every field is set.
   std::unique_ptr<Request> kept_events = {};  // It replaces the given history, if that was capped.
   size_t unknown_events = 0;                  // The events that were dropped for their items.
+  size_t dropped_events = 0;                  // The old events that were dropped to fit the cap.
   GatheredRows gathered = {};
 
   // The runner fills in `outputs` and `sources`.

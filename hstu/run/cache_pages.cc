@@ -118,7 +118,8 @@ History HistoryOf(const ModelConfig& config, const PreparedRequest& request) {
   History history = {.user = request.user,
                      .tokens = request.cache_tokens,
                      .window = config.form.window,
-                     .keys = request.block_keys};
+                     .keys = request.block_keys,
+                     .dropped_events = static_cast<uint32_t>(request.dropped_events)};
   if (request.former_keys != nullptr)
     history.former = [&request] { return request.former_keys->NameOf(request); };
   return history;

@@ -109,6 +109,7 @@ struct CacheStats : ModelStats {
   uint64_t remote_servers_down = 0;
   uint64_t blocks_without_inputs = 0;
   uint64_t misses_changed_start = 0;
+  uint64_t misses_history_cap = 0;
   uint64_t forgotten_users = 0;
   uint64_t erased_blocks = 0;
   uint64_t failed_erasures = 0;

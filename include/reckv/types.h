@@ -82,6 +82,8 @@ struct History {
   // tier, serve the history too, so their K and V must be the same. The cache asks only if it lacks
   // a block and may hold such ones: during the call, on the caller's thread and without its lock.
   std::function<FormerName()> former = {};
+  // For the statistics alone: the old events that a cap has dropped before `tokens`.
+  uint32_t dropped_events = 0;
 };
 
 enum class Source : uint8_t {

@@ -12,16 +12,22 @@
 
 namespace reckv {
 
+enum class HistoryStart : uint8_t { kSameOrUnknown, kChangedByCaller, kMovedByCap };
+
 // The last request of each recent user. It keeps one user in each place, and so may lose a request,
 // but never invents one.
 class RecentRequests {
  public:
-  // Notes a request by its first block. True if that user's last history, under the same version,
-  // began with another, as when the caller slides a window of its own.
-  bool NoteStart(const BlockInfo& first, VersionTag version, Time now) {
-    const Entry last =
-        std::exchange(entries_[PlaceOf(first.owner)], {first.owner, first.key.low, now, version});
-    return last.IsOf(first.owner) && last.version == version && last.key != first.key.low;
+  // Notes a request by its first block, and compares that with the start of the user's last history
+  // under the same version. A cap only ever drops more of a history that grows.
+  HistoryStart NoteStart(const BlockInfo& first, uint32_t dropped_events, VersionTag version,
+                         Time now) {
+    const Entry last = std::exchange(entries_[PlaceOf(first.owner)],
+                                     {first.owner, first.key.low, now, version, dropped_events});
+    if (!last.IsOf(first.owner) || last.version != version || last.key == first.key.low)
+      return HistoryStart::kSameOrUnknown;
+    return dropped_events > last.dropped_events ? HistoryStart::kMovedByCap
+                                                : HistoryStart::kChangedByCaller;
   }
 
   // Whether `user` has just been served by another version than this one.
@@ -38,6 +44,7 @@ class RecentRequests {
     uint64_t key = 0;
     Time at;
     VersionTag version = 0;
+    uint32_t dropped_events = 0;
   };
 
   size_t PlaceOf(int64_t user) const { return absl::Hash<int64_t>()(user) % entries_.size(); }

@@ -31,8 +31,9 @@ struct Sequence {
   int32_t blocks = 0;
   int32_t first_page = 0;
   int32_t pages = 0;
-  int32_t window = 0;  // As History::window.
-  int32_t unread = 0;  // So many of its first blocks are beyond every window.
+  int32_t window = 0;           // As History::window.
+  int32_t unread = 0;           // So many of its first blocks are beyond every window.
+  uint32_t dropped_events = 0;  // As History::dropped_events.
   bool under_floor = false;
   bool match_under_floor = false;
   Use use = Use::kRequest;  // It is kReturning if its last match is a block of its own user.

@@ -23,6 +23,7 @@ std::unique_ptr<Reservation> Reservation::Describe(std::span<const History> batc
     last =
         Sequence::After(last, history.user, static_cast<int32_t>(history.tokens.size()), options);
     last.window = history.window;
+    last.dropped_events = history.dropped_events;
     reservation.sequences.push_back(last);
   }
   const int32_t pages = last.first_page + last.pages;

@@ -102,11 +102,12 @@ void Reservations::CountRequest(const Reservation& batch, const Sequence& sequen
   for (const std::unique_ptr<LowerTier>& tier : tiers_.lower) tier->NoteVisit(sequence.user);
   if (sequence.under_floor) ++stats.misses_short_prefix;
   if (sequence.match_under_floor) ++stats.misses_short_lcp;
-  if (sequence.blocks > 0 &&
-      recent_.NoteStart(batch.blocks[sequence.first_block], batch.version, batch.arrived) &&
-      sequence.unread == 0 && routes.front() == Route::kCompute) {
-    ++stats.misses_changed_start;
-  }
+  if (sequence.blocks == 0) return;
+  const HistoryStart start = recent_.NoteStart(
+      batch.blocks[sequence.first_block], sequence.dropped_events, batch.version, batch.arrived);
+  if (sequence.unread > 0 || routes.front() != Route::kCompute) return;
+  if (start == HistoryStart::kChangedByCaller) ++stats.misses_changed_start;
+  if (start == HistoryStart::kMovedByCap) ++stats.misses_history_cap;
 }
 
 // No step waits for these. A block that gets none stays in the gpu tier alone.

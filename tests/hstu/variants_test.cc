@@ -1,6 +1,9 @@
 // The models of format 2 on the CPU: their arithmetic, their reuse, retrieval and stacks.
+#include <gmock/gmock.h>
+
 #include <numeric>
 
+#include "reckv/log.h"
 #include "reckv/stack.h"
 #include "tests/hstu/model_test.h"
 #include "tests/support/hstu_reference.h"
@@ -331,6 +334,74 @@ TEST_F(ModelTest, ASlidHistoryIsCounted) {
   ASSERT_OK(cache.Flush());
   Score({before}, cache);  // Another start again, but a hit.
   EXPECT_EQ(cache.Stats().misses_changed_start, 1);
+  EXPECT_EQ(cache.Stats().misses_history_cap, 0);
+}
+
+class TruncatingModelTest : public testing::Test {
+ protected:
+  TruncatingModelTest() {
+    config_.max_seq_len = 64;
+    config_.truncate_history = true;
+    SetLogSink([this](LogLevel, std::string_view line) { log_.emplace_back(line); });
+  }
+  ~TruncatingModelTest() override { SetLogSink(nullptr); }
+
+  // Serves a history of each length from 60 to 80, or only the last `window` events of each.
+  CacheStats Grow(int window = 80) {
+    const Model model = MakeModel(1, options_, config_);
+    KvCache cache = Must(KvCache::Open(options_, model.kv_layout()));
+    std::mt19937_64 random;
+    const Request whole = RandomRequest(WeightsOf(model), 80, 1, random);
+    log_.clear();
+    EXPECT_OK(model.forward_nokvcache({&whole, 1}).status());
+    for (int events = 60; events <= 80; ++events) {
+      EXPECT_TRUE(events > 65 || log_.empty()) << log_.front();
+      Request request = whole;
+      request.items.assign(whole.items.begin() + std::max(events - window, 0),
+                           whole.items.begin() + events);
+      EXPECT_OK(model.forward_with_kvcache({&request, 1}, cache).status());
+    }
+    return cache.Stats();
+  }
+
+  ModelConfig config_ = HeadlessConfig(ModelKind::kRetrieval);
+  Options options_ = CpuOptions();
+  std::vector<std::string> log_;
+};
+
+TEST_F(TruncatingModelTest, WarnsOnceAndDoesNotBlameTheCaller) {
+  const CacheStats stats = Grow();
+  EXPECT_EQ(stats.misses_history_cap, 16);
+  EXPECT_EQ(stats.misses_changed_start, 0);
+  ASSERT_EQ(log_.size(), 1);
+  EXPECT_THAT(log_[0], testing::HasSubstr("set history_stride to 8: the model then sees only the "
+                                          "last 57 to 64 events"));
+}
+
+TEST_F(TruncatingModelTest, TheRemedyBringsTheHitsBack) {
+  options_.history_stride = 8;
+  EXPECT_EQ(Grow().misses_history_cap, 2);
+  EXPECT_TRUE(log_.empty());
+}
+
+TEST_F(TruncatingModelTest, TheRemedyAllowsForTheReuseFloor) {
+  options_.prefix_cache_min_tokens = 128;
+  Grow();
+  ASSERT_EQ(log_.size(), 1);
+  EXPECT_THAT(log_[0], testing::HasSubstr("to 8 and prefix_cache_min_tokens to 0:"));
+}
+
+TEST_F(TruncatingModelTest, NoStrideIsAdvisedIfEveryAppendMissesAnyway) {
+  config_.position_buckets = 64;
+  config_.positions_from_end = true;
+  Grow();
+  EXPECT_TRUE(log_.empty());
+}
+
+TEST_F(TruncatingModelTest, AWindowOfTheCallersOwnIsStillTheCallers) {
+  const CacheStats stats = Grow(/*window=*/70);
+  EXPECT_EQ(stats.misses_history_cap, 6);
+  EXPECT_EQ(stats.misses_changed_start, 10);
 }
 
 }  // namespace

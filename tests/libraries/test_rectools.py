@@ -138,6 +138,28 @@ def reusable():
     return train(use_pos_emb=False)
 
 
+def test_an_export_says_once_that_long_histories_miss(reusable, small, tmp_path, caplog):
+    reckv.torch.export(reusable, tmp_path / "model")
+    items = np.tile(reusable.data_preparator.get_known_item_ids().astype(int), 2)
+
+    def misses(**options):
+        exported = reckv.Model(tmp_path / "model", **small, **options)
+        cache = reckv.KvCache(exported)
+        for length in range(40, 51):
+            request = {
+                "items": items[:length],
+                "timestamps": NOW + np.arange(length),
+                "retrieve": 1,
+            }
+            exported.forward_with_kvcache([request], cache)
+        assert cache.stats()["misses_changed_start"] == 0
+        return cache.stats()["misses_history_cap"]
+
+    assert (misses(), misses(history_stride=5)) == (10, 2)
+    [said] = (line for line in caplog.messages if "session_max_len" in line)
+    assert "set history_stride to 5: the model then sees only the last 36 to 40 events" in said
+
+
 @pytest.mark.filterwarnings("ignore:RecKV")
 def test_an_export_sorts_late_events_as_the_library_does(model, tmp_path):
     reckv.torch.export(model, tmp_path / "model")
