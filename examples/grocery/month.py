@@ -47,9 +47,10 @@ def read_log(households: int) -> pd.DataFrame:
 
 
 def visits_by_hour(log: pd.DataFrame, day: int, known: pd.Index) -> Iterator[list[client.Visit]]:
-    """Before each basket, its household has yesterday's best sellers and new items ranked."""
-    sold = log[(log.day == day - 1) & log.item_id.isin(known)]
-    offers = sold.item_id.value_counts().index[:100].union(sold.item_id[sold.is_new].unique())
+    """Before each basket, its household has the week's best sellers and the newest items ranked."""
+    sold = log[log.day.between(day - 7, day - 1) & log.item_id.isin(known)]
+    newest = sold.item_id[sold.is_new & (sold.day == day - 1)].unique()
+    offers = sold.item_id.value_counts().index[:100].union(newest)
     baskets = log[log.day == day].drop_duplicates("basket_id")
     histories = log[log.user_id.isin(baskets.user_id)].groupby("user_id")
     for _, hour in baskets.groupby(baskets.datetime.dt.hour):
