@@ -23,10 +23,8 @@ size_t FindBare(std::string_view text, std::string_view marks) {
   char closer = 0;
   for (size_t i = 0; i < text.size(); ++i) {
     if (closer != 0) {
-      if (text[i] == '\\')
-        ++i;
-      else if (text[i] == closer)
-        closer = 0;
+      if (text[i] == closer) closer = 0;
+      if (text[i] == '\\') ++i;
     } else if (marks.find(text[i]) != kNowhere) {
       return i;
     } else if (text[i] == '(') {
@@ -67,12 +65,14 @@ std::optional<double> ParseDecimal(std::string_view cell) {
   return number && std::isfinite(*number) ? number : std::nullopt;
 }
 
-int64_t ParseId(std::string_view cell) {
-  std::string_view digits = cell;
+std::string_view WithoutPointZero(std::string_view cell) {
   const size_t last = cell.find_last_not_of('0');
-  if (last != kNowhere && last + 1 < cell.size() && (cell[last] == '.' || cell[last] == ',')) {
-    digits = cell.substr(0, last);
-  }
+  const bool zeros = last != kNowhere && last + 1 < cell.size();
+  return zeros && (cell[last] == '.' || cell[last] == ',') ? cell.substr(0, last) : cell;
+}
+
+int64_t ParseId(std::string_view cell) {
+  const std::string_view digits = WithoutPointZero(cell);
   // "007" and "7" are two names.
   if (digits.size() == 1 || !digits.starts_with('0')) {
     if (const std::optional<int64_t> id = reckv::ParseId(digits)) return *id;

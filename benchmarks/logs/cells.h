@@ -16,8 +16,10 @@ bool IsBlank(std::string_view line);
 // A finite number, with a decimal point or comma.
 std::optional<double> ParseDecimal(std::string_view cell);
 
-// An integer of 64 bits, signed or not and perhaps spelt as a float, is itself. Other text is
-// hashed.
+// Gives "7" for "7.0" or "7,00", which is how pandas and spreadsheets may write a whole number.
+std::string_view WithoutPointZero(std::string_view cell);
+
+// A 64-bit integer, signed or not and perhaps spelt as a float, is itself. Other text is hashed.
 int64_t ParseId(std::string_view cell);
 
 // Whether the cell is empty, or one of the ways in which dumps spell a value that is not there.

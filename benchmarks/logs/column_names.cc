@@ -190,15 +190,18 @@ IdHints HintsAtId(std::string_view name, Role role) {
 }
 
 std::vector<size_t> ColumnsOfTimeParts(Header header) {
-  std::vector<size_t> parts;
-  for (const char* const word : {"year", "month", "day", "hour", "minute", "second"}) {
-    const auto found = std::ranges::find_if(header, [&](const std::string& name) {
-      return EndsInWord(name, word) && !HintsAtOtherThanEventTime(name);
-    });
-    if (found == header.end()) break;
-    parts.push_back(found - header.begin());
+  for (const std::string& name : header) {
+    if (!EndsInWord(name, "year") || HintsAtOtherThanEventTime(name)) continue;
+    const std::string prefix(absl::StripSuffix(Plain(name), "year"));
+    std::vector<size_t> parts;
+    for (const char* const word : {"year", "month", "day", "hour", "minute", "second"}) {
+      const std::optional<size_t> part = FindColumn(header, prefix + word);
+      if (!part) break;
+      parts.push_back(*part);
+    }
+    if (parts.size() >= 3) return parts;
   }
-  return parts;
+  return {};
 }
 
 bool IsDayCount(Header header, std::string_view name) {

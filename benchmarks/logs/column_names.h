@@ -39,7 +39,7 @@ std::optional<size_t> FindColumn(Header header, std::string_view name);
 // or "sequence_item_ids". It is never `except`.
 std::optional<size_t> ColumnNamedAs(Header header, Role role, std::optional<size_t> except = {});
 
-// The columns named for a year, a month, a day, an hour and so on, up to the first that is absent.
+// The columns named, with one prefix, for a year, a month, a day and any finer parts; or none.
 std::vector<size_t> ColumnsOfTimeParts(Header header);
 // Whether the column is named for a day, and the header has no sign that days are parts of dates.
 bool IsDayCount(Header header, std::string_view name);

@@ -16,6 +16,7 @@ namespace {
 
 using Column = std::optional<size_t>;
 
+constexpr auto kAllEqual = [](const ColumnValues&) { return 0; };
 constexpr const char* kLinePerUserHint =
     " (or, if a line is a user and their items, --columns user=1,item=2-)";
 
@@ -78,9 +79,7 @@ class ColumnChooser {
     }
     return best;
   }
-  Column First(const auto& passes) const {
-    return Best(passes, [](const auto&) { return 0; });
-  }
+  Column First(const auto& passes) const { return Best(passes, kAllEqual); }
 
   // The whole flag for what has been found, since it will replace any that the caller gave.
   std::string Advice(Column other = {}, Role other_role = kUserColumn) const {
@@ -170,15 +169,18 @@ class ColumnChooser {
     return steps >= (all_[index].fractions ? 8U : 1U);
   }
 
-  // Where names do not tell, a year stands before its month and day, or after them.
+  // Where names do not tell, a year stands before its month and day, or after them. Only a day
+  // beyond the twelfth, or days in order after their month, differ from months and ratings.
   std::vector<size_t> FindPartsOfTime() const {
     std::vector<size_t> parts = ColumnsOfTimeParts(header_);
-    if (parts.size() >= 3 && all_[parts[0]].are_years()) return parts;
+    if (!parts.empty() && all_[parts[0]].are_years()) return parts;
     for (size_t year = 2; year < width_; ++year) {
-      for (const size_t day : {year - 2, year + 2}) {
-        const size_t month = (year + day) / 2;
-        if (all_[year].are_years() && !HintsAtOtherThanEventTime(all_[year].name) && day > 1 &&
-            IsFree(day) && all_[month].are_within(1, 12) && all_[day].are_within(1, 31))
+      if (!all_[year].are_years() || HintsAtOtherThanEventTime(all_[year].name)) continue;
+      for (const size_t day : {year - 2, year - 1, year + 2}) {
+        const size_t month = day > year ? year + 1 : 2 * year - 3 - day;
+        if (std::min(day, month) > 1 && IsFree(day) && IsFree(month) &&
+            all_[month].are_within(1, 12) && all_[day].are_within(1, 31) &&
+            (all_[day].high > 12 || (day > year && all_[day].sorted)))
           return {year, month, day};
       }
     }
@@ -248,21 +250,22 @@ class ColumnChooser {
 
   // No values show which of two ids is the user's, so the log always says what was taken.
   void GuessByPlace() {
-    const ColumnValues& third = all_[2];
-    if (!third.small_numbers() && Rises(2)) Guess(kTimeColumn, 2);
-    if (third.could_be_action() &&
-        (third.small_numbers() || !third.numbers || found_.of[kTimeColumn] == 3U))
+    const bool large = all_[2].numbers && !all_[2].small_numbers();
+    if (large && Rises(2)) Guess(kTimeColumn, 2);
+    if (all_[2].could_be_action() && (!large || found_.of[kTimeColumn] == 3U))
       Guess(kActionColumn, 2);
     Guess(kActionColumn, First(&ColumnValues::are_ratings));
     if (std::ranges::none_of(choices_, &std::string::empty) || rows_.empty()) return;
     const Column unused = First(&ColumnValues::distinct);
-    const std::string doubt =
-        unused ? absl::StrCat(", and column ", *unused + 1, " is not used")
-        : !found_.of[kActionColumn] && IsOpen(kItemColumn) && all_[1].are_ratings()
-            ? ", though the items may be ratings"
-        : absl::StrJoin(rows_[0], "").find_first_of("0123456789") == std::string::npos
-            ? ", though the first row may be one"
-            : "";
+    const ColumnValues& action = all_[found_.of[kActionColumn].value_or(width_)];
+    std::string doubt = unused ? absl::StrCat(", and column ", *unused + 1, " is not used") : "";
+    for (const Role role : {kUserColumn, kItemColumn}) {
+      if (!action.small_numbers() && !action.has_words && IsOpen(role) &&
+          all_[role].are_ratings() && (role == kItemColumn || HasIdsBeside(0)))
+        absl::StrAppend(&doubt, ", though the ", std::string(kRoleNames[role]), "s may be ratings");
+    }
+    if (absl::StrJoin(rows_[0], "").find_first_of("0123456789") == std::string::npos)
+      doubt += ", though the first row may be one";
     reckv::Log(doubt.empty() ? LogLevel::kInfo : LogLevel::kWarning,
                absl::StrCat("there is no header", doubt, "; the order is taken to be ", Advice(),
                             ", so change that if, say, the item comes first",
@@ -271,8 +274,8 @@ class ColumnChooser {
 
   void ReadTimeForm(size_t time) {
     found_.times_are_dates = !all_[time].numbers || !found_.rest_of_time.empty();
-    if (all_[time].numbers) return;
-    bool whole_days = found_.list_separator == 0;
+    if (!found_.times_are_dates) return;
+    bool whole_days = found_.list_separator == 0 && found_.rest_of_time.size() <= 2;
     KnownDays with_day_first;
     KnownDays with_month_first;
     for (const TextRow& row : rows_) {
@@ -287,7 +290,7 @@ class ColumnChooser {
       return column.clocks && (header_.empty() || HintsAtTime(column.name)) &&
              !HintsAtDuration(column.name);
     });
-    if (clock && whole_days) found_.rest_of_time = {*clock};
+    if (clock && whole_days) found_.rest_of_time.push_back(*clock);
   }
 
   // A day of the month or an hour of the day comes round again, and so orders no events. Beside the

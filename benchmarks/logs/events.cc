@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_replace.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/status.h"
@@ -38,13 +37,9 @@ double InferTicksPerSecond(const std::deque<Event>& events) {
     return TicksPerSecondOf(event.time) != ticks && IsPlausibleTime(event.time);
   };
   if (!IsPlausibleTime(typical)) {
-    LogWarning(
-        "the times are no dates, so their unit is a guess; if it is wrong, give --time-format");
+    LogWarning("the times are no dates, so their unit is a guess; set it with --time-format");
   } else if (const auto others = std::ranges::count_if(events, in_another_unit); others > 0) {
-    LogWarning(
-        "%d of the times seem to be in another unit than the rest, and will be out of order; "
-        "convert them",
-        others);
+    LogWarning("%d times seem to be in another unit, and so out of order; convert them", others);
   }
   return ticks;
 }
@@ -63,27 +58,25 @@ EventCollector::EventCollector(const LogLayout& layout, const EventChecks& check
 Status EventCollector::AddRow(RowCells cells, std::string_view text) {
   RECKV_RETURN_IF_ERROR(SplitRow(cells, text));
   const size_t before = size();
-  const size_t count = values_[kItemColumn].size();
-  for (size_t i = 0; i < count; ++i) {
+  for (size_t i = 0; i < values_[kItemColumn].size(); ++i) {
     const Result<Event> event = ReadEvent(i, cells, text);
-    if (!event.ok()) {
-      log_.events.resize(before);
-      return event.status();
-    }
+    if (!event.ok()) log_.events.resize(before);
+    RECKV_RETURN_IF_ERROR(event.status());
     log_.events.push_back(*event);
   }
   const int64_t user = ParseId(values_[kUserColumn].front());
   user_indexes_.prefetch(user);
-  pending_users_.insert(pending_users_.end(), count, user);
+  pending_users_.insert(pending_users_.end(), size() - before, user);
   if (pending_users_.size() >= kUsersAtOnce) IndexUsers();
   return {};
 }
 
 Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
-  if (cells.size() > layout_.width && !columns_.items_to_the_end) {
+  const auto written = [&] { return cells.size() + layout_.EmptyLastCells(text); };
+  if (cells.size() > layout_.filled && written() > layout_.width && !columns_.items_to_the_end) {
     return InvalidArgument(
-        "%s has %d cells, not %d; quote a cell that holds the separator%s", Quote(text),
-        cells.size(), layout_.width,
+        "%s has %d cells, not %d; quote a cell that holds the separator%s", Quote(text), written(),
+        layout_.width,
         layout_.header.empty()
             ? ", or for a line of items for each user give --columns user=1,item=2-"
             : "");
@@ -97,7 +90,8 @@ Status EventCollector::SplitRow(RowCells cells, std::string_view text) {
       values.assign(cells.begin() + static_cast<ptrdiff_t>(std::min(*column, cells.size())),
                     cells.end());
     } else if (IsMissing(cell)) {
-      if (role == kUserColumn) return RefuseMissing(role, text);
+      // An action may be empty, but a row that ends before its cell is torn or shifted.
+      if (role == kUserColumn || written() <= *column) return RefuseMissing(role, text);
       values.assign(1, cell);
     } else if (role == kUserColumn && cell.starts_with('[') && cell.ends_with(']')) {
       return InvalidArgument(
@@ -157,10 +151,13 @@ Result<Event> EventCollector::ReadEvent(size_t index, RowCells cells, std::strin
 Result<Ticks> EventCollector::ReadTime(std::string_view cell, RowCells cells) {
   std::string joined;
   if (const std::vector<size_t>& rest = columns_.rest_of_time; !rest.empty()) {
-    joined = cell;
+    joined = WithoutPointZero(cell);
     const char* mark = rest.size() == 1 ? " " : "-- ::";
-    for (const size_t column : rest) joined.append(1, *mark++).append(CellAt(cells, column));
-    if (rest.size() > 1) absl::StrReplaceAll({{".0", ""}}, &joined);  // As pandas writes them.
+    for (const size_t column : rest) {
+      if (IsMissing(CellAt(cells, column)))
+        return InvalidArgument("the time lacks its part in column %d; fill it in", column + 1);
+      joined.append(1, *mark++).append(WithoutPointZero(cells[column]));
+    }
     cell = joined;
   } else if (!columns_.times_are_dates) {
     if (const std::optional<Ticks> number = ParseTicks(cell)) return *number;
@@ -207,15 +204,14 @@ void EventCollector::IndexUsers() {
 
 std::string EventCollector::SettleTimes() {
   if (!log_.has_times || columns_.times_are_dates) return "";
-  const TimeFormat format = time_format_;
   const auto is_date = [](const Event& event) { return ParseCompactDate(event.time).has_value(); };
   const auto is_whole = [](const Event& event) { return event.time == std::trunc(event.time); };
   const std::string name =
       layout_.header.empty() ? "" : layout_.header[columns_.of[kTimeColumn].value_or(0)];
-  if (format >= TimeFormat::kS && format <= TimeFormat::kNs) {
+  if (time_format_ >= TimeFormat::kS && time_format_ <= TimeFormat::kNs) {
     log_.ticks_per_second =
-        std::pow(1000, static_cast<int>(format) - static_cast<int>(TimeFormat::kS));
-  } else if (format == TimeFormat::kDays ||
+        std::pow(1000, static_cast<int>(time_format_) - static_cast<int>(TimeFormat::kS));
+  } else if (time_format_ == TimeFormat::kDays ||
              (std::ranges::all_of(log_.events, IsSpreadsheetDay, &Event::time) &&
               !std::ranges::all_of(log_.events, is_whole))) {
     for (Event& event : log_.events) event.time = std::round(event.time * 86400);

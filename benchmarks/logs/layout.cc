@@ -39,12 +39,10 @@ bool NamesRole(const TextRow& row, Role role, const ColumnChoices& choices) {
       .has_value();
 }
 
-// The first row that names two roles. The search ends at a row of data, so that none is taken for a
-// title.
+// The first row that names two roles. A row of data ends the search, lest it be taken for a title.
 size_t FindHeader(const std::vector<TextRow>& rows, const ColumnChoices& choices) {
   for (size_t i = 0; i < std::min(rows.size(), kMaxTitleLines); ++i) {
-    // Data may hold such words as "movie" and "click" too, but then has a time or an id beside
-    // them.
+    // Data may hold such words as "movie" and "click" too, but then beside a time or an id.
     const size_t roles = HasValue(rows[i]) ? kItemColumn + 1 : choices.size();
     int named = 0;
     for (size_t role = 0; role < roles; ++role)
@@ -76,24 +74,18 @@ std::pair<size_t, size_t> CommonWidth(const std::vector<TextRow>& rows) {
   return *std::ranges::max_element(counts, {}, [](const auto& count) { return count.second; });
 }
 
-// The splitter drops the empty cells that end a line, but each shows that the table has a column.
-size_t EmptyLastCells(std::string_view line, std::string_view separator) {
-  line.remove_prefix(line.find_last_not_of(std::string(separator) + " \"") + 1);
-  return separator == " " ? 0 : std::ranges::count(line, separator[0]) / separator.size();
-}
-
 // If every row is longer than the header, the header leaves columns unnamed. R leaves out the name
 // of the first, which numbers the rows.
 void WidenHeader(const std::vector<TextRow>& rows, LogLayout& layout) {
   size_t least = rows.empty() ? 0 : SIZE_MAX;
   for (const TextRow& row : rows) least = std::min(least, row.size());
-  if (least == layout.width + 1 &&
-      ColumnValues::Of({}, rows, 0, /*list_separator=*/0).row_numbers) {
+  if (least == layout.width + 1 && ColumnValues::Of({}, rows, 0, '\0').row_numbers) {
     layout.header.insert(layout.header.begin(), "");
   } else if (least > layout.width) {
-    LogWarning("the rows have %d cells, and the header's %d names are taken for the first ones",
-               least, layout.width);
+    LogWarning("the header lacks names, so its %d are taken for the first columns; add the others",
+               layout.width);
   }
+  layout.filled = std::max(layout.filled, least);
   layout.width = std::max(layout.width, least);
   layout.header.resize(layout.width);
 }
@@ -122,9 +114,8 @@ Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
         Quote(lines.front()));
   }
   // A header of unknown names is a row of words above a row with numbers.
-  const auto full = [&](const TextRow& row) { return row.size() >= layout.width; };
-  const auto top =
-      std::ranges::find_if(rows, [&](const TextRow& row) { return full(row) || HasValue(row); });
+  const auto top = std::ranges::find_if(
+      rows, [&](const TextRow& row) { return row.size() >= layout.width || HasValue(row); });
   if (header == kNoHeader && top + 1 < rows.end() && !HasValue(*top) && HasValue(top[1]))
     header = top - rows.begin();
   if (header != kNoHeader) {
@@ -143,7 +134,8 @@ Result<std::vector<TextRow>> DetectTable(std::span<const std::string> lines,
     layout.titles = layout.first_row;
   }
   const size_t usual = std::ranges::find(rows, layout.width, &TextRow::size) - rows.begin();
-  layout.width += EmptyLastCells(lines[header == kNoHeader ? usual : header], layout.separator);
+  layout.filled = layout.width;
+  layout.width += layout.EmptyLastCells(lines[header == kNoHeader ? usual : header]);
   rows.erase(rows.begin(), rows.begin() + static_cast<ptrdiff_t>(layout.first_row));
   std::erase_if(rows, [&](const TextRow& row) { return row.empty() || row == layout.header; });
   if (header != kNoHeader) WidenHeader(rows, layout);
@@ -171,6 +163,12 @@ Result<std::vector<TextRow>> DetectJson(std::span<const std::string> lines, Json
 
 }  // namespace
 
+size_t LogLayout::EmptyLastCells(std::string_view line) const {
+  if (is_json() || separator == " ") return 0;
+  line.remove_prefix(line.find_last_not_of(std::string(separator) + " \"") + 1);
+  return std::ranges::count(line, separator[0]) / separator.size();
+}
+
 Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnChoices& choices,
                                JsonRows& json) {
   std::string start;
@@ -178,9 +176,8 @@ Result<LogLayout> DetectLayout(std::span<const std::string> lines, const ColumnC
        std::string_view(*std::ranges::find_if_not(lines, IsBlank)).substr(0, 64)) {
     if (!absl::ascii_isspace(letter)) start += letter;
   }
-  if (start == "[" || start.starts_with("[{") || start.starts_with("[[")) {
+  if (start == "[" || start.starts_with("[{") || start.starts_with("[["))
     return InvalidArgument("it is one JSON list; make it JSON Lines, as with: jq -c '.[]' FILE");
-  }
   // An id in braces, as Windows writes them, starts no object.
   const bool is_json = start == "{" || start.starts_with("{\"") || start.starts_with("{'") ||
                        start.starts_with("{u'");

@@ -18,9 +18,7 @@ constexpr size_t kMaxLogEvents = 1'000'000'000;
 constexpr size_t kLinesToDetect = 1000;
 constexpr size_t kBytesToDetect = 2 * kMiB;
 
-Status AtLine(size_t line, const Status& status) {
-  return status.ok() ? status : status.At(absl::StrCat("line ", line));
-}
+Status AtLine(size_t line, const Status& error) { return error.At(absl::StrCat("line ", line)); }
 
 // Takes lines, and holds the first ones back until they have shown the layout.
 class LogBuilder {

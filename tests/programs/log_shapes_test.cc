@@ -187,20 +187,34 @@ TEST_F(LogShapesTest, GapsUnnamedColumnsAndHouseholdsAreOrdinary) {
   EXPECT_EQ(warnings_, "");
 }
 
+TEST_F(LogShapesTest, ATornOrShiftedRowIsNoGap) {
+  const std::pair<const char*, const char*> kCases[] = {
+      {"user,item,rating\n7,101,5\n7,102,4\n7,10", "has no action"},
+      {"user item rating\n7 101 5\n7  4\n7 102 4\n", "has no action"},
+      {"user,item,rating,\n7,101,5,\n7,1,002,4,\n7,103,3,\n", "has 5 cells, not 4"},
+      {"user,item,date,time\n7,11,2009-04-01,09:05\n7,12,2009-04-01,\n", "part in column 4"}};
+  for (const auto& [text, cause] : kCases) EXPECT_TRUE(Fails(Read(text), kInvalid, cause)) << text;
+}
+
 TEST_F(LogShapesTest, ADateMayBeSpreadOverColumnsButOnePartIsNoTime) {
   EXPECT_EQ(CountsOf(Shape("day-month-year.tsv")), "5 2 5");
   const uint64_t digest = DigestOf("user,item,time\n7,12,1700000000\n7,11,1700009000\n");
-  for (const char* text : {"7,11,1.0,5.0,2009.0\n7,12,30,4,2009\n",
-                           "user,item,month,day,year\n7,11,May,1,2009\n7,12,April,2,2009\n",
-                           "user,item,date_year,date_month,date_day,date_hour,date_minute\n7,11,"
-                           "2009,4,1,9,5\n7,12,2009,4,1,8,7\n",
-                           "user,item,date,time\n7,11,2009-04-01,09:05\n7,12,2009-04-01,08:07\n"}) {
+  for (const char* text :
+       {"7,11,1.0,5.0,2009.0\n7,12,30,4,2009\n", "7,11,5,1,2009\n7,12,4,30,2009\n",
+        "user,item,movie_year,year,month,week_day,day\n7,11,1990,2009,4,1,8\n7,12,1999,2009,4,7,"
+        "7\n",
+        "user,item,year,month,day,time\n7,11,2009,4,1,09:05\n7,12,2009,4,1,08:07\n",
+        "user,item,month,day,year\n7,11,May,1,2009\n7,12,April,2,2009\n",
+        "user,item,date_year,date_month,date_day,date_hour,date_minute\n7,11,"
+        "2009,4,1,9,5\n7,12,2009,4,1,8,7\n",
+        "user,item,date,time\n7,11,2009-04-01,09:05\n7,12,2009-04-01,08:07\n"}) {
     EXPECT_EQ(DigestOf(text), digest) << text;
   }
   for (const char* names :
        {"day,month,age", "order_hour_of_day,x,y", "birth_day,birth_month,birth_year"})
     EXPECT_EQ(CountsOf(absl::StrCat("user,item,", names, "\n7,11,1,4,1990\n7,12,2,4,1890\n")),
               "2 1 1");
+  EXPECT_EQ(CountsOf("user,item,year,rating,helpful\n7,11,1990,4,2\n7,12,2001,5,3\n"), "2 1 1");
   EXPECT_EQ(warnings_, "");
 }
 
@@ -249,7 +263,8 @@ TEST_F(LogShapesTest, WhatCannotBeReadIsNotReadInSilence) {
       {"user,item,day\n1,11,300\n1,12,1\n", "user=user,item=item,time=day --time-format days"},
       {"user,item\n7.65612E+16,11\n7.65612E+16,12\n", "rounded"},
       {"7,4,2005-09-06\n7,3,2005-09-07\n", "may be ratings"},
-      {"user,item\n1,11,5\n1,12,4\n", "taken for the first ones"},
+      {"user,item\n1,11,5\n1,12,4\n", "taken for the first columns"},
+      {"5,701,9001,1700000000\n3,701,9002,1700000060\n", "users may be ratings"},
       {"who,what\nann,matrix\nann,heat\n", "header"}};
   for (const auto& [text, warning] : kCases) {
     warnings_.clear();
