@@ -42,18 +42,20 @@ class SpreadJson {
   bool StartsAt(std::string_view line) {
     const bool spread = IsOneOf(line.front(), " \t{[") && IsOneOf(LastOf(line), "{[,");
     depth_ = spread ? DepthAfter(line) : 0;
+    in_list_ = FirstOf(line) == '[' && LastOf(line) == '[' && depth_ == 1;
     after_comma_ = false;
     return depth_ > 0;
   }
 
-  // Whether the line belongs to the value that was begun.
+  // Whether the line belongs to the value that was begun. A request holds no object, so a line that
+  // opens a bracket is the next request, unless it is an element of a batch that began with a bare
+  // [.
   bool GoesOnAt(std::string_view line) {
     if (depth_ <= 0) return false;
-    const int64_t change = DepthAfter(line);
-    const bool request =
-        IsOneOf(line.front(), "{[") && IsOneOf(LastOf(line), "}]") && change == 0 && !after_comma_;
-    const bool inside = !request && IsOneOf(line.front(), " \t\"{}[]-0123456789");
-    depth_ = inside ? depth_ + change : 0;
+    const bool element =
+        in_list_ && depth_ == 1 && FirstOf(line) == '{' && (after_comma_ || LastOf(line) != '}');
+    const bool inside = element || IsOneOf(FirstOf(line), "\"}],-0123456789");
+    depth_ = inside ? depth_ + DepthAfter(line) : 0;
     after_comma_ = LastOf(line) == ',';
     return inside;
   }
@@ -62,6 +64,7 @@ class SpreadJson {
   static bool IsOneOf(char letter, std::string_view set) {
     return set.find(letter) != std::string_view::npos;
   }
+  static char FirstOf(std::string_view line) { return line[line.find_first_not_of(kBlanks)]; }
   static char LastOf(std::string_view line) { return line[line.find_last_not_of(kBlanks)]; }
 
   // Counts the brackets that open, less those that close, outside strings.
@@ -76,6 +79,7 @@ class SpreadJson {
   }
 
   int64_t depth_ = 0;
+  bool in_list_ = false;
   bool after_comma_ = false;
 };
 

@@ -342,6 +342,18 @@ TEST_F(ScoreTest, PrettyPrintedJsonGetsOneErrorAndHidesNoRequest) {
     EXPECT_THAT(lines[i], testing::ContainsRegex(i % 2 == 0 ? "pretty-printed.*jq -c" : "logits"));
 }
 
+TEST_F(ScoreTest, LinesThatWereCutShortEachGetAnErrorAndHideNoRequest) {
+  const std::string cut = R"({"user": 1, "items": [1,)";
+  const std::string whole = RequestOf(1);
+  const std::string lines[] = {cut, cut, whole, cut, ' ' + whole, '[' + whole + ',', cut, whole};
+  std::string input;
+  for (const std::string& line : lines) input += line + '\n';
+  const std::vector<std::string> answers = Lines(Score("--no-cache", input).out);
+  ASSERT_EQ(answers.size(), std::size(lines));
+  for (size_t i = 0; i < answers.size(); ++i)
+    EXPECT_THAT(answers[i], HasSubstr(lines[i].ends_with(',') ? "error" : "logits"));
+}
+
 TEST_F(ScoreTest, EveryWayOfSavingGivesTheSameAnswers) {
   const std::string clean = Score("", RequestOf(1) + '\n' + RequestOf(2) + '\n').out;
   ASSERT_EQ(Lines(clean).size(), 2);
