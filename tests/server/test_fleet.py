@@ -146,6 +146,18 @@ def test_a_user_keeps_to_one_replica_and_few_move_to_a_fourth(fleet):
     assert 0.2 < sum(misses(over_http, user, 32) for user in users) / len(users) <= 0.3
 
 
+def test_a_few_calls_at_once_do_not_turn_a_user_away_from_their_replica(fleet):
+    launch(fleet)
+    assert misses(client_of("http"), 7)
+
+    def count_misses(_):
+        client = client_of("http")
+        return sum(misses(client, 7) for _ in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(count_misses, range(4))) == 0
+
+
 def test_an_erased_user_is_on_no_replica_and_not_in_redis(start, fleet):
     store = Store(start, fleet.folder)
     launch(fleet, store.flag, "--drain-s=0")
