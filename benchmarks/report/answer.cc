@@ -22,6 +22,11 @@ std::string Machines(double count, const Costs& costs) {
   return absl::StrCat(Figure(count), " ", costs.Noun(), count == 1 ? "" : "s");
 }
 
+std::string Rate(double per_second) {
+  if (per_second < 0.01) return Figure(86400 * per_second) + " requests a day";
+  return Figure(per_second) + " requests a second";
+}
+
 class AnswerWriter {
  public:
   AnswerWriter(const WorkloadSettings& settings, const Simulation& simulation)
@@ -32,10 +37,10 @@ class AnswerWriter {
         point_(advice_.choice.point) {}
 
   Conclusion Write() const {
-    Conclusion conclusion = {
-        Assumption() + Verdict() + DailyVerdict(),
-        {Saving(), Target(), Wear(), Prefetches(), Replicas(), Reach(), Pace(), Basis()},
-        Next()};
+    Conclusion conclusion = {Assumption() + Verdict() + DailyVerdict(),
+                             {Saving(), Headroom(), Target(), Wear(), Prefetches(), Replicas(),
+                              Reach(), Pace(), Basis()},
+                             Next()};
     std::erase(conclusion.findings, "");
     return conclusion;
   }
@@ -49,21 +54,24 @@ class AnswerWriter {
   }
 
   std::string Verdict() const {
-    const std::string rate = Figure(simulation_.rate) + " requests a second";
+    const std::string rate = Rate(simulation_.rate);
     const std::string without = Machines(advice_.uncached_machines, costs_);
     if (!advice_.pays && simulation_.sizes_chosen)
-      return absl::StrFormat("a cache will not pay: %s take %s without one.", rate, without);
+      return absl::StrFormat("a cache will not pay: %s take %s without one, before headroom.", rate,
+                             without);
     if (!advice_.pays) {
-      return absl::StrFormat("these tiers will not pay: %s take %s with them and %s without.", rate,
-                             Machines(advice_.machines, costs_), Figure(advice_.uncached_machines));
+      return absl::StrFormat(
+          "these tiers will not pay: %s take %s with them and %s without, before headroom.", rate,
+          Machines(advice_.machines, costs_), Figure(advice_.uncached_machines));
     }
     if (advice_.machines == advice_.uncached_machines) {
       return absl::StrFormat(
-                 "%s take %s with RecKV or without, but it cuts a request from %s to %s. ", rate,
-                 without, Latency(point_.uncached_mean_ms), Latency(point_.latency.mean_ms)) +
+                 "%s take %s with RecKV or without, before headroom, but it cuts a request from %s "
+                 "to %s. ",
+                 rate, without, Latency(point_.uncached_mean_ms), Latency(point_.latency.mean_ms)) +
              Equipment();
     }
-    return absl::StrFormat("%s take %s with RecKV and %s without. %s", rate,
+    return absl::StrFormat("%s take %s with RecKV and %s without, before headroom. %s", rate,
                            Machines(advice_.machines, costs_), Figure(advice_.uncached_machines),
                            Equipment());
   }
@@ -76,8 +84,9 @@ class AnswerWriter {
       parts.push_back(Bytes(gib) + (costs_.on_cpu() ? " of memory" : " of host memory"));
     if (advice_.flash_gb > 0) parts.push_back(Bytes(advice_.flash_gb) + " of flash");
     if (point_.remote_gb > 0) parts.push_back("a shared store of " + Bytes(point_.remote_gb));
-    return absl::StrCat(advice_.machines > 1 || settings_.replicas > 1 ? "Each" : "It", " needs ",
-                        ListOf(parts), " for the cache",
+    return absl::StrCat(advice_.machines > 1 ? "Each" : "It",
+                        simulation_.sizes_chosen ? " needs " : " has ", ListOf(parts),
+                        " for the cache",
                         simulation_.sizes_chosen && advice_.flash_gb == 0 ? "; buy no SSD." : ".");
   }
 
@@ -87,7 +96,7 @@ class AnswerWriter {
     const Advice& daily = *std::ranges::find(
         simulation_.advice, 24, [](const Advice& advice) { return advice.facts.release_hours; });
     if (daily.facts.releases == 0) return "";
-    if (!daily.pays) return " With daily releases, a cache will not pay.";
+    if (!daily.pays) return " With daily releases, it will not pay.";
     if (advice_.machines == advice_.uncached_machines) {
       return " With daily releases, a request takes " +
              Latency(daily.choice.point.latency.mean_ms) + ".";
@@ -98,9 +107,9 @@ class AnswerWriter {
   std::string Saving() const {
     if (!advice_.pays && simulation_.sizes_chosen) {
       return absl::StrFormat(
-          "A request takes %s with no cache. No tier that fits in the %ss saves %g%% of that, so "
-          "buy no SSD and no more memory.",
-          Latency(point_.uncached_mean_ms), costs_.Noun(), 100 * kLeastSaving);
+          "A request takes %s with no cache. No tier that fits in the %ss saves enough, so buy no "
+          "SSD and no more memory.",
+          Latency(point_.uncached_mean_ms), costs_.Noun());
     }
     std::string text = absl::StrFormat(
         "The cache reuses %s of the history tokens. A request takes %s on average, against %s with "
@@ -112,6 +121,23 @@ class AnswerWriter {
                       ", which changes scores slightly.");
     }
     return text;
+  }
+
+  // Those that hold a large tier may have time to spare already.
+  std::string Headroom() const {
+    constexpr double kLoad = 0.7;
+    const auto needed = [&](double machines, double ms) {
+      return std::max(machines, std::ceil(simulation_.rate * ms / 1000 / kLoad));
+    };
+    std::string text = absl::StrFormat(
+        "The counts let a %s be busy all the time, and the times leave out queueing. To be at most "
+        "%g%% busy takes %s without a cache",
+        costs_.Noun(), 100 * kLoad,
+        Machines(needed(advice_.uncached_machines, point_.uncached_mean_ms), costs_));
+    if (advice_.pays)
+      absl::StrAppend(&text, ", and ", Figure(needed(advice_.machines, point_.work_ms)),
+                      " with it");
+    return text + ".";
   }
 
   std::string Target() const {
@@ -147,7 +173,7 @@ class AnswerWriter {
       return absl::StrFormat("The %d replicas cannot keep up, so their tiers are divided among %s.",
                              settings_.replicas, Machines(advice_.machines, costs_));
     }
-    return simulation_.sizes_chosen ? ""
+    return !simulation_.sizes_given ? ""
                                     : "The sizes that you gave are the whole fleet's. With "
                                       "--replicas they are each one's.";
   }
@@ -168,27 +194,26 @@ class AnswerWriter {
     }
     if (settings_.rate == 0) {
       return absl::StrFormat(
-          "This is for %s, at the log's average pace. Give --scale-users for all your users, and "
-          "--rate for their peak.",
-          users);
+          "This is for %s, at the log's average pace. Give %s--rate for their peak.", users,
+          settings_.scale_users > 0 ? "" : "--scale-users for all your users, and ");
     }
     return absl::StrFormat(
-        "At the log's pace, %s send %s requests a second. --rate scales the work and the writes, "
+        "At the log's pace, %s send %s. --rate scales the work and the writes, "
         "but users return and releases fall as in the log. If your rate comes from more users or "
         "more calls, give --scale-users or --calls-per-visit.",
-        users, Figure(simulation_.log_rate));
+        users, Rate(simulation_.log_rate));
   }
 
   std::string Basis() const {
     const bool stated = costs_.origin == Costs::Origin::kStated;
     return absl::StrFormat(
-        "Hit rates are simulated, and times are projected from %s. The count is of fully busy %ss, "
-        "so add your own headroom.",
+        "Hit rates are simulated, and times are projected from %s. The verdict knows no prices: a "
+        "tier pays if it saves %g%% of the %ss, or halves their work.",
         costs_.origin == Costs::Origin::kMeasured
             ? "costs measured on this machine, on device " + costs_.device
         : stated ? "the stated costs"
                  : "round numbers that describe no machine",
-        costs_.Noun());
+        100 * kLeastSaving, costs_.Noun());
   }
 
   std::string Next() const {
@@ -198,9 +223,12 @@ class AnswerWriter {
     std::string flags;
     if (each.gpu_cache_gb > Options().gpu_cache_gb)
       flags = absl::StrFormat("--gpu-cache-gb %.10g ", each.gpu_cache_gb);
+    if (each.ssd_cache_gb > 0 && each.ssd_write_gb_per_day > 0)
+      absl::StrAppendFormat(&flags, "--ssd-write-gb-per-day %.10g ", each.ssd_write_gb_per_day);
     return absl::StrFormat(
-        "Start each replica with %s--cpu-cache-gb %.10g --ssd-cache-gb %.10g --offload-codec %s.",
-        flags, each.cpu_cache_gb, each.ssd_cache_gb, CodecName(each));
+        "Start each replica with %s--cpu-cache-gb %.10g --ssd-cache-gb %.10g --offload-codec %s.%s",
+        flags, each.cpu_cache_gb, each.ssd_cache_gb, CodecName(each),
+        settings_.states_releases ? "" : " If your weights change, give --release-hours first.");
   }
 
   const WorkloadSettings& settings_;
@@ -221,9 +249,9 @@ std::string CadenceName(const Advice& advice) {
 std::vector<TableRow> AnswerTable(const Simulation& simulation) {
   const Costs& costs = simulation.costs;
   const Advice& first = simulation.advice.front();
-  std::vector<TableRow> lines = {{"new weights", "reusable", "hit rate", "*mean ms",
-                                  absl::StrCat("*", costs.Noun(), "s"), "memory each", "flash each",
-                                  "verdict"}};
+  std::vector<TableRow> lines = {
+      {"new weights", "reusable", "hit rate", "*mean ms", absl::StrCat("*", costs.Noun(), "s"),
+       costs.has_gpu() ? "GPU + host each" : "memory each", "flash each", "verdict"}};
   for (const Advice& advice : simulation.advice) {
     TableRow& cells = lines.emplace_back(lines.front().size(), "-");
     cells.front() = CadenceName(advice);
@@ -237,10 +265,12 @@ std::vector<TableRow> AnswerTable(const Simulation& simulation) {
                    : simulation.sizes_chosen && advice.flash_gb == 0 ? "pays; buy no SSD"
                                                                      : "pays";
     if (!advice.pays && simulation.sizes_chosen) continue;
-    std::ranges::copy(TableRow{Percent(HitRate(point.tokens, advice.demand)),
-                               Milliseconds(point.latency.mean_ms), Figure(advice.machines),
-                               Bytes(MemoryGiB(advice.each, costs)), Bytes(advice.flash_gb)},
-                      cells.begin() + 2);
+    std::string memory = Bytes(MemoryGiB(advice.each, costs));
+    if (costs.has_gpu()) memory.insert(0, Bytes(advice.each.gpu_cache_gb) + " + ");
+    std::ranges::copy(
+        TableRow{Percent(HitRate(point.tokens, advice.demand)), Milliseconds(point.latency.mean_ms),
+                 Figure(advice.machines), memory, Bytes(advice.flash_gb)},
+        cells.begin() + 2);
   }
   lines.push_back({"no cache", "-", "-", Milliseconds(first.choice.point.uncached_mean_ms),
                    Figure(first.uncached_machines), "-", "-", "-"});

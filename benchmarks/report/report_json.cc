@@ -240,7 +240,7 @@ Json CommonLineJson(const Report& report, const WorkloadReport& workload) {
                {"events", facts.events},
                {"digest", facts.DigestText()}};
   if (facts.calls_per_visit > 1) json["calls_per_visit"] = facts.calls_per_visit;
-  if (facts.release_hours > 0)
+  if (facts.release_hours > 0 || workload.simulation)
     json.update({{"release_hours", facts.release_hours}, {"releases", facts.releases}});
   if (!workload.demand) return json;
   if (facts.release_hours > 0)
@@ -318,6 +318,7 @@ std::vector<Json> CsvLines(const Report& report) {
   }
   for (const SimulatedPoint& point : workload.simulation->points) {
     lines.push_back(PointJson(point, workload.demand.value()));
+    lines.back()["release_hours"] = workload.facts.release_hours;
   }
   return lines;
 }

@@ -264,7 +264,10 @@ std::string HitRateByCapacity(const Simulation& simulation, const Demand& demand
         std::ranges::all_of(simulation.points, same))
       fixed.push_back(absl::StrCat(InfoOf(tier).in_words, " has ", Bytes(size)));
   }
-  return Heading("Hit rate against capacity") + Draw(std::move(chart)) +
+  const bool frozen = !simulation.advice.empty() && simulation.advice.front().facts.releases == 0;
+  return Heading(frozen ? "Hit rate against capacity, if the weights never change"
+                        : "Hit rate against capacity") +
+         Draw(std::move(chart)) +
          Paragraph((fixed.empty() ? "" : "At every point, " + ListOf(fixed) + ". ") +
                    (simulation.points.back().series == kAdvisedSeries ? "The ring marks the advice."
                                                                       : ""));
@@ -332,9 +335,10 @@ std::string AnswerSection(const Simulation& simulation) {
   const bool counts = first.uncached_machines > 1;
   const std::string machines = absl::StrCat(simulation.costs.Noun(), "s");
   const double without = counts ? first.uncached_machines : first.choice.point.uncached_mean_ms;
-  BarChart chart = {counts ? absl::StrFormat("Projected %s for %s requests a second", machines,
-                                             Figure(simulation.rate))
-                           : "Projected mean time of a request",
+  BarChart chart = {counts
+                        ? absl::StrFormat("Projected %s for %s requests a second, before headroom",
+                                          machines, Figure(simulation.rate))
+                        : "Projected mean time of a request",
                     counts ? machines : "ms",
                     false,
                     {{"without RecKV", kGrey}, {"with RecKV", kColors[1]}},

@@ -99,7 +99,7 @@ std::string FormatTable(const Report& report) {
   const Conclusion conclusion = Conclude(report);
   text += '\n' + Wrap(conclusion.headline);
   if (const Simulation* simulation = report.advising_simulation())
-    text += '\n' + Align(AnswerTable(*simulation)) + '\n';
+    text += '\n' + Align(AnswerTable(*simulation), {"reusable"}) + '\n';
   for (const std::string& finding : conclusion.findings) text += Wrap("- " + finding, 2);
   return conclusion.next.empty() ? text : text + '\n' + Wrap("Next: " + conclusion.next);
 }

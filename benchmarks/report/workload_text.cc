@@ -116,7 +116,9 @@ std::string SimulationLines(const Demand& demand, const Simulation& simulation) 
   }
   std::string text =
       Labelled("Span", TimeSpan(simulation.seconds)) + "\nSimulated, under restore " +
-      WordOf(simulation.points.front().options, "restore") + ":\n" + PointLines(demand, simulation);
+      WordOf(simulation.points.front().options, "restore") +
+      (simulation.advice.front().facts.releases == 0 ? ", with no new weights:\n" : ":\n") +
+      PointLines(demand, simulation);
   if (const Advice& advice = simulation.advice.front(); !advice.plans.empty())
     absl::StrAppend(&text, "\n", kPlansTitle, ":\n", Align(PlanTable(advice)));
   return text +

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <numbers>
 
 #include "base/status.h"
 #include "base/units.h"
@@ -52,22 +51,27 @@ double FlashGiB(const SimulatedPoint& point) {
   return std::max(point.options.ssd_cache_gb, point.ssd_gb_per_day / kDriveWritesPerDay);
 }
 
-double WholeMachines(double machines) { return std::max(1.0, std::ceil(machines - 1e-9)); }
+// Both counts are before rounding.
+bool Pays(const Simulator& simulator, double machines, double otherwise) {
+  const bool saves_one = simulator.Whole(machines) < simulator.Whole(otherwise);
+  return machines <= (saves_one ? 1 - kLeastSaving : 0.5) * otherwise;
+}
 
 Advice Equip(const Simulator& simulator, const TierChoice& choice, double machines) {
   const SimulatedPoint& point = choice.point;
+  const double uncached = simulator.Busy(point.uncached_mean_ms);
   Advice advice = {.facts = simulator.traffic().workload().facts,
                    .demand = simulator.traffic().demand(),
                    .choice = choice,
-                   .machines = WholeMachines(machines),
-                   .uncached_machines = WholeMachines(simulator.Busy(point.uncached_mean_ms)),
-                   .pays = machines <= (1 - kLeastSaving) * simulator.Busy(point.uncached_mean_ms),
+                   .machines = simulator.Whole(machines),
+                   .uncached_machines = simulator.Whole(uncached),
+                   .pays = Pays(simulator, machines, uncached),
                    .each = point.options};
   // With --replicas, the point's sizes are one replica's already.
-  const double replicas = simulator.replicas();
-  const double share = replicas / std::max(replicas, advice.machines);
+  const double share = simulator.replicas() / advice.machines;
   for (const TierInfo& tier : kTiers)
     advice.each.*tier.size_gb = Typable(share * point.options.*tier.size_gb);
+  advice.each.ssd_write_gb_per_day = Typable(share * point.options.ssd_write_gb_per_day);
   if (share < 1)
     advice.each.gpu_cache_gb = std::max(advice.each.gpu_cache_gb, simulator.LeastGpuGiB());
   advice.flash_gb = Typable(share * FlashGiB(point));
@@ -111,7 +115,7 @@ class Adviser {
     if (each.cpu_cache_gb > 0)
       each.cpu_cache_gb = std::max(each.cpu_cache_gb, simulator_.LeastGpuGiB());
     advice.plans = std::move(plans);
-    for (TierChoice& plan : advice.plans) plan.machines = WholeMachines(Machines(plan));
+    for (TierChoice& plan : advice.plans) plan.machines = simulator_.Whole(Machines(plan));
     return advice;
   }
 
@@ -162,8 +166,8 @@ class Adviser {
   }
   // The most that a tier can be in a fleet that has so many machines.
   double RoomGiB(Source tier, double machines) const {
-    return kMachineGiB[static_cast<size_t>(tier)] *
-           std::max(1.0, WholeMachines(machines) / simulator_.replicas());
+    return kMachineGiB[static_cast<size_t>(tier)] * simulator_.Whole(machines) /
+           simulator_.replicas();
   }
 
   // The machines that the plan keeps busy, or those that it takes to hold its tiers if they cannot.
@@ -179,11 +183,15 @@ class Adviser {
     return machines;
   }
 
+  bool PaysOver(const TierChoice& plan, const TierChoice& simpler) const {
+    return Pays(simulator_, Machines(plan), Machines(simpler));
+  }
+
   // Each tier must save its share over the simpler choices before it.
   TierChoice Choose(const std::vector<TierChoice>& plans) const {
     const TierChoice* best = &base_;
     for (const TierChoice& plan : plans) {
-      if (Machines(plan) <= (1 - kLeastSaving) * Machines(*best)) best = &plan;
+      if (PaysOver(plan, *best)) best = &plan;
     }
     return *best;
   }
@@ -225,12 +233,16 @@ class Adviser {
   // machines. Then it looks between the steps.
   TierChoice Cheapest(Source tier) {
     const TierChoice draft = Draft(tier);
-    const double top = std::min(draft.point.size_gb(tier), RoomGiB(tier, Machines(base_)));
+    constexpr double kTypableRounding = 1.01;  // It must not round up into another machine.
+    const double top =
+        std::min(draft.point.size_gb(tier), RoomGiB(tier, Machines(base_)) / kTypableRounding);
     std::vector<TierChoice> tried = {Resized(draft, top)};
     const auto good = [&](const TierChoice& plan) {
       return std::ranges::all_of(tried, [&](const TierChoice& other) {
         const double saved = std::max(Machines(base_) - Machines(other), 0.0);
-        return Machines(plan) - Machines(other) <= kNegligible * std::min(Machines(other), saved);
+        return Machines(plan) - Machines(other) <= kNegligible * std::min(Machines(other), saved) &&
+               simulator_.Whole(Machines(plan)) <=
+                   (1 + kNegligible) * simulator_.Whole(Machines(other));
       });
     };
     const auto least = [&] {
@@ -242,9 +254,11 @@ class Adviser {
     if (tried.back().point.work_ms > (1 - kLeastSaving) * base_.point.work_ms) return tried.back();
     for (double gib = top / 2; gib >= LeastGiB(draft) && good(tried.back()); gib /= 2)
       tried.push_back(Resized(draft, gib));
-    const double found = least().point.size_gb(tier);
-    for (const double gib : {found / std::numbers::sqrt2, found * std::numbers::sqrt2}) {
-      if (gib >= LeastGiB(draft) && gib < top) tried.push_back(Resized(draft, gib));
+    for (const double power : {0.5, 0.25, 0.125}) {
+      const double found = least().point.size_gb(tier);
+      for (const double gib : {found / std::exp2(power), found * std::exp2(power)}) {
+        if (gib >= LeastGiB(draft) && gib < top) tried.push_back(Resized(draft, gib));
+      }
     }
     return least();
   }
@@ -257,13 +271,13 @@ class Adviser {
     for (const Source tier : open_) {
       if (tier == Source::kRemote) continue;
       const TierChoice plan = plans.emplace_back(Cheapest(tier));
-      if (Machines(plan) > (1 - kLeastSaving) * Machines(base_)) continue;
+      if (!PaysOver(plan, base_)) continue;
       if (tier == Source::kCpu) memory_gb = plan.point.options.cpu_cache_gb;
       if (tier != Source::kSsd || memory_gb == 0) continue;
       TierChoice both = plan;
       both.point.options.cpu_cache_gb = std::min(memory_gb, RoomGiB(Source::kCpu, Machines(plan)));
       Simulate(both);
-      if (Machines(both) <= (1 - kLeastSaving) * Machines(plan)) plans.back() = both;
+      if (PaysOver(both, plan)) plans.back() = both;
     }
     return plans;
   }

@@ -62,6 +62,10 @@ double Simulator::log_rate() const {
   return HasSpan(traffic_) ? scale_ * counted_requests() / seconds() : 0;
 }
 
+double Simulator::Whole(double machines) const {
+  return std::max(static_cast<double>(replicas()), std::ceil(machines - 1e-9));
+}
+
 double Simulator::ReadGiBPerSecond(Source tier, const SimulatedPoint& point) const {
   const double blocks = Share(point.tokens.*InfoOf(tier).tokens, point.options.page_size);
   return PerSecond(blocks * ToGiB(BlockBytesIn(tier, point.options)));

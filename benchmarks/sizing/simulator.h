@@ -32,6 +32,8 @@ class Simulator {
   double rate() const { return rate_ > 0 ? rate_ * scale_ : log_rate(); }
   // How many devices the rate keeps busy, if each request takes so long.
   double Busy(double ms) const { return rate() * ms / 1000; }
+  // What one must buy to have so many, which is never fewer than --replicas.
+  double Whole(double machines) const;
   double ReadGiBPerSecond(Source tier, const SimulatedPoint& point) const;
 
   // False if the model gains nothing from the codec, so that a cache would use another.

@@ -110,7 +110,9 @@ Status AddAdvice(const Settings& settings, const Simulator& simulator, size_t th
                  Simulation& simulation) {
   const WorkloadSettings& wanted = settings.workload;
   Points& points = simulation.points;
-  const bool chooses = simulation.sizes_chosen = wanted.target_hit_rate > 0 || !HasSizes(settings);
+  simulation.sizes_given = HasSizes(settings);
+  const bool chooses = simulation.sizes_chosen =
+      wanted.target_hit_rate > 0 || !simulation.sizes_given;
   std::vector<Status> statuses(wanted.states_releases ? 1 : kCadences.size());
   simulation.advice.resize(statuses.size());
   RunJobs(statuses.size(), threads, [&](size_t i) {
@@ -170,6 +172,14 @@ Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
     LogWarning(
         "a sample's writes come in bursts, so under --scale-users a write budget costs more hits "
         "than it would; also compare the writes without it");
+  }
+  constexpr uint64_t kFewUsers = 100;
+  if (const uint64_t each = traffic.workload().facts.users / without_costs.replicas();
+      without_costs.scale() > 1 && each < kFewUsers) {
+    LogWarning(
+        "each cache has only %d of the workload's users to stand for --scale-users, so its hit "
+        "rates are rough; give it %d or more",
+        each, kFewUsers);
   }
   RECKV_ASSIGN_OR_RETURN(simulation.costs, FindCosts(settings, weights));
   const Simulator simulator(traffic, settings.workload, simulation.costs);

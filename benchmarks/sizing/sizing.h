@@ -7,7 +7,8 @@
 
 namespace reckv::bench {
 
-// A cache, or one more tier, is advised only if it saves this share of the machines.
+// A cache, or one more tier, is advised only if it saves this share of the machines, and a whole
+// one. If it saves none, it must halve the work of a request.
 inline constexpr double kLeastSaving = 0.1;
 // The most of each tier that advice puts in one machine, by Source. A remote store is memory too.
 inline constexpr std::array<double, kCacheTiers.size()> kMachineGiB = {32, 128, 8192, 128};
@@ -105,6 +106,7 @@ struct Simulation {
   // kCadences, and those that the traffic is too short for have only their `facts`.
   std::vector<Advice> advice;
   bool sizes_chosen = false;  // Otherwise the advice is about the last point.
+  bool sizes_given = false;   // With a target, some may be given and the others chosen.
 };
 
 // The traffic's options, with each tier that was left unset fitted to the demand and the machine.

@@ -234,6 +234,25 @@ TEST_F(WorkloadTest, SimulationHitsAsARealRunDoesWithCallsPrefetchesAndReleases)
             with["computed_ahead_tokens"]);
 }
 
+TEST_F(WorkloadTest, SimulatedPrefetchesComputeWhatRealOnesDoOnAnIdleDevice) {
+  WriteVisits(/*users=*/3, /*visits=*/16, /*seconds_apart=*/4);
+  const std::string flags =
+      "--trace log.csv --session-gap-s 1 --num-candidates 1 --release-hours 0.01 "
+      "--prefix-cache-min-tokens 0 --gpu-cache-gb 0.0006 --cpu-cache-gb 0.001 --prefetch-lead-ms ";
+  // Only a run in which every prefetch ends in time is free of races.
+  Json real;
+  for (int lead_ms = 20; lead_ms < 2000; lead_ms *= 4) {
+    real = Workload(flags + std::to_string(lead_ms));
+    if (real["prefetches"]["used"] == 16) break;
+  }
+  ASSERT_EQ(real["prefetches"]["used"], 16);
+  const Json simulated = Workload(flags + "1000 --simulate --costs tflops=1");
+  EXPECT_GT(real["reused_tokens"], 0);
+  EXPECT_EQ(simulated["reused_tokens"], real["reused_tokens"]);
+  EXPECT_EQ(simulated["simulation"]["points"][0]["computed_ahead_tokens"],
+            real["prefetches"]["computed_tokens"]);
+}
+
 TEST_F(WorkloadTest, ReplicasHitAsOneCacheOfTheirTotalSizeDoes) {
   const auto hit_rate = [&](const std::string& flags) -> double {
     return Workload(
@@ -428,6 +447,11 @@ TEST_F(WorkloadTest, AdviceFollowsTheCosts) {
   EXPECT_GE(advice["each"]["flash_gb"].get<double>() * advice["machines"].get<double>(),
             advice["point"]["ssd_cache_gb"]);
 
+  // A budget of writes is the fleet's too, so each replica gets its share.
+  const std::string budget = Text(flags("1e8", slow_device + "ssd_gb_per_s=100") +
+                                  " --release-hours 0 --ssd-write-gb-per-day 1000000");
+  EXPECT_THAT(budget, testing::ContainsRegex("replica with --ssd-write-gb-per-day [0-9]{1,6} "));
+
   const std::string few = Text(flags("1000", slow_device + "ssd_gb_per_s=100"));
   EXPECT_THAT(few, HasSubstr("of memory for the cache; buy no SSD."));
   EXPECT_THAT(few, Not(HasSubstr("gpu")));
@@ -444,6 +468,37 @@ TEST_F(WorkloadTest, AdviceFollowsTheCosts) {
       "int4");
 }
 
+TEST_F(WorkloadTest, AdviceCountsWholeMachines) {
+  const std::string flags = kReturning + "--simulate --release-hours 0 --costs tflops=0.01,";
+  const auto advise = [&](const std::string& more) {
+    return Workload(flags + more)["simulation"]["advice"][0];
+  };
+  // A cache saves a fifth of this work, which on one machine is too little to buy anything for.
+  EXPECT_EQ(advise("fixed_ms=5 --rate 20000")["pays"], true);
+  EXPECT_EQ(advise("fixed_ms=5 --rate 1")["pays"], false);
+  EXPECT_EQ(advise("fixed_ms=0 --rate 1")["pays"], true);
+
+  // The hits are those of four replicas' tiers, so fewer machines would not have them.
+  const Json four = advise("fixed_ms=0 --rate 1 --replicas 4");
+  EXPECT_EQ(four["machines"], 4);
+  EXPECT_EQ(four["machines_without_cache"], 4);
+
+  // A size is rounded for typing, and that must not spill into one more machine.
+  const Json full = Workload(flags + "fixed_ms=0 --rate 5000 --scale-users 1e11")["simulation"];
+  EXPECT_LE(full["plans"][0]["cpu_cache_gb"],
+            128 * full["advice"][0]["machines_without_cache"].get<double>());
+}
+
+TEST_F(WorkloadTest, TheAnswerSaysWhatItsCountsLeaveOut) {
+  const std::string flags = kReturning + "--simulate --costs tflops=1e6,fixed_ms=10 ";
+  const std::string given = Text(flags + "--rate 1000 --cpu-cache-gb 1");
+  EXPECT_THAT(given, HasSubstr(" without, before headroom."));
+  EXPECT_THAT(given, testing::ContainsRegex("70% +busy +takes +15 +machines"));
+  EXPECT_THAT(Text(flags + "--rate 0.001"), HasSubstr("86.4 requests a day take 1 machine"));
+  EXPECT_THAT(Output(flags + "--csv -"), HasSubstr("release_hours"));
+  EXPECT_THAT(Run(flags + "--scale-users 1000").err, HasSubstr("only 24 of the workload's users"));
+}
+
 TEST_F(WorkloadTest, AdviceNamesItsReleasesAndCoversEachCadenceIfNoneIsGiven) {
   // Users return after about four days, for 50 days.
   WriteVisits(/*users=*/16, /*visits=*/200, /*seconds_apart=*/6 * 3600);
@@ -458,6 +513,8 @@ TEST_F(WorkloadTest, AdviceNamesItsReleasesAndCoversEachCadenceIfNoneIsGiven) {
   EXPECT_EQ(advice[3]["machines"], advice[3]["machines_without_cache"]);
   const std::string page = ReadWholeFile(folder_.path() / "page.html");
   EXPECT_THAT(page, HasSubstr("<h1>If the weights never change, 5,000 requests a second take"));
+  EXPECT_THAT(page, HasSubstr("Hit rate against capacity, if the weights never change"));
+  EXPECT_THAT(Text(flags), HasSubstr("If your weights change, give --release-hours first."));
   EXPECT_THAT(page, testing::ContainsRegex("With daily releases[^<]*</h1>\n<svg"));
 
   EXPECT_EQ(Workload(flags + "--release-hours 168")["simulation"]["advice"],
