@@ -133,6 +133,8 @@ part_sanitizers() {
   step "racecheck" 60 '' "${sanitize[@]}" --tool racecheck "${gtest[@]}" --gtest_filter='Attention.*'
 }
 
+# The targets on an H100 are 0.6 ms for gpu_hit and 1.5 ms for no_cache. That of cpu_hit is 1.15 times
+# the larger of gpu_hit and the bus's time for 64 MiB.
 part_hits() {
   local bench=(bin/flexkv_bench --device cuda --warmup-iters 5 --only-onboard) codec
   step "hits" 40 "$table" "${bench[@]}" --timed-iters 50 --restore load,auto "${flags[@]}"
