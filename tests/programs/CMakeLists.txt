@@ -1,6 +1,6 @@
 reckv_test(programs_test
   SOURCES bench_test.cc log_shapes_test.cc overwrites_test.cc parts_test.cc process.cc score_test.cc
-          scripts_test.cc traffic_test.cc workload_test.cc
+          scripts_test.cc sizing_test.cc traffic_test.cc workload_test.cc
   LINK reckv_commands reckv::bench nlohmann_json::nlohmann_json)
 add_dependencies(programs_test flexkv_bench reckv)
 target_compile_definitions(programs_test PRIVATE

@@ -79,7 +79,7 @@ TEST_F(ScriptsTest, BenchBuildsForThisMachineAndTheOtherScriptsForAny) {
   EXPECT_THAT(bench_with(R"(printf '9.0\n7.5\n8.6\n9.0\n')"),
               testing::ContainsRegex("-DRECKV_ONLY_FOR=[A-Za-z0-9]+;sm_86;sm_90\n"));
   for (const char* script : {"build.sh", "test.sh"}) {
-    EXPECT_THAT(Run("", script).err, HasSubstr("-DRECKV_ONLY_FOR=\n"));
+    EXPECT_THAT(Run("RECKV_EXTRA_DATA_DIR=", script).err, HasSubstr("-DRECKV_ONLY_FOR=\n"));
   }
   configured_for("");
   EXPECT_THAT(bench_with("echo 9.0"), Not(HasSubstr("RECKV_ONLY_FOR")));
