@@ -118,8 +118,8 @@ bool IsFixed(const Settings& settings, Source tier);
 Source LowestTier(const SimulatedPoint& point);
 
 // The points are every combination of the lists on the command line. Without any size, or beside a
-// replay, the SSD grows up to the working set. The costs are measured
-// with `weights`, once the input has proved good.
+// replay, the SSD grows up to the working set. The costs are measured with `weights`, once the
+// input has proved good.
 Result<Simulation> Simulate(const Settings& settings, const Traffic& traffic,
                             const Weights& weights);
 
